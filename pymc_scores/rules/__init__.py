@@ -1,0 +1,19 @@
+"""Proper scoring rules. Pass an instance, or a rule's name, as ``rule=``."""
+
+from pymc_scores.rules.base import DerivativeRule, RatioRule, Rule
+from pymc_scores.rules.continuous import Hyvarinen, KeyLocal, LogCosh
+from pymc_scores.rules.counts import CentralDifference, ForwardDifference
+from pymc_scores.rules.normalised import Brier, Log
+
+__all__ = [
+    "Brier",
+    "CentralDifference",
+    "DerivativeRule",
+    "ForwardDifference",
+    "Hyvarinen",
+    "KeyLocal",
+    "Log",
+    "LogCosh",
+    "RatioRule",
+    "Rule",
+]

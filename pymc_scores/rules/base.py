@@ -1,0 +1,60 @@
+"""The kinds of rule, told apart by what each needs to know about a forecast q at the outcome y.
+
+Every formula is written once, on PyTensor variables, and applied elementwise. It serves both a symbolic
+density and a predictive density whose local description was averaged over posterior draws.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+from pytensor.tensor import TensorVariable
+
+
+class Rule:
+    """A proper scoring rule. Scores are losses: lower is better."""
+
+    @property
+    def name(self) -> str:
+        """The label kept on results. Only results with the same label are compared."""
+        settings = ", ".join(f"{k}={v!r}" for k, v in vars(self).items() if isinstance(v, int | float | str))
+        return f"{type(self).__name__}({settings})"
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class DerivativeRule(Rule, ABC):
+    """A rule for continuous data that needs only u = ∂ log q/∂y and u′ = ∂² log q/∂y².
+
+    Examples
+    --------
+    >>> class HalfHyvarinen(DerivativeRule):
+    ...     def score(self, y, u, du):
+    ...         return du + u**2 / 2
+    """
+
+    @abstractmethod
+    def score(self, y: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
+        """The score of each coordinate, with all three arguments on the scale scored."""
+
+
+class RatioRule(Rule, ABC):
+    """A rule for counts that needs only q(y + k)/q(y) for each k in ``offsets``.
+
+    Examples
+    --------
+    >>> import pytensor.tensor as pt
+    >>> class SquareRoot(RatioRule):
+    ...     offsets = (-1, 1)
+    ...
+    ...     def score(self, y, ratio, inside):
+    ...         return sum(pt.where(inside[k], pt.sqrt(ratio[k]), 0) for k in self.offsets)
+    """
+
+    offsets: tuple[int, ...]
+
+    @abstractmethod
+    def score(
+        self, y: TensorVariable, ratio: Mapping[int, TensorVariable], inside: Mapping[int, TensorVariable]
+    ) -> TensorVariable:
+        """The score of each count. Where y + k leaves the support, ``inside[k]`` is false, ``ratio[k]`` 1."""

@@ -1,0 +1,39 @@
+"""From what a user passes as ``rule=`` to the rule for one kind of data."""
+
+from typing import Literal
+
+from pymc_scores.errors import ScoreError
+from pymc_scores.rules.base import DerivativeRule, RatioRule, Rule
+from pymc_scores.rules.continuous import Hyvarinen, LogCosh
+from pymc_scores.rules.counts import ForwardDifference
+from pymc_scores.rules.normalised import Brier, Log
+
+type DataKind = Literal["continuous", "circular", "counts", "categories"]
+
+_BY_NAME = {rule.name: rule for rule in (Hyvarinen(), LogCosh(), Brier(), Log())}
+
+
+def choose_rule(rule: str | Rule, kind: DataKind, variable: str, *, binary: bool = False) -> Rule:
+    """Resolve a name to a rule, and refuse a rule that has no meaning for this kind of data."""
+    discrete = kind in ("counts", "categories")
+    if rule == "auto":
+        rule = "brier" if kind == "categories" or binary else "hyvarinen"
+    chosen = _BY_NAME.get(rule) if isinstance(rule, str) else rule
+    if not isinstance(chosen, Rule):
+        raise ScoreError(
+            f"rule={rule!r} is not a rule. Use 'auto', one of {sorted(_BY_NAME)}, or an instance of a class "
+            "in pms.rules, such as pms.rules.CentralDifference()."
+        )
+    if discrete and type(chosen) is Hyvarinen:
+        chosen = ForwardDifference()
+    if discrete and isinstance(chosen, DerivativeRule):
+        raise ScoreError(
+            f"'{variable}' is discrete, and the rule {chosen.name} needs a density's derivatives. "
+            'Use rule="hyvarinen", rule="brier" or pms.rules.CentralDifference().'
+        )
+    if not discrete and isinstance(chosen, RatioRule):
+        raise ScoreError(
+            f"'{variable}' is continuous, and the rule {chosen.name} is for counts. Use rule=\"hyvarinen\", "
+            'or support="counts" if the data are counts.'
+        )
+    return chosen
