@@ -1,0 +1,68 @@
+"""The kinds of model object that users hand over, and their draws."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from pymc.model.core import BaseModel
+
+from pymc_scores.errors import ScoreError
+
+
+def is_bambi(model: Any) -> bool:
+    return any(cls.__module__.startswith("bambi.") and cls.__name__ == "Model" for cls in type(model).__mro__)
+
+
+def _built(model: Any) -> Any:
+    """A Bambi model with its PyMC graph. An unbuilt one is copied, so that the user's stays as it was."""
+    if not model.built:
+        model = copy.copy(model)
+        model.build()
+    return model
+
+
+def as_pymc_model(model: Any) -> BaseModel:
+    """The PyMC model behind `model`; None is the one on the context stack."""
+    if model is None:
+        model = BaseModel.get_context(error_if_none=False)
+        if model is None:
+            raise ScoreError("There is no model. Pass model=, or make the call inside a `with model:` block.")
+    if is_bambi(model):
+        return _built(model).backend.model
+    if not isinstance(model, BaseModel):
+        raise ScoreError(f"Expected a pm.Model or a bambi.Model, got {type(model).__name__}.")
+    return model
+
+
+def posterior_of(idata: Any, model: Any) -> xr.Dataset:
+    """The draws, in the parametrisation of the PyMC model's graph."""
+    if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
+        raise ScoreError("The draws have no posterior group. Pass the DataTree that pm.sample returns.")
+    if idata["posterior"].attrs.get("modeling_interface") == "bambi":
+        if not is_bambi(model):
+            raise ScoreError(
+                "These draws come from Bambi, which stores another intercept than its PyMC graph uses. "
+                "Pass the bambi.Model itself as model=."
+            )
+        try:
+            idata = _built(model)._re_center_intercept(idata)
+        except (KeyError, ValueError) as error:
+            raise ScoreError(
+                f"The draws do not belong to this Bambi model ({error}). Pass its own fit."
+            ) from error
+    return idata["posterior"].to_dataset()
+
+
+def named_column(model: Any, name: str) -> np.ndarray:
+    """The values of a pm.Data, a coordinate, or a column of a Bambi model's data."""
+    if is_bambi(model) and name in model.data:
+        return model.data[name].to_numpy()
+    pymc_model = as_pymc_model(model)
+    if name in pymc_model.named_vars and pymc_model[name] in pymc_model.data_vars:
+        return pymc_model[name].get_value()
+    if pymc_model.coords.get(name) is not None:
+        return np.asarray(pymc_model.coords[name])
+    raise ScoreError(
+        f"groups={name!r} is no pm.Data, coordinate or data column of the model. Pass the labels."
+    )

@@ -1,0 +1,140 @@
+"""The stored form of a result: a DataTree of plain numeric arrays that any xarray backend can write.
+
+Users' names and labels may hold slashes, mixed types or time zones, which NetCDF and Zarr treat differently.
+So arrays are stored under numbered names, and a JSON attribute describes them.
+"""
+
+import hashlib
+import json
+from datetime import date
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_scores.errors import ScoreError
+
+FORMAT_VERSION = 1
+
+
+def pack(kind: str, groups: dict[str, xr.Dataset], attrs: dict[str, Any]) -> xr.DataTree:
+    """Store datasets of numbers, and attributes that JSON can hold."""
+    arrays: dict[str, xr.Variable] = {}
+
+    def store(variable: xr.Variable) -> dict[str, Any]:
+        entry: dict[str, Any] = {"dims": list(variable.dims), "dtype": getattr(variable.dtype, "str", "|O")}
+        if variable.dtype.kind not in "biuf":
+            return entry | {"labels": [_encode(label) for label in variable.to_index()]}
+        key = f"array_{len(arrays)}"
+        values = variable.values.astype(float if variable.dtype.kind == "f" else np.int64)
+        arrays[key] = xr.Variable([f"{key}_dim_{axis}" for axis in range(values.ndim)], values)
+        return entry | {"array": key}
+
+    layout = {
+        group: {
+            part: [[name, store(variable.variable)] for name, variable in getattr(dataset, part).items()]
+            for part in ("data_vars", "coords")
+        }
+        for group, dataset in groups.items()
+    }
+    contents = json.dumps({"attrs": attrs, "groups": layout}, default=lambda value: value.tolist())
+    root = {"pymc_scores_format": FORMAT_VERSION, "pymc_scores_type": kind, "contents": contents}
+    return xr.DataTree(xr.Dataset(arrays, attrs=root | {"checksum": _checksum(contents, arrays)}))
+
+
+def unpack(tree: xr.DataTree, kind: str) -> tuple[dict[str, xr.Dataset], dict[str, Any]]:
+    """The inverse of `pack`. `tree` may also be a parent, such as the user's idata, of one stored result."""
+    node = _find(tree, kind)
+    version = node.attrs.get("pymc_scores_format")
+    if isinstance(version, int | np.integer) and version > FORMAT_VERSION:
+        raise ScoreError(
+            f"This {kind} has format version {version}, and this release of pymc_scores reads versions up to "
+            f"{FORMAT_VERSION}. Upgrade pymc_scores."
+        )
+    damaged = ScoreError(
+        f"This stored {kind} is damaged: it no longer matches its checksum. Restore the file from a copy, "
+        "or compute the result again."
+    )
+    try:
+        arrays = {str(name): array.variable.load() for name, array in node.data_vars.items()}
+    except (OSError, RuntimeError, ValueError) as error:
+        raise damaged from error
+    contents = str(node.attrs.get("contents"))
+    if version != FORMAT_VERSION or node.attrs.get("checksum") != _checksum(contents, arrays):
+        raise damaged
+
+    def load(entry: dict[str, Any]) -> tuple[list[str], Any]:
+        if "array" in entry:
+            return entry["dims"], arrays[entry["array"]].values.astype(entry["dtype"])
+        labels = pd.Index([_decode(label) for label in entry["labels"]], tupleize_cols=False)
+        return entry["dims"], labels if entry["dtype"] == "|O" else labels.to_numpy().astype(entry["dtype"])
+
+    stored = json.loads(contents)
+    groups = {
+        group: xr.Dataset(
+            **{part: {name: load(entry) for name, entry in entries} for part, entries in parts.items()}
+        )
+        for group, parts in stored["groups"].items()
+    }
+    return groups, stored["attrs"]
+
+
+def _find(tree: xr.DataTree, kind: str) -> xr.DataTree:
+    if not isinstance(tree, xr.DataTree):
+        raise ScoreError(
+            f"Expected a DataTree, got {type(tree).__name__}. Open a file with xarray.open_datatree."
+        )
+    found = [node for node in tree.subtree if node.attrs.get("pymc_scores_type") == kind]
+    if not found:
+        raise ScoreError(
+            f"This DataTree holds no {kind}, or a damaged one. Pass the group that {kind}.to_datatree() made."
+        )
+    if len(found) > 1:
+        raise ScoreError(f"This DataTree holds several results: pass one of {[node.path for node in found]}.")
+    return found[0]
+
+
+def _checksum(contents: str, arrays: dict[str, xr.Variable]) -> str:
+    digest = hashlib.sha256(contents.encode())
+    for name in sorted(arrays):
+        values = np.asarray(arrays[name].values, "<f8")
+        digest.update(f"{name}{values.shape}".encode())
+        digest.update(np.where(np.isnan(values), np.nan, values).tobytes())  # NaN has many bit patterns
+    return digest.hexdigest()
+
+
+def _encode(label: Any) -> Any:
+    match label:
+        case tuple():
+            return {"tuple": [_encode(part) for part in label]}
+        case pd.Timestamp():
+            return {"timestamp": label.isoformat(), "zone": label.tz and str(label.tz)}
+        case date():
+            return {"date": label.isoformat()}
+        case pd.Timedelta():
+            return {"timedelta": label.isoformat()}
+        case pd.Period():
+            return {"period": str(label), "frequency": label.freqstr}
+        case pd.Interval():
+            return {"interval": [_encode(label.left), _encode(label.right), label.closed]}
+        case np.generic():
+            return label.item()
+    return label if label is None or isinstance(label, str | int | float) else str(label)
+
+
+def _decode(label: Any) -> Any:
+    match label:
+        case {"tuple": parts}:
+            return tuple(_decode(part) for part in parts)
+        case {"timestamp": text, "zone": zone}:
+            return pd.Timestamp(text).tz_convert(zone) if zone else pd.Timestamp(text)
+        case {"date": text}:
+            return date.fromisoformat(text)
+        case {"timedelta": text}:
+            return pd.Timedelta(text)
+        case {"period": text, "frequency": frequency}:
+            return pd.Period(text, frequency)
+        case {"interval": [left, right, closed]}:
+            return pd.Interval(_decode(left), _decode(right), closed)
+    return label
