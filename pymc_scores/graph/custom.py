@@ -1,0 +1,193 @@
+"""What can be found out about a density that the user wrote: its support, smoothness and normaliser."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.graph.replace import clone_replace, vectorize_graph
+from pytensor.graph.traversal import ancestors
+
+from pymc_scores.errors import ScoreError
+from pymc_scores.graph import inspection
+from pymc_scores.graph.compiled import compile_function, evaluate, simplified
+from pymc_scores.graph.factors import depends_on
+from pymc_scores.graph.rows import RowGraph, Term
+from pymc_scores.graph.scales import Unbounded
+from pymc_scores.graph.supports import POSITIVE, UNIT, Support
+
+_NOT_SMOOTH = (
+    ps.Abs,
+    ps.Sign,
+    ps.Clip,
+    ps.Floor,
+    ps.Ceil,
+    ps.Maximum,
+    ps.Minimum,
+    ps.basic.LogicalComparison,
+)
+
+
+def unsmooth_child(graph: RowGraph, parent: Term) -> str | None:
+    """Why another variable's density is not smooth in this one, if it is not."""
+    value = parent.observed.value
+    for child in (term.observed for term in graph.terms if term is not parent):
+        if not depends_on([child.logp], value):
+            continue
+        if child.support.obstacle and not child.support.discrete:
+            return f"is a parent of '{child.name}', which {child.support.obstacle}"
+        inputs = (
+            child.dist.owner.inputs if child.dist is not None and child.support.declared else [child.logp]
+        )
+        for var in ancestors([simplified(v) for v in inputs if hasattr(v.type, "broadcastable")]):
+            if var.owner and isinstance(getattr(var.owner.op, "scalar_op", None), _NOT_SMOOTH):
+                if not parent.observed.support.discrete and depends_on([var], value):
+                    return f"enters the density of '{child.name}' through a kink or a jump"
+    return None
+
+
+class CustomDensity:
+    """One observation's density at a time, as that observation varies and the rest stay as they are."""
+
+    def __init__(self, graph: RowGraph, term: Term) -> None:
+        self.graph, self.term, self.observed = graph, term, term.observed
+        self.theta = graph.vector.theta
+        flat = self.observed.data.ravel()
+        _, first, counts = np.unique(flat, return_index=True, return_counts=True)
+        # An atom shows at the commonest value, and an edge beside the extremes.
+        self.elements = np.unique(
+            [first[counts.argmax()], first[0], first[-1], flat.size // 3, flat.size - 1]
+        )
+        self.univariate = term.logp.ndim == self.observed.data.ndim
+        self._element, self._y = pt.lscalar(), pt.scalar(dtype=term.value.dtype)
+        self._logp = self._at_element()
+        self._plain = self._compiled([self._logp], self._y)
+
+    def _at_element(self) -> Variable:
+        data, row_size = self.observed.data, self.observed.data[0].size
+        row, within = self._element // row_size, self._element % row_size
+        fixed = {}
+        for other in self.graph.terms:
+            rows = pt.constant(np.arange(len(other.observed.data)))
+            if not self.graph.whole and np.array_equal(other.observed.rows, self.observed.rows):
+                rows = row[None]
+            fixed |= {other.rows: rows, other.value: pt.constant(other.observed.data)[rows]}
+        if self.graph.whole:
+            fixed[self.term.value] = pt.constant(data.ravel())[self._element].set(self._y).reshape(data.shape)
+        else:
+            row_values = pt.where(pt.eq(pt.arange(row_size), within), self._y, pt.constant(data)[row].ravel())
+            fixed[self.term.value] = row_values.reshape((1, *data.shape[1:]))
+        fixed[self.graph.vector.centred] = pt.constant(np.ones(self.graph.vector.size, bool))
+        logp = clone_replace(self.term.logp, fixed, rebuild_strict=False)
+        return simplified(logp.ravel()[within] if self.univariate else logp.sum())
+
+    def _compiled(self, outputs: list[Variable], variable: Variable) -> Callable[..., list[np.ndarray]]:
+        grid = pt.vector(dtype=variable.dtype)
+        function = compile_function(
+            [self.theta, self._element, grid], vectorize_graph(outputs, {variable: grid})
+        )
+
+        def curves(theta: np.ndarray, grid: np.ndarray) -> list[np.ndarray]:
+            columns = [
+                [
+                    np.broadcast_to(part, len(column))
+                    for part in function(theta, element, column.astype(variable.dtype))
+                ]
+                for element, column in zip(self.elements, grid.T)
+            ]
+            return [np.column_stack(parts) for parts in zip(*columns)]
+
+        return curves
+
+    def support(self, thetas: np.ndarray) -> Support:
+        """The usual support that the density keeps to. Any other edge is later found as an obstacle."""
+        support, y = self.observed.support, self.observed.data.ravel()
+
+        def excludes(*points: float) -> bool:
+            grid = np.tile(np.array(points)[:, None], len(self.elements))
+            return not any(np.isfinite(self._plain(theta, grid)[0]).any() for theta in thetas)
+
+        if support.discrete:
+            lower = float(y.min()) if y.min() == 1 and excludes(0, -1) else 0.0 if y.min() >= 0 else -np.inf
+            top = float(y.max())
+            return replace(support, lower=lower, upper=top if excludes(top + 1, top + 2) else np.inf)
+        if y.min() > 0 and excludes(-1e-9 * y.min(), -y.min(), -y.max()):
+            bounded = UNIT if y.max() < 1 and excludes(1 + 1e-9, 2) else POSITIVE
+            return replace(support, lower=bounded.lower, upper=bounded.upper)
+        return support
+
+    def obstacle(self, thetas: np.ndarray, support: Support) -> str | None:
+        if support.discrete:
+            return None
+        transform, z = self._unbounded(support), pt.dscalar()
+        logp = simplified(clone_replace(self._logp, {self._y: self._y_of(transform, z)}))
+        slope = pt.grad(logp, z, disconnected_inputs="ignore")
+        curves = self._compiled([logp, slope, pt.grad(slope, z, disconnected_inputs="ignore")], z)
+        centres, spread = self._centres(support)
+        found = (
+            inspection.find_obstacle(lambda grid, t=t: tuple(curves(t, grid)), centres, spread)
+            for t in thetas
+        )  # type: ignore[misc]
+        return next(filter(None, found), None)
+
+    def require_normalised(self, thetas: np.ndarray, support: Support, exactly: bool) -> None:
+        """Refuse a density whose integral changes with the parameters or, if `exactly`, is not 1."""
+        if not self.univariate:
+            return
+        name, (centres, spread) = self.observed.name, self._centres(support)
+        if support.discrete:
+            lower, upper = (
+                self.observed.like_data(b).ravel()[self.elements] for b in (support.lower, support.upper)
+            )
+
+            def density(theta: np.ndarray, grid: np.ndarray) -> np.ndarray:
+                inside = (grid >= lower) & (grid <= upper)
+                return np.where(inside, self._plain(theta, np.where(inside, grid, centres))[0], -np.inf)
+        else:
+            transform, z = self._unbounded(support), pt.dscalar()
+            y = self._y_of(transform, z)
+            curves = self._compiled(
+                [clone_replace(self._logp, {self._y: y}) + pt.log(pt.abs(pt.grad(y, z)))], z
+            )
+
+            def density(theta: np.ndarray, grid: np.ndarray) -> np.ndarray:
+                return curves(theta, grid)[0]
+
+        masses = np.array(
+            [inspection.log_mass(partial(density, t), centres, spread, support.discrete) for t in thetas]
+        )
+        if np.isposinf(masses).all():
+            raise ScoreError(
+                f"The density of '{name}' has no finite integral over {support}. Name its sample space with support=."
+            )
+        masses = np.ma.masked_invalid(masses)
+        if (np.ma.ptp(masses, axis=0) > 1e-3).any():
+            raise ScoreError(
+                f"The density of '{name}' does not integrate to 1 over {support}, and what it lacks depends on a "
+                "parameter, so sampling it does not give the posterior. Add the normaliser, correct support=, or "
+                "fit it with pms.ScorePotential, which needs none."
+            )
+        if exactly and (np.abs(masses) > 1e-3).any():
+            raise ScoreError(
+                f"The density of '{name}' does not integrate to 1 over {support}, which the log and Brier rules "
+                'need. Add the missing constant, or use rule="hyvarinen".'
+            )
+
+    def _unbounded(self, support: Support) -> Unbounded:
+        lower, upper = (-np.pi, np.pi) if support.kind == "circular" else (support.lower, support.upper)
+        return Unbounded(*(self.observed.like_data(b).ravel() if np.ndim(b) else b for b in (lower, upper)))
+
+    def _y_of(self, transform: Unbounded, z: Variable) -> Variable:
+        y = transform.backward(z)
+        return (y[self._element] if y.ndim else y).astype(self._y.dtype)
+
+    def _centres(self, support: Support) -> tuple[np.ndarray, float]:
+        y = self.observed.data.ravel().astype(float)
+        if not support.discrete:
+            y = np.nan_to_num(
+                evaluate([self._unbounded(support).forward(pt.constant(y))])[0], posinf=30, neginf=-30
+            )
+        return y[self.elements], float(y.std()) or 1.0

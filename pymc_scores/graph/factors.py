@@ -1,0 +1,178 @@
+"""A model as the factors of its joint density, in plain tensors that share nothing with the user's graph."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytensor.tensor as pt
+import xarray as xr
+from pytensor.graph.basic import Variable
+from pytensor.graph.replace import clone_replace, vectorize_graph
+from pytensor.graph.traversal import ancestors
+
+from pymc_scores.graph.compiled import evaluate
+from pymc_scores.graph.supports import Support
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """A free variable. The graphs may refer to the `value` of earlier parameters and of the data."""
+
+    name: str
+    value: Variable
+    initial: np.ndarray
+    logp: Variable  # a scalar
+    dist: Variable
+    unconstrained: Variable
+    forward: Variable  # `value` to the unconstrained scale
+    backward: Variable  # `unconstrained` to the natural scale
+    log_jacobian: Variable
+    transformed: bool
+    location: Variable | None = None  # with `scale`: the Normal prior of `unconstrained`, in a hierarchy
+    scale: Variable | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class DenseNormal:
+    """One long multivariate Normal, or Student t if it has `nu`."""
+
+    mean: Variable
+    scale: Variable
+    nu: Variable | None = None
+    logged: bool = False  # whether it is the distribution of the data's logarithm
+
+
+@dataclass(frozen=True, eq=False)
+class Observed:
+    """An observed variable, or data whose likelihood is a Potential. Missing values are left out of `data`."""
+
+    name: str
+    value: Variable
+    data: np.ndarray
+    logp: Variable  # its shape is a leading part of the shape of `data`
+    dist: Variable | None
+    support: Support
+    layout: xr.DataArray  # the user's shape, dims and coords
+    positions: np.ndarray  # where each element of `data` lies in the flattened `layout`
+    dim: str | None = None  # the leading dimension, if the user named it
+    in_time_order: bool = False  # whether its rows are predicted from earlier rows
+    dense: DenseNormal | None = None
+    gaps: bool = False  # whether missing coordinates of a multivariate value are parameters
+
+    @property
+    def n_rows(self) -> int:
+        """The length of the user's leading axis, missing rows included."""
+        return self.layout.shape[0] if self.layout.ndim else 1
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The user's row for each leading index of `data`."""
+        return self.positions.reshape(len(self.data), -1)[:, 0] // (self.layout.size // self.n_rows)
+
+    def like_data(self, values: np.ndarray | float) -> np.ndarray:
+        """Values that broadcast against the user's array, for the elements in `data`."""
+        if np.ndim(values) == 0 or np.shape(values) == self.data.shape:
+            return np.broadcast_to(values, self.data.shape)
+        return np.broadcast_to(values, self.layout.shape).ravel()[self.positions]
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    parameters: list[Parameter]
+    observed: list[Observed]
+    potentials: list[Variable]  # scalars that belong to the prior
+
+    @property
+    def prior_terms(self) -> list[Variable]:
+        return [p.logp + p.log_jacobian for p in self.parameters] + self.potentials
+
+    @property
+    def initial_point(self) -> dict[Variable, np.ndarray]:
+        return {p.value: p.initial for p in self.parameters} | {o.value: o.data for o in self.observed}
+
+    def conditioned_on(self, given: Observed) -> "Factors":
+        """The factors with all of one observed variable taken into the prior."""
+        others = [o for o in self.observed if o is not given]
+        moved = replace(self, observed=others, potentials=[*self.potentials, given.logp.sum()])
+        return moved.substituted({given.value: pt.constant(given.data)})
+
+    def substituted(self, replacements: dict[Variable, Variable]) -> "Factors":
+        def apply[T](item: T) -> T:
+            if isinstance(item, Variable):
+                return clone_replace(item, replacements)
+            if isinstance(item, Parameter | Observed | DenseNormal):
+                return replace(item, **{name: apply(part) for name, part in vars(item).items()})  # type: ignore[type-var]
+            return item
+
+        return Factors(*([apply(item) for item in part] for part in vars(self).values()))
+
+
+def depends_on(outputs: Iterable[Variable], *inputs: Variable) -> bool:
+    return not set(inputs).isdisjoint(ancestors(outputs))
+
+
+class ParameterVector:
+    """All parameters as one unconstrained vector, `theta`."""
+
+    def __init__(self, factors: Factors) -> None:
+        self.parameters = factors.parameters
+        self._data = {o.value: o.data for o in factors.observed}
+        shapes = [p.unconstrained.type.shape for p in self.parameters]
+        ends = np.cumsum([0, *(int(np.prod(shape)) for shape in shapes)])
+        self.size = int(ends[-1])
+        self.theta = pt.tensor("theta", shape=(self.size,), dtype="float64")
+        self.labels = [
+            p.name + (f"[{', '.join(map(str, index))}]" if shape else "")
+            for p, shape in zip(self.parameters, shapes)
+            for index in np.ndindex(shape)
+        ]
+        self.centred = pt.tensor("centred", shape=(self.size,), dtype="bool")
+        self.can_uncentre = np.repeat([p.scale is not None for p in self.parameters], np.diff(ends)).astype(
+            bool
+        )
+        self.log_jacobian = pt.constant(0.0, dtype="float64")
+        self._in_theta: dict[Variable, Variable] = {}
+        for p, shape, start, stop in zip(self.parameters, shapes, ends, ends[1:]):
+            piece, centred = (_piece(vector, start, stop, shape) for vector in (self.theta, self.centred))
+            if p.scale is not None:
+                location, scale = self.bind([p.location, p.scale])
+                piece = pt.where(centred, piece, location + scale * piece)
+                self.log_jacobian += pt.where(centred, 0, pt.log(scale)).sum()
+            self._in_theta[p.unconstrained] = pt.specify_shape(piece, shape).astype(p.unconstrained.dtype)
+            (natural,) = self.bind([p.backward])  # a transform's bounds may depend on earlier parameters
+            self._in_theta[p.value] = pt.specify_shape(natural, p.initial.shape).astype(p.value.dtype)
+        self.initial = self.unconstrain([p.initial[None] for p in self.parameters], 1)[0]
+
+    def bind(self, graphs: list[Variable]) -> list[Variable]:
+        """The graphs as functions of `theta` and the data."""
+        return clone_replace(graphs, self._in_theta)
+
+    def standardisation(self) -> list[Variable]:
+        """The prior's location and scale for each coordinate that can be uncentred; 0 and 1 for the others."""
+        pairs = [(0.0, 1.0) if p.scale is None else (p.location, p.scale) for p in self.parameters]
+        shapes = [p.unconstrained.type.shape for p in self.parameters]
+        return self.bind(
+            [
+                pt.concatenate([pt.full(shape, x, "float64").ravel() for x, shape in zip(xs, shapes)])
+                for xs in zip(*pairs)
+            ]
+        )
+
+    def unconstrain(self, draws: list[np.ndarray], count: int) -> np.ndarray:
+        """Stack `count` draws of each parameter into rows of `theta`."""
+        batches = {
+            p.value: pt.tensor(dtype=p.value.dtype, shape=(None, *p.initial.shape)) for p in self.parameters
+        }
+        point = dict(zip(batches.values(), draws)) | self._data
+        pieces = evaluate(vectorize_graph([p.forward for p in self.parameters], batches), point)
+        return np.column_stack([np.empty((count, 0)), *(piece.reshape(count, -1) for piece in pieces)])
+
+
+def _piece(vector: Variable, start: int, stop: int, shape: tuple[int, ...]) -> Variable:
+    return (
+        vector[start]
+        if not shape
+        else vector[start:stop]
+        if len(shape) == 1
+        else vector[start:stop].reshape(shape)
+    )

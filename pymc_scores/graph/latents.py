@@ -1,0 +1,126 @@
+"""Rewrites of Gaussian latents that leave the score as it is and make it easier to estimate."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.graph.replace import clone_replace, vectorize_graph
+from pytensor.tensor.linalg import cholesky, solve_triangular
+
+from pymc_scores.graph.compiled import evaluate, simplified
+from pymc_scores.graph.dense import with_dense
+from pymc_scores.graph.factors import DenseNormal, Factors, Observed, Parameter, ParameterVector, depends_on
+from pymc_scores.graph.supports import family, parameters
+
+LONGEST_MARGINAL = 500  # its cost is cubic in the length
+
+
+def with_optional_centring(factors: Factors) -> Factors:
+    """Let the sampler take each Normal latent either as it is or in units of its prior.
+
+    A group that the data have not reached makes a funnel of the first form, and one that they pin down
+    makes a ridge of the second. A prequential run passes through both.
+    """
+    values = [p.value for p in factors.parameters]
+
+    def rewritten(p: Parameter) -> Parameter:
+        if p.transformed or not _is_gaussian(p):
+            return p
+        is_walk = family(p.dist) == "RandomWalk" and p.dist.ndim == 1
+        normal = p.dist.owner.inputs[1] if is_walk else p.dist
+        if family(normal) != "Normal":
+            return p
+        location, scale = map(simplified, parameters(normal))
+        if not depends_on([scale], *values):
+            return p
+        if not is_walk:
+            return replace(p, location=location, scale=scale)
+        later = np.arange(p.initial.size) > 0
+        steps = pt.concatenate([p.value[:1], pt.diff(p.value)])
+        location, scale = later * location.ravel()[0], pt.where(later, scale.ravel()[0], 1.0)
+        return replace(p, forward=steps, backward=pt.cumsum(p.unconstrained), location=location, scale=scale)
+
+    return replace(factors, parameters=[rewritten(p) for p in factors.parameters])
+
+
+def without_gaussian_latents(factors: Factors) -> Factors:
+    """The marginal model, where there is about one latent for each observation and that model is Normal.
+
+    With one latent for each observation, the score's features grow like 1/σ² as the noise σ vanishes, and
+    their posterior mean may not exist. The marginal model has the same score and no such trouble.
+    """
+    (observed, *others) = factors.observed
+    if others or observed.dist is None or family(observed.dist) not in ("Normal", "LogNormal"):
+        return factors
+    n = observed.data.size
+    if observed.data.ndim != 1 or n > LONGEST_MARGINAL or observed.dist.ndim != 1:
+        return factors
+    mean, noise = (simplified(_per_observation(p, observed)) for p in parameters(observed.dist))
+    latents = [p for p in factors.parameters if _is_gaussian(p) and 2 * p.initial.size >= n > 8]
+    latents = [p for p in latents if depends_on([mean], p.value) and not depends_on([noise], p.value)]
+    rest = replace(factors, parameters=[p for p in factors.parameters if p not in latents])
+    size = sum(p.initial.size for p in latents)
+    if (
+        not latents
+        or size > 4 * LONGEST_MARGINAL
+        or depends_on(rest.prior_terms, *(p.value for p in latents))
+    ):
+        return factors
+
+    state = pt.tensor("state", shape=(size,), dtype="float64")
+    ends = np.cumsum([0, *(p.initial.size for p in latents)])
+    in_state = {p.value: state[a:b].reshape(p.initial.shape) for p, a, b in zip(latents, ends, ends[1:])}
+    mean, prior = map(simplified, clone_replace([mean, pt.add(0.0, *(p.logp for p in latents))], in_state))
+    pull = pt.grad(prior, state)
+    (level, loadings), (shift, precision) = _affine(mean, state), _affine(pull, state)
+    independent = not depends_on([q for p in latents for q in p.dist.owner.inputs], *in_state)
+    if independent and all(family(p.dist) == "Normal" for p in latents):
+        root = pt.sqrt(shift - clone_replace(pull, {state: pt.ones(size)}))
+        loadings_white, shift_white = loadings / root[:, None], shift / root
+    else:
+        root = cholesky(-precision, lower=True)
+        loadings_white = solve_triangular(root, loadings, lower=True, b_ndim=2)
+        shift_white = solve_triangular(root, shift, lower=True, b_ndim=1)
+    scale = loadings_white.T @ loadings_white + np.eye(n) * noise[:, None] ** 2
+
+    claims = [(mean, level + state @ loadings), (pull, shift + state @ precision), (scale, scale)]
+    if not _hold(claims, factors, state):
+        return factors
+    dense = DenseNormal(
+        level + shift_white @ loadings_white, scale, logged=family(observed.dist) == "LogNormal"
+    )
+    return replace(rest, observed=[with_dense(observed, dense)])
+
+
+def _per_observation(parameter: Variable, observed: Observed) -> Variable:
+    return pt.broadcast_to(parameter, observed.data.shape)
+
+
+def _is_gaussian(parameter: Parameter) -> bool:
+    proper = not any(v.owner and family(v) == "Flat" for v in parameter.dist.owner.inputs)
+    kinds = ("Normal", "MvNormal", "RandomWalk", "AutoRegressive")
+    return proper and not parameter.transformed and family(parameter.dist) in kinds
+
+
+def _affine(graph: Variable, state: Variable) -> tuple[Variable, Variable]:
+    """The value at zero, and the change for each unit vector as the rows of a matrix."""
+    size = state.type.shape[0]
+    at_zero = clone_replace(graph, {state: pt.zeros(size)})
+    return at_zero, vectorize_graph(graph, {state: pt.constant(np.eye(size))}) - at_zero
+
+
+def _hold(claims: list[tuple[Variable, Variable]], factors: Factors, state: Variable) -> bool:
+    """Whether each pair of graphs is finite and equal at arbitrary parameters and states."""
+    vector, rng = ParameterVector(factors), np.random.default_rng(0)
+    graphs = vector.bind([graph for pair in claims for graph in pair])
+    for spread in (0.1, 3.0, 100.0):
+        point = {vector.theta: vector.initial + rng.uniform(-0.3, 0.3, vector.size)}
+        point |= {state: rng.normal(0, spread, state.type.shape)} | {
+            o.value: o.data for o in factors.observed
+        }
+        values = evaluate(graphs, point)
+        for actual, claimed in zip(values[::2], values[1::2]):
+            if not np.abs(actual - claimed).max() <= 1e-8 * np.abs(actual).max():
+                return False
+    return True

@@ -1,0 +1,77 @@
+"""Whether each Potential is part of the prior or of the likelihood."""
+
+from collections.abc import Mapping
+
+from pymc.model.core import BaseModel
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import ancestors
+
+from pymc_scores.errors import ScoreError
+
+PRIOR = "prior"
+
+
+def potential_roles(
+    model: BaseModel, labels: Mapping[str, str] | None, shapes: dict[Variable, tuple[int, ...]]
+) -> dict[Variable, Variable | None]:
+    """Map each Potential to the data that it is pointwise in, or to None if it is part of the prior."""
+    labels = dict(labels or {})
+    if unknown := set(labels) - {p.name for p in model.potentials}:
+        raise ScoreError(
+            f"potentials= names {sorted(unknown)}, but the model's Potentials are "
+            f"{[p.name for p in model.potentials]}."
+        )
+    return {p: _role(model, p, labels.get(p.name), shapes) for p in model.potentials}
+
+
+def _role(
+    model: BaseModel, potential: Variable, label: str | None, shapes: dict[Variable, tuple[int, ...]]
+) -> Variable | None:
+    name = potential.name
+    if getattr(potential.tag, "score_potential", None):
+        raise ScoreError(
+            f"'{name}' is a ScorePotential, so the model has no likelihood and no predictive distribution. "
+            "Compare such models with pms.compare on their pms.minimum_score fits."
+        )
+    inputs = set(ancestors([potential], blockers=model.basic_RVs))
+    if label == PRIOR:
+        return None
+    if label is None:
+        if _holds_data(model, inputs, shapes):
+            raise ScoreError(
+                f"The Potential '{name}' holds data, so it may be a likelihood and not a prior. Say which: "
+                f'potentials={{"{name}": "prior"}}, or potentials={{"{name}": "<name of a pm.Data>"}} if it is '
+                "the log density of each element of that pm.Data. If it stands for censored rows, use "
+                'pm.Censored on all rows, with rule="log".'
+            )
+        return None
+    data = model.named_vars.get(label)
+    for rv in model.observed_RVs:  # it adds to the log density of an observed variable
+        if data is not None and (data is rv or data in ancestors([model.rvs_to_values[rv]])):
+            return rv
+    if data not in model.data_vars or data not in inputs:
+        raise ScoreError(
+            f"potentials= says that '{name}' is the likelihood of '{label}', but that is not a pm.Data which "
+            'the Potential uses. Wrap the response in pm.Data and name it, or write "prior".'
+        )
+    return data
+
+
+def _holds_data(model: BaseModel, inputs: set[Variable], shapes: dict[Variable, tuple[int, ...]]) -> bool:
+    """Whether a graph reads an observed variable, or an array whose size its parameters do not explain."""
+    if inputs & set(model.observed_RVs):
+        return True
+    data_lengths = {shapes[rv][0] for rv in model.observed_RVs if shapes[rv]}
+    # A prior on first or second differences is one or two shorter than its parameter.
+    explained = {n - k for rv in model.free_RVs if rv in inputs for n in shapes[rv] for k in range(3)}
+    for v in inputs:
+        if isinstance(v, Constant | SharedVariable) and getattr(v, "ndim", 0):
+            values = v.data if isinstance(v, Constant) else v.get_value(borrow=True)
+            lengths = {n for n in values.shape if n > 1}
+            is_shape = (
+                isinstance(v, Constant) and v.dtype.startswith("int") and v.ndim == 1 and values.size <= 2
+            )
+            if not is_shape and (lengths - explained or lengths & data_lengths):
+                return True
+    return False

@@ -1,0 +1,274 @@
+"""Read a PyMC model into `Factors`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pytensor.tensor as pt
+import xarray as xr
+from pymc.data import MinibatchOp
+from pymc.distributions.transforms import Interval
+from pymc.initial_point import make_initial_point_fn
+from pymc.logprob.basic import conditional_logp
+from pymc.model.core import BaseModel
+from pytensor.graph.basic import Variable
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.tensor.math import Sum
+from pytensor.xtensor.basic import xtensor_from_tensor
+from pytensor.xtensor.type import XTensorType
+
+from pymc_scores.errors import ScoreError
+from pymc_scores.graph.compiled import evaluate, frozen, simplified
+from pymc_scores.graph.dense import with_dense
+from pymc_scores.graph.factors import DenseNormal, Factors, Observed, Parameter, depends_on
+from pymc_scores.graph.potentials import potential_roles
+from pymc_scores.graph.supports import Support, family, parameters, support_of, unwrap
+
+
+def read_model(model: BaseModel, potentials: Mapping[str, str] | None = None) -> Factors:
+    """The model's parameters, data and priors, as they stand now."""
+    return _Reader(model, potentials).factors()
+
+
+class _Reader:
+    def __init__(self, model: BaseModel, labels: Mapping[str, str] | None) -> None:
+        self.model = model
+        _refuse_minibatches(model)
+        initial = _initial_point(model)
+        data = evaluate(_plain([model.rvs_to_values[rv] for rv in model.observed_RVs]))
+        self.arrays = {rv: np.asarray(initial[rv.name]) for rv in model.free_RVs}
+        self.arrays |= {rv: np.asarray(y, rv.dtype) for rv, y in zip(model.observed_RVs, data)}
+        self.roles = potential_roles(model, labels, {rv: a.shape for rv, a in self.arrays.items()})
+        self.sources = list(
+            dict.fromkeys([*model.observed_RVs, *(v for v in self.roles.values() if v is not None)])
+        )
+        if not self.sources:
+            raise ScoreError(
+                "The model has no observed variable, so there is nothing to score. Pass the data with "
+                "observed=, or name a likelihood that is written as a Potential with potentials=."
+            )
+        self.arrays |= {v: v.get_value() for v in self.sources if v not in self.arrays}
+        for v in self.sources:
+            _require_finite_data(v.name, self.arrays[v])
+
+        # Data always get a leading axis, so that a scalar is one row.
+        shapes = {v: np.atleast_1d(a).shape if v in self.sources else a.shape for v, a in self.arrays.items()}
+        self.values = {v: pt.tensor(v.name, dtype=v.dtype, shape=shape) for v, shape in shapes.items()}
+        self.stand_ins = {v: _as_type_of(v, self.values[v]) for v in self.arrays}
+        self.random = {rv: self.stand_ins[rv] for rv in model.basic_RVs}
+        self.point = {self.values[v]: a.reshape(shapes[v]) for v, a in self.arrays.items()}
+        roots = {rv: rv.type() for rv in model.basic_RVs}
+        self.dists = {rv: self._distribution(rv) for rv in model.basic_RVs}
+        self.supports = {rv: support_of(self._whole(rv), self._user_name(rv)) for rv in model.observed_RVs}
+        try:
+            logps = conditional_logp(roots, warn_rvs=False)
+        except (NotImplementedError, RuntimeError) as error:
+            raise ScoreError(
+                f"PyMC cannot derive the model's log density ({error}). Give each CustomDist a logp or a dist."
+            ) from error
+        aligned = [_in_order_of(rv, logps[root]) for rv, root in roots.items()]
+        self.logps = dict(zip(roots, _plain(aligned, {root: self.random[rv] for rv, root in roots.items()})))
+
+    def factors(self) -> Factors:
+        priors = _plain([p for p, data in self.roles.items() if data is None], self.random)
+        factors = Factors(
+            [self._parameter(rv) for rv in self.model.free_RVs],
+            [self._observed(source) for source in self.sources],
+            [prior.sum() for prior in priors],
+        )
+        for source, observed in zip(self.sources, factors.observed):
+            if (missing := self._missing_part(source)) is not None:
+                factors = _without_missing(factors, self.values[missing], observed.name)
+        return factors
+
+    def _distribution(self, rv: Variable) -> Variable:
+        """The variable's own distribution, with the other random variables as inputs."""
+        others = {other: value for other, value in self.random.items() if other.owner is not rv.owner}
+        return unwrap(_plain([rv], others)[0])
+
+    def _whole(self, rv: Variable) -> Variable:
+        dist = self.dists[rv]
+        return unwrap(dist.owner.inputs[0]) if family(dist) == "PartialObserved" else dist
+
+    def _missing_part(self, source: Variable) -> Variable | None:
+        stem = source.name.removesuffix("_observed")
+        return self.model.named_vars.get(f"{stem}_unobserved") if stem != source.name else None
+
+    def _user_name(self, source: Variable) -> str:
+        return source.name if self._missing_part(source) is None else source.name.removesuffix("_observed")
+
+    def _parameter(self, rv: Variable) -> Parameter:
+        transform, value = self.model.rvs_to_transforms[rv], self.values[rv]
+        if transform is not None and transform.name == "circular":
+            transform = Interval(-np.pi, np.pi)  # PyMC's own leaves the density periodic, and so improper
+        forward = value
+        if transform is not None:
+            (forward,) = _plain([transform.forward(self.random[rv], *rv.owner.inputs)], self.random)
+        unconstrained = pt.tensor(dtype=value.dtype, shape=np.shape(evaluate([forward], self.point)[0]))
+        backward, log_jacobian = unconstrained, pt.constant(0.0)
+        if transform is not None:
+            typed = _as_type_of(self.model.rvs_to_values[rv], unconstrained)
+            graphs = [
+                method(typed, *rv.owner.inputs) for method in (transform.backward, transform.log_jac_det)
+            ]
+            backward, log_jacobian = _plain([_in_order_of(rv, graphs[0]), graphs[1]], self.random)
+        logp, dist = self.logps[rv].sum(), self.dists[rv]
+        return Parameter(
+            rv.name, value, self.arrays[rv], logp, dist, unconstrained, forward, backward, log_jacobian.sum(),
+            transformed=transform is not None,
+        )  # fmt: skip
+
+    def _observed(self, source: Variable) -> Observed:
+        name, value, is_random = self._user_name(source), self.values[source], source in self.random
+        data, missing = self.point[value], self._missing_part(source)
+        shape, positions = self.arrays[source].shape, np.arange(data.size)
+        if missing is not None:
+            marks = {value: np.ones_like(data), self.values[missing]: np.zeros_like(self.arrays[missing])}
+            (present,) = evaluate(_plain([self.model[name]], self.random), self.point | marks)
+            shape, positions = present.shape, np.flatnonzero(present)
+
+        held = self.model.rvs_to_values[source] if is_random else source
+        stand_ins = self.random | ({held: self.stand_ins[source]} if held in self.model.data_vars else {})
+        extra = _plain([p for p, target in self.roles.items() if target is source], stand_ins)
+        logp = self._pointwise(name, [self.logps[source], *extra] if is_random else extra, data)
+        if not depends_on([logp], value):
+            raise ScoreError(
+                f"The log density of '{name}' ignores the value that it is given, as that of a state-space "
+                "model does, so it cannot be scored. Write the model with latent states, or as one pm.MvNormal."
+            )
+        support = (
+            self.supports[source]
+            if is_random
+            else Support("counts" if data.dtype.kind in "biu" else "continuous")
+        )
+        dist = self._whole(source) if is_random and not extra else None
+        dims = self.model.named_vars_to_dims.get(name) or ()
+        lagged = is_random and _reads_values(source, held, self.model)
+        observed = Observed(
+            name, value, data, logp, dist, replace(support, declared=False) if extra else support,
+            _layout(self.model, name, shape), positions.reshape(data.shape),
+            dim=dims[0] if dims else None, in_time_order=lagged,
+        )  # fmt: skip
+        if dist is not None and family(dist) in ("MvNormal", "MvStudentT") and dist.ndim == 1:
+            return with_dense(
+                observed, _dense_normal(dist, positions if missing is not None else slice(None))
+            )
+        partial = is_random and family(self.dists[source]) == "PartialObserved"
+        return replace(observed, gaps=partial and self._whole(source).owner.op.ndim_supp > 0)
+
+    def _pointwise(self, name: str, terms: list[Variable], data: np.ndarray) -> Variable:
+        """The sum of the terms, with one element for each observation wherever the graph allows that."""
+        unsummed = []
+        for term in terms:
+            summed = term.ndim == 0 and term.owner is not None and isinstance(term.owner.op, Sum)
+            for candidate in [term.owner.inputs[0], term] if summed else [term]:
+                inner = simplified(candidate)
+                shape = np.shape(evaluate([inner], self.point)[0])
+                if shape == data.shape[: len(shape)]:
+                    break
+            if data.size == 1 == np.prod(shape):
+                inner, shape = inner.reshape(data.shape), data.shape
+            elif np.prod(shape) == 1 < len(data):
+                inner, shape = inner.sum(), ()
+            if shape != data.shape[: len(shape)] or (unsummed and inner.ndim != unsummed[0].ndim):
+                raise ScoreError(
+                    f"The log density of '{name}' has shape {shape}, and its data have shape {data.shape}. It "
+                    "needs one term for each observation: look for an unintended broadcast."
+                )
+            unsummed.append(inner)
+        return pt.add(*unsummed) if len(unsummed) > 1 else unsummed[0]
+
+
+def _dense_normal(dist: Variable, kept: Any) -> DenseNormal:
+    *nu, mean, scale = parameters(dist)
+    if not isinstance(kept, slice):  # leaving out rows and columns integrates the missing values out
+        mean, scale = mean[kept], scale[kept][:, kept]
+    return DenseNormal(mean, scale, *nu)
+
+
+def _without_missing(factors: Factors, missing: Variable, name: str) -> Factors:
+    """Integrate out missing responses that nothing else depends on, by dropping them."""
+    (owner,) = (o for o in factors.observed if o.name == name)
+    kept = [p for p in factors.parameters if p.value is not missing]
+    rest = Factors(kept, [o for o in factors.observed if o is not owner], factors.potentials)
+    if owner.gaps or depends_on([*rest.prior_terms, *(o.logp for o in rest.observed)], missing):
+        return factors
+    filler = pt.constant(np.resize(owner.data, missing.type.shape))
+    return replace(factors, parameters=kept).substituted({missing: filler})
+
+
+def _reads_values(rv: Variable, held: Variable, model: BaseModel) -> bool:
+    """Whether the distribution's parameters read the response's pm.Data, beyond its shape."""
+    data = [v for v in graph_inputs([held]) if v in model.data_vars]
+    blockers = [
+        v for v in ancestors(rv.owner.inputs) if v.owner and type(v.owner.op).__name__.startswith("Shape")
+    ]
+    return not set(data).isdisjoint(ancestors(rv.owner.inputs, blockers=[*blockers, *model.basic_RVs]))
+
+
+def _initial_point(model: BaseModel) -> dict[str, np.ndarray]:
+    # A random initial value would ignore the seed.
+    fixed = {
+        rv: "support_point" for rv, start in model.rvs_to_initial_values.items() if isinstance(start, str)
+    }
+    return make_initial_point_fn(model=model, overrides=fixed, jitter_rvs=set(), return_transformed=False)(0)
+
+
+def _refuse_minibatches(model: BaseModel) -> None:
+    graphs = [*model.basic_RVs, *model.potentials, *(model.rvs_to_values[rv] for rv in model.observed_RVs)]
+    if any(v.owner and isinstance(v.owner.op, MinibatchOp) for v in ancestors(graphs)):
+        names = ", ".join(f"'{rv.name}'" for rv in model.observed_RVs)
+        raise ScoreError(
+            f"The likelihood of {names} sees a random pm.Minibatch of the data. Build the model on the whole "
+            "data, without pm.Minibatch and total_size."
+        )
+
+
+def _require_finite_data(name: str, data: np.ndarray) -> None:
+    if data.size == 0:
+        raise ScoreError(f"'{name}' has no observed values. Pass the data with observed=.")
+    if not np.isfinite(data).all():
+        where = np.argwhere(~np.isfinite(np.atleast_1d(data)))[0].tolist()
+        raise ScoreError(
+            f"The data of '{name}' are not finite at index {where}. Correct or drop those rows, or pass them "
+            "as NaN in a plain array to observed= to mark them as missing."
+        )
+
+
+def _layout(model: BaseModel, name: str, shape: tuple[int, ...]) -> xr.DataArray:
+    given = tuple(model.named_vars_to_dims.get(name) or ()) + (None,) * len(shape)
+    dims = [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(given[: len(shape)])]
+    labels = [model.coords.get(dim) for dim in dims]
+    coords = {
+        dim: (
+            dim,
+            np.arange(n) if values is None or len(values) != n else pd.Index(values, tupleize_cols=False),
+        )
+        for dim, values, n in zip(dims, labels, shape)
+    }
+    return xr.DataArray(np.broadcast_to(np.nan, shape), coords, dims, name=name)
+
+
+def _as_type_of(original: Variable, value: Variable) -> Variable:
+    value = value[0] if value.ndim > original.ndim else value
+    return xtensor_from_tensor(value, original.dims) if isinstance(original.type, XTensorType) else value
+
+
+def _in_order_of(rv: Variable, graph: Variable) -> Variable:
+    if isinstance(graph.type, XTensorType):
+        return graph.transpose(*(dim for dim in rv.dims if dim in graph.dims), ...)
+    return graph
+
+
+def _plain(graphs: list[Variable], replacements: dict[Variable, Variable] | None = None) -> list[Variable]:
+    """A private copy of the graphs, with no named dimensions and no shared data."""
+    graphs = frozen(
+        clone_replace([g.values if isinstance(g.type, XTensorType) else g for g in graphs], replacements)
+    )
+    if any(isinstance(v.type, XTensorType) for v in ancestors(graphs)):
+        graphs = rewrite_graph(graphs, include=("lower_xtensor",))
+    return graphs

@@ -1,0 +1,212 @@
+"""The likelihood as a graph of any chosen rows, and of the values in those rows."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.graph.replace import clone_replace
+
+from pymc_scores.errors import ScoreError
+from pymc_scores.graph.compiled import NumPyFunction, evaluate, simplified
+from pymc_scores.graph.dense import dense_conditionals
+from pymc_scores.graph.factors import Factors, Observed, ParameterVector, depends_on
+from pymc_scores.graph.latents import with_optional_centring
+from pymc_scores.graph.series import one_step_conditionals, whole_density
+from pymc_scores.graph.slicing import Slicer
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """One observed variable's part of the likelihood, as a function of `theta`, `rows` and `value`."""
+
+    observed: Observed
+    rows: Variable
+    value: Variable
+    logp: Variable
+    curvature: Variable | None = None  # the diagonal of this term's Hessian in `value`, if in closed form
+    needs_history: bool = False  # whether `rows` must begin at the first step
+    is_series: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class RowGraph:
+    vector: ParameterVector
+    terms: list[Term]
+    prior: Variable
+    dimensions: list[object]  # for each term, a key that is equal for terms whose rows advance together
+    whole: bool = False  # whether the rows depend on each other, and are only ever taken all at once
+
+    @property
+    def inputs(self) -> list[Variable]:
+        return [v for term in self.terms for v in (term.rows, term.value)]
+
+
+def joint_graph(factors: Factors) -> RowGraph:
+    """The whole log likelihood, to be differentiated in each value with all the others held fixed."""
+    densities = [whole_density(o) for o in factors.observed]
+    factors = replace(
+        factors, observed=[replace(o, logp=logp) for o, (logp, _) in zip(factors.observed, densities)]
+    )
+    curvatures = [curvature for _, curvature in densities]
+    values = [o.value for o in factors.observed]
+    by_rows = all(o.logp.ndim for o in factors.observed) and not depends_on(factors.prior_terms, *values)
+    if by_rows and _entangled(factors) is None:
+        return _sliced(factors, curvatures, series=[])
+    vector = ParameterVector(factors)
+    terms = [
+        Term(o, pt.lvector(), o.value, *(g if g is None else vector.bind([g])[0] for g in (o.logp.sum(), c)))
+        for o, c in zip(factors.observed, curvatures)
+    ]
+    return RowGraph(vector, terms, _prior(factors, vector), _dimensions(factors.observed), whole=True)
+
+
+def sequential_graph(factors: Factors, scored: list[str]) -> RowGraph:
+    """The log density of each row given the rows before it."""
+    series, observed = [], []
+    for o in factors.observed:
+        if o.dense is None and (conditionals := one_step_conditionals(o)) is not None:
+            _require_same_density(o, conditionals, factors)
+            series.append(o.name)
+            o = replace(o, logp=simplified(conditionals), in_time_order=True)
+        observed.append(o)
+    factors = replace(factors, observed=observed)
+
+    while (tangle := _obstruction(factors)) is not None:
+        culprit, message = tangle
+        ancestors = [o.value for o in factors.observed if o.name in scored]
+        if culprit.name in scored or depends_on([culprit.logp], *ancestors):
+            raise ScoreError(message)
+        factors = factors.conditioned_on(culprit)
+    factors = with_optional_centring(factors)
+    curvatures = [
+        whole_density(o)[1] if o.logp.ndim and o.name not in series else None for o in factors.observed
+    ]
+    return _sliced(factors, curvatures, series)
+
+
+def _obstruction(factors: Factors) -> tuple[Observed, str] | None:
+    """A variable that cannot be taken a row at a time, and why."""
+    unknown = (
+        "The rows of '{}' depend on each other, and their one-step conditionals are not known. If they are "
+        "independent, return one log density for each row. Otherwise supply the conditionals with "
+        "pms.register_conditionals, or use the joint score."
+    )
+    for o in factors.observed:
+        if o.gaps:
+            return o, (
+                f"'{o.name}' is a series or a multivariate variable with missing coordinates, which the "
+                "prequential score cannot step over. Drop the incomplete rows, write a Gaussian series as one "
+                "pm.MvNormal, or use the joint score."
+            )
+        if o.logp.ndim == 0 and o.dense is None:
+            return o, unknown.format(o.name)
+        if depends_on(factors.prior_terms, o.value):
+            return o, (
+                f"A prior depends on the observed variable '{o.name}', so all its rows are seen before the "
+                "first is predicted. Leave it out of var_names, or use the joint score."
+            )
+    if (pair := _entangled(factors)) is None:
+        return None
+    parent, child = pair
+    return parent, unknown.format(parent.name) if parent is child else (
+        f"A row of '{child.name}' depends on other rows of '{parent.name}' than its own, so the two cannot be "
+        f'predicted in step. Condition on the parent with var_names=["{child.name}"], or use the joint score.'
+    )
+
+
+def _entangled(factors: Factors) -> tuple[Observed, Observed] | None:
+    """A pair (parent, child), possibly twice the same, in which a row's density reads another row's value."""
+    dimensions, rng = _dimensions(factors.observed), np.random.default_rng(0)
+    vector = ParameterVector(factors)
+    for child, child_dimension in zip(factors.observed, dimensions):
+        for parent, parent_dimension in zip(factors.observed, dimensions):
+            if not depends_on([child.logp], parent.value) or (parent is child and child.dense is not None):
+                continue
+            if parent_dimension != child_dimension or child.dense is not None:
+                return parent, child
+            if np.array_equal(parent.rows, child.rows):
+                slicer = Slicer(pt.lvector(), len(child.data), {parent.value: _rows_of(parent)})
+                if not depends_on([slicer.take(child.logp)], parent.value):
+                    continue
+            values = [o.value for o in factors.observed]
+            density = NumPyFunction([vector.theta, *values], vector.bind([child.logp]))
+            # Any two rows differ in some bit of their index.
+            for bit, side in np.ndindex(max(parent.n_rows - 1, 1).bit_length(), 2):
+                theta = vector.initial + rng.uniform(-0.2, 0.2, vector.size)
+                moved = _nudged(parent, (parent.rows >> bit) % 2 == side)
+                (before,) = density(theta, *(o.data for o in factors.observed))
+                (after,) = density(theta, *(moved if o is parent else o.data for o in factors.observed))
+                still = (child.rows >> bit) % 2 != side
+                if not np.allclose(before[still], after[still], rtol=1e-13, atol=0, equal_nan=True):
+                    return parent, child
+    return None
+
+
+def _nudged(observed: Observed, chosen: np.ndarray) -> np.ndarray:
+    y = observed.data.copy()
+    if y.dtype.kind == "f":
+        y[chosen] += 0.01 * (y.mean() - y[chosen]) + 1e-9 * y[chosen]
+    else:
+        y[chosen] = np.where(y[chosen] > y.min(), y[chosen] - 1, y[chosen] + 1)
+    return y
+
+
+def _require_same_density(observed: Observed, conditionals: Variable, factors: Factors) -> None:
+    vector = ParameterVector(factors)
+    theta = vector.initial + np.random.default_rng(0).uniform(-0.1, 0.1, vector.size)
+    graphs = vector.bind([conditionals, whole_density(observed)[0].sum()])
+    steps, total = evaluate(graphs, {vector.theta: theta} | {o.value: o.data for o in factors.observed})
+    if steps.shape[:1] != observed.data.shape[:1] or (
+        np.isfinite(total) and not np.isclose(steps.sum(), total)
+    ):
+        raise ScoreError(
+            f"The one-step conditionals of '{observed.name}' do not add up to its log density. Return one log "
+            "density for each row, with its constants, from the function given to pms.register_conditionals."
+        )
+
+
+def _sliced(factors: Factors, curvatures: list[Variable | None], series: list[str]) -> RowGraph:
+    vector, observed = ParameterVector(factors), factors.observed
+    dimensions = _dimensions(observed)
+    rows, values = [pt.lvector(f"{o.name}_rows") for o in observed], [_rows_of(o) for o in observed]
+    # Where slicing stops short of a value, its rows are put back among the data.
+    refilled = {o.value: pt.constant(o.data)[r].set(v) for o, r, v in zip(observed, rows, values)}
+    terms = []
+    for o, own_rows, value, dimension, curvature in zip(observed, rows, values, dimensions, curvatures):
+        if o.dense is not None:
+            graphs = [dense_conditionals(o.dense, o.data, value, own_rows)]
+        else:
+            in_step = {
+                other.value: other_value
+                for other, other_value, other_dimension in zip(observed, values, dimensions)
+                if other_dimension == dimension and other.dense is None and np.array_equal(other.rows, o.rows)
+            }
+            slicer = Slicer(own_rows, len(o.data), in_step)
+            graphs = [
+                slicer.take(g) for g in ([o.logp] if curvature is None else [o.logp, simplified(curvature)])
+            ]
+        graphs = clone_replace(vector.bind(graphs), refilled)
+        dense = o.dense is not None
+        terms.append(
+            Term(o, own_rows, value, *graphs, needs_history=dense, is_series=dense or o.name in series)
+        )
+    return RowGraph(vector, terms, _prior(factors, vector), dimensions)
+
+
+def _rows_of(observed: Observed) -> Variable:
+    return pt.tensor(observed.name, dtype=observed.value.dtype, shape=(None, *observed.data.shape[1:]))
+
+
+def _prior(factors: Factors, vector: ParameterVector) -> Variable:
+    return sum(vector.bind(factors.prior_terms), vector.log_jacobian)
+
+
+def _dimensions(observed: list[Observed]) -> list[object]:
+    """Variables advance together if their leading axes are equally long and not named differently."""
+
+    def key(o: Observed) -> object:
+        names = {other.dim for other in observed if other.n_rows == o.n_rows} - {None}
+        return o.n_rows, o.dim if len(names) > 1 else None
+
+    return [key(o) for o in observed]

@@ -1,0 +1,116 @@
+"""Push a choice of rows down a graph to its inputs, so that cost follows the rows asked for.
+
+PyTensor's rewriter leaves ``logp[rows]`` as it is, and computes every row first.
+"""
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.logprob.utils import CheckParameterValue
+from pytensor.graph.basic import Constant, Variable
+from pytensor.tensor.basic import Alloc, Join, MakeVector
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.math import All, Dot
+from pytensor.tensor.shape import SpecifyShape
+from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax, XLog1PY, XLogY
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
+
+
+class Slicer:
+    """Takes `rows` out of `length`. `known` gives the rows of inputs that are passed in already sliced."""
+
+    def __init__(self, rows: Variable, length: int, known: dict[Variable, Variable] | None = None) -> None:
+        self.rows, self.length = rows, length
+        self.taken = {(whole, 0): part for whole, part in (known or {}).items()}
+
+    def take(self, var: Variable, axis: int = 0) -> Variable:
+        """The same values as ``var.take(rows, axis)``."""
+        if (var, axis) not in self.taken:
+            pushed = self._push(var, axis) if var.owner is not None and self.length > 1 else None
+            self.taken[var, axis] = var[(slice(None),) * axis + (self.rows,)] if pushed is None else pushed
+        return self.taken[var, axis]
+
+    def _unless_broadcast(self, var: Variable, axis: int) -> Variable:
+        return var if axis < 0 or var.type.broadcastable[axis] else self.take(var, axis)
+
+    def _push(self, var: Variable, axis: int) -> Variable | None:
+        op, inputs = var.owner.op, var.owner.inputs
+        match op:
+            case Elemwise() | XLogY() | XLog1PY() | LogAddExp():
+                parts = [self._unless_broadcast(v, axis - var.ndim + v.ndim) for v in inputs]
+                return _rebuilt(var, parts)
+            case Blockwise() if axis < op.batch_ndim(var.owner):
+                return _rebuilt(var, [self._unless_broadcast(v, axis) for v in inputs])
+            case CheckParameterValue():
+                return op(self.take(inputs[0], axis), *map(self._condition, inputs[1:]))
+            case DimShuffle() if op.new_order[axis] != "x":
+                return op(self.take(inputs[0], op.new_order[axis]))
+            case SpecifyShape():
+                kept = [None if i == axis else length for i, length in enumerate(var.type.shape)]
+                return pt.specify_shape(self.take(inputs[0], axis), kept)
+            case CAReduce() | LogSumExp() if op.axis is not None:
+                remaining = [i for i in range(inputs[0].ndim) if i not in op.axis]
+                return _rebuilt(var, [self.take(inputs[0], remaining[axis])])
+            case Softmax() | LogSoftmax() if op.axis is not None and axis not in [
+                a % var.ndim for a in op.axis
+            ]:
+                return _rebuilt(var, [self.take(inputs[0], axis)])
+            case CumOp() | Join() if op.axis is not None and op.axis % var.ndim != axis:
+                return op(*(self.take(v, axis) for v in inputs))
+            case Dot():
+                left, right = inputs
+                return op(self.take(left), right) if axis == 0 else op(left, self.take(right, 1))
+            case Alloc():
+                value, *shape = inputs
+                shape[axis] = self.rows.shape[0]
+                return pt.alloc(self._unless_broadcast(value, axis - var.ndim + value.ndim), *shape)
+            case Subtensor() if axis == 0 and op.idx_list[0] == slice(None):
+                return op(self.take(inputs[0]), *inputs[1:])
+            case AdvancedSubtensor() if axis == 0:
+                return self._lookup(var)
+        return None
+
+    def _lookup(self, var: Variable) -> Variable | None:
+        op, (table, *indices) = var.owner.op, var.owner.inputs
+        if op.idx_list == (0,) and indices[0].dtype == "bool" and indices[0].ndim == 1:
+            indices = [pt.constant(indices[0].data.nonzero()[0])] if isinstance(indices[0], Constant) else []
+        leading = op.idx_list[: len(indices)] == tuple(range(len(indices)))
+        if not indices or not leading or any(index.dtype == "bool" for index in indices):
+            return None
+        ndim = max(index.ndim for index in indices)
+        if ndim == 0 or any(entry != slice(None) for entry in op.idx_list[len(indices) :]):
+            return None
+        first, *rest = (self._unless_broadcast(index, index.ndim - ndim) for index in indices)
+        whole = indices[0]
+        if isinstance(whole, Constant) and whole.ndim == 1 and not whole.type.broadcastable[0]:
+            if _counts_up(whole.data) and table.type.shape[0] == self.length:  # as in p[arange(n), y]
+                return self.take(table)[(pt.arange(self.rows.shape[0]), *rest)] if rest else self.take(table)
+            if not rest and (table.type.shape[0] or 0) > self.length:  # a subset, as with missing values
+                return Slicer(first, table.type.shape[0]).take(table)
+        return table[(first, *rest)]
+
+    def _condition(self, var: Variable) -> Variable:
+        """A check on the parameters, narrowed to the rows taken."""
+        op = var.owner.op if var.owner else None
+        if var.ndim and var.type.shape[0] == self.length and not isinstance(op, MakeVector):
+            return self.take(var)
+        if isinstance(op, All) and var.ndim == 0:
+            return pt.all(self._condition(var.owner.inputs[0]))
+        if isinstance(op, MakeVector) or (isinstance(op, Elemwise) and var.ndim == 0):
+            return op(*map(self._condition, var.owner.inputs)) if var.dtype == "bool" else var
+        return var
+
+
+def _counts_up(index: np.ndarray) -> bool:
+    return bool((index == np.arange(len(index))).all())
+
+
+def _rebuilt(var: Variable, inputs: list[Variable]) -> Variable:
+    """The same Op on inputs of other lengths."""
+    op = var.owner.op
+    if isinstance(op, Softmax | LogSoftmax | LogSumExp):
+        op = type(op)(axis=op.axis)
+    elif isinstance(op, XLogY | XLog1PY | LogAddExp):
+        op = type(op)()
+    return op(*inputs, return_list=True)[var.index]
