@@ -1,0 +1,88 @@
+"""A first guess at a posterior whose prior cannot be sampled, whatever the scales of its parameters."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.special import logsumexp
+
+from pymc_scores.smc.ellipse import Ellipse
+from pymc_scores.smc.hmc import Gradient
+
+type LogDensity = Callable[[np.ndarray], np.ndarray]
+
+TAILS = 30.0  # degrees of freedom of the guess
+
+
+def coordinate_scales(log_density: LogDensity, point: np.ndarray) -> np.ndarray:
+    """For each coordinate, about the step at which the log density bends by 1; 1 if it never does."""
+    (level,), d = log_density(point[None]), len(point)
+    low, high = np.full(d, -50.0), np.full(d, 50.0)
+    for _ in range(8):
+        middle = (low + high) / 2
+        steps = np.diag(2**middle)
+        sides = log_density(point + np.concatenate([steps, -steps]))
+        rounding = 1e-9 * np.nan_to_num(np.maximum(np.abs(sides[:d]), abs(level)), posinf=0)
+        straight = np.abs(sides[:d] + sides[d:] - 2 * level) < 1 + rounding
+        low, high = np.where(straight, middle, low), np.where(straight, high, middle)
+    return np.where(high == 50, 1.0, 2**low)
+
+
+def approximations(
+    log_density: LogDensity, gradient: Gradient, points: np.ndarray, rng: np.random.Generator
+) -> list[tuple[Ellipse, float]]:
+    """An ellipse and a rough log evidence for each distinct mode that a search from `points` finds."""
+    found: list[tuple[Ellipse, float]] = []
+    for point in points:
+        path = _newton_path(log_density, gradient, point)
+        # In a funnel the highest point holds no mass, so judge the points on the way by their evidence.
+        picks = np.unique(np.linspace(0, len(path) - 1, 12).round().astype(int))
+        z = student_draws(rng, 64, len(point))
+        evidence = np.array([_log_evidence(log_density, path[i], z) for i in picks])
+        best = -1 if evidence[-1] >= evidence.max() - 2 else int(evidence.argmax())
+        found.append((path[picks[best]], float(evidence[best])))
+    found.sort(key=lambda pair: -pair[1])
+    distinct = found[:1]
+    for ellipse, evidence in found[1:]:
+        apart = all(np.abs(other.standardise(ellipse.centre)).max() > 3 for other, _ in distinct)
+        if apart and evidence > found[0][1] - 15:
+            distinct.append((ellipse, evidence))
+    return distinct
+
+
+def student_draws(rng: np.random.Generator, count: int, dimension: int) -> np.ndarray:
+    return rng.standard_normal((count, dimension)) / np.sqrt(rng.chisquare(TAILS, (count, 1)) / TAILS)
+
+
+def _log_evidence(log_density: LogDensity, ellipse: Ellipse, z: np.ndarray) -> float:
+    theta = ellipse.centre + z @ ellipse.root
+    log_weights = log_density(theta) - ellipse.log_density(theta, TAILS)
+    return float(np.nan_to_num(logsumexp(log_weights) - np.log(len(z)), nan=-1e300, neginf=-1e300))
+
+
+def _newton_path(log_density: LogDensity, gradient: Gradient, point: np.ndarray) -> list[Ellipse]:
+    """Climb by Newton's method, measuring each Hessian in the coordinates that the last one whitened."""
+    d, lengths = len(point), np.concatenate([[0], 2.0 ** np.arange(-24, 7)])
+    ellipse = Ellipse.diagonal(point, coordinate_scales(log_density, point))
+    path = [ellipse]
+    for _ in range(150 if d <= 100 else 40):
+        offsets = 1e-3 * np.concatenate([np.zeros((1, d)), ellipse.root, -ellipse.root])
+        values, slopes = gradient(ellipse.centre + offsets)
+        slopes = slopes @ ellipse.root.T
+        if not (np.isfinite(values).all() and np.isfinite(slopes).all()):
+            break
+        hessian = (slopes[d + 1 :] - slopes[1 : d + 1]) / 2e-3
+        curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
+        curvatures = np.maximum(np.abs(curvatures), max(1e-3, 1e-10 * np.abs(curvatures).max()))
+        covariance = axes / curvatures @ axes.T
+        step = covariance @ slopes[0]
+        heights = log_density(ellipse.centre + lengths[:, None] * (step @ ellipse.root))
+        ellipse = ellipse.reshaped(lengths[heights.argmax()] * step, covariance)
+        path.append(ellipse)
+        if heights.max() - heights[0] < 1e-4 and (np.abs(np.log(curvatures)).max() < 0.5 or _runs_away(path)):
+            break
+    return path
+
+
+def _runs_away(path: list[Ellipse]) -> bool:
+    """Whether the ellipse keeps growing, as it does where the density has no curvature."""
+    return len(path) > 8 and path[-1].log_volume - path[-7].log_volume > 18

@@ -1,0 +1,40 @@
+"""Whether a density has a finite integral, as far as probes can tell."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_scores.smc.laplace import LogDensity
+
+
+@dataclass(frozen=True)
+class Escape:
+    """A ray along which the density does not fall off."""
+
+    coordinate: int  # the one that changes most
+    near: np.ndarray
+    far: np.ndarray
+
+
+def escapes(
+    log_density: LogDensity, point: np.ndarray, scales: np.ndarray, slanted: np.ndarray
+) -> list[Escape]:
+    """Follow each axis, and each row of `slanted`, from a typical point, both ways and as far as floats go."""
+    directions = np.concatenate([np.diag(scales), slanted])
+    distances, found = 2.0 ** np.arange(2, 36), []
+    for sign in (1, -1):
+        # Almost every ray has fallen by a great deal at a modest distance.
+        (level,), modest = log_density(point[None]), log_density(point + sign * 64 * directions)
+        further = log_density(point + sign * 128 * directions)
+        with np.errstate(invalid="ignore"):
+            suspects = ~(modest - further > 5) & (
+                np.isfinite(further) | ~(level - modest > 5) | ~np.isfinite(modest)
+            )
+        for direction in sign * directions[suspects]:
+            heights = log_density(point + distances[:, None] * direction)
+            reach = int(np.argmin(np.append(np.isfinite(heights), False)))
+            # An integrable tail falls by more than log 2 each time the distance doubles.
+            if reach >= 4 and (np.diff(heights[reach - 3 : reach]) > -0.6).all():
+                coordinate = int(np.argmax(np.abs(direction) / scales))
+                found.append(Escape(coordinate, point, point + distances[min(reach - 1, 6)] * direction))
+    return found
