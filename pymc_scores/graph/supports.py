@@ -29,6 +29,8 @@ class Support:
     upper: Any = np.inf
     obstacle: str | None = None  # why only the log rule is valid, as a predicate of the variable
     declared: bool = field(default=True, kw_only=True)  # False if nothing says what the support is
+    # The (graph, value) of each bound that was read from pm.Data, and so may change.
+    sources: tuple[tuple[Variable, np.ndarray], ...] = field(default=(), kw_only=True)
 
     @property
     def discrete(self) -> bool:
@@ -230,6 +232,9 @@ def _between(support: Support, lower: Any, upper: Any) -> Support:
     if low is None or high is None:
         return replace(support, obstacle=MOVING)
     kind = "continuous" if support.kind == "circular" else support.kind
+    for bound, value in ((pt.as_tensor(lower), low), (pt.as_tensor(upper), high)):
+        if any(isinstance(v, SharedVariable) and hasattr(v, "dtype") for v in ancestors([bound])):
+            support = replace(support, sources=(*support.sources, (bound, value)))
     return replace(
         support, kind=kind, lower=np.maximum(support.lower, low), upper=np.minimum(support.upper, high)
     )
@@ -249,7 +254,8 @@ def _mixture(parts: list[Support], discrete: bool, shared_axis: bool) -> Support
         elif not same_ends or len(kinds) > 1:
             obstacle = "mixes components with different supports, so its density has a jump or a kink"
     kind = kinds.pop() if len(kinds) == 1 else ("counts" if discrete else "continuous")
-    return Support(kind, lower, upper, obstacle, declared=all(p.declared for p in parts))
+    sources = tuple(source for p in parts for source in p.sources)
+    return Support(kind, lower, upper, obstacle, declared=all(p.declared for p in parts), sources=sources)
 
 
 def _series(name: str, *pieces: Variable) -> Support:

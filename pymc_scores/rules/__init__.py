@@ -1,6 +1,7 @@
 """Proper scoring rules. Pass an instance, or a rule's name, as ``rule=``."""
 
 from pymc_scores.rules.base import DerivativeRule, RatioRule, Rule
+from pymc_scores.rules.conditional import Conditional
 from pymc_scores.rules.continuous import Hyvarinen, KeyLocal, LogCosh
 from pymc_scores.rules.counts import CentralDifference, ForwardDifference
 from pymc_scores.rules.normalised import Brier, Log
@@ -8,6 +9,7 @@ from pymc_scores.rules.normalised import Brier, Log
 __all__ = [
     "Brier",
     "CentralDifference",
+    "Conditional",
     "DerivativeRule",
     "ForwardDifference",
     "Hyvarinen",

@@ -7,16 +7,23 @@ density and a predictive density whose local description was averaged over poste
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
+import numpy as np
 from pytensor.tensor import TensorVariable
 
 
 class Rule:
     """A proper scoring rule. Scores are losses: lower is better."""
 
+    def __init_subclass__(cls) -> None:
+        # A changed formula must not pass for its parent's when results are compared.
+        if "name" not in vars(cls) and isinstance(cls.name, str):
+            cls.name = Rule.name  # type: ignore[method-assign]
+
     @property
     def name(self) -> str:
         """The label kept on results. Only results with the same label are compared."""
-        settings = ", ".join(f"{k}={v!r}" for k, v in vars(self).items() if isinstance(v, int | float | str))
+        plain = int | float | str | tuple | list | np.generic | np.ndarray | Rule
+        settings = ", ".join(f"{k}={v!r}" for k, v in vars(self).items() if isinstance(v, plain))
         return f"{type(self).__name__}({settings})"
 
     def __repr__(self) -> str:

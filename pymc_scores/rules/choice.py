@@ -4,6 +4,7 @@ from typing import Literal
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.rules.base import DerivativeRule, RatioRule, Rule
+from pymc_scores.rules.conditional import Conditional
 from pymc_scores.rules.continuous import Hyvarinen, LogCosh
 from pymc_scores.rules.counts import ForwardDifference
 from pymc_scores.rules.normalised import Brier, Log
@@ -19,7 +20,12 @@ def choose_rule(rule: str | Rule, kind: DataKind, variable: str, *, binary: bool
     if rule == "auto":
         rule = "brier" if kind == "categories" or binary else "hyvarinen"
     chosen = _BY_NAME.get(rule) if isinstance(rule, str) else rule
-    if not isinstance(chosen, Rule):
+    if isinstance(chosen, Conditional):
+        raise ScoreError(
+            f"{chosen.name} conditions each coordinate of '{variable}' on the rest of a given density, so it "
+            f"serves pms.score and pms.ScorePotential only. For a predictive score use rule={chosen.rule!r}."
+        )
+    if not isinstance(chosen, DerivativeRule | RatioRule | Log | Brier):
         raise ScoreError(
             f"rule={rule!r} is not a rule. Use 'auto', one of {sorted(_BY_NAME)}, or an instance of a class "
             "in pms.rules, such as pms.rules.CentralDifference()."

@@ -1,0 +1,92 @@
+"""A score posterior whose spread is that of the estimate's sampling error."""
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.replace import graph_replace
+from pytensor.tensor import TensorVariable
+
+from pymc_scores.errors import ScoreError, warn
+from pymc_scores.estimation.sandwich import Sandwich, fit_sandwich
+from pymc_scores.graph.symbolic.density import require_unchanged
+from pymc_scores.graph.symbolic.losses import CALIBRATED
+from pymc_scores.graph.symbolic.rebuilding import copy_without, shared_inputs
+
+
+def calibrate(model: Any = None, *, groups: Any = None, block_size: Any = None) -> pm.Model:
+    """A copy of the model whose posterior intervals have their nominal coverage, whatever the data's units.
+
+    With p parameters, the learning rate becomes w = p/tr(K⁻¹J). The score, and not the prior, is then read
+    at θ̂ + C(θ − θ̂) in unconstrained space, with Cᵀ(wK)C the inverse of the covariance K⁻¹JK⁻¹.
+
+    Parameters
+    ----------
+    model : pm.Model or bambi.Model, optional
+        It is left as it was. In the copy, observed variables become Potentials of the same name, and
+        the parameters' initial values are the estimate.
+    groups, block_size
+        As in `minimum_score`.
+
+    Examples
+    --------
+    >>> import numpy as np, pymc as pm, pymc_scores as pms
+    >>> y = np.random.default_rng(0).normal(size=200)
+    >>> with pm.Model() as model:
+    ...     mu = pm.Flat("mu")
+    ...     _ = pms.ScorePotential("y", lambda v: -((v - mu) ** 2) / 2, observed=y)
+    >>> calibrated = pms.calibrate(model)  # ready for pm.sample(model=calibrated)
+    """
+    fit = fit_sandwich(model, groups, block_size)
+    if fit.obstacle is not None:
+        raise ScoreError(f"There is no variance to calibrate to: {fit.obstacle}")
+    if names := fit.degenerate:
+        raise ScoreError(
+            f"There is no variance to calibrate {names} to: a single unit determines some of their values. Pool "
+            "rare levels, and fit no separate effect for each group."
+        )
+    warn(fit.warnings())
+
+    parameters, estimate = fit.parameters, fit.minimum.theta
+    rate, linear_map, standardiser = _adjustment(fit)
+    offset = parameters.unconstrained() - estimate
+    if parameters.circular.any():
+        offset = pt.where(parameters.circular, pt.arctan2(pt.sin(offset), pt.cos(offset)), offset)
+    theta = parameters.theta.type.filter_variable(estimate + linear_map @ offset)
+    losses = graph_replace(fit.minimum.objective.arrays, {parameters.theta: theta}, strict=False)
+    pieces = [-rate * loss for loss in losses]
+    peak = -rate * float(fit.minimum.objective.total_and_gradient(estimate)[0])
+    tails = _tails(pt.add(*(piece.sum() for piece in pieces), -peak), standardiser @ offset, estimate.size)
+    data = shared_inputs([loss.terms for loss in fit.losses], parameters.variables)
+    tails = require_unchanged(tails, [(var, var.get_value()) for var in data], "the calibration")
+
+    new, copies = copy_without(parameters.model, [loss.source for loss in fit.losses], [*pieces, tails])
+    for loss, piece in zip(fit.losses, pieces):
+        potential = copies[piece].sum(tuple(range(len(loss.dims) or loss.density.batch_ndim, piece.ndim)))
+        pm.Potential(loss.name, potential, model=new, dims=loss.dims[: potential.ndim] or None)
+        potential.tag.score_potential = CALIBRATED
+    pm.Potential("calibrated_tails", copies[tails], model=new)
+    for rv, value in zip(parameters.variables, parameters.own_scale.values(estimate)):
+        new.set_initval(copies[rv], np.array(value))
+    return new
+
+
+def _adjustment(fit: Sandwich) -> tuple[float, np.ndarray, np.ndarray]:
+    """The rate w, the map C, and a matrix that turns θ − θ̂ into standard errors."""
+    values, vectors = np.linalg.eigh(fit.meat)
+    rate = 1 / values.mean()
+    # Of all the maps that give the right curvature, this one does not depend on the parameters' units.
+    standardiser = (vectors / np.sqrt(values)) @ vectors.T @ (fit.root.T @ fit.minimum.hessian)
+    return float(rate), fit.root @ standardiser / np.sqrt(rate), standardiser
+
+
+def _tails(drop: TensorVariable, standardised: TensorVariable, size: int) -> TensorVariable:
+    """Keep the log density falling far from the estimate, where a score may level off and trap a chain.
+
+    It is zero within six standard errors of the posterior's bulk, and wherever the score has fallen by even
+    a quarter of what its curvature promises.
+    """
+    distance = pt.sqrt(1 + pt.sum(standardised**2))
+    ceiling = -(pt.maximum(distance - np.sqrt(size) - 6, 0) ** 2) / 8
+    return pt.where((ceiling < 0) & (ceiling < drop), ceiling - drop, 0.0)

@@ -1,0 +1,111 @@
+"""From a model to the minimum of its total score, or to the reason that there is none."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_scores.errors import ScoreError
+from pymc_scores.estimation.optimiser import Outcome, minimise
+from pymc_scores.graph.compiled import compile_function
+from pymc_scores.graph.symbolic import audit
+from pymc_scores.graph.symbolic.losses import Loss
+from pymc_scores.graph.symbolic.parameters import Parameters, SmoothFunction
+from pymc_scores.graph.symbolic.probing import Probe, unknowns
+from pymc_scores.graph.symbolic.scoring import audit_density
+from pymc_scores.rules import Log
+
+_RESTARTS = 3
+
+
+@dataclass(frozen=True)
+class Minimum:
+    theta: np.ndarray
+    hessian: np.ndarray
+    objective: SmoothFunction
+    warnings: tuple[str, ...]
+
+
+def find_minimum(parameters: Parameters, losses: list[Loss]) -> Minimum:
+    """Solve Σᵢ ∂S(yᵢ, P_θ)/∂θ = 0, and check the densities again at the solution."""
+    objective = SmoothFunction(parameters.theta, parameters.in_theta([loss.terms for loss in losses]))
+    failures: list[Outcome] = []
+    for start in _starts(parameters, losses):
+        outcome = minimise(objective, start, parameters.transformed)
+        if outcome.status == "minimum":
+            warnings = tuple(_inspect(parameters, losses, outcome.theta))
+            return Minimum(outcome.theta, outcome.hessian, objective, warnings)
+        failures.append(outcome)
+    best = min(failures, key=lambda outcome: outcome.total)
+    if best.status != "not finite":
+        list(_inspect(parameters, losses, best.theta))  # a kink is the likelier cause, if there is one
+    raise _failure(best, parameters, losses)
+
+
+def _starts(parameters: Parameters, losses: list[Loss]) -> Iterator[np.ndarray]:
+    # Far from the data many scores are flat, and the likelihood, where there is one, is not.
+    if all(loss.scoring.normalised for loss in losses) and not all(
+        isinstance(loss.scoring.rule, Log) for loss in losses
+    ):
+        log_scores = parameters.in_theta([-loss.density.log_density for loss in losses])
+        try:
+            outcome = minimise(
+                SmoothFunction(parameters.theta, log_scores), parameters.start, parameters.transformed
+            )
+        except ScoreError:  # its normalising constant has no derivative
+            pass
+        else:
+            if outcome.status == "minimum":
+                yield outcome.theta
+    yield parameters.start
+    rng = np.random.default_rng(0)
+    for _ in range(_RESTARTS):
+        step = rng.uniform(-1, 1, parameters.start.size)
+        yield parameters.start + step
+        yield parameters.start - step * 3
+
+
+def _inspect(parameters: Parameters, losses: list[Loss], theta: np.ndarray) -> Iterator[str]:
+    """The checks made when the model was built saw only typical parameters; these are the real ones."""
+    for loss in losses:
+        density, scoring = loss.density, loss.scoring
+        yield from scoring.warnings
+        if not scoring.hand_written and scoring.colours is None:
+            continue
+        inputs = unknowns([density.log_density], [density.value])
+        point = compile_function([parameters.theta], parameters.in_theta(inputs))(theta)
+        density.probe = Probe(density.value, loss.data, inputs, [point])
+        if scoring.colours is not None and not density.separates(scoring.colours):
+            raise ScoreError(
+                f"At the estimate, coordinates of '{loss.name}' interact that did not near the initial values, so "
+                "its score is wrong. Give the parameters an initval of realistic size, and build the model again."
+            )
+        if scoring.hand_written:
+            audit.require_independent(density)
+            audit_density(density, scoring)
+        if not scoring.normalised and audit.grows_without_bound(density):
+            yield (
+                f"At the estimate, the density of '{loss.name}' grows without bound, so it is no distribution: for "
+                "a Gaussian, the precision is outside the positive definite region. The model may not suit the "
+                "data, or the data may be too few."
+            )
+
+
+def _failure(outcome: Outcome, parameters: Parameters, losses: list[Loss]) -> ScoreError:
+    names, scored = parameters.names(outcome.involved), ", ".join(f"'{loss.name}'" for loss in losses)
+    if outcome.status == "not finite":
+        return ScoreError(
+            f"The score of {scored} or its gradient is not finite at or near the initial values of {names}. "
+            "Check the predictors for missing values, and give the parameters an initval where it is finite."
+        )
+    if outcome.status == "singular":
+        return ScoreError(
+            f"The score of {scored} has a singular Hessian, so it has no unique minimum in {names}. Priors play no "
+            "part, and a local rule ignores any parameter that only scales the density. Remove redundant "
+            "parameters and random effects, centre collinear predictors, or check for a bound or a kink."
+        )
+    return ScoreError(
+        f"The score of {scored} has no minimum that could be found in {names}: it keeps falling, or is least at "
+        "a kink or at the edge of the valid region (a prior's bound, a positive definite matrix). Check the "
+        "density's signs and support=, look for separated data, or try another initval."
+    )

@@ -1,0 +1,143 @@
+"""Finding a strict minimum of a score whose units, and whose parameters' units, are arbitrary."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from scipy import optimize
+
+SINGULAR = 1e-12  # the smallest eigenvalue of a Hessian with a unit diagonal that rounding leaves usable
+_ROUNDS, _STEPS_PER_ROUND, _NEWTON_STEPS = 25, 8, 6
+
+
+class Objective(Protocol):
+    def values(self, theta: np.ndarray) -> list[np.ndarray]: ...
+    def total_and_gradient(self, theta: np.ndarray) -> list[np.ndarray]: ...
+    def hessian(self, theta: np.ndarray) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Where a search ended. If it failed, `involved` marks the parameters to blame."""
+
+    status: Literal["minimum", "singular", "no minimum", "not finite"]
+    theta: np.ndarray
+    total: float
+    hessian: np.ndarray
+    involved: np.ndarray
+
+
+def minimise(objective: Objective, start: np.ndarray, transformed: np.ndarray) -> Outcome:
+    """Alternate trust-region steps with a change to coordinates in which the Hessian is the identity."""
+    theta, everything = start, np.ones(start.size, bool)
+    total, gradient = objective.total_and_gradient(theta)
+    if not (np.isfinite(total) and np.isfinite(gradient).all()):
+        return Outcome("not finite", theta, np.inf, np.empty(0), everything)
+    hessian, previous = objective.hessian(theta), theta
+    for _ in range(_ROUNDS):
+        if not np.isfinite(hessian).all():
+            break
+        previous, before = theta, total
+        size = sum(np.abs(terms).sum() for terms in objective.values(theta)) or 1.0
+        theta, settled = _descend(objective, theta, hessian, size, transformed)
+        total, hessian = objective.total_and_gradient(theta)[0], objective.hessian(theta)
+        stalled = not before - total > 1e-13 * size
+        if settled or stalled:
+            outcome = _polish(objective, theta, hessian, size)
+            if outcome.status == "minimum" or stalled:
+                return outcome
+    travelled = np.abs(theta - previous) / (1e-300 + np.where(transformed, 1, np.abs(theta)))
+    return Outcome("no minimum", theta, float(total), hessian, travelled >= 0.1 * travelled.max())
+
+
+def equilibrated(hessian: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The scales that give a Hessian a unit diagonal, and its eigenvalues and vectors after that."""
+    scale = np.sqrt(np.abs(np.diag(hessian)))
+    scale = np.where(scale > 1e-150, scale, 1.0)
+    return scale, *np.linalg.eigh(hessian / np.outer(scale, scale))
+
+
+def inverse_root(hessian: np.ndarray) -> np.ndarray:
+    """A matrix R with R Rᵀ the inverse of a positive definite Hessian."""
+    scale, values, vectors = equilibrated(hessian)
+    return vectors / np.sqrt(values) / scale[:, None]
+
+
+def loaded_on(directions: np.ndarray) -> np.ndarray:
+    """Which coordinates take a real part in any of the columns."""
+    return (np.abs(directions) >= 0.05 * np.abs(directions).max(axis=0)).any(axis=1)
+
+
+def _descend(
+    objective: Objective, origin: np.ndarray, hessian: np.ndarray, size: float, transformed: np.ndarray
+) -> tuple[np.ndarray, bool]:
+    scale, values, vectors = equilibrated(hessian)
+    curvature = (vectors * np.maximum(np.abs(values), 10 * SINGULAR)) @ vectors.T * np.outer(scale, scale)
+    # A parameter on a log or logit scale must not leap: far out, many scores are flat.
+    scale, values, vectors = equilibrated(curvature / size + np.diag(transformed / 4))
+    basis = vectors / np.sqrt(np.maximum(values, SINGULAR)) / scale[:, None]
+    at_origin = objective.total_and_gradient(origin)[0]
+
+    def value_and_slope(x: np.ndarray) -> tuple[float, np.ndarray]:
+        total, gradient = objective.total_and_gradient(origin + basis @ x)
+        value, slope = (total - at_origin) / size, basis.T @ gradient / size
+        return (value, slope) if np.abs([value, *slope]).max() < 1e100 else (1e100, np.ones_like(x))
+
+    def bend(x: np.ndarray) -> np.ndarray:
+        matrix = basis.T @ (objective.hessian(origin + basis @ x) if x.any() else hessian) @ basis / size
+        return matrix if np.abs(matrix).max() < 1e100 else np.eye(x.size)
+
+    options = {"maxiter": _STEPS_PER_ROUND, "gtol": 1e-7}
+    for method in ("trust-exact", "trust-ncg"):
+        # Smaller regions follow, should the first contain no lower point.
+        for radius in (1.0, 1e-4, 1e-8):
+            try:
+                with np.errstate(all="ignore"):
+                    found = optimize.minimize(
+                        value_and_slope,
+                        np.zeros(origin.size),
+                        jac=True,
+                        hess=bend,
+                        method=method,
+                        options=options | {"initial_trust_radius": radius},
+                    )
+            except (ValueError, UnboundLocalError, np.linalg.LinAlgError):  # a degenerate subproblem
+                break
+            if found.x.any() or found.status != 1:
+                return origin + basis @ found.x, found.status != 1
+    return origin, True
+
+
+def _polish(objective: Objective, theta: np.ndarray, hessian: np.ndarray, size: float) -> Outcome:
+    """Take Newton steps. At a minimum they vanish; on a slope that only flattens, the Hessian keeps changing."""
+    origin, involved = theta, np.ones(theta.size, bool)
+    at_origin, gradient = objective.total_and_gradient(theta)
+    for _ in range(_NEWTON_STEPS):
+        if not np.isfinite(hessian).all():
+            break
+        values, vectors = equilibrated(hessian)[1:]
+        if values[0] < SINGULAR:
+            blamed = loaded_on(vectors[:, values < 1e-9])
+            if values[0] > -1e-6:
+                return Outcome("singular", origin, float(at_origin), hessian, blamed)
+            return Outcome("no minimum", origin, float(at_origin), hessian, blamed)
+        root = inverse_root(hessian)
+        whitened = root.T @ gradient
+        step = root @ whitened
+        involved = loaded_on((step * np.sqrt(np.diag(hessian)))[:, None])
+        theta = theta - step
+        total, gradient = objective.total_and_gradient(theta)
+        if not total <= at_origin + 1e-9 * size:
+            break
+        hessian = objective.hessian(theta)
+        change = root.T @ hessian @ root - np.eye(theta.size)
+        if not np.isfinite(change).all():
+            break
+        rounding = 1e-14 / values[0]
+        if np.abs(change).max() < 1e-6 + rounding and whitened @ whitened < 1e-12 * size:
+            return Outcome("minimum", theta, float(total), hessian, np.zeros(theta.size, bool))
+        drift, directions = np.linalg.eigh(change)
+        involved = loaded_on(
+            (root * np.sqrt(np.abs(np.diag(hessian)))[:, None] @ directions)[:, [np.abs(drift).argmax()]]
+        )
+    return Outcome("no minimum", origin, float(at_origin), hessian, involved)

@@ -1,0 +1,104 @@
+"""The Godambe covariance K⁻¹JK⁻¹ of a minimum-score estimate, and when not to trust it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pymc_scores.estimation.fitting import Minimum, find_minimum
+from pymc_scores.estimation.optimiser import inverse_root, loaded_on
+from pymc_scores.estimation.units import Units, find_units
+from pymc_scores.graph.model import as_pymc_model, named_column
+from pymc_scores.graph.symbolic.losses import Loss, read_losses, require_fixed_parameters, require_priors_only
+from pymc_scores.graph.symbolic.parameters import Parameters
+
+FEW_UNITS = 20
+
+
+@dataclass(frozen=True)
+class Sandwich:
+    """A fit. With R Rᵀ = K⁻¹ and each unit's gradient g, `whitened` has the rows Rᵀg."""
+
+    parameters: Parameters
+    losses: list[Loss]
+    minimum: Minimum
+    units: Units
+    root: np.ndarray
+    whitened: np.ndarray
+    obstacle: str | None  # why there is no variance
+
+    @property
+    def meat(self) -> np.ndarray:
+        """RᵀJR, whose trace is tr(K⁻¹J)."""
+        return self.whitened.T @ self.whitened
+
+    @property
+    def degenerate(self) -> str:
+        """The parameters along which the gradient does not vary between units, if there are any."""
+        values, vectors = np.linalg.eigh(self.meat)
+        flat = values <= 1e-13 * values[-1]
+        directions = np.sqrt(np.diag(self.minimum.hessian))[:, None] * (self.root @ vectors[:, flat])
+        return self.parameters.names(loaded_on(directions)) if flat.any() else ""
+
+    def warnings(self) -> Iterator[str]:
+        yield from self.minimum.warnings
+        if self.obstacle is not None:
+            yield f"No standard errors or information criterion are available: {self.obstacle}"
+            return
+        count, size = self.whitened.shape
+        if count < max(FEW_UNITS, 2 * size):
+            yield (
+                f"The standard errors rest on {count} independent units for {size} parameters, and are likely too "
+                "small. A unit is one row, block or group: use more of them if the dependence allows."
+            )
+        if names := self.degenerate:
+            yield (
+                f"The standard errors of {names} are too small: a single unit determines some of their values, so "
+                "nothing shows how they vary. Pool rare levels, and fit no separate effect for each group."
+            )
+        if not self.units.chosen and self._serially_correlated():
+            yield (
+                "The score's gradients are correlated between neighbouring rows, and the standard errors take "
+                "the rows as independent. Pass block_size= or groups=; block_size=1 confirms independence."
+            )
+
+    def _serially_correlated(self) -> bool:
+        for loss in self.losses:  # sorting independent rows by the response correlates them harmlessly
+            steps = np.diff(loss.data.reshape(len(np.atleast_1d(loss.data)), -1), axis=0)
+            if steps.size and ((steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)).any():
+                return False
+        products = self.whitened[1:] * self.whitened[:-1]
+        total = np.abs(products.sum(axis=0))
+        significant = total > 5 * np.sqrt((products**2).sum(axis=0))
+        return bool((significant & (total > 0.1 * (self.whitened**2).sum(axis=0))).any())
+
+
+def fit_sandwich(model: Any, groups: Any, block_size: Any) -> Sandwich:
+    """Check the model, minimise its score, and take the gradient of each unit."""
+
+    def labels(given: Any) -> Any:
+        return named_column(model, given) if isinstance(given, str) else given
+
+    groups = {k: labels(v) for k, v in groups.items()} if isinstance(groups, Mapping) else labels(groups)
+    pymc_model = as_pymc_model(model)
+    losses = read_losses(pymc_model)
+    require_fixed_parameters(pymc_model, losses)
+    units = find_units(losses, groups, block_size)
+    parameters = Parameters(pymc_model)
+    shapes = dict(zip(parameters.variables, map(np.shape, parameters.own_scale.values(parameters.start))))
+    require_priors_only(pymc_model, shapes | {loss.source: loss.data.shape for loss in losses})
+
+    minimum = find_minimum(parameters, losses)
+    size, obstacle, root = minimum.theta.size, units.obstacle, inverse_root(minimum.hessian)
+    if obstacle is None and units.count <= size:
+        obstacle = (
+            f"{units.count} independent units are too few for {size} parameters. A unit is one index of the "
+            "leading axis, or one block or group: use smaller ones, or a tuple as block_size= to split rows."
+        )
+    if obstacle is not None:
+        whitened = np.full((units.count, size), np.nan)
+    else:
+        slopes = (units.totals(minimum.objective.slopes(minimum.theta, e)) for e in np.eye(size))
+        whitened = np.column_stack(list(slopes)) @ root
+    return Sandwich(parameters, losses, minimum, units, root, whitened, obstacle)
