@@ -66,7 +66,8 @@ def compile_function(
         backend = "numba"
     if backend not in (None, "numpy"):
         return LinkedFunction(fresh, graph.outputs, backend)
-    rewrite_graph(graph, include=("canonicalize", "stabilize"), custom_rewrite=MergeOptimizer())
+    with pytensor.config.change_flags(cxx=""):  # or folding a constant may start a C compiler
+        rewrite_graph(graph, include=("canonicalize", "stabilize"), custom_rewrite=MergeOptimizer())
     return NumPyFunction(graph.inputs, graph.outputs)
 
 

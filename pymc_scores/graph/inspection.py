@@ -47,7 +47,7 @@ def _breaks(curves: CurvesWithSlopes, grid: np.ndarray, order: int) -> bool:
         evaluated = curves(grid)
         level, slope, width = evaluated[order], evaluated[order + 1], np.diff(grid, axis=0)
         miss = np.abs(np.diff(level, axis=0) - width * (slope[1:] + slope[:-1]) / 2)
-        size = np.abs(level[1:]) + np.abs(level[:-1])
+        size = np.abs(level[1:]) + np.abs(level[:-1]) + (order == 0)  # a log density's zero is arbitrary
         if zoom == 0:
             typical = np.nan_to_num(np.ma.median(np.ma.masked_invalid(size), axis=0).filled(0.0))
         relative = np.nan_to_num(miss / (size + 1e-3 * typical + 1e-300), posinf=0.0)
