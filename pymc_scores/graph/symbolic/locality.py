@@ -138,7 +138,7 @@ class LocalTerms:
             inputs[i] = self.reads[inputs[i]] if inputs[i] in self.moving else _padding(inputs[i])
         if isinstance(node.op, Pad):
             constant = {"constant_values": -1} if node.op.pad_mode == "constant" else {}
-            return pt.pad(inputs[0], inputs[1], mode=node.op.pad_mode, **constant)
+            return pt.pad(inputs[0], inputs[1], mode=node.op.pad_mode, **constant).astype("int64")
         return pt.stack(inputs) if isinstance(node.op, MakeVector) else node.op(*inputs)
 
     def _is_linear(self, node: Apply) -> bool:

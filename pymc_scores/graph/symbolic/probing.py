@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
 from pymc.distributions.transforms import _default_transform
@@ -48,7 +49,8 @@ def unknowns(outputs: Sequence[Variable], blockers: Sequence[Variable] = ()) -> 
 def stabilised(outputs: Sequence[TensorVariable], keep: Variable) -> list[TensorVariable]:
     """Rewrite a graph so that its gradient is numerically stable, without cloning the model's variables."""
     stand_ins = {v: v.type() for v in (keep, *leaves(outputs, [keep]))}
-    rewritten = rewrite_pregrad(clone_replace(list(outputs), stand_ins))
+    with pytensor.config.change_flags(cxx=""):  # or folding a constant may start a C compiler
+        rewritten = rewrite_pregrad(clone_replace(list(outputs), stand_ins))
     return graph_replace(rewritten, {new: old for old, new in stand_ins.items()}, strict=False)
 
 

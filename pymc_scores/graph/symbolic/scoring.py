@@ -22,6 +22,7 @@ from pymc_scores.graph.symbolic.locality import dependents
 from pymc_scores.graph.symbolic.normalisers import normalised_conditionals, squared_norm
 from pymc_scores.graph.symbolic.outcomes import as_outcomes, read_support, require_inside, support_warnings
 from pymc_scores.graph.symbolic.probing import concrete
+from pymc_scores.graph.symbolic.sparse import without_sparse_products
 from pymc_scores.rules import Brier, Conditional, DerivativeRule, Log, RatioRule, Rule
 from pymc_scores.rules.choice import choose_rule
 
@@ -171,6 +172,7 @@ def _density(name: str, dist: Any, value: TensorVariable, data: np.ndarray | Non
         raise ignores_its_argument(name)
     if log_density.ndim > value.ndim:
         raise audit.wrong_shape(name, log_density.type.shape, value.type.shape)
+    log_density = without_sparse_products(log_density, value)
     return Density(name, value, pt.cast(log_density, "float64").copy(), space, data)
 
 
