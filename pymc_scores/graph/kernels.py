@@ -23,6 +23,7 @@ from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor
 from scipy.linalg import lapack
+from scipy.special import polygamma
 
 type Kernel = Callable[..., Any]
 
@@ -109,6 +110,7 @@ _SCALAR_KERNELS: dict[type, Kernel] = {
     ps.math.Log1mexp: _log1mexp,
     Softplus: _softplus,
     Sigmoid: _sigmoid,
+    ps.math.TriGamma: partial(polygamma, 1),
 }
 
 
