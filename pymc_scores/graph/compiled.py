@@ -55,9 +55,16 @@ def simplified(graph: Variable) -> Variable:
 
 
 def compile_function(
-    inputs: Sequence[Variable], outputs: Sequence[Variable], backend: str | None = None
+    inputs: Sequence[Variable],
+    outputs: Sequence[Variable],
+    backend: str | None = None,
+    *,
+    stable: bool = False,
 ) -> ArrayFunction:
-    """Compile a graph. Invalid parameters give a log density of −inf, and the results may be read-only."""
+    """Compile a graph. Invalid parameters give a log density of −inf, and the results may be read-only.
+
+    A graph that is `stable` already is not rewritten, which for a second derivative is most of the cost.
+    """
     check_backend(backend)
     fresh = [v.type() for v in inputs]
     graph = FunctionGraph(fresh, frozen(clone_replace(list(outputs), dict(zip(inputs, fresh)))), clone=False)
@@ -67,7 +74,8 @@ def compile_function(
     if backend not in (None, "numpy"):
         return LinkedFunction(fresh, graph.outputs, backend)
     with pytensor.config.change_flags(cxx=""):  # or folding a constant may start a C compiler
-        rewrite_graph(graph, include=("canonicalize", "stabilize"), custom_rewrite=MergeOptimizer())
+        rewrites = () if stable else ("canonicalize", "stabilize")
+        rewrite_graph(graph, include=rewrites, custom_rewrite=MergeOptimizer())
     return NumPyFunction(graph.inputs, graph.outputs)
 
 
