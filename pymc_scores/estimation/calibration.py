@@ -67,7 +67,7 @@ def calibrate(model: Any = None, *, groups: Any = None, block_size: Any = None) 
         pm.Potential(loss.name, potential, model=new, dims=loss.dims[: potential.ndim] or None)
         potential.tag.score_potential = CALIBRATED
     pm.Potential("calibrated_tails", copies[tails], model=new)
-    for rv, value in zip(parameters.variables, parameters.own_scale.values(estimate)):
+    for rv, value in parameters.values(estimate).items():
         new.set_initval(copies[rv], np.array(value))
     return new
 

@@ -25,6 +25,10 @@ class Minimum:
     objective: SmoothFunction
     warnings: tuple[str, ...]
 
+    @property
+    def typical_term(self) -> float:
+        return float(np.mean([np.abs(terms).mean() for terms in self.objective.values(self.theta)]))
+
 
 def find_minimum(parameters: Parameters, losses: list[Loss]) -> Minimum:
     """Solve Σᵢ ∂S(yᵢ, P_θ)/∂θ = 0, and check the densities again at the solution."""
@@ -32,6 +36,11 @@ def find_minimum(parameters: Parameters, losses: list[Loss]) -> Minimum:
     failures: list[Outcome] = []
     for start in _starts(parameters, losses):
         outcome = minimise(objective, start, parameters.transformed)
+        stuck = outcome.involved & parameters.transformed
+        if not failures and outcome.status != "not finite" and stuck.any() and not stuck.all():
+            # In raw units, one parameter may collapse onto its bound before another has found its size.
+            failures.append(outcome)
+            outcome = minimise(objective, np.where(stuck, start, outcome.theta), parameters.transformed)
         if outcome.status == "minimum":
             warnings = tuple(_inspect(parameters, losses, outcome.theta))
             return Minimum(outcome.theta, outcome.hessian, objective, warnings)
@@ -40,6 +49,37 @@ def find_minimum(parameters: Parameters, losses: list[Loss]) -> Minimum:
     if best.status != "not finite":
         list(_inspect(parameters, losses, best.theta))  # a kink is the likelier cause, if there is one
     raise _failure(best, parameters, losses)
+
+
+def require_smooth(minimum: Minimum, step: np.ndarray, parameters: Parameters, losses: list[Loss]) -> None:
+    """Refuse a score that breaks near the estimate, where its derivatives miss part of its change."""
+    objective, theta = minimum.objective, minimum.theta
+    total, gradient = np.subtract(*(_level_and_slope(objective, theta + t * step, step) for t in (1, 0)))
+    curvature = step @ minimum.hessian @ step
+    for count in (3, 12, 96):
+        nodes, weights = np.polynomial.legendre.leggauss(count)
+        points = theta + np.outer(nodes + 1, step) / 2
+        slope = weights @ [_level_and_slope(objective, point, step)[1] for point in points] / 2
+        bend = weights @ [objective.hessian_times(point, step)[0] @ step for point in points] / 2
+        # A step that leaves the valid region gives NaN, and shows nothing.
+        if not max(abs(total - slope), abs(gradient - bend)) > 0.03 * max(
+            curvature, abs(total), abs(gradient)
+        ):
+            return
+    raise ScoreError(
+        f"The score of {_listed(losses)} has jumps or kinks in {parameters.names(step != 0)}, so its derivatives "
+        "give neither the estimate nor its variance. Use a density with a continuous second derivative: for a "
+        "Laplace or a Huber density, a Logistic or a StudentT."
+    )
+
+
+def _level_and_slope(objective: SmoothFunction, theta: np.ndarray, step: np.ndarray) -> tuple[float, float]:
+    total, gradient = objective.total_and_gradient(theta)
+    return (float(total), float(gradient @ step)) if np.isfinite(total) else (np.nan, np.nan)
+
+
+def _listed(losses: list[Loss]) -> str:
+    return ", ".join(f"'{loss.name}'" for loss in losses)
 
 
 def _starts(parameters: Parameters, losses: list[Loss]) -> Iterator[np.ndarray]:
@@ -92,7 +132,7 @@ def _inspect(parameters: Parameters, losses: list[Loss], theta: np.ndarray) -> I
 
 
 def _failure(outcome: Outcome, parameters: Parameters, losses: list[Loss]) -> ScoreError:
-    names, scored = parameters.names(outcome.involved), ", ".join(f"'{loss.name}'" for loss in losses)
+    names, scored = parameters.names(outcome.involved), _listed(losses)
     if outcome.status == "not finite":
         return ScoreError(
             f"The score of {scored} or its gradient is not finite at or near the initial values of {names}. "

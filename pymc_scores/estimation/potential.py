@@ -12,6 +12,7 @@ from pytensor.tensor import TensorVariable
 from pymc_scores.errors import ScoreError, warn
 from pymc_scores.graph.model import as_pymc_model
 from pymc_scores.graph.symbolic.audit import on_scale, wrong_shape
+from pymc_scores.graph.symbolic.intercepts import with_own_intercepts
 from pymc_scores.graph.symbolic.losses import checked_weight, observed_data, register_score
 from pymc_scores.graph.symbolic.probing import concrete
 from pymc_scores.graph.symbolic.rebuilding import copy_without
@@ -165,16 +166,13 @@ def replace_likelihood(
     >>> pms.replace_likelihood(model, rule="logcosh").potentials
     [y]
     """
-    model = as_pymc_model(model)
+    model = with_own_intercepts(model)
     observed = {rv.name: rv for rv in model.observed_RVs}
-    for rv in observed.values():
-        if var_names is None or rv.name.removesuffix("_observed") in var_names:
-            observed_data(model, rv)
-    names = list(
-        dict.fromkeys(
-            observed if var_names is None else [var_names] if isinstance(var_names, str) else var_names
-        )
-    )
+    var_names = [var_names] if isinstance(var_names, str) else var_names
+    names = list(dict.fromkeys(observed if var_names is None else var_names))
+    for name, rv in observed.items():
+        if {name, name.removesuffix("_observed")} & set(names):
+            observed_data(model, rv)  # refuses missing values
     if not names or set(names) - set(observed):
         raise ScoreError(
             f"There is no observed variable to replace among {names}. The model's are {list(observed)}."

@@ -5,15 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.ndimage import convolve1d
+from scipy.special import ndtri
 
-from pymc_scores.estimation.fitting import Minimum, find_minimum
+from pymc_scores.estimation.fitting import Minimum, find_minimum, require_smooth
 from pymc_scores.estimation.optimiser import inverse_root, loaded_on
 from pymc_scores.estimation.units import Units, find_units
-from pymc_scores.graph.model import as_pymc_model, named_column
+from pymc_scores.graph.model import named_column
+from pymc_scores.graph.symbolic.intercepts import with_own_intercepts
 from pymc_scores.graph.symbolic.losses import Loss, read_losses, require_fixed_parameters, require_priors_only
 from pymc_scores.graph.symbolic.parameters import Parameters
 
 FEW_UNITS = 20
+_FALSE_ALARMS = 5e-4  # how often independent rows are taken for correlated ones
 
 
 @dataclass(frozen=True)
@@ -68,10 +72,18 @@ class Sandwich:
             steps = np.diff(loss.data.reshape(len(np.atleast_1d(loss.data)), -1), axis=0)
             if steps.size and ((steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)).any():
                 return False
-        products = self.whitened[1:] * self.whitened[:-1]
-        total = np.abs(products.sum(axis=0))
-        significant = total > 5 * np.sqrt((products**2).sum(axis=0))
-        return bool((significant & (total > 0.1 * (self.whitened**2).sum(axis=0))).any())
+        return serially_correlated(self.whitened)
+
+
+def serially_correlated(gradients: np.ndarray) -> bool:
+    """Whether any column's neighbouring entries are correlated, by more than chance and by enough to matter."""
+    products, squares = gradients[1:] * gradients[:-1], gradients**2
+    # Each product is judged against the rows around it, or a few large ones would hide the rest.
+    nearby = convolve1d(squares, np.r_[np.ones(5), 0, 0, np.ones(5)] / 10, axis=0)[:-1]
+    weights = 1 / (nearby + 0.01 * squares.mean(axis=0) + np.finfo(float).tiny)
+    total = np.abs((weights * products).sum(axis=0))
+    chance = -ndtri(_FALSE_ALARMS / 2 / total.size) * np.sqrt(((weights * products) ** 2).sum(axis=0))
+    return bool((total > np.maximum(chance, 0.1 * (weights * squares[1:]).sum(axis=0))).any())
 
 
 def fit_sandwich(model: Any, groups: Any, block_size: Any) -> Sandwich:
@@ -81,12 +93,12 @@ def fit_sandwich(model: Any, groups: Any, block_size: Any) -> Sandwich:
         return named_column(model, given) if isinstance(given, str) else given
 
     groups = {k: labels(v) for k, v in groups.items()} if isinstance(groups, Mapping) else labels(groups)
-    pymc_model = as_pymc_model(model)
+    pymc_model = with_own_intercepts(model)
     losses = read_losses(pymc_model)
     require_fixed_parameters(pymc_model, losses)
     units = find_units(losses, groups, block_size)
     parameters = Parameters(pymc_model)
-    shapes = dict(zip(parameters.variables, map(np.shape, parameters.own_scale.values(parameters.start))))
+    shapes = {rv: np.shape(value) for rv, value in parameters.values(parameters.start).items()}
     require_priors_only(pymc_model, shapes | {loss.source: loss.data.shape for loss in losses})
 
     minimum = find_minimum(parameters, losses)
@@ -101,4 +113,8 @@ def fit_sandwich(model: Any, groups: Any, block_size: Any) -> Sandwich:
     else:
         slopes = (units.totals(minimum.objective.slopes(minimum.theta, e)) for e in np.eye(size))
         whitened = np.column_stack(list(slopes)) @ root
+    # One standard error, or failing that a step that raises the score by a unit's share of it.
+    mix = np.random.default_rng(0).normal(size=(units.count if obstacle is None else size))
+    step = root @ (whitened.T @ mix if obstacle is None else mix * np.sqrt(minimum.typical_term))
+    require_smooth(minimum, step / np.sqrt(size), parameters, losses)
     return Sandwich(parameters, losses, minimum, units, root, whitened, obstacle)

@@ -5,7 +5,7 @@ from typing import Literal
 from pymc_scores.errors import ScoreError
 from pymc_scores.rules.base import DerivativeRule, RatioRule, Rule
 from pymc_scores.rules.conditional import Conditional
-from pymc_scores.rules.continuous import Hyvarinen, LogCosh
+from pymc_scores.rules.continuous import Hyvarinen, KeyLocal, LogCosh
 from pymc_scores.rules.counts import ForwardDifference
 from pymc_scores.rules.normalised import Brier, Log
 
@@ -41,5 +41,10 @@ def choose_rule(rule: str | Rule, kind: DataKind, variable: str, *, binary: bool
         raise ScoreError(
             f"'{variable}' is continuous, and the rule {chosen.name} is for counts. Use rule=\"hyvarinen\", "
             'or support="counts" if the data are counts.'
+        )
+    if kind == "circular" and isinstance(chosen, KeyLocal) and not chosen.is_periodic:
+        raise ScoreError(
+            f"'{variable}' is circular, so KeyLocal is proper only for a G(y, u) with a period of 2π in y. Write "
+            "G in sines and cosines of y."
         )
     return chosen

@@ -71,6 +71,13 @@ class KeyLocal(DerivativeRule):
         values = pt.as_tensor(self.G(y, u)).eval(mode="FAST_COMPILE")
         return f"keylocal-{zlib.crc32(np.float32(values).tobytes()):08x}"
 
+    @property
+    def is_periodic(self) -> bool:
+        """Whether G takes the same values at y = −π and y = π, as it must on the circle."""
+        u = pt.constant([-1.1, 0.4, 2.3])
+        ends = (self._partials(pt.constant(end), u)[0].eval(mode="FAST_COMPILE") for end in (-np.pi, np.pi))
+        return bool(np.allclose(next(ends), next(ends)))
+
     def score(self, y: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
         self._require_concave()
         G, G_u, G_yu, G_uu = self._partials(y, u)

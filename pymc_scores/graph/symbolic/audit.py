@@ -146,6 +146,8 @@ def grows_without_bound(density: Density) -> bool:
     probe, support = density.probe, density.support
     if support.kind == "circular" or (support.discrete and density.event_axes):
         return False
+    if any(type(operation(v.owner)).__name__ in _MATRIX_FUNCTIONS for v in density.local.moving if v.owner):
+        return False  # the data are a matrix, and a ray would leave the positive definite ones
     evaluate = probe.compile([density.log_density])
     rays = [np.isinf(support.upper) * 1.0, np.isinf(support.lower) * -1.0]
     if density.event_axes and all(np.all(ray) for ray in rays):

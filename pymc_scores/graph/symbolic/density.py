@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.gradient import DisconnectedInputError, NullTypeGradError
+from pytensor.gradient import DisconnectedInputError
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.raise_op import CheckAndRaise
@@ -17,7 +17,7 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.graph.colouring import find_colours, is_isolated
 from pymc_scores.graph.supports import Support
 from pymc_scores.graph.symbolic.locality import LocalTerms, operation
-from pymc_scores.graph.symbolic.probing import Probe, find_probe, leaves, stabilised
+from pymc_scores.graph.symbolic.probing import NO_DERIVATIVE, Probe, find_probe, leaves, stabilised
 
 LARGEST_ARRAY = 30_000_000  # elements in one intermediate array; a second derivative holds several
 SMALL_EVENT = 8  # up to this many coordinates, looking for sparsity saves nothing
@@ -91,7 +91,7 @@ class Density:
             return u, du
         except DisconnectedInputError as error:
             raise ignores_its_argument(self.name) from error
-        except (NullTypeGradError, NotImplementedError) as error:
+        except NO_DERIVATIVE as error:
             raise ScoreError(
                 f"PyTensor cannot differentiate the log density of '{self.name}' twice in the data ({error}). "
                 'Write it with differentiable operations, or use rule="log" on a PyMC distribution.'

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
 from pymc.logprob.utils import CheckParameterValue
@@ -15,6 +14,7 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.graph.scales import Unbounded
 from pymc_scores.graph.supports import Support, family, parameters
 from pymc_scores.graph.symbolic.density import Density
+from pymc_scores.graph.symbolic.distributions import log_density_of
 
 type LogDensity = Callable[[TensorVariable], TensorVariable]
 
@@ -129,7 +129,7 @@ def squared_norm(rv: TensorVariable, density: Density) -> TensorVariable:
         )
 
     def log_density(nodes: TensorVariable) -> TensorVariable:
-        return pm.logp(rv, nodes.astype(value.dtype))
+        return log_density_of(rv, nodes.astype(value.dtype))
 
     try:
         start = pt.atleast_Nd(support_point(rv), n=value.ndim)

@@ -61,7 +61,17 @@ def as_outcomes(
         )
     if not isinstance(value, Variable):
         variable = pt.constant(np.asarray(data).astype(dtype))
-    return pt.cast(variable, dtype), data
+    variable = pt.cast(variable, dtype)
+    if support.kind == "circular":
+        if data is not None and (inside := data <= data.min() + 2 * np.pi + 1e-6).sum() < data.size:
+            raise _outside(name, data, inside, "one turn of the circle; give angles in radians")
+        return _wrapped(variable), None if data is None else _wrapped(data)
+    return variable, data
+
+
+def _wrapped(angles: Any) -> Any:
+    """The same angles between −π and π, where PyMC's circular densities live."""
+    return angles - (abs(angles) > np.pi) * ((angles + np.pi) // (2 * np.pi)) * (2 * np.pi)
 
 
 def as_numbers(values: Any, subject: str) -> np.ndarray:
@@ -90,11 +100,6 @@ def require_inside(
     """Refuse data outside the sample space. Only a derivative needs them clear of its ends."""
     if states is not None:
         inside, space = np.isin(data, states), f"the states {np.array2string(states, threshold=8)}"
-    elif support.kind == "circular":
-        inside, space = (
-            data <= data.min() + 2 * np.pi + 1e-6,
-            "one turn of the circle; give angles in radians",
-        )
     else:
         try:
             inside, space = support.contains(data), str(support)

@@ -10,7 +10,6 @@ import pytensor.tensor as pt
 import xarray as xr
 from pymc.initial_point import make_initial_point_expression
 from pymc.logprob.transforms import CircularTransform
-from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
@@ -18,8 +17,8 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.compiled import compile_function, frozen
-from pymc_scores.graph.symbolic.probing import stabilised
+from pymc_scores.graph.compiled import compile_function, evaluate, frozen
+from pymc_scores.graph.symbolic.probing import NO_DERIVATIVE, stabilised
 
 MOST_PARAMETERS = 2000  # the Hessian is dense, and each of its columns costs a pass over the data
 
@@ -29,6 +28,7 @@ class Parameters:
 
     def __init__(self, model: Any) -> None:
         self.model, self.variables = model, list(model.free_RVs)
+        self.reported = [model[getattr(rv.tag, "reported_as", rv.name)] for rv in self.variables]
         starts = make_initial_point_expression(
             free_rvs=self.variables,
             rvs_to_transforms=model.rvs_to_transforms,
@@ -37,7 +37,7 @@ class Parameters:
             },
             return_transformed=True,
         )
-        starts = compile_function([], _as_tensors(starts))()
+        starts = evaluate(_as_tensors(starts))
         self.sizes = [np.size(start) for start in starts]
         if sum(self.sizes) > MOST_PARAMETERS:
             largest = self.variables[int(np.argmax(self.sizes))].name
@@ -74,18 +74,22 @@ class Parameters:
 
     @cached_property
     def own_scale(self) -> "SmoothFunction":
-        """From `theta` to each variable's values."""
-        return SmoothFunction(self.theta, self.in_theta(self.variables))
+        """From `theta` to the values of each variable in `reported`."""
+        return SmoothFunction(self.theta, self.in_theta(self.reported))
+
+    def values(self, theta: np.ndarray) -> dict[Variable, np.ndarray]:
+        """The value of each free variable."""
+        return dict(zip(self.variables, evaluate(self.in_theta(self.variables), {self.theta: theta})))
 
     def names(self, involved: np.ndarray) -> str:
         """The variables that own the marked entries of `theta`, as text."""
-        owners = np.repeat([rv.name for rv in self.variables], self.sizes)
+        owners = np.repeat([rv.name for rv in self.reported], self.sizes)
         return ", ".join(f"'{name}'" for name in dict.fromkeys(owners[involved].tolist()))
 
     def labelled(self, arrays: Sequence[np.ndarray]) -> xr.Dataset:
         """One array for each variable, under the model's dims and coords."""
         variables, coords = {}, {}
-        for rv, array in zip(self.variables, arrays):
+        for rv, array in zip(self.reported, arrays):
             named = self.model.named_vars_to_dims.get(rv.name, [None] * np.ndim(array))
             dims = [
                 f"{rv.name}_dim_{axis}" if dim is None or dim in named[:axis] else dim
@@ -105,14 +109,14 @@ class SmoothFunction:
 
     def __init__(self, theta: TensorVariable, arrays: Sequence[TensorVariable]) -> None:
         self.theta, self.arrays = theta, stabilised(frozen(arrays), theta)
-        self.values = compile_function([theta], self.arrays)
+        self.values = compile_function([theta], self.arrays, stable=True)
         self._total = pt.add(*(array.sum() for array in self.arrays), 0.0)
 
     @cached_property
     def _gradient_graph(self) -> TensorVariable:
         try:
             return pt.grad(self._total, self.theta, disconnected_inputs="ignore")
-        except (NullTypeGradError, NotImplementedError) as error:
+        except NO_DERIVATIVE as error:
             raise ScoreError(
                 f"PyTensor cannot differentiate the score in the parameters: {error}. Fix the parameter that "
                 "enters that operation, or use a local rule, which drops the normalising constant."
@@ -120,10 +124,10 @@ class SmoothFunction:
 
     @cached_property
     def total_and_gradient(self) -> Callable[[np.ndarray], list[np.ndarray]]:
-        return compile_function([self.theta], [self._total, self._gradient_graph])
+        return compile_function([self.theta], [self._total, self._gradient_graph], stable=True)
 
     def hessian(self, theta: np.ndarray) -> np.ndarray:
-        columns = np.array([self._hessian_times(theta, direction)[0] for direction in np.eye(theta.size)])
+        columns = np.array([self.hessian_times(theta, direction)[0] for direction in np.eye(theta.size)])
         return (columns + columns.T) / 2
 
     @cached_property
@@ -139,7 +143,7 @@ class SmoothFunction:
         return self._directional(by_two_reverse_passes, self.values)
 
     @cached_property
-    def _hessian_times(self) -> Callable[[np.ndarray, np.ndarray], list[np.ndarray]]:
+    def hessian_times(self) -> Callable[[np.ndarray, np.ndarray], list[np.ndarray]]:
         gradient = self._gradient_graph
         return self._directional(
             lambda direction: [pt.grad(gradient @ direction, self.theta, disconnected_inputs="ignore")],
@@ -149,8 +153,8 @@ class SmoothFunction:
     def _directional(self, exact: Callable[[TensorVariable], list], function: Callable) -> Callable:
         direction = self.theta.type()
         try:
-            return compile_function([self.theta, direction], exact(direction))
-        except (NullTypeGradError, NotImplementedError):
+            return compile_function([self.theta, direction], exact(direction), stable=True)
+        except NO_DERIVATIVE:
             pass  # a few special functions, such as the incomplete gamma, have only a first derivative
 
         def central_difference(theta: np.ndarray, direction: np.ndarray) -> list[np.ndarray]:

@@ -13,18 +13,27 @@ from pymc.distributions.transforms import _default_transform
 from pymc.logprob.abstract import MeasurableOp
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import clone_replace, graph_replace
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.utils import MethodNotDefined
 from pytensor.tensor import TensorVariable
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.compiled import compile_function
 from pymc_scores.graph.supports import Support
 
+NO_DERIVATIVE = (MethodNotDefined, NotImplementedError, NullTypeGradError)
+
 # How far parameters are moved from their initial values: as far as leaves the density finite.
 _JITTERS = (1.0, 1.0, 0.5, 0.3, 0.1, 0.03, 1e-3, 1e-5, 0.0)
 _WIDE_JITTERS = (1.0, 5.0, -5.0, 15.0, -15.0)
+
+
+def without_c() -> Any:
+    """A context for rewriting graphs, where folding a constant would otherwise start a C compiler."""
+    return pytensor.config.change_flags(cxx="")
 
 
 def is_random(var: Variable) -> bool:
@@ -49,7 +58,7 @@ def unknowns(outputs: Sequence[Variable], blockers: Sequence[Variable] = ()) -> 
 def stabilised(outputs: Sequence[TensorVariable], keep: Variable) -> list[TensorVariable]:
     """Rewrite a graph so that its gradient is numerically stable, without cloning the model's variables."""
     stand_ins = {v: v.type() for v in (keep, *leaves(outputs, [keep]))}
-    with pytensor.config.change_flags(cxx=""):  # or folding a constant may start a C compiler
+    with without_c():
         rewritten = rewrite_pregrad(clone_replace(list(outputs), stand_ins))
     return graph_replace(rewritten, {new: old for old, new in stand_ins.items()}, strict=False)
 

@@ -1,6 +1,6 @@
 """Copies of a model with some of its parts left out."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import pymc as pm
@@ -12,7 +12,10 @@ from pytensor.tensor import TensorVariable
 
 
 def copy_without(
-    model: Any, omitted: Collection[Variable], extra: Sequence[Variable] = ()
+    model: Any,
+    omitted: Collection[Variable],
+    extra: Sequence[Variable] = (),
+    renamed: Mapping[str, str] | None = None,
 ) -> tuple[pm.Model, dict[Variable, Variable]]:
     """A new model that shares nothing mutable with `model`, and the copy of each variable and of `extra`.
 
@@ -44,6 +47,10 @@ def copy_without(
             copies.update(
                 zip(node.outputs, node.clone_with_new_inputs([read(v) for v in node.inputs]).outputs)
             )
+
+    for old, name in (renamed or {}).items():
+        value = copies[model.rvs_to_values[model[old]]]
+        copies[model[old]].name, value.name = name, value.name.replace(old, name, 1)
 
     new = pm.Model(model=None, check_bounds=model.check_bounds)
     new._coords = dict(model.coords)

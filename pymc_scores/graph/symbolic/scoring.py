@@ -18,6 +18,7 @@ from pymc_scores.graph.scales import Unbounded, choose_transform
 from pymc_scores.graph.supports import KINK, MOVING, Support, family, unwrap
 from pymc_scores.graph.symbolic import audit
 from pymc_scores.graph.symbolic.density import Density, ignores_its_argument, require_unchanged
+from pymc_scores.graph.symbolic.distributions import log_density_of, lowered
 from pymc_scores.graph.symbolic.locality import dependents
 from pymc_scores.graph.symbolic.normalisers import normalised_conditionals, squared_norm
 from pymc_scores.graph.symbolic.outcomes import as_outcomes, read_support, require_inside, support_warnings
@@ -71,7 +72,13 @@ def symbolic_score(
         )
     conditional = isinstance(rule, Conditional)
     states = np.array(rule.states) if conditional and rule.states is not None else None
-    rv = unwrap(dist) if is_distribution else None
+    rv = unwrap(lowered(dist)) if is_distribution else None
+    if (
+        is_distribution
+        and hasattr(dist.type, "dims")
+        and set(getattr(getattr(value, "type", None), "dims", ())) == set(dist.dims)
+    ):
+        value = value.transpose(*dist.dims)
     space, hand_written = read_support(name, rv, option_for(name, "support", support, None), states)
     value, data = as_outcomes(name, value, space, states)
     density = _density(name, dist if rv is None else rv, value, data, space)
@@ -162,7 +169,10 @@ def _density(name: str, dist: Any, value: TensorVariable, data: np.ndarray | Non
     # Copies give the graph nodes of its own, apart from any use of the same data as a predictor.
     value = value.copy()
     try:
-        log_density = pt.as_tensor(pm.logp(dist, value) if isinstance(dist, Variable) else dist(value))
+        log_density = pt.as_tensor(
+            log_density_of(dist, value) if isinstance(dist, Variable) else dist(value),
+            allow_xtensor_conversion=True,
+        )
     except (NotImplementedError, TypeError, ValueError, IndexError) as error:
         raise ScoreError(
             f"The log density of '{name}' could not be built: {error}. A distribution's shape must fit the "
@@ -179,7 +189,7 @@ def _density(name: str, dist: Any, value: TensorVariable, data: np.ndarray | Non
 def _broadcast_like_logp(rv: TensorVariable, value: TensorVariable) -> TensorVariable:
     """Give each of several distributions its own copy of a value that they share."""
     try:
-        log_density = pm.logp(rv, value, warn_rvs=False)
+        log_density = log_density_of(rv, value)
     except (NotImplementedError, TypeError, ValueError, IndexError):
         return value  # reported when the density is built
     event_ndim = getattr(rv.owner.op, "ndim_supp", None) or max(value.ndim - log_density.ndim, 0)
