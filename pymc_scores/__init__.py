@@ -1,20 +1,33 @@
 """Proper local scoring rules for PyMC."""
 
-from pymc_scores import rules
+from pymc_scores import exact, rules
+from pymc_scores.comparison.result import ScoreResult
+from pymc_scores.comparison.table import ScoreFactor, compare, score_factor
 from pymc_scores.errors import ScoreError, ScoreWarning
 from pymc_scores.estimation.calibration import calibrate
 from pymc_scores.estimation.estimate import ScoreEstimate
 from pymc_scores.estimation.minimum import minimum_score
 from pymc_scores.estimation.potential import ScorePotential, replace_likelihood, score
+from pymc_scores.graph.series import register_conditionals
+from pymc_scores.predictive.scores import joint_score, prequential_score, score_models
 
 __all__ = [
-    "ScoreEstimate",
-    "ScorePotential",
-    "calibrate",
-    "minimum_score",
-    "replace_likelihood",
-    "score",
     "ScoreError",
+    "ScoreEstimate",
+    "ScoreFactor",
+    "ScorePotential",
+    "ScoreResult",
     "ScoreWarning",
+    "calibrate",
+    "compare",
+    "exact",
+    "joint_score",
+    "minimum_score",
+    "prequential_score",
+    "register_conditionals",
+    "replace_likelihood",
     "rules",
+    "score",
+    "score_factor",
+    "score_models",
 ]

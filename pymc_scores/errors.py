@@ -1,8 +1,11 @@
 """The one error and the one warning that the package raises."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+UNNAMED = None  # the name of a model that is scored by itself
 
 
 class ScoreError(ValueError):
@@ -17,3 +20,14 @@ def warn(messages: Iterable[str]) -> None:
     """Raise each message as a ScoreWarning that points at the user's own call."""
     for message in messages:
         warnings.warn(message, ScoreWarning, skip_file_prefixes=(str(Path(__file__).parent),))
+
+
+@contextmanager
+def about(model: Hashable) -> Iterator[None]:
+    """Put the model's name before the message of any ScoreError."""
+    try:
+        yield
+    except ScoreError as error:
+        if model is not UNNAMED:
+            error.args = (f"Model '{model}': {error}",)
+        raise

@@ -1,0 +1,8 @@
+"""Closed forms on arrays, with no model and no sampling."""
+
+from pymc_scores.exact.gaussian import gaussian_score
+from pymc_scores.exact.linear import linear_score
+from pymc_scores.exact.precision import tridiagonal_precision, wishart_precision
+from pymc_scores.exact.subsets import compare_subsets
+
+__all__ = ["compare_subsets", "gaussian_score", "linear_score", "tridiagonal_precision", "wishart_precision"]

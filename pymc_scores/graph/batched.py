@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import pytensor.tensor as pt
@@ -51,7 +52,11 @@ class Likelihood:
     """Compiled functions of a model. It holds no graph, and can be sent to another process."""
 
     def __init__(
-        self, graph: RowGraph, differentiated: list[int], backend: str | None, gradient: bool
+        self,
+        graph: RowGraph,
+        differentiated: list[int],
+        backend: str | None,
+        gradient: Literal["always", "if possible", "never"],
     ) -> None:
         self.labels, self.initial = graph.vector.labels, graph.vector.initial
         self.centred, self.can_uncentre = np.ones(graph.vector.size, bool), graph.vector.can_uncentre
@@ -73,11 +78,17 @@ class Likelihood:
         weights = [pt.dvector() for _ in logps]
         prior_weight = pt.dscalar()
         total = prior_weight * prior + sum(_weighted_sum(logp, w) for logp, w in zip(logps, weights))
-        if gradient:
-            slope = _gradient(total, theta, "The model's log density has no gradient in its parameters")
-            self._gradient = compiled([total, slope], [prior_weight, *weights])
-            if self.can_uncentre.any():
-                self._standardisation = compiled(graph.vector.standardisation(), [])
+        self.has_gradient = gradient != "never"
+        if self.has_gradient:
+            try:
+                slope = _gradient(total, theta, "The model's log density has no gradient in its parameters")
+                self._gradient = compiled([total, slope], [prior_weight, *weights])
+            except ScoreError:
+                if gradient == "always":
+                    raise
+                self.has_gradient = False
+        if self.can_uncentre.any():
+            self._standardisation = compiled(graph.vector.standardisation(), [])
         self._slopes = {}
         for i in differentiated:
             probe = graph.terms[i].value.type()

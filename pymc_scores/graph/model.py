@@ -35,11 +35,18 @@ def as_pymc_model(model: Any) -> BaseModel:
     return model
 
 
-def posterior_of(idata: Any, model: Any) -> xr.Dataset:
-    """The draws, in the parametrisation of the PyMC model's graph."""
+def posterior_group(idata: Any) -> xr.Dataset:
     if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
         raise ScoreError("The draws have no posterior group. Pass the DataTree that pm.sample returns.")
-    if idata["posterior"].attrs.get("modeling_interface") == "bambi":
+    posterior = idata["posterior"].to_dataset()
+    if not {"chain", "draw"} <= set(posterior.dims):
+        raise ScoreError("The draws lack the dimensions chain and draw. Pass them as pm.sample returns them.")
+    return posterior
+
+
+def posterior_of(idata: Any, model: Any) -> xr.Dataset:
+    """The draws, in the parametrisation of the PyMC model's graph."""
+    if posterior_group(idata).attrs.get("modeling_interface") == "bambi":
         if not is_bambi(model):
             raise ScoreError(
                 "These draws come from Bambi, which stores another intercept than its PyMC graph uses. "

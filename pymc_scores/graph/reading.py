@@ -29,9 +29,11 @@ from pymc_scores.graph.potentials import potential_roles
 from pymc_scores.graph.supports import Support, family, parameters, support_of, unwrap
 
 
-def read_model(model: BaseModel, potentials: Mapping[str, str] | None = None) -> Factors:
+def read_model(model: BaseModel, potentials: Mapping[str, str] | None, longest_dense: int) -> Factors:
     """The model's parameters, data and priors, as they stand now."""
-    return _Reader(model, potentials).factors()
+    reader = _Reader(model, potentials)
+    reader.require_short(longest_dense)
+    return reader.factors()
 
 
 class _Reader:
@@ -72,6 +74,17 @@ class _Reader:
             ) from error
         aligned = [_in_order_of(rv, logps[root]) for rv, root in roots.items()]
         self.logps = dict(zip(roots, _plain(aligned, {root: self.random[rv] for rv, root in roots.items()})))
+
+    def require_short(self, longest: int) -> None:
+        """Refuse a covariance matrix too large to factorise, before it is ever built."""
+        for rv in self.model.observed_RVs:
+            dense = family(self._whole(rv)) in ("MvNormal", "MvStudentT", "PrecisionMvNormal")
+            partial = self._missing_part(rv) is not None and self._whole(rv).ndim > 1
+            if dense and not partial and (length := self.arrays[rv].shape[-1]) > longest:
+                raise ScoreError(
+                    f"'{rv.name}' is one multivariate observation of length {length:,}, and this score takes up to "
+                    f"{longest:,}. Use a low-rank model with independent noise, such as pm.gp.HSGP, or fewer rows."
+                )
 
     def factors(self) -> Factors:
         priors = _plain([p for p, data in self.roles.items() if data is None], self.random)

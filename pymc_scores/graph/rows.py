@@ -61,8 +61,11 @@ def joint_graph(factors: Factors) -> RowGraph:
     return RowGraph(vector, terms, _prior(factors, vector), _dimensions(factors.observed), whole=True)
 
 
-def sequential_graph(factors: Factors, scored: list[str]) -> RowGraph:
-    """The log density of each row given the rows before it."""
+def sequential_graph(factors: Factors, scored: list[str], together: bool = True) -> RowGraph:
+    """The log density of each row given the rows before it.
+
+    If `together`, a variable reads its parents' values from the arguments, so they must come with the same rows.
+    """
     series, observed = [], []
     for o in factors.observed:
         if o.dense is None and (conditionals := one_step_conditionals(o)) is not None:
@@ -82,7 +85,7 @@ def sequential_graph(factors: Factors, scored: list[str]) -> RowGraph:
     curvatures = [
         whole_density(o)[1] if o.logp.ndim and o.name not in series else None for o in factors.observed
     ]
-    return _sliced(factors, curvatures, series)
+    return _sliced(factors, curvatures, series, together)
 
 
 def _obstruction(factors: Factors) -> tuple[Observed, str] | None:
@@ -166,13 +169,15 @@ def _require_same_density(observed: Observed, conditionals: Variable, factors: F
         )
 
 
-def _sliced(factors: Factors, curvatures: list[Variable | None], series: list[str]) -> RowGraph:
+def _sliced(
+    factors: Factors, curvatures: list[Variable | None], series: list[str], together: bool = True
+) -> RowGraph:
     vector, observed = ParameterVector(factors), factors.observed
     dimensions = _dimensions(observed)
     rows, values = [pt.lvector(f"{o.name}_rows") for o in observed], [_rows_of(o) for o in observed]
     # Where slicing stops short of a value, its rows are put back among the data.
     refilled = {o.value: pt.constant(o.data)[r].set(v) for o, r, v in zip(observed, rows, values)}
-    terms = []
+    fixed, terms = {o.value: pt.constant(o.data) for o in observed}, []
     for o, own_rows, value, dimension, curvature in zip(observed, rows, values, dimensions, curvatures):
         if o.dense is not None:
             graphs = [dense_conditionals(o.dense, o.data, value, own_rows)]
@@ -180,13 +185,18 @@ def _sliced(factors: Factors, curvatures: list[Variable | None], series: list[st
             in_step = {
                 other.value: other_value
                 for other, other_value, other_dimension in zip(observed, values, dimensions)
-                if other_dimension == dimension and other.dense is None and np.array_equal(other.rows, o.rows)
+                if other_dimension == dimension
+                and other.dense is None
+                and np.array_equal(other.rows, o.rows)
+                and (together or other is o)
             }
             slicer = Slicer(own_rows, len(o.data), in_step)
             graphs = [
                 slicer.take(g) for g in ([o.logp] if curvature is None else [o.logp, simplified(curvature)])
             ]
-        graphs = clone_replace(vector.bind(graphs), refilled)
+        graphs = clone_replace(
+            vector.bind(graphs), refilled if together else fixed | {o.value: refilled[o.value]}
+        )
         dense = o.dense is not None
         terms.append(
             Term(o, own_rows, value, *graphs, needs_history=dense, is_series=dense or o.name in series)

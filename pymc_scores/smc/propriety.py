@@ -30,11 +30,17 @@ def escapes(
             suspects = ~(modest - further > 5) & (
                 np.isfinite(further) | ~(level - modest > 5) | ~np.isfinite(modest)
             )
-        for direction in sign * directions[suspects]:
+            # Rounding bends a slanted ray away from a ridge in the end, so a long level stretch is enough.
+            level_far = np.maximum(level - modest, level - further) < 0.5
+        for direction, is_level in zip(sign * directions[suspects], level_far[suspects]):
             heights = log_density(point + distances[:, None] * direction)
             reach = int(np.argmin(np.append(np.isfinite(heights), False)))
             # An integrable tail falls by more than log 2 each time the distance doubles.
-            if reach >= 4 and (np.diff(heights[reach - 3 : reach]) > -0.6).all():
+            if is_level or (reach >= 4 and (np.diff(heights[reach - 3 : reach]) > -0.6).all()):
                 coordinate = int(np.argmax(np.abs(direction) / scales))
-                found.append(Escape(coordinate, point, point + distances[min(reach - 1, 6)] * direction))
+                found.append(
+                    Escape(
+                        coordinate, point, point + distances[5 if is_level else min(reach - 1, 6)] * direction
+                    )
+                )
     return found

@@ -1,0 +1,1 @@
+"""Results, and the tables and score factors that compare them."""

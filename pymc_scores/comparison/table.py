@@ -1,0 +1,181 @@
+"""The comparison table, and the score factor of two models."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr
+
+from pymc_scores.comparison.alongside import convergence_columns, loo_columns
+from pymc_scores.comparison.pairing import Difference, paired
+from pymc_scores.comparison.result import ScoreResult
+from pymc_scores.errors import ScoreError, warn
+from pymc_scores.estimation.estimate import ScoreEstimate
+from pymc_scores.estimation.ranking import compare_estimates
+from pymc_scores.predictive.scores import HOW_TO_RUN, entries_of, score_models
+
+
+def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> pd.DataFrame:
+    """Rank models by their score, best (lowest) first.
+
+    ``score_diff`` is S(model) − S(best), and ``dse`` is √(n · Var(dₜ)) for its n paired terms dₜ.
+
+    Parameters
+    ----------
+    models : dict
+        By name: a `ScoreResult`, a PyMC or Bambi model, or a pair ``(model or result, idata)``. Results with
+        different starts are cut to the latest. Or else all are `minimum_score` fits, which are ranked by
+        their information criterion.
+    loo : bool, default False
+        Add ``elpd_loo`` (higher is better) and ``loo_bad_k``, its number of large Pareto k. Needs draws.
+    **kwargs
+        Passed to `score_models` for the models that are not yet scored.
+
+    Returns
+    -------
+    pandas.DataFrame
+        ``rank``, ``score``, ``score_diff`` with its data error ``dse`` and Monte Carlo error ``mcse_diff``,
+        ``p_worse`` = Φ(score_diff/dse), ``se``, ``mcse`` and ``warning``. Shuffles add ``shuffle_sd_diff``;
+        draws add ``r_hat``, ``ess_bulk`` and ``divergences``. The warnings' text is in ``attrs["warnings"]``.
+
+    Examples
+    --------
+    >>> import numpy as np, pymc_scores as pms
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 100))
+    >>> fits = {f"degree {k}": pms.exact.linear_score(np.vander(x, k + 1), x + noise) for k in (0, 1)}
+    >>> list(pms.compare(fits).index)
+    ['degree 1', 'degree 0']
+    """
+    entries = entries_of(models)
+    if any(isinstance(model, ScoreEstimate) for model, _ in entries.values()):
+        if loo or set(kwargs) - HOW_TO_RUN or not all(isinstance(m, ScoreEstimate) for m in models.values()):
+            raise ScoreError(
+                "A minimum_score fit is ranked by its information criterion, which is not on the scale of a "
+                "predictive score and takes no options. Compare such fits only with each other."
+            )
+        return compare_estimates(models)
+    if loo and (lacking := [name for name, (_, idata) in entries.items() if idata is None]):
+        raise ScoreError(f"loo=True needs draws, and {lacking} have none. Pass (model, idata) pairs.")
+
+    results = _results(models, kwargs)
+    terms = paired(results, kwargs.get("start"))
+    names = sorted(terms, key=lambda name: terms[name].total)
+    gaps = {name: Difference(terms[name], terms[names[0]]) for name in names}
+    doubts = {name: gaps[name].doubts(names[0], name) for name in names}
+    warn(all_doubts := [text for texts in doubts.values() for text in texts])
+    doubts[names[0]] = all_doubts
+    rows = [
+        {
+            "rank": rank,
+            "score": terms[name].total,
+            "score_diff": gap.total,
+            "dse": gap.se,
+            "mcse_diff": gap.mcse,
+            "p_worse": ndtr(gap.total / max(gap.se, 1e-300)) if rank else np.nan,
+            "se": terms[name].se,
+            "mcse": terms[name].mcse,
+            "warning": bool(results[name].warnings or doubts[name]),
+        }
+        | ({"shuffle_sd_diff": gap.shuffle_sd} if len(gap.by_step) > 1 else {})
+        | ({} if entries[name][1] is None else convergence_columns(entries[name][1]))
+        for rank, (name, gap) in enumerate(gaps.items())
+    ]
+    table = pd.DataFrame(rows, pd.Index(names, tupleize_cols=False))
+    if loo:
+        table = table.assign(**loo_columns({name: (*entries[name], results[name]) for name in names}))
+    table.attrs["start"] = terms[names[0]].start
+    table.attrs["warnings"] = _warnings_of(results) + all_doubts
+    return table
+
+
+@dataclass(frozen=True, repr=False)
+class ScoreFactor:
+    """S(a) − S(b), with its data error `se`, Monte Carlo error `mcse` and spread over shuffles."""
+
+    value: float
+    se: float
+    mcse: float
+    shuffle_sd: float
+    names: tuple[Hashable, Hashable]
+    warnings: tuple[str, ...]
+
+    def __float__(self) -> float:
+        return self.value
+
+    def __repr__(self) -> str:
+        a, b = self.names
+        orders = "" if np.isnan(self.shuffle_sd) else f", sd over orders {self.shuffle_sd:.3g}"
+        verdict = f"It favours '{a if self.value < 0 else b}'" if self.value else "It favours neither"
+        caution = ", by less than two standard errors" if 0 < abs(self.value) < 2 * self.se else ""
+        errors = f"se {self.se:.3g}, mcse {self.mcse:.2g}{orders}"
+        headline = f"Score factor of '{a}' against '{b}': {self.value:.6g} ({errors}). {verdict}{caution}."
+        return "\n".join([headline, *(f"Warning: {text}" for text in self.warnings)])
+
+    def _repr_html_(self) -> str:
+        lines = "<br>".join(escape(line) for line in repr(self).splitlines())
+        return f'<p class="tex2jax_ignore mathjax_ignore">{lines}</p>'
+
+
+def score_factor(a: Any, b: Any, *, names: tuple[str, str] = ("a", "b"), **kwargs: Any) -> ScoreFactor:
+    """The score factor S(a) − S(b) of one model against another. A negative one favours `a`.
+
+    Parameters
+    ----------
+    a, b : ScoreResult, model, or (model, idata)
+    names : pair of str
+        What to call them, in the repr and in the dicts of ``response=`` and ``potentials=``.
+    **kwargs
+        Passed to `score_models` for the models that are not yet scored.
+
+    Returns
+    -------
+    ScoreFactor
+        With ``value``, ``se``, ``mcse``, ``shuffle_sd`` and ``warnings``.
+
+    Examples
+    --------
+    >>> import numpy as np, pymc_scores as pms
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 100))
+    >>> line, level = (pms.exact.linear_score(np.vander(x, k), x + noise) for k in (2, 1))
+    >>> pms.score_factor(line, level).value < 0
+    True
+    """
+    if len(names) != 2 or names[0] == names[1]:
+        raise ScoreError(f"names={names!r} must be two different names.")
+    results = _results(dict(zip(names, (a, b))), kwargs)
+    gap = Difference(*paired(results, kwargs.get("start")).values())
+    warn(doubts := gap.doubts(*names))
+    return ScoreFactor(gap.total, gap.se, gap.mcse, gap.shuffle_sd, names, (*_warnings_of(results), *doubts))
+
+
+def _results(models: Mapping[Any, Any], options: dict[str, Any]) -> dict[Hashable, ScoreResult]:
+    """Score what is not yet scored, on the kind, start and order of what is."""
+    entries = entries_of(models)
+    done = {name: model for name, (model, _) in entries.items() if isinstance(model, ScoreResult)}
+    pending = {name: entry for name, entry in models.items() if name not in done}
+    if done:
+        latest = max(done.values(), key=lambda result: result.start)
+        unused = {
+            key
+            for key, value in options.items()
+            if key not in ("kind", "rule") or value != getattr(latest, key)
+        }
+        if not pending and (unused := unused - HOW_TO_RUN - {"start"}):
+            raise ScoreError(
+                f"{sorted(unused)} cannot change results that are already scored. Pass the models."
+            )
+        inherited: dict[str, Any] = {"kind": latest.kind}
+        if latest.kind == "prequential":
+            inherited["start"] = latest.start
+            if latest.order.ndim == 2 or (np.diff(latest.order) < 0).any():
+                inherited["order"] = latest.order
+        options = inherited | options
+    done |= score_models(pending, **options) if pending else {}
+    return {name: done[name] for name in models}
+
+
+def _warnings_of(results: Mapping[Hashable, ScoreResult]) -> list[str]:
+    return [f"Model '{name}': {text}" for name, result in results.items() for text in result.warnings]

@@ -1,0 +1,70 @@
+"""The terms of a score, and the three uncertainties of their sum."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """Only the elements whose step is `start` or later count."""
+
+    values: np.ndarray  # (orders, Monte Carlo replicates, elements); one replicate if they are exact
+    steps: np.ndarray  # (orders, elements)
+    start: int
+
+    @cached_property
+    def _means(self) -> np.ndarray:
+        return np.where(self.steps >= self.start, self.values.mean(axis=1), 0.0)
+
+    @cached_property
+    def by_step(self) -> np.ndarray:
+        """(orders, steps scored)"""
+        return np.array([np.bincount(s, means)[self.start :] for s, means in zip(self.steps, self._means)])
+
+    @property
+    def by_element(self) -> np.ndarray:
+        return np.where((self.steps >= self.start).any(axis=0), self._means.mean(axis=0), np.nan)
+
+    @property
+    def by_order(self) -> np.ndarray:
+        return self._means.sum(axis=1)
+
+    @property
+    def total(self) -> float:
+        return float(self.by_order.mean())
+
+    @property
+    def se(self) -> float:
+        return error_of_sum(self.by_step)
+
+    @property
+    def shuffle_sd(self) -> float:
+        return spread(self.by_order)
+
+    @cached_property
+    def mcse_path(self) -> np.ndarray:
+        """The Monte Carlo error of the running total, at each step scored."""
+        orders, replicates, _ = self.values.shape
+        if replicates == 1:
+            return np.zeros(self.by_step.shape[1])
+        variance = np.zeros(self.by_step.shape[1])
+        for steps, values in zip(self.steps, self.values):
+            paths = np.array([np.bincount(steps, replicate)[self.start :].cumsum() for replicate in values])
+            variance += paths.var(axis=0, ddof=1) / replicates
+        return np.sqrt(variance) / orders
+
+    @property
+    def mcse(self) -> float:
+        return float(self.mcse_path[-1])
+
+
+def error_of_sum(by_step: np.ndarray) -> float:
+    """The standard error of a sum of independent steps, with its square averaged over the orders."""
+    count = by_step.shape[1]
+    return float(np.sqrt(count * by_step.var(axis=1, ddof=1).mean())) if count > 1 else np.nan
+
+
+def spread(by_order: np.ndarray) -> float:
+    return float(by_order.std(ddof=1)) if len(by_order) > 1 else np.nan

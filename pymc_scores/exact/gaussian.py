@@ -1,0 +1,55 @@
+"""The Hyvärinen score of a multivariate Normal."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from pymc_scores.errors import ScoreError
+from pymc_scores.graph.symbolic.outcomes import as_numbers
+
+
+def gaussian_score(y: ArrayLike, mean: ArrayLike, precision: Any) -> Any:
+    """The Hyvärinen score −2 tr Φ + |Φ(y − μ)|² of y under N(μ, Φ⁻¹).
+
+    Parameters
+    ----------
+    y : array-like
+        One vector, or one in each row.
+    mean : array-like
+        μ, broadcast against `y`.
+    precision : array-like or sparse matrix
+        The symmetric matrix Φ. It may be singular, as under an improper prior.
+
+    Returns
+    -------
+    float, or an array with one score for each row
+
+    Examples
+    --------
+    >>> gaussian_score([1.0, 2.0], 0, [[2.0, 0.0], [0.0, 1.0]])
+    2.0
+    """
+    values, centre = np.atleast_1d(as_numbers(y, "y")), as_numbers(mean, "mean")
+    if sparse.issparse(precision):
+        precision = sparse.csr_array(precision, dtype=float)
+        as_numbers(np.append(precision.data, 0), "precision")
+    else:
+        precision = np.atleast_2d(as_numbers(precision, "precision"))
+    length = values.shape[-1]
+    if (
+        values.ndim > 2
+        or precision.shape != (length, length)
+        or centre.shape not in ((), (length,), values.shape)
+    ):
+        raise ScoreError(
+            f"y, mean and precision have shapes {values.shape}, {centre.shape} and {precision.shape}. For vectors of "
+            f"length {length}, pass a mean of that length and a square precision matrix."
+        )
+    if abs(precision - precision.T).max() > 1e-6 * abs(precision).max():
+        raise ScoreError(
+            "The precision matrix is not symmetric. Pass the whole matrix, not a triangle or a factor."
+        )
+    scores = ((precision @ (values - centre).T) ** 2).sum(axis=0) - 2 * precision.diagonal().sum()
+    return scores if values.ndim == 2 else float(scores)

@@ -1,0 +1,55 @@
+"""Hyvärinen terms of normal linear models with flat coefficients, for a batch of designs at once.
+
+`data` has the shape (designs, rows, p + 1), with the response last. Only orthogonal factorisations touch it,
+so raw predictors cost no more accuracy than they must.
+"""
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+BLOCK = 24  # rows taken in at once
+
+
+def joint_terms(data: np.ndarray, sigma: float | None) -> np.ndarray:
+    """Each row's score given all the others."""
+    q, y = np.linalg.qr(data[..., :-1])[0], data[..., -1]
+    residuals = y - np.einsum("bnp,bp->bn", q, np.einsum("bnp,bn->bp", q, y))
+    rss = (residuals**2).sum(axis=1, keepdims=True)
+    return _terms(residuals**2, 1 - (q**2).sum(axis=2), rss, q.shape[1] - q.shape[2], sigma)
+
+
+def prequential_terms(data: np.ndarray, start: int, sigma: float | None) -> np.ndarray:
+    """Each later row's score given those before it. The first `start` rows must have full rank."""
+    designs, n, p = data.shape[0], data.shape[1], data.shape[2] - 1
+    factor = np.linalg.qr(np.concatenate([np.zeros((designs, p + 1, p + 1)), data[:, :start]], axis=1), "r")
+    rss, length = factor[:, p, p, None] ** 2, max(BLOCK, p)
+    residuals, widths = np.empty((2, designs, n - start))
+    for first in range(start, n, length):
+        block, place = data[:, first : first + length], slice(first - start, first - start + length)
+        loadings = _forward_solve(factor[:, :p, :p].mT, block[..., :p].mT)
+        errors = block[..., p:] - loadings.mT @ factor[:, :p, p:]
+        # The block's predictive covariance is I + loadings′·loadings, and `root` is its Cholesky factor.
+        noise = np.broadcast_to(np.eye(block.shape[1]), (designs, block.shape[1], block.shape[1]))
+        root = np.linalg.qr(np.concatenate([loadings, noise], axis=1), "r").mT
+        residuals[:, place], widths[:, place] = _forward_solve(root, errors)[..., 0], root.diagonal(0, 1, 2)
+        factor = np.linalg.qr(np.concatenate([factor, block], axis=1), "r")
+    nu = np.arange(start + 1, n + 1) - p
+    return _terms((residuals / widths) ** 2, widths**-2, rss + (residuals**2).cumsum(axis=1), nu, sigma)
+
+
+def _terms(
+    squares: np.ndarray, free: np.ndarray, rss: np.ndarray, nu: np.ndarray | int, sigma: float | None
+) -> np.ndarray:
+    """2u′ + u² from a row's squared residual and one minus its leverage, in the fit that includes it."""
+    if sigma is not None:
+        return (squares - 2 * free * sigma**2) / sigma**4
+    return nu * ((4 + nu) * squares / rss - 2 * free) / rss
+
+
+def _forward_solve(lower: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if len(lower) == 1 and lower.size:
+        return solve_triangular(lower[0], b[0], lower=True, check_finite=False)[None]
+    x = b.copy()
+    for i in range(lower.shape[1]):
+        x[:, i] = (x[:, i] - np.einsum("bj,bjk->bk", lower[:, i, :i], x[:, :i])) / lower[:, i, i, None]
+    return x

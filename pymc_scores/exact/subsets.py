@@ -1,0 +1,110 @@
+"""The score of every subset of a regression's predictors."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import batched, combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy.special import ndtr
+
+from pymc_scores.errors import ScoreError, warn
+from pymc_scores.exact.design import Design
+from pymc_scores.exact.recursion import joint_terms, prequential_terms
+
+MOST_PREDICTORS = 20
+MOST_TERMS = 10**9  # subsets × rows
+
+
+def compare_subsets(
+    X: Any,
+    y: ArrayLike,
+    *,
+    kind: str = "prequential",
+    sigma: float | None = None,
+    start: int | None = None,
+    order: ArrayLike | None = None,
+    intercept: bool = True,
+    always: Sequence[Hashable] = (),
+) -> pd.DataFrame:
+    """Rank all 2ᵏ subsets of k predictors by `linear_score` under flat priors, on one start and order.
+
+    Parameters
+    ----------
+    X : pandas.DataFrame or array-like
+        Up to 20 predictors, besides those in `always`.
+    y, kind, sigma, start, order
+        As in `linear_score`. The default start is that of the largest model.
+    intercept : bool, default True
+        Keep an intercept in every model. A constant column of `X` serves as that intercept.
+    always : sequence of column names
+        Predictors to keep in every model.
+
+    Returns
+    -------
+    pandas.DataFrame
+        Best first, with ``rank``, ``score``, ``score_diff``, ``dse``, ``p_worse`` and ``se`` as in `compare`, and
+        each model's ``predictors`` and their number ``size``. ``attrs`` holds the start and the order.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(1)
+    >>> X = pd.DataFrame(rng.normal(size=(200, 3)), columns=["a", "b", "c"])
+    >>> compare_subsets(X, X.a - X.c + rng.normal(size=200)).index[0]
+    'a + c'
+    """
+    design = Design(X, y, kind, sigma, start, order)
+    always = [always] if isinstance(always, str) else list(always)
+    if unknown := [name for name in always if name not in design.columns]:
+        raise ScoreError(f"always= names {unknown}, but the columns of X are {design.columns}.")
+    constant = [
+        int(j) for j in np.flatnonzero((np.ptp(design.X, axis=0) == 0) & (design.X[0] != 0) & intercept)
+    ]
+    if intercept and not constant:
+        constant = [len(design.columns)]
+        design.X, design.columns = (
+            np.column_stack([design.X, np.ones(len(design.y))]),
+            [*design.columns, "intercept"],
+        )
+    kept = [j for j, name in enumerate(design.columns) if name in always or j in constant]
+    optional = [j for j in range(len(design.columns)) if j not in kept]
+    if len(optional) > MOST_PREDICTORS or 2 ** len(optional) * len(design.y) > MOST_TERMS:
+        raise ScoreError(
+            f"{len(optional)} predictors make {2 ** len(optional):,} subsets. The limits are {MOST_PREDICTORS} "
+            f"predictors and {MOST_TERMS:,} subsets × rows. Drop some, or keep some in every model with always=."
+        )
+    rows, first = design.opening(flat=True)
+    data = np.column_stack([design.X, design.y])[rows]
+    design.require_residual(data if kind == "joint" else data[: first + 1])
+    warn(design.warnings(len(data) - design.X.shape[1]))
+
+    def terms(subsets: Sequence[tuple[int, ...]]) -> np.ndarray:
+        batch = data.T[np.array([(*kept, *subset, -1) for subset in subsets])].mT
+        return (
+            joint_terms(batch, design.sigma)
+            if kind == "joint"
+            else prequential_terms(batch, first, design.sigma)
+        )
+
+    def batches() -> Iterator[tuple[tuple[int, ...], ...]]:
+        for size in range(len(optional) + 1):
+            yield from batched(combinations(optional, size), 1 + 2**19 // data.size)
+
+    # Two passes, so that memory does not grow with subsets × rows.
+    subsets = [subset for batch in batches() for subset in batch]
+    scores = np.concatenate([terms(batch).sum(axis=1) for batch in batches()])
+    best = terms([subsets[scores.argmin()]])
+    variances = [np.var([own := terms(batch), own - best], axis=2, ddof=1) for batch in batches()]
+    se, dse = np.sqrt(best.size * np.concatenate(variances, axis=1))
+    dse[scores.argmin()] = 0
+    predictors = [tuple(design.columns[j] for j in sorted((*kept, *s)) if j not in constant) for s in subsets]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        columns = {"score": scores, "score_diff": scores - scores.min(), "dse": dse}
+        columns |= {"p_worse": ndtr(columns["score_diff"] / dse), "se": se}
+    labels = [" + ".join(map(str, names)) or "(none)" for names in predictors]
+    table = pd.DataFrame({**columns, "size": list(map(len, predictors)), "predictors": predictors}, labels)
+    table = table.sort_values("score", kind="stable")
+    table.insert(0, "rank", np.arange(len(table)))
+    table.attrs = {"start": first, "order": tuple(rows.tolist())}
+    return table

@@ -1,0 +1,155 @@
+"""The user's posterior draws: their layout, their convergence, and whether they belong to the model."""
+
+import arviz_stats
+import numpy as np
+import xarray as xr
+
+from pymc_scores.comparison.pairing import same_values
+from pymc_scores.errors import ScoreError
+from pymc_scores.graph.batched import Likelihood, Schedule
+from pymc_scores.graph.factors import Parameter
+from pymc_scores.graph.model import as_pymc_model, posterior_of
+from pymc_scores.graph.supports import family, support_of
+from pymc_scores.predictive.candidate import Candidate
+
+LEAST_DRAWS = 32
+WORST_R_HAT, LEAST_ESS = 1.05, 100
+_OWN_DRAWS = "Pass the draws that pm.sample gave for this model and these data."
+
+
+def convergence(posterior: xr.Dataset, idata: xr.DataTree) -> dict[str, float]:
+    """ArviZ's largest r_hat and smallest bulk ESS, and the number of divergences."""
+
+    def values(dataset: xr.Dataset) -> np.ndarray:
+        return np.concatenate([[np.nan], *(v.values.ravel() for v in dataset.data_vars.values())])
+
+    r_hat = ess = np.nan
+    if posterior.data_vars:
+        with np.errstate(all="ignore"):
+            ess = np.fmin.reduce(values(arviz_stats.ess(posterior, method="bulk")))
+            r_hat = (
+                np.fmax.reduce(values(arviz_stats.rhat(posterior)))
+                if posterior.sizes["chain"] > 1
+                else np.nan
+            )
+    stats = idata["sample_stats"] if "sample_stats" in idata.children else {}
+    divergences = int(stats["diverging"].sum()) if "diverging" in stats else 0
+    return {"r_hat": float(r_hat), "ess_bulk": float(ess), "divergences": divergences}
+
+
+class Draws:
+    """`theta` has one unconstrained row for each draw, one chain after another."""
+
+    def __init__(self, candidate: Candidate, idata: xr.DataTree) -> None:
+        self.candidate, posterior = candidate, posterior_of(idata, candidate.model)
+        parameters = candidate.graph.vector.parameters
+        count = posterior.sizes["chain"] * posterior.sizes["draw"]
+        if count < LEAST_DRAWS:
+            raise ScoreError(
+                f"There are {count} draws, and a score needs at least {LEAST_DRAWS}. Sample more."
+            )
+        _require_same_data(candidate, idata)
+        with np.errstate(all="ignore"):
+            self.theta = candidate.graph.vector.unconstrain(
+                [_draws_of(p, posterior) for p in parameters], count
+            )
+        if not (finite := np.isfinite(self.theta).all(axis=0)).all():
+            label = candidate.graph.vector.labels[finite.argmin()]
+            raise ScoreError(f"Some draws of '{label}' are missing, or outside its support. {_OWN_DRAWS}")
+        self.convergence = convergence(posterior[[p.name for p in parameters]], idata)
+
+    def spread_out(self, count: int) -> np.ndarray:
+        return self.theta[np.linspace(0, len(self.theta) - 1, min(count, len(self.theta))).astype(int)]
+
+    def warnings(self) -> list[str]:
+        r_hat, ess, divergences = self.convergence.values()
+        messages = []
+        if r_hat > WORST_R_HAT or ess < LEAST_ESS:
+            messages.append(
+                f"The draws have not converged (largest r_hat {r_hat:.3g}, smallest bulk ESS {ess:.0f}). Sample for "
+                "longer, or reparametrise the model."
+            )
+        if divergences:
+            messages.append(
+                f"The draws include {divergences} divergences, so they may miss part of the posterior. Raise "
+                "target_accept, or reparametrise the model."
+            )
+        return messages
+
+    def stationarity_warnings(self, likelihood: Likelihood, schedule: Schedule) -> list[str]:
+        """Under the model's own posterior, the gradient of its log density has mean zero."""
+        candidate, theta = self.candidate, self.spread_out(100)
+        can_test = likelihood.has_gradient and theta.shape[1] > 0
+        density, gradient = likelihood.log_density(schedule, theta, schedule.n_steps, gradient=can_test)
+        if not np.isfinite(density).all():
+            raise ScoreError(
+                f"The log density of the model of {candidate.names} is not finite at some of these draws. Check the "
+                f"predictors for missing values. {_OWN_DRAWS}"
+            )
+        if not can_test:
+            return []
+        parameters = candidate.graph.vector.parameters
+        free = np.repeat(
+            [not _has_walls(p) for p in parameters],
+            [np.prod(p.unconstrained.type.shape, dtype=int) for p in parameters],
+        )
+        with np.errstate(all="ignore"):
+            offset = np.abs(gradient.mean(axis=0)) / gradient.std(axis=0)
+        offset = np.nan_to_num(offset * free) * np.sqrt(np.fmin(len(theta), self.convergence["ess_bulk"]))
+        if offset.max() < 6:
+            return []
+        message = (
+            f"The draws of '{likelihood.labels[offset.argmax()]}' do not follow this model's posterior: they come from "
+            f"another model, prior or data set, or from an approximation. {_OWN_DRAWS}"
+        )
+        if offset.max() > 10 and not self.warnings() and not candidate.factors.potentials:
+            raise ScoreError(message)
+        return [message]
+
+
+def _has_walls(parameter: Parameter) -> bool:
+    """Whether the sampler's space ends where the density is positive, so that its gradient need not average 0."""
+    if parameter.transformed or family(parameter.dist) == "Flat":
+        return False
+    try:
+        support = support_of(parameter.dist, parameter.name)
+    except ScoreError:
+        return True
+    return not support.declared or bool(
+        support.obstacle or np.isfinite([np.max(support.lower), np.min(support.upper)]).any()
+    )
+
+
+def _draws_of(parameter: Parameter, posterior: xr.Dataset) -> np.ndarray:
+    name, shape = parameter.name, parameter.initial.shape
+    if name not in posterior:
+        raise ScoreError(f"The draws lack the model's parameter '{name}'. {_OWN_DRAWS}")
+    values = posterior[name].transpose("chain", "draw", ...).values
+    if values.shape[2:] != shape:
+        raise ScoreError(
+            f"'{name}' has shape {shape} in the model and {values.shape[2:]} in the draws. {_OWN_DRAWS}"
+        )
+    return values.reshape(-1, *shape)
+
+
+def _require_same_data(candidate: Candidate, idata: xr.DataTree) -> None:
+    def stored(group: str) -> xr.Dataset:
+        return idata[group].to_dataset() if group in idata.children else xr.Dataset()
+
+    observed, constant = stored("observed_data"), stored("constant_data")
+    pairs = [
+        (o.name, observed.get(o.name, observed.get(f"{o.name}_observed")), o.data) for o in candidate.observed
+    ]
+    pairs += [
+        (v.name, constant.get(v.name), v.get_value())
+        for v in as_pymc_model(candidate.model).data_vars
+        if hasattr(v, "get_value")
+    ]
+    for name, theirs, ours in pairs:
+        if theirs is None or theirs.dtype.kind not in "biuf" or not isinstance(ours, np.ndarray):
+            continue
+        ours, theirs = (a[np.isfinite(a)] for a in (ours, theirs.values))
+        if (ours.size or theirs.size) and not same_values(ours, theirs):
+            raise ScoreError(
+                f"The draws were made with other data for '{name}' than the model holds now. {_OWN_DRAWS}"
+            )

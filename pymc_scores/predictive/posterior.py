@@ -1,0 +1,51 @@
+"""A model's posterior after any number of steps, as the particle sampler wants it."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy.stats import iqr
+
+from pymc_scores.graph.batched import Likelihood, Schedule
+from pymc_scores.smc.cloud import Position
+
+
+@dataclass(frozen=True, eq=False)
+class Posterior:
+    likelihood: Likelihood
+    schedule: Schedule
+
+    def log_density(self, theta: np.ndarray, position: Position) -> np.ndarray:
+        return self.likelihood.log_density(self.schedule, theta, *position)[0]
+
+    def gradient(self, theta: np.ndarray, position: Position) -> tuple[np.ndarray, np.ndarray]:
+        return self.likelihood.log_density(self.schedule, theta, *position, gradient=True)
+
+    def increments(self, theta: np.ndarray, start: int, stop: int) -> np.ndarray:
+        return self.likelihood.increments(self.schedule, theta, start, stop)
+
+    def with_centring(self, centred: bool | np.ndarray) -> Self:
+        return replace(
+            self, likelihood=self.likelihood.with_centring(centred | ~self.likelihood.can_uncentre)
+        )
+
+    def reparametrised(self, theta: np.ndarray, gradient: np.ndarray) -> Self:
+        """Centre the latents about which the data say more than their prior does, and uncentre the others."""
+        centred = self.likelihood.centred
+        if not self.likelihood.can_uncentre.any():
+            return self
+        with np.errstate(all="ignore"):
+            pull = gradient * np.where(centred, self.likelihood.standardisation(theta)[1], 1)
+            precision = iqr(np.nan_to_num(pull), axis=0, scale="normal") ** 2  # in units of the prior's
+        other = self.with_centring(precision > np.where(centred, 2, 4))
+        return self if np.array_equal(other.likelihood.centred, centred) else other
+
+    def converted(self, theta: np.ndarray, source: Self) -> np.ndarray:
+        old, new = source.likelihood.centred, self.likelihood.centred
+        if np.array_equal(old, new):
+            return theta
+        location, scale = source.likelihood.standardisation(theta)
+        with np.errstate(all="ignore"):
+            return np.where(
+                old == new, theta, np.where(new, location + scale * theta, (theta - location) / scale)
+            )

@@ -1,0 +1,217 @@
+"""The prequential score of several models, on one start and the same orders."""
+
+from collections.abc import Hashable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from pymc.sampling.parallel import _cpu_count
+from pymc.util import get_random_generator
+
+from pymc_scores.comparison.pairing import incomparable
+from pymc_scores.comparison.result import ScoreResult
+from pymc_scores.errors import ScoreError, about
+from pymc_scores.graph.series import initial_rows
+from pymc_scores.predictive.chain import Chain, Job
+from pymc_scores.predictive.identification import Finding
+from pymc_scores.predictive.sequence import Sequence
+from pymc_scores.predictive.timeline import (
+    checked_start,
+    default_start,
+    sorted_warnings,
+    start_after,
+    whole_number,
+)
+from pymc_scores.predictive.workers import run_all
+
+type Sequences = dict[Hashable, Sequence]
+
+MOST_REORDERINGS = 40
+
+
+@dataclass(frozen=True)
+class Settings:
+    start: int | None = None
+    order: Any = None
+    shuffles: int = 0
+    particles: int | None = None
+    chains: int = 8
+    cores: int | None = None
+    executor: Executor | None = None
+    random_seed: Any = None
+
+    def __post_init__(self) -> None:
+        for argument, least in {"start": 0, "shuffles": 0, "particles": 32, "chains": 2, "cores": 1}.items():
+            if getattr(self, argument) is not None or argument in ("shuffles", "chains"):
+                whole_number(getattr(self, argument), argument, least)
+        if self.shuffles and self.order is not None:
+            raise ScoreError(
+                "order= fixes the order and shuffles= draws it at random. Give only one of them."
+            )
+        if self.executor is not None and not callable(getattr(self.executor, "submit", None)):
+            raise ScoreError(
+                "executor= must be a concurrent.futures.Executor. For Dask, pass client.get_executor()."
+            )
+
+
+def score_in_sequence(
+    sequences: Sequences, settings: Settings, backend: str | None, progressbar: bool
+) -> dict[Hashable, ScoreResult]:
+    for_orders, *for_models = np.random.SeedSequence(
+        get_random_generator(settings.random_seed).integers(2**63, size=2).tolist()
+    ).spawn(1 + len(sequences))
+    in_time_order = _require_compatible(sequences, settings)
+    orders = _orders(sequences, settings, np.random.default_rng(for_orders))
+    shuffled = bool(settings.shuffles) or np.ndim(settings.order) == 2
+    may_reorder = not in_time_order and settings.order is None and (settings.start is None or shuffled)
+    start = _first_start(sequences, settings.start)
+    if not shuffled and settings.order is None and not in_time_order:
+        for s in sequences.values():
+            for outcome in (o for o in s.outcomes if o.z.ndim == 1):
+                s.candidate.warnings += sorted_warnings(outcome.observed.name, outcome.z)
+
+    openings: list[tuple[np.ndarray, dict[Hashable, Finding]]] = []
+    while len(openings) < len(orders):
+        order, findings, needed = _opening(
+            sequences, orders[len(openings)], start, may_reorder, settings.start is None
+        )
+        openings = [*openings, (order, findings)] if needed == start else []
+        start = needed
+    orders = np.array([order for order, _ in openings])
+
+    jobs: dict[Hashable, list[Job]] = {}
+    tasks = []
+    for (name, s), seed in zip(sequences.items(), for_models):
+        with about(name):
+            jobs[name] = [
+                s.job(order, start, found[name].guesses, settings.particles) for order, found in openings
+            ]
+        for job, own in zip(jobs[name], seed.spawn(len(orders))):
+            function = partial(_run_chain, name, job)
+            tasks += [(function, child) for child in own.spawn(settings.chains)]
+    # JAX has threads of its own, which a fork would break.
+    cores = 1 if backend == "jax" else settings.cores or min(4, _cpu_count())
+    chains = iter(run_all(tasks, cores, settings.executor, progressbar))
+
+    results = {}
+    for name, s in sequences.items():
+        runs = [[next(chains) for _ in range(settings.chains)] for _ in orders]
+        if settings.chains < 8:
+            s.candidate.warnings.append(
+                f"An mcse from {settings.chains} chains is itself uncertain. Use at least 8."
+            )
+        with about(name):
+            results[name] = s.result(orders, start, jobs[name], runs, shuffled)
+    return results
+
+
+def _run_chain(name: Hashable, job: Job, seed: np.random.SeedSequence) -> Chain:
+    with about(name):
+        return job(seed)
+
+
+def _require_compatible(sequences: Sequences, settings: Settings) -> bool:
+    """Refuse what would break the order of a series. Returns whether there is one."""
+    first, reference = next(iter(sequences.items()))
+    in_time_order = False
+    for name, s in sequences.items():
+        timeline = s.timeline
+        if not all(
+            np.array_equal(getattr(timeline, a), getattr(reference.timeline, a))
+            for a in ("present", "labels")
+        ):
+            raise incomparable(
+                first,
+                name,
+                "their rows make different steps. Give both the same dims, shapes, missing rows and groups.",
+            )
+        for term in (term for term in s.candidate.graph.terms if term.observed.in_time_order):
+            in_time_order, orders = True, [] if settings.order is None else timeline.given(settings.order)
+            if settings.shuffles or any((order != timeline.natural).any() for order in orders):
+                raise ScoreError(
+                    f"'{term.observed.name}' is a time series: each row is predicted from those before it, so they "
+                    "cannot be reordered. Leave out order= and shuffles=."
+                )
+        for term in (term for term in s.candidate.graph.terms if term.is_series and timeline.grouped):
+            interleaved = (timeline.arranged(timeline.natural) != timeline.natural).any()
+            if not s.by_rows or (interleaved and term.observed.in_time_order):
+                raise ScoreError(
+                    f"The rows of '{term.observed.name}' depend on each other, so they are predicted one at a time. "
+                    'Leave out groups=, or use consecutive groups with rule="log".'
+                )
+    return in_time_order
+
+
+def _orders(sequences: Sequences, settings: Settings, rng: np.random.Generator) -> np.ndarray:
+    timeline = next(iter(sequences.values())).timeline
+    if settings.order is not None:
+        return timeline.given(settings.order)
+    if settings.shuffles:
+        return np.array([timeline.shuffled(rng) for _ in range(settings.shuffles)])
+    return timeline.arranged(timeline.natural)[None]
+
+
+def _first_start(sequences: Sequences, given: int | None) -> int:
+    candidates, steps = (
+        [s.candidate for s in sequences.values()],
+        next(iter(sequences.values())).timeline.n_steps,
+    )
+    least, name = max((initial_rows(o), o.name) for c in candidates for o in c.as_written.observed)
+    if given is not None and given < least:
+        raise ScoreError(
+            f"The first {least} values of '{name}' have no predictive density. Use start={least} or more."
+        )
+    default = max(default_start(max(c.n_parameters for c in candidates), steps), least)
+    return checked_start(default if given is None else given, steps)
+
+
+def _opening(
+    sequences: Sequences, order: np.ndarray, start: int, may_reorder: bool, may_extend: bool
+) -> tuple[np.ndarray, dict[Hashable, Finding], int]:
+    """An order whose start identifies every model, the modes found there, and the start that it takes."""
+    timeline, kept = next(iter(sequences.values())).timeline, 0
+    for attempt in range(MOST_REORDERINGS + 1):
+        probes = {}
+        for name, s in sequences.items():
+            with about(name):
+                probes[name] = s.identification(order, start)
+        findings: dict[Hashable, Finding] = {}
+        if not may_reorder or attempt == MOST_REORDERINGS:
+            break
+        needed = set(range(kept)).union(*(p.by_rank(p.vague).needed for p in probes.values()))
+        if max(needed, default=-1) < start:
+            for name, p in probes.items():
+                flattened = bool((p.vague & ~p.flat).any())
+                found = p.by_search(flattened)
+                needed |= found.needed
+                findings |= {} if flattened else {name: found}
+        crowded = len(needed) > start - 3 and start_after(len(needed), timeline.n_steps) > start
+        if max(needed, default=-1) < start or (len(needed) > start and not (may_extend and crowded)):
+            break
+        order, kept = timeline.arranged(order, sorted(needed)), len(needed)
+        start = start_after(kept, timeline.n_steps) if may_extend and crowded else start
+
+    for name, p in probes.items():
+        with about(name):
+            _require_proper(p.by_rank(p.flat), start)
+            findings[name] = findings.get(name) or p.by_search()
+            _require_proper(findings[name], start)
+    return order, findings, start
+
+
+def _require_proper(finding: Finding, start: int) -> None:
+    if not finding.improper:
+        return
+    names = ", ".join(f"'{label}'" for label in finding.improper[:6]) + ", …" * (len(finding.improper) > 6)
+    if finding.hopeless:
+        raise ScoreError(
+            f"The posterior of {names} is improper or unidentified even given all the data. Use a proper prior, or "
+            "remove the redundant parameter."
+        )
+    raise ScoreError(
+        f"The posterior of {names} is still improper or unidentified after the start of {start} steps. Use "
+        f"start={max(finding.needed) + 1} or later, an order= that brings the rows bearing on it forward, or a proper "
+        "prior. Without start= and order=, independent rows are moved for you."
+    )

@@ -1,0 +1,270 @@
+"""The functions that score PyMC models."""
+
+from collections.abc import Hashable, Mapping
+from concurrent.futures import Executor
+from dataclasses import fields
+from typing import Any
+
+import xarray as xr
+
+from pymc_scores.comparison.result import ScoreResult
+from pymc_scores.errors import UNNAMED, ScoreError, about, warn
+from pymc_scores.graph.compiled import check_backend
+from pymc_scores.predictive.candidate import Candidate, require_known
+from pymc_scores.predictive.draws import Draws
+from pymc_scores.predictive.joint import BATCHES, score_jointly
+from pymc_scores.predictive.outcomes import agree
+from pymc_scores.predictive.prequential import Settings, score_in_sequence
+from pymc_scores.predictive.sequence import Sequence
+from pymc_scores.predictive.workers import one_blas_thread, progress_bar
+
+HOW_TO_RUN = {"cores", "executor", "random_seed", "progressbar", "backend"}  # these do not define the score
+
+
+def prequential_score(
+    model: Any = None,
+    *,
+    var_names: str | list[str] | None = None,
+    rule: Any = "auto",
+    transform: Any = "auto",
+    support: Any = None,
+    response: Any = None,
+    potentials: Mapping[str, str] | None = None,
+    groups: Any = None,
+    start: int | None = None,
+    order: Any = None,
+    shuffles: int = 0,
+    particles: int | None = None,
+    chains: int = 8,
+    cores: int | None = None,
+    executor: Executor | None = None,
+    random_seed: Any = None,
+    progressbar: bool = True,
+    backend: str | None = None,
+) -> ScoreResult:
+    """The sum of one-step-ahead scores, Σₜ S(yₜ, p(· | y₁ … yₜ₋₁)) over t > start. Lower is better.
+
+    Under the Hyvärinen rule a term is 2u′ + u², with u = E[g] and u′ = E[h] + Var[g] for the derivatives g
+    and h of log p(yₜ | past, θ) in yₜ, under the posterior given y₁ … yₜ. Priors may be improper.
+
+    Parameters
+    ----------
+    model : pm.Model or bambi.Model, optional
+        By default, the one on the context stack. It is not changed.
+    var_names : str or list of str, optional
+        The observed variables to score. The others are conditioned on.
+    rule : str or Rule, default "auto"
+        "hyvarinen", "logcosh", "brier", "log", or an object from `pms.rules`. "auto" is Brier for binary
+        and categorical data, and otherwise Hyvärinen.
+    transform : "auto", None, "log", "logit", PyMC transform, or dict of these by variable
+        The scale scored. "auto" maps a bounded support onto the real line.
+    support : str, pair of bounds, range, or dict of these by variable, optional
+        The sample space, where the distribution does not say: "real", "positive", "unit", "circular" or
+        "counts".
+    response : "log", "sqrt" or PyMC transform, optional
+        Says that the model observes this function of the response that other models observe.
+    potentials : dict, optional
+        For each Potential that holds data: "prior", or the name of the ``pm.Data`` whose likelihood it is.
+    groups : array or str, optional
+        A label for each row, or the name of such a ``pm.Data`` or column. A group is one step.
+    start : int, optional
+        The number of first steps that are conditioned on and not scored. By default 10 more than the
+        number of parameters, and fewer for short data.
+    order : array of int, optional
+        The row positions in the order of their arrival. With neither `start` nor `order`, the few rows that
+        the start needs to identify the model are moved to the front.
+    shuffles : int, default 0
+        Average over this many random orders.
+    particles : int, optional
+        For each chain. By default 1,024, or 256 for one long multivariate observation, and at least four for
+        each parameter.
+    chains : int, default 8
+        Independent runs, whose spread gives the ``mcse``.
+    cores : int, optional
+        Local processes; by default up to 4. The result does not depend on it.
+    executor : concurrent.futures.Executor, optional
+        Runs the chains in place of local processes.
+    random_seed : int or numpy.random.Generator, optional
+    progressbar : bool, default True
+    backend : "numpy", "numba", "jax" or "c", optional
+        By default NumPy, which needs no compilation, or Numba if the graph has a Scan.
+
+    Returns
+    -------
+    ScoreResult
+
+    Examples
+    --------
+    >>> import numpy as np, pymc as pm, pymc_scores as pms
+    >>> y = np.random.default_rng(0).normal(size=50)
+    >>> with pm.Model():
+    ...     _ = pm.Normal("y", pm.Flat("mu"), 1, observed=y)
+    ...     result = pms.prequential_score(random_seed=1, cores=1, progressbar=False)
+    >>> exact = pms.exact.linear_score(np.ones((50, 1)), y, sigma=1)
+    >>> abs(result.score - exact.score) < 0.05
+    True
+    """
+    return score_models(
+        {UNNAMED: model}, var_names=var_names, rule=rule, transform=transform, support=support,
+        response={UNNAMED: response}, potentials={UNNAMED: potentials}, groups=groups, start=start, order=order,
+        shuffles=shuffles, particles=particles, chains=chains, cores=cores, executor=executor,
+        random_seed=random_seed, progressbar=progressbar, backend=backend,
+    )[UNNAMED]  # fmt: skip
+
+
+def joint_score(
+    idata: xr.DataTree,
+    *,
+    model: Any = None,
+    var_names: str | list[str] | None = None,
+    rule: Any = "auto",
+    transform: Any = "auto",
+    support: Any = None,
+    response: Any = None,
+    potentials: Mapping[str, str] | None = None,
+    groups: Any = None,
+    progressbar: bool = True,
+    backend: str | None = None,
+) -> ScoreResult:
+    """The sum of leave-one-out scores, Σᵢ S(yᵢ, p(· | the other data)), from existing draws. Lower is better.
+
+    Under the Hyvärinen rule a term is 2E[h] + 2Var[g] + E[g]², for the derivatives g and h of the whole log
+    likelihood in yᵢ, under the posterior given all the data. Like AIC, it does not choose consistently.
+
+    Parameters
+    ----------
+    idata : xarray.DataTree
+        The model's draws, from ``pm.sample`` or Bambi's ``fit``. They are not changed.
+    model, var_names, rule, transform, support, response, potentials, progressbar, backend
+        As in `prequential_score`. For the log rule, use ``az.loo``.
+    groups : array or str, optional
+        Rows whose terms are summed before the standard error is taken. The score does not depend on it.
+
+    Returns
+    -------
+    ScoreResult
+
+    Examples
+    --------
+    >>> import arviz as az, numpy as np, pymc as pm, pymc_scores as pms
+    >>> rng = np.random.default_rng(0)
+    >>> y = rng.normal(size=50)
+    >>> idata = az.from_dict({"posterior": {"mu": rng.normal(y.mean(), 50**-0.5, (4, 1000))}})
+    >>> with pm.Model():
+    ...     _ = pm.Normal("y", pm.Flat("mu"), 1, observed=y)
+    ...     result = pms.joint_score(idata, progressbar=False)
+    >>> bool(abs(result.score - (50 * y.var() - 2 * 49)) < 0.2)
+    True
+    """
+    return score_models(
+        {UNNAMED: (model, idata)}, kind="joint", var_names=var_names, rule=rule, transform=transform,
+        support=support, response={UNNAMED: response}, potentials={UNNAMED: potentials}, groups=groups,
+        progressbar=progressbar, backend=backend,
+    )[UNNAMED]  # fmt: skip
+
+
+def score_models(
+    models: Mapping[Any, Any],
+    *,
+    kind: str = "prequential",
+    var_names: str | list[str] | None = None,
+    rule: Any = "auto",
+    transform: Any = "auto",
+    support: Any = None,
+    response: Any = None,
+    potentials: Mapping[Any, Any] | None = None,
+    groups: Any = None,
+    progressbar: bool = True,
+    backend: str | None = None,
+    **kwargs: Any,
+) -> dict[Any, ScoreResult]:
+    """Score several models of the same data on one start, order, rule and scale, so that S(a) − S(b) is fair.
+
+    Parameters
+    ----------
+    models : dict
+        By name, a PyMC or Bambi model, or a pair ``(model, idata)``. The joint score needs the pairs.
+    kind : "prequential" or "joint"
+    response, potentials : dict by model name, optional
+        Each entry is as in `prequential_score`.
+    var_names, rule, transform, support, groups, progressbar, backend, **kwargs
+        As in `prequential_score` or `joint_score`.
+
+    Returns
+    -------
+    dict of ScoreResult
+        For `compare` and the plots.
+
+    Examples
+    --------
+    >>> import numpy as np, pymc as pm, pymc_scores as pms
+    >>> y = np.random.default_rng(0).exponential(size=60)
+    >>> with pm.Model() as exponential:
+    ...     _ = pm.Exponential("y", pm.HalfFlat("rate"), observed=y)
+    >>> with pm.Model() as normal:
+    ...     _ = pm.Normal("y", pm.Flat("mu"), pm.HalfFlat("sigma"), observed=y)
+    >>> models = {"exponential": exponential, "normal": normal}
+    >>> results = pms.score_models(models, random_seed=1, cores=1, progressbar=False)
+    >>> pms.compare(results).index[0]
+    'exponential'
+    """
+    entries = entries_of(models)
+    check_backend(backend)
+    if kind not in ("prequential", "joint"):
+        raise ScoreError(f'kind={kind!r} is unknown. Use "prequential" or "joint".')
+    settings = Settings(**kwargs)
+    if kind == "joint" and (
+        unused := [f.name for f in fields(Settings) if f.name in set(kwargs) - {"cores", "random_seed"}]
+    ):
+        raise ScoreError(f'{unused} belong to the prequential score. Drop them, or use kind="prequential".')
+    for argument, option in {"response": response, "potentials": potentials}.items():
+        if option is not None and not isinstance(option, Mapping):
+            raise ScoreError(
+                f"{argument}= takes a dict by model name here, such as {{{next(iter(entries))!r}: {option!r}}}."
+            )
+        require_known(option, argument, entries)
+
+    with one_blas_thread():
+        candidates, draws = {}, {}
+        for name, (model, idata) in entries.items():
+            with about(name):
+                if kind == "joint" and idata is None:
+                    raise ScoreError("The joint score needs posterior draws. Pass (model, idata).")
+                candidate = Candidate(
+                    model, kind, var_names, (response or {}).get(name), (potentials or {}).get(name)
+                )
+                if kind == "joint":
+                    draws[name] = Draws(candidate, idata)
+                    candidate.probes = draws[name].spread_out(3)
+            candidates[name] = candidate
+        outcomes = agree(candidates, rule, transform, support)
+
+        results, sequences = {}, {}
+        if kind == "joint":
+            with progress_bar(progressbar, "Scoring", BATCHES * len(candidates)) as advance:
+                for name, candidate in candidates.items():
+                    with about(name):
+                        results[name] = score_jointly(
+                            candidate, outcomes[name], draws[name], groups, backend, advance
+                        )
+        else:
+            for name, candidate in candidates.items():
+                with about(name):
+                    sequences[name] = Sequence(candidate, outcomes[name], groups, backend)
+            results = score_in_sequence(sequences, settings, backend, progressbar)
+    for name, result in results.items():
+        warn(text if name is UNNAMED else f"Model '{name}': {text}" for text in result.warnings)
+    return results
+
+
+def entries_of(models: Any) -> dict[Hashable, tuple[Any, Any]]:
+    """Each entry as a pair of a model and its draws, or None."""
+    if not isinstance(models, Mapping) or not models:
+        raise ScoreError('Expected a dict of models by name, such as {"pooled": pooled, "varying": varying}.')
+    entries = {name: tuple(e) if isinstance(e, tuple | list) else (e, None) for name, e in models.items()}
+    for name, entry in entries.items():
+        if len(entry) != 2 or isinstance(entry[0], xr.DataTree):
+            raise ScoreError(
+                f"'{name}' must be a model, or a pair (model, idata): draws alone do not hold the likelihood."
+            )
+    return entries  # type: ignore[return-value]

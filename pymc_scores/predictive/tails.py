@@ -1,0 +1,74 @@
+"""Whether the features have a posterior mean that draws can find."""
+
+import numpy as np
+from arviz_stats.base import array_stats
+
+from pymc_scores.graph.batched import Likelihood
+from pymc_scores.predictive.candidate import Candidate
+from pymc_scores.predictive.outcomes import Outcome
+from pymc_scores.rules import DerivativeRule
+
+HEAVY = 0.7
+
+
+def tail_shape(statistic: np.ndarray, weights: np.ndarray) -> float:
+    """The Pareto k of the draws' contributions to the error of a weighted mean."""
+    statistic = np.where(weights > 0, statistic, 0)
+    contributions = weights * np.abs(statistic - weights @ statistic)
+    largest = np.sort(contributions)[-int(3 * np.sqrt(len(weights))) :]
+    if len(weights) < 100 or not np.isfinite(largest).all() or len(np.unique(largest)) < len(largest) // 4:
+        return np.nan
+    if largest[-1] <= 1e-12 * np.abs(weights * statistic).max():
+        return np.nan
+    return float(array_stats.pareto_khat(contributions[None], r_eff=1.0, tail="right"))
+
+
+def vanishing_noise(
+    candidate: Candidate, outcome: Outcome, likelihood: Likelihood, theta: np.ndarray
+) -> list[str]:
+    """Warn of a noise scale that the latents can drive to zero faster than its prior holds it back.
+
+    The features then grow like 1/σ², and a sampler that avoids the funnel never shows their infinite variance.
+    """
+    y, index = outcome.observed.data, outcome.index
+    parameters = candidate.graph.vector.parameters
+    sizes = np.array([int(np.prod(p.unconstrained.type.shape)) for p in parameters], int)
+    is_latent = np.repeat(sizes > min(8, y.size // 4), sizes)
+    dense = outcome.observed.dense is not None
+    if dense or not isinstance(outcome.rule, DerivativeRule) or is_latent.sum() < 0.9 * y.size:
+        return []
+    every = 1 if likelihood.whole else 1 + len(y) // 16
+    arguments = [a for data in likelihood.data for a in (np.arange(len(data))[::every], data[::every])]
+    some = y[::every]
+
+    def slopes(point: np.ndarray, values: np.ndarray) -> list[np.ndarray]:
+        changed = [values if i == 2 * index + 1 else a for i, a in enumerate(arguments)]
+        return [part[0] for part in likelihood.slopes(index, point[None], changed, np.ones(some.shape))]
+
+    def modes(point: np.ndarray) -> np.ndarray:
+        low, high = np.full(some.shape, y.min()), np.full(some.shape, y.max())
+        for _ in range(48):
+            rising = slopes(point, middle := (low + high) / 2)[0] > 0
+            low, high = np.where(rising, middle, low), np.where(rising, high, middle)
+        return low
+
+    def sharpness(point: np.ndarray) -> float:
+        return np.log(np.max([np.abs(slopes(point, values)[1]).max() for values in (some, modes(point))]))
+
+    nudge = is_latent * np.random.default_rng(0).normal(0, 0.1, len(theta))
+    if np.allclose(modes(theta), modes(theta + nudge), rtol=0, atol=1e-9 * np.ptp(y)):
+        return []  # the latents do not move the mean, so the data keep the noise away from zero
+    names = np.repeat([p.name for p in parameters], sizes)
+    for coordinate in np.flatnonzero(~is_latent):
+        for sign in (-1, 1):
+            points = theta + sign * np.outer([10, 12], np.arange(len(theta)) == coordinate)
+            with np.errstate(all="ignore"):
+                growth = sharpness(points[1]) - sharpness(points[0])
+                decay = -np.diff(likelihood.pointwise(points, arguments)[0])[0]
+            if growth > 1 and decay <= 2 * growth + 0.1:
+                return [
+                    f"'{names[coordinate]}' lets the noise of '{outcome.observed.name}' vanish, since there is a "
+                    "latent for each observation and its prior allows it. The score may then be far off, whatever "
+                    "its mcse. Marginalise the latents, or give it a prior that avoids zero noise, such as a LogNormal."
+                ]
+    return []
