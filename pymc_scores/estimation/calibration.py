@@ -43,8 +43,8 @@ def calibrate(model: Any = None, *, groups: Any = None, block_size: Any = None) 
         raise ScoreError(f"There is no variance to calibrate to: {fit.obstacle}")
     if names := fit.degenerate:
         raise ScoreError(
-            f"There is no variance to calibrate {names} to: a single unit determines some of their values. Pool "
-            "rare levels, and fit no separate effect for each group."
+            f"There is no variance to calibrate {names} to: a single unit determines some of their values. "
+            "Pool rare levels, and fit no separate effect for each group."
         )
     warn(fit.warnings())
 

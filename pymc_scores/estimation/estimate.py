@@ -118,9 +118,10 @@ class ScoreEstimate:
     def _headline(self) -> list[str]:
         names = ", ".join(piece["name"] for piece in self._attrs["pieces"])
         criterion = f"{self.information_criterion:.6g} (lower is better), from {self.pointwise.size} units"
+        criterion = "not available" if np.isnan(self.penalty) else criterion
         return [
             f"Minimum-score estimate for {names} ({self.rule}), with 95% intervals",
-            f"Score {self.score:.6g}; information criterion {'not available' if np.isnan(self.penalty) else criterion}",
+            f"Score {self.score:.6g}; information criterion {criterion}",
         ]
 
     def __repr__(self) -> str:

@@ -7,15 +7,13 @@ import numpy as np
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.estimation.optimiser import Outcome, minimise
+from pymc_scores.estimation.starts import starts
 from pymc_scores.graph.compiled import compile_function
 from pymc_scores.graph.symbolic import audit
 from pymc_scores.graph.symbolic.losses import Loss
 from pymc_scores.graph.symbolic.parameters import Parameters, SmoothFunction
 from pymc_scores.graph.symbolic.probing import Probe, unknowns
 from pymc_scores.graph.symbolic.scoring import audit_density
-from pymc_scores.rules import Log
-
-_RESTARTS = 3
 
 
 @dataclass(frozen=True)
@@ -34,13 +32,8 @@ def find_minimum(parameters: Parameters, losses: list[Loss]) -> Minimum:
     """Solve Σᵢ ∂S(yᵢ, P_θ)/∂θ = 0, and check the densities again at the solution."""
     objective = SmoothFunction(parameters.theta, parameters.in_theta([loss.terms for loss in losses]))
     failures: list[Outcome] = []
-    for start in _starts(parameters, losses):
+    for start in starts(objective, parameters, losses):
         outcome = minimise(objective, start, parameters.transformed)
-        stuck = outcome.involved & parameters.transformed
-        if not failures and outcome.status != "not finite" and stuck.any() and not stuck.all():
-            # In raw units, one parameter may collapse onto its bound before another has found its size.
-            failures.append(outcome)
-            outcome = minimise(objective, np.where(stuck, start, outcome.theta), parameters.transformed)
         if outcome.status == "minimum":
             warnings = tuple(_inspect(parameters, losses, outcome.theta))
             return Minimum(outcome.theta, outcome.hessian, objective, warnings)
@@ -67,9 +60,9 @@ def require_smooth(minimum: Minimum, step: np.ndarray, parameters: Parameters, l
         ):
             return
     raise ScoreError(
-        f"The score of {_listed(losses)} has jumps or kinks in {parameters.names(step != 0)}, so its derivatives "
-        "give neither the estimate nor its variance. Use a density with a continuous second derivative: for a "
-        "Laplace or a Huber density, a Logistic or a StudentT."
+        f"The score of {_listed(losses)} has jumps or kinks in {parameters.names(step != 0)}, so its "
+        "derivatives give neither the estimate nor its variance. Use a density with a continuous second "
+        "derivative: for a Laplace or a Huber density, a Logistic or a StudentT."
     )
 
 
@@ -80,29 +73,6 @@ def _level_and_slope(objective: SmoothFunction, theta: np.ndarray, step: np.ndar
 
 def _listed(losses: list[Loss]) -> str:
     return ", ".join(f"'{loss.name}'" for loss in losses)
-
-
-def _starts(parameters: Parameters, losses: list[Loss]) -> Iterator[np.ndarray]:
-    # Far from the data many scores are flat, and the likelihood, where there is one, is not.
-    if all(loss.scoring.normalised for loss in losses) and not all(
-        isinstance(loss.scoring.rule, Log) for loss in losses
-    ):
-        log_scores = parameters.in_theta([-loss.density.log_density for loss in losses])
-        try:
-            outcome = minimise(
-                SmoothFunction(parameters.theta, log_scores), parameters.start, parameters.transformed
-            )
-        except ScoreError:  # its normalising constant has no derivative
-            pass
-        else:
-            if outcome.status == "minimum":
-                yield outcome.theta
-    yield parameters.start
-    rng = np.random.default_rng(0)
-    for _ in range(_RESTARTS):
-        step = rng.uniform(-1, 1, parameters.start.size)
-        yield parameters.start + step
-        yield parameters.start - step * 3
 
 
 def _inspect(parameters: Parameters, losses: list[Loss], theta: np.ndarray) -> Iterator[str]:
@@ -117,17 +87,18 @@ def _inspect(parameters: Parameters, losses: list[Loss], theta: np.ndarray) -> I
         density.probe = Probe(density.value, loss.data, inputs, [point])
         if scoring.colours is not None and not density.separates(scoring.colours):
             raise ScoreError(
-                f"At the estimate, coordinates of '{loss.name}' interact that did not near the initial values, so "
-                "its score is wrong. Give the parameters an initval of realistic size, and build the model again."
+                f"At the estimate, coordinates of '{loss.name}' interact that did not near the initial "
+                "values, so its score is wrong. Give the parameters an initval of realistic size, and build "
+                "the model again."
             )
         if scoring.hand_written:
             audit.require_independent(density)
             audit_density(density, scoring)
         if not scoring.normalised and audit.grows_without_bound(density):
             yield (
-                f"At the estimate, the density of '{loss.name}' grows without bound, so it is no distribution: for "
-                "a Gaussian, the precision is outside the positive definite region. The model may not suit the "
-                "data, or the data may be too few."
+                f"At the estimate, the density of '{loss.name}' grows without bound, so it is no "
+                "distribution: for a Gaussian, the precision is outside the positive definite region. The "
+                "model may not suit the data, or the data may be too few."
             )
 
 
@@ -140,12 +111,13 @@ def _failure(outcome: Outcome, parameters: Parameters, losses: list[Loss]) -> Sc
         )
     if outcome.status == "singular":
         return ScoreError(
-            f"The score of {scored} has a singular Hessian, so it has no unique minimum in {names}. Priors play no "
-            "part, and a local rule ignores any parameter that only scales the density. Remove redundant "
-            "parameters and random effects, centre collinear predictors, or check for a bound or a kink."
+            f"The score of {scored} has a singular Hessian, so it has no unique minimum in {names}. Priors "
+            "play no part, and a local rule ignores any parameter that only scales the density. Remove "
+            "redundant parameters and random effects, centre collinear predictors, or check for a bound or "
+            "a kink."
         )
     return ScoreError(
-        f"The score of {scored} has no minimum that could be found in {names}: it keeps falling, or is least at "
-        "a kink or at the edge of the valid region (a prior's bound, a positive definite matrix). Check the "
-        "density's signs and support=, look for separated data, or try another initval."
+        f"The score of {scored} has no minimum that could be found in {names}: it keeps falling, or is "
+        "least at a kink or at the edge of the valid region (a prior's bound, a positive definite matrix). "
+        "Check the density's signs and support=, look for separated data, or try another initval."
     )

@@ -109,7 +109,7 @@ def _descend(
 
 
 def _polish(objective: Objective, theta: np.ndarray, hessian: np.ndarray, size: float) -> Outcome:
-    """Take Newton steps. At a minimum they vanish; on a slope that only flattens, the Hessian keeps changing."""
+    """Take Newton steps. At a minimum they vanish; where a slope only flattens, the Hessian drifts."""
     origin, involved = theta, np.ones(theta.size, bool)
     at_origin, gradient = objective.total_and_gradient(theta)
     for _ in range(_NEWTON_STEPS):

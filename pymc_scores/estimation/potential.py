@@ -200,7 +200,8 @@ def _require_weight_shape(name: str, weight: tuple, data: tuple, built: Symbolic
     target = data[:batch_ndim] if len(weight) <= batch_ndim else data[: built.terms.ndim]
     if len(weight) > len(target) or any(w not in (1, n) for w, n in zip(weight[::-1], target[::-1])):
         raise ScoreError(
-            f"The weight of '{name}' has shape {weight}. Give one number, or an array that broadcasts to {target}."
+            f"The weight of '{name}' has shape {weight}. Give one number, or an array that broadcasts to "
+            f"{target}."
         )
 
 

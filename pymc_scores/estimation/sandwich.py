@@ -53,18 +53,21 @@ class Sandwich:
         count, size = self.whitened.shape
         if count < max(FEW_UNITS, 2 * size):
             yield (
-                f"The standard errors rest on {count} independent units for {size} parameters, and are likely too "
-                "small. A unit is one row, block or group: use more of them if the dependence allows."
+                f"The standard errors rest on {count} independent units for {size} parameters, and are "
+                "likely too small. A unit is one row, block or group: use more of them if the dependence "
+                "allows."
             )
         if names := self.degenerate:
             yield (
-                f"The standard errors of {names} are too small: a single unit determines some of their values, so "
-                "nothing shows how they vary. Pool rare levels, and fit no separate effect for each group."
+                f"The standard errors of {names} are too small: a single unit determines some of their "
+                "values, so nothing shows how they vary. Pool rare levels, and fit no separate effect for "
+                "each group."
             )
         if not self.units.chosen and self._serially_correlated():
             yield (
-                "The score's gradients are correlated between neighbouring rows, and the standard errors take "
-                "the rows as independent. Pass block_size= or groups=; block_size=1 confirms independence."
+                "The score's gradients are correlated between neighbouring rows, and the standard errors "
+                "take the rows as independent. Pass block_size= or groups=; block_size=1 confirms "
+                "independence."
             )
 
     def _serially_correlated(self) -> bool:
@@ -76,7 +79,7 @@ class Sandwich:
 
 
 def serially_correlated(gradients: np.ndarray) -> bool:
-    """Whether any column's neighbouring entries are correlated, by more than chance and by enough to matter."""
+    """Whether any column's neighbouring entries are correlated beyond chance, and enough to matter."""
     products, squares = gradients[1:] * gradients[:-1], gradients**2
     # Each product is judged against the rows around it, or a few large ones would hide the rest.
     nearby = convolve1d(squares, np.r_[np.ones(5), 0, 0, np.ones(5)] / 10, axis=0)[:-1]

@@ -45,10 +45,7 @@ def find_units(
         if isinstance(given, Mapping) and set(given) != set(names):
             raise ScoreError(f"{option}= must have an entry for each of {names}, and has {list(given)}.")
     shapes = [loss.data.shape[: loss.terms.ndim] for loss in losses]
-    if groups is not None:
-        index = _by_group(losses, shapes, groups)
-    else:
-        index = _by_block(losses, shapes, block_size)
+    index = _by_block(losses, shapes, block_size) if groups is None else _by_group(losses, shapes, groups)
     chosen = groups is not None or block_size is not None
     obstacle = next(_obstacles(losses, index, chosen), None)
     count = 1 + max(int(i.max()) for i in index)
@@ -68,8 +65,8 @@ def _by_group(losses: list[Loss], shapes: list[tuple[int, ...]], groups: Any) ->
         own = np.asarray(given)
         if own.shape != shape[: own.ndim] or (own.ndim == 0 and not isinstance(groups, Mapping)):
             raise ScoreError(
-                f"groups= has shape {own.shape}, and the terms of '{loss.name}' have shape {shape}. Give a label "
-                "for each index of the leading axes, or a dict of such labels by variable name."
+                f"groups= has shape {own.shape}, and the terms of '{loss.name}' have shape {shape}. Give a "
+                "label for each index of the leading axes, or a dict of such labels by variable name."
             )
         if np.ma.is_masked(given) or np.any(pd.isna(own)):
             raise ScoreError(f"groups= has missing labels for '{loss.name}'. Give every term its cluster.")

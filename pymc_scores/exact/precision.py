@@ -66,8 +66,8 @@ def wishart_precision(S: ArrayLike, nu: float) -> tuple[float, float]:
     size = len(matrix)
     if not isinstance(nu, int | float | np.number) or not size + 1 < nu < np.inf:
         raise ScoreError(
-            f"The Wishart estimate needs nu > N + 1 = {size + 1}, and nu is {nu!r}. With fewer series, pass the "
-            "series themselves to tridiagonal_precision."
+            f"The Wishart estimate needs nu > N + 1 = {size + 1}, and nu is {nu!r}. With fewer series, pass "
+            "the series themselves to tridiagonal_precision."
         )
     scale = np.sqrt(np.abs(np.diag(matrix))) + np.finfo(float).tiny ** 0.5
     correlation = matrix / np.outer(scale, scale)
@@ -83,9 +83,9 @@ def _checked(alpha: float, beta: float, size: int) -> tuple[float, float]:
     if alpha <= 2 * abs(beta) * np.cos(np.pi / (size + 1)):  # the smallest eigenvalue of Φ is not positive
         warn(
             [
-                f"The score is least at alpha = {alpha:.4g}, beta = {beta:.4g}, outside the region where the "
-                "precision is positive definite, so these describe no distribution. Remove any mean or trend, "
-                "or use more data."
+                f"The score is least at alpha = {alpha:.4g}, beta = {beta:.4g}, outside the region where "
+                "the precision is positive definite, so these describe no distribution. Remove any mean or "
+                "trend, or use more data."
             ]
         )
     return float(alpha), float(beta)

@@ -102,8 +102,8 @@ def require_normalised(density: Density) -> None:
 
     if (np.abs(log_mass(curves, observed, float(np.std(observed)) or 1.0, support.discrete)) > 1e-3).any():
         raise ScoreError(
-            f"The density of '{density.name}' does not integrate to one over {support}, and the log and Brier "
-            "scores need it to. Add its normalising constant, pass support=, or use a local rule."
+            f"The density of '{density.name}' does not integrate to one over {support}, and the log and "
+            "Brier scores need it to. Add its normalising constant, pass support=, or use a local rule."
         )
 
 
@@ -171,7 +171,7 @@ def _upward_curvature(density: Density) -> list[np.ndarray]:
     probe, vector = density.probe, density.value.type()
     product = probe.compile([density.hessian_times(vector)], vector)
     direction = residual = np.random.default_rng(0).normal(size=probe.data.shape)
-    for _ in range(100):
+    for _ in range(max(100, min(2 * probe.data.size, 30_000_000 // probe.data.size))):
         image = -product(probe.data, direction)[0]
         curvature, size = np.sum(direction * image), np.sum(residual**2)
         if curvature < 0:

@@ -93,8 +93,9 @@ class Density:
             raise ignores_its_argument(self.name) from error
         except NO_DERIVATIVE as error:
             raise ScoreError(
-                f"PyTensor cannot differentiate the log density of '{self.name}' twice in the data ({error}). "
-                'Write it with differentiable operations, or use rule="log" on a PyMC distribution.'
+                f"PyTensor cannot differentiate the log density of '{self.name}' twice in the data "
+                f'({error}). Write it with differentiable operations, or use rule="log" on a PyMC '
+                "distribution."
             ) from error
 
     def require_room(self, copies: int | None, task: str, remedy: str) -> None:

@@ -73,8 +73,8 @@ def read_losses(model: Any) -> list[Loss]:
     ]
     if not losses:
         raise ScoreError(
-            "The model has no ScorePotential and no observed variable, so there is no score to minimise. A plain "
-            "Potential counts as a prior: add the data with pms.ScorePotential."
+            "The model has no ScorePotential and no observed variable, so there is no score to minimise. A "
+            "plain Potential counts as a prior: add the data with pms.ScorePotential."
         )
     return losses
 
@@ -106,8 +106,9 @@ def require_priors_only(model: Any, shapes: dict[Variable, tuple[int, ...]]) -> 
         inputs = set(ancestors([potential], blockers=model.basic_RVs))
         if not getattr(potential.tag, "score_potential", None) and _holds_data(model, inputs, shapes):
             raise ScoreError(
-                f"The Potential '{potential.name}' holds data, so it may be a likelihood, which the estimate "
-                "would leave out. Write it as a pms.ScorePotential; if it is a prior, it plays no part: remove it."
+                f"The Potential '{potential.name}' holds data, so it may be a likelihood, which the "
+                "estimate would leave out. Write it as a pms.ScorePotential; if it is a prior, it plays no "
+                "part: remove it."
             )
 
 

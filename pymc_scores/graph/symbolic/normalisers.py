@@ -95,7 +95,7 @@ def infinite_unless(condition: TensorVariable, message: str) -> TensorVariable:
 def normalised_conditionals(
     density: Density, states: np.ndarray | None, squared: bool
 ) -> tuple[TensorVariable, TensorVariable | None, TensorVariable]:
-    """Each coordinate's conditional log density, its ∫q² if asked for, and a penalty for failed quadrature."""
+    """Each coordinate's conditional log density, its ∫q² if asked for, and a penalty if quadrature fails."""
     count = CONDITIONAL_NODES if states is None else len(states)
     density.require_room(count * (4 if states is None else 1), "Normalising its conditionals", _FEWER)
     penalty = pt.constant(0.0, dtype="float64")

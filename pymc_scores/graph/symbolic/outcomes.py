@@ -88,8 +88,8 @@ def as_numbers(values: Any, subject: str) -> np.ndarray:
         raise ScoreError(f"{subject} is empty. Pass at least one value.")
     if not np.isfinite(numbers).all():
         raise ScoreError(
-            f"{subject} has {np.sum(~np.isfinite(numbers))} missing, masked or infinite values. A score cannot "
-            "impute them: drop those observations, and the same rows of any predictors."
+            f"{subject} has {np.sum(~np.isfinite(numbers))} missing, masked or infinite values. A score "
+            "cannot impute them: drop those observations, and the same rows of any predictors."
         )
     return numbers
 
@@ -126,8 +126,9 @@ def support_warnings(
             )
         elif (data >= 0).all():
             yield (
-                f"The values of '{name}' are all positive, but are scored on the whole real line, which is wrong "
-                'for a density that ends at zero. Pass support="positive", or support="real" to confirm.'
+                f"The values of '{name}' are all positive, but are scored on the whole real line, which is "
+                'wrong for a density that ends at zero. Pass support="positive", or support="real" to '
+                "confirm."
             )
     if isinstance(rule, DerivativeRule):
         ends = [np.where(np.isfinite(end), end, np.nan) for end in (support.lower, support.upper)]

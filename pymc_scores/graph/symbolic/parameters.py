@@ -6,18 +6,24 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 import xarray as xr
 from pymc.initial_point import make_initial_point_expression
-from pymc.logprob.transforms import CircularTransform
+from pymc.logprob.transforms import CircularTransform, LogTransform, Transform
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import TensorVariable
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import Dot, Sum
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.compiled import compile_function, evaluate, frozen
+from pymc_scores.graph.symbolic.locality import operation
 from pymc_scores.graph.symbolic.probing import NO_DERIVATIVE, stabilised
 
 MOST_PARAMETERS = 2000  # the Hessian is dense, and each of its columns costs a pass over the data
@@ -42,8 +48,8 @@ class Parameters:
         if sum(self.sizes) > MOST_PARAMETERS:
             largest = self.variables[int(np.argmax(self.sizes))].name
             raise ScoreError(
-                f"The model has {sum(self.sizes):,} parameters, most of them in '{largest}', and the limit is "
-                f"{MOST_PARAMETERS:,}. Use fewer; latent variables must be integrated out."
+                f"The model has {sum(self.sizes):,} parameters, most of them in '{largest}', and the limit "
+                f"is {MOST_PARAMETERS:,}. Use fewer; latent variables must be integrated out."
             )
         self.start = np.concatenate([np.ravel(start) for start in starts]).astype(float)
         self.theta = pt.dvector("theta", shape=(self.start.size,))
@@ -52,15 +58,15 @@ class Parameters:
             value = model.rvs_to_values[rv]
             piece = self.theta[end - np.size(start) : end].reshape(np.shape(start)).astype(value.dtype)
             self._pieces[value] = value.type.filter_variable(piece)
-        self.transformed = np.repeat(
-            [model.rvs_to_transforms[rv] is not None for rv in self.variables], self.sizes
+        self.transformed, self.logged, self.circular = (
+            np.repeat([isinstance(model.rvs_to_transforms[rv], kind) for rv in self.variables], self.sizes)
+            for kind in (Transform, LogTransform, CircularTransform)
         )
-        circular = [isinstance(model.rvs_to_transforms[rv], CircularTransform) for rv in self.variables]
-        self.circular = np.repeat(circular, self.sizes)
 
     def in_theta(self, graphs: Sequence[Variable]) -> list[TensorVariable]:
         """Rewrite graphs of the model's variables as graphs of `theta`."""
-        return _as_tensors(clone_replace(self.model.replace_rvs_by_values(graphs), self._pieces))
+        tensors = _as_tensors(clone_replace(self.model.replace_rvs_by_values(graphs), self._pieces))
+        return _in_double(tensors) if any(value.dtype == "float32" for value in self._pieces) else tensors
 
     def unconstrained(self) -> TensorVariable:
         """`theta` as a graph of the model's variables."""
@@ -171,3 +177,21 @@ def _as_tensors(graphs: Sequence[Variable]) -> list[TensorVariable]:
     if not any(hasattr(v.type, "dims") for v in ancestors(tensors)):
         return tensors
     return rewrite_graph(clone_replace(tensors), include=("lower_xtensor",))
+
+
+def _in_double(graphs: list[TensorVariable]) -> list[TensorVariable]:
+    """Undo floatX="float32", under which rounding hides the last steps to a minimum."""
+    new: dict[Variable, Variable] = {}
+    for node in toposort(graphs):
+        op, inputs = node.op, [new.get(v, v) for v in node.inputs]
+        if isinstance(operation(node), ps.Cast) and node.outputs[0].dtype == "float32":
+            outputs = [pt.cast(inputs[0], "float64")]
+        elif isinstance(op, Sum) and inputs[0].dtype == "float64":
+            outputs = [inputs[0].sum(op.axis)]
+        elif isinstance(op, Elemwise | DimShuffle | Dot | Subtensor | AdvancedSubtensor | CheckAndRaise):
+            outputs = op.make_node(*inputs).outputs
+        else:
+            inputs = [v if v.type == old.type else v.astype(old.dtype) for v, old in zip(inputs, node.inputs)]
+            outputs = node.clone_with_new_inputs(inputs).outputs
+        new.update(zip(node.outputs, outputs))
+    return [new.get(graph, graph) for graph in graphs]

@@ -12,6 +12,7 @@ from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.tensor import TensorVariable
+from pytensor.xtensor.type import XTensorVariable
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.scales import Unbounded, choose_transform
@@ -24,7 +25,7 @@ from pymc_scores.graph.symbolic.normalisers import normalised_conditionals, squa
 from pymc_scores.graph.symbolic.outcomes import as_outcomes, read_support, require_inside, support_warnings
 from pymc_scores.graph.symbolic.probing import concrete
 from pymc_scores.graph.symbolic.sparse import without_sparse_products
-from pymc_scores.rules import Brier, Conditional, DerivativeRule, Log, RatioRule, Rule
+from pymc_scores.rules import Brier, Conditional, DerivativeRule, Hyvarinen, Log, RatioRule, Rule
 from pymc_scores.rules.choice import choose_rule
 
 
@@ -73,12 +74,8 @@ def symbolic_score(
     conditional = isinstance(rule, Conditional)
     states = np.array(rule.states) if conditional and rule.states is not None else None
     rv = unwrap(lowered(dist)) if is_distribution else None
-    if (
-        is_distribution
-        and hasattr(dist.type, "dims")
-        and set(getattr(getattr(value, "type", None), "dims", ())) == set(dist.dims)
-    ):
-        value = value.transpose(*dist.dims)
+    if isinstance(dist, XTensorVariable) and isinstance(value, XTensorVariable):
+        value = value.transpose(*dist.dims, missing_dims="ignore")
     space, hand_written = read_support(name, rv, option_for(name, "support", support, None), states)
     value, data = as_outcomes(name, value, space, states)
     density = _density(name, dist if rv is None else rv, value, data, space)
@@ -133,6 +130,15 @@ def symbolic_score(
         warnings=tuple(support_warnings(name, space, density.data, scale, chosen)),
     )
     return SymbolicScore(_guarded(pt.as_tensor(terms), density, scoring, joint_rule), density, scoring)
+
+
+def pilot_terms(density: Density, scoring: Scoring) -> TensorVariable | None:
+    """A score that is easier to minimise from afar, and has its minimum nearby, if there is one."""
+    if scoring.normalised:
+        return None if isinstance(scoring.rule, Log) else -density.log_density
+    if scoring.support.discrete or isinstance(scoring.rule, Hyvarinen):
+        return None
+    return _derivative_terms(density, Hyvarinen(), choose_transform("auto", scoring.support, scoring.name))
 
 
 def option_for(name: str, option: str, given: Any, default: Any) -> Any:
@@ -235,9 +241,9 @@ def _require_valid(density: Density, rule: Rule, joint_rule: bool, rv: Variable 
     name, obstacle = density.name, density.support.obstacle
     if joint_rule and rv is None:
         raise ScoreError(
-            f"The {rule.name} score needs the normalising constant of '{name}', and a callable has none. Use "
-            f'rule="hyvarinen", or pms.rules.Conditional("{rule.name}"), which normalises each coordinate given '
-            "the rest. If it is normalised, wrap it in pm.CustomDist.dist(logp=...)."
+            f"The {rule.name} score needs the normalising constant of '{name}', and a callable has none. "
+            f'Use rule="hyvarinen", or pms.rules.Conditional("{rule.name}"), which normalises each '
+            "coordinate given the rest. If it is normalised, wrap it in pm.CustomDist.dist(logp=...)."
         )
     if obstacle is None or (joint_rule and isinstance(rule, Log)):
         return
