@@ -1,5 +1,6 @@
 """The prequential score of several models, on one start and the same orders."""
 
+import os
 from collections.abc import Hashable
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -7,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from pymc.sampling.parallel import _cpu_count
 from pymc.util import get_random_generator
 
 from pymc_scores.comparison.pairing import incomparable
@@ -92,7 +92,7 @@ def score_in_sequence(
             function = partial(_run_chain, name, job)
             tasks += [(function, child) for child in own.spawn(settings.chains)]
     # JAX has threads of its own, which a fork would break.
-    cores = 1 if backend == "jax" else settings.cores or min(4, _cpu_count())
+    cores = 1 if backend == "jax" else settings.cores or min(4, os.cpu_count() or 1)
     chains = iter(run_all(tasks, cores, settings.executor, progressbar))
 
     results = {}

@@ -21,7 +21,8 @@ type Task = tuple[Callable[[Any], Any], Any]
 
 @contextmanager
 def progress_bar(show: bool, description: str, total: int) -> Iterator[Callable[[], None]]:
-    with create_simple_progress(progressbar=show) as progress:
+    progress = create_simple_progress(progressbar=show)
+    with progress:
         task = progress.add_task(description, completed=0, total=total)
         yield lambda: progress.advance(task)
 
