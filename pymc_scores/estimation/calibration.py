@@ -68,7 +68,7 @@ def calibrate(model: Any = None, *, groups: Any = None, block_size: Any = None) 
         potential.tag.score_potential = CALIBRATED
     pm.Potential("calibrated_tails", copies[tails], model=new)
     for rv, value in parameters.values(estimate).items():
-        new.set_initval(copies[rv], np.array(value))
+        new.set_initval(copies[rv], np.array(value, rv.dtype))
     return new
 
 

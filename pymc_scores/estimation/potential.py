@@ -229,7 +229,7 @@ def _unit_warnings(built: SymbolicScore, learning_rate: float) -> Iterator[str]:
         if spread > 0 and not _ORDINARY_SPREAD[0] < spread < _ORDINARY_SPREAD[1]:
             effect = "little more than the prior" if spread > 1 else "far too narrow"
             yield (
-                f"'{built.scoring.name}' has a standard deviation of {spread:.3g}, and learning_rate has the units "
-                f"of its square, so at 1.0 the posterior is {effect}. Sample pms.calibrate(model) instead. "
-                "pms.minimum_score is not affected, and any other learning_rate silences this."
+                f"'{built.scoring.name}' has a standard deviation of {spread:.3g}, and learning_rate has "
+                f"the units of its square, so at 1.0 the posterior is {effect}. Sample pms.calibrate(model) "
+                "instead. pms.minimum_score is not affected, and any other learning_rate silences this."
             )

@@ -43,7 +43,8 @@ def criterion_terms(estimates: Mapping[str, ScoreEstimate]) -> dict[str, np.ndar
     for name, estimate in estimates.items():
         if np.isnan(estimate.penalty):
             raise ScoreError(
-                f"'{name}' cannot be ranked, since the raw score favours the larger model. {estimate.warnings[-1]}"
+                f"'{name}' cannot be ranked, since the raw score favours the larger model. "
+                f"{estimate.warnings[-1]}"
             )
     first = next(iter(estimates))
     return {

@@ -142,8 +142,9 @@ def _obstacles(losses: list[Loss], index: list[np.ndarray], chosen: bool) -> Ite
             )
         elif single and loss.terms.ndim == 0:
             yield (
-                f"'{loss.name}' is one observation, whose {loss.scoring.rule_name} score is a single term. Write "
-                'it as one conditional distribution for each value, or use rule="hyvarinen" with block_size=.'
+                f"'{loss.name}' is one observation, whose {loss.scoring.rule_name} score is a single term. "
+                'Write it as one conditional distribution for each value, or use rule="hyvarinen" with '
+                "block_size=."
             )
         elif single and not chosen:
             yield f"'{loss.name}' is one observation, and the terms of its coordinates are dependent. {_HOW}"

@@ -44,7 +44,7 @@ def choose_rule(rule: str | Rule, kind: DataKind, variable: str, *, binary: bool
         )
     if kind == "circular" and isinstance(chosen, KeyLocal) and not chosen.is_periodic:
         raise ScoreError(
-            f"'{variable}' is circular, so KeyLocal is proper only for a G(y, u) with a period of 2π in y. Write "
-            "G in sines and cosines of y."
+            f"'{variable}' is circular, so KeyLocal is proper only for a G(y, u) with a period of 2π in y. "
+            "Write G in sines and cosines of y."
         )
     return chosen

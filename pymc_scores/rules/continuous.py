@@ -43,7 +43,8 @@ class LogCosh(DerivativeRule):
     name = "logcosh"
 
     def score(self, y: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
-        log_cosh = pt.softplus(2 * u) - u - np.log(2)
+        near_zero = pt.log1p(2 * pt.sinh(pt.clip(u, -2, 2) / 2) ** 2)  # data in large units have a tiny u
+        log_cosh = pt.where(pt.abs(u) < 1, near_zero, pt.softplus(2 * u) - u - np.log(2))
         return u * pt.tanh(u) - log_cosh + du * (1 - pt.tanh(u) ** 2)
 
 

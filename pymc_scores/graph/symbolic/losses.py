@@ -74,7 +74,7 @@ def read_losses(model: Any) -> list[Loss]:
     if not losses:
         raise ScoreError(
             "The model has no ScorePotential and no observed variable, so there is no score to minimise. A "
-            "plain Potential counts as a prior: add the data with pms.ScorePotential."
+            "plain Potential counts as a prior: add the data with pms.ScorePotential, and do not freeze them."
         )
     return losses
 
@@ -94,9 +94,9 @@ def require_fixed_parameters(model: Any, losses: list[Loss]) -> None:
         parents = set(ancestors(rv.owner.inputs, blockers=free))
         if rv in read and (hidden := [f"'{v.name}'" for v in free if v in parents and v not in read]):
             raise ScoreError(
-                f"'{rv.name}' is a random effect: its distribution depends on {', '.join(hidden)}, and priors "
-                "play no part in a minimum-score estimate. Integrate it out, make it a fixed effect with a "
-                "prior of fixed parameters, or drop it and pass groups= for clustered errors."
+                f"'{rv.name}' is a random effect: its distribution depends on {', '.join(hidden)}, and "
+                "priors play no part in a minimum-score estimate. Integrate it out, make it a fixed effect "
+                "with a prior of fixed parameters, or drop it and pass groups= for clustered errors."
             )
 
 
@@ -116,8 +116,8 @@ def observed_data(model: Any, rv: Variable) -> Variable:
     """The data of an observed variable, which must be complete."""
     if rv.name.endswith("_observed") and f"{rv.name.removesuffix('observed')}unobserved" in model.named_vars:
         raise ScoreError(
-            f"'{rv.name.removesuffix('_observed')}' has missing values, which PyMC imputes and a score cannot. "
-            "Drop those observations, and the same rows of any predictors."
+            f"'{rv.name.removesuffix('_observed')}' has missing values, which PyMC imputes and a score "
+            "cannot. Drop those observations, and the same rows of any predictors."
         )
     return model.rvs_to_values[rv]
 

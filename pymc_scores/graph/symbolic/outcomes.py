@@ -148,6 +148,6 @@ def _collapsed(bound: Any) -> Any:
 def _outside(name: str, data: np.ndarray, inside: np.ndarray, space: str) -> ScoreError:
     outside = np.broadcast_to(data, inside.shape)[~inside]
     return ScoreError(
-        f"'{name}' has {outside.size} values outside its support, such as {outside.flat[0]:g}. The support is "
-        f"{space}. Correct or drop those values, or use a density and a support= that cover them."
+        f"'{name}' has {outside.size} values outside its support, such as {outside.flat[0]:g}. The support "
+        f"is {space}. Correct or drop those values, or use a density and a support= that cover them."
     )
