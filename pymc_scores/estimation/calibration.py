@@ -6,7 +6,6 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace
-from pytensor.tensor import TensorVariable
 
 from pymc_scores.errors import ScoreError, warn
 from pymc_scores.estimation.sandwich import Sandwich, fit_sandwich
@@ -14,12 +13,15 @@ from pymc_scores.graph.symbolic.density import require_unchanged
 from pymc_scores.graph.symbolic.losses import CALIBRATED
 from pymc_scores.graph.symbolic.rebuilding import copy_without, shared_inputs
 
+_REACH = 6.0  # standard errors beyond the posterior's bulk
+
 
 def calibrate(model: Any = None, *, groups: Any = None, block_size: Any = None) -> pm.Model:
     """A copy of the model whose posterior intervals have their nominal coverage, whatever the data's units.
 
     With p parameters, the learning rate becomes w = p/tr(K⁻¹J). The score, and not the prior, is then read
-    at θ̂ + C(θ − θ̂) in unconstrained space, with Cᵀ(wK)C the inverse of the covariance K⁻¹JK⁻¹.
+    at θ̂ + C(θ − θ̂) in unconstrained space, with Cᵀ(wK)C the inverse of the covariance K⁻¹JK⁻¹. More than
+    √p + 6 standard errors from θ̂, the Potential "calibrated_tails" continues it as a Normal density.
 
     Parameters
     ----------
@@ -53,11 +55,12 @@ def calibrate(model: Any = None, *, groups: Any = None, block_size: Any = None) 
     offset = parameters.unconstrained() - estimate
     if parameters.circular.any():
         offset = pt.where(parameters.circular, pt.arctan2(pt.sin(offset), pt.cos(offset)), offset)
-    theta = parameters.theta.type.filter_variable(estimate + linear_map @ offset)
+    # Far out a score may level off or overflow, and either traps a chain that starts there.
+    limit = (np.sqrt(estimate.size) + _REACH) ** 2
+    distance = pt.maximum(pt.sum((standardiser @ offset) ** 2), limit)
+    theta = parameters.theta.type.filter_variable(estimate + linear_map @ offset * pt.sqrt(limit / distance))
     losses = graph_replace(fit.minimum.objective.arrays, {parameters.theta: theta}, strict=False)
-    pieces = [-rate * loss for loss in losses]
-    peak = -rate * float(fit.minimum.objective.total_and_gradient(estimate)[0])
-    tails = _tails(pt.add(*(piece.sum() for piece in pieces), -peak), standardiser @ offset, estimate.size)
+    pieces, tails = [-rate * loss for loss in losses], (limit - distance) / 2
     data = shared_inputs([loss.terms for loss in fit.losses], parameters.variables)
     tails = require_unchanged(tails, [(var, var.get_value()) for var in data], "the calibration")
 
@@ -79,14 +82,3 @@ def _adjustment(fit: Sandwich) -> tuple[float, np.ndarray, np.ndarray]:
     # Of all the maps that give the right curvature, this one does not depend on the parameters' units.
     standardiser = (vectors / np.sqrt(values)) @ vectors.T @ (fit.root.T @ fit.minimum.hessian)
     return float(rate), fit.root @ standardiser / np.sqrt(rate), standardiser
-
-
-def _tails(drop: TensorVariable, standardised: TensorVariable, size: int) -> TensorVariable:
-    """Keep the log density falling far from the estimate, where a score may level off and trap a chain.
-
-    It is zero within six standard errors of the posterior's bulk, and wherever the score has fallen by even
-    a quarter of what its curvature promises.
-    """
-    distance = pt.sqrt(1 + pt.sum(standardised**2))
-    ceiling = -(pt.maximum(distance - np.sqrt(size) - 6, 0) ** 2) / 8
-    return pt.where((ceiling < 0) & (ceiling < drop), ceiling - drop, 0.0)

@@ -74,7 +74,7 @@ def calibration():
     logging.getLogger("pymc").setLevel(logging.ERROR)
     rng = np.random.default_rng(2)
     y = heavy_tailed(rng, 1000)
-    cases = {f"independent, units of {u:g}": (independent_model(u * y), None) for u in (1e-3, 1, 1e3)}
+    cases = {f"independent, units of {u:g}": (independent_model(u * y), None) for u in (1e-6, 1e-3, 1, 1e6)}
     cases["AR(1), blocks of 50"] = (field_model(series(rng, 5000)), 50)
     for label, (model, block_size) in cases.items():
         se = pms.minimum_score(model, block_size=block_size).se
@@ -109,7 +109,7 @@ def scaling():
 
 
 def main(parts=()):
-    for part in (coverage, calibration, scaling):
+    for part in (scaling, coverage, calibration):  # a child process inherits its parent's peak memory
         if not parts or part.__name__ in parts:
             part()
 
