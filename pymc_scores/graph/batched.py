@@ -9,10 +9,9 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Variable
-from pytensor.graph.replace import vectorize_graph
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.compiled import ArrayFunction, NumPyFunction, compile_function, simplified
+from pymc_scores.graph.compiled import ArrayFunction, NumPyFunction, compile_function, simplified, vectorised
 from pymc_scores.graph.factors import depends_on
 from pymc_scores.graph.rows import RowGraph
 
@@ -70,7 +69,7 @@ class Likelihood:
             outputs: list[Variable], extra: list[Variable], backend: str | None = backend
         ) -> ArrayFunction:
             batch = pt.tensor("theta", shape=(None, graph.vector.size), dtype="float64")
-            batched = vectorize_graph(outputs, {theta: batch})
+            batched = vectorised(outputs, {theta: batch})
             batched = [b if b.ndim > o.ndim else b[None] for b, o in zip(batched, outputs)]
             return compile_function([batch, graph.vector.centred, *graph.inputs, *extra], batched, backend)
 

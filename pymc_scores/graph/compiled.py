@@ -17,7 +17,7 @@ from pytensor.compile.mode import get_mode
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.replace import clone_replace
+from pytensor.graph.replace import clone_replace, vectorize_graph
 from pytensor.graph.rewriting.basic import MergeOptimizer, in2out
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import graph_inputs, toposort
@@ -52,6 +52,13 @@ def simplified(graph: Variable) -> Variable:
     """A numerically stable copy of the graph, with known shapes and data-only parts worked out."""
     copy = FunctionGraph(outputs=[graph], features=[ShapeFeature()], clone=True, copy_inputs=False)
     return rewrite_pregrad(copy).outputs[0]
+
+
+def vectorised(outputs: Sequence[Variable], batches: dict[Variable, Variable]) -> list[Variable]:
+    """The graph for a batch of inputs. PyMC's own checks would let one invalid member spoil the whole batch."""
+    graph = FunctionGraph(outputs=list(outputs), clone=True, copy_inputs=False)
+    in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
+    return vectorize_graph(graph.outputs, batches)
 
 
 def compile_function(

@@ -8,12 +8,12 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
-from pytensor.graph.replace import clone_replace, vectorize_graph
+from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph import inspection
-from pymc_scores.graph.compiled import compile_function, evaluate, simplified
+from pymc_scores.graph.compiled import compile_function, evaluate, simplified, vectorised
 from pymc_scores.graph.factors import depends_on
 from pymc_scores.graph.rows import RowGraph, Term
 from pymc_scores.graph.scales import Unbounded
@@ -86,9 +86,7 @@ class CustomDensity:
 
     def _compiled(self, outputs: list[Variable], variable: Variable) -> Callable[..., list[np.ndarray]]:
         grid = pt.vector(dtype=variable.dtype)
-        function = compile_function(
-            [self.theta, self._element, grid], vectorize_graph(outputs, {variable: grid})
-        )
+        function = compile_function([self.theta, self._element, grid], vectorised(outputs, {variable: grid}))
 
         def curves(theta: np.ndarray, grid: np.ndarray) -> list[np.ndarray]:
             columns = [
