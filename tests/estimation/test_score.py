@@ -91,6 +91,7 @@ def test_bounded_supports_are_scored_on_the_real_line(dist, options, log_q, z):
 
 
 EDGES = np.random.default_rng(0).integers(12, size=(2, 30))  # with loops and repeats
+LINKS = sparse.coo_matrix((np.linspace(0.1, 0.5, 30), tuple(EDGES)), (12, 12))
 FIELDS = {
     "chain": lambda v: -pt.sum(v**2) + 0.4 * pt.dot(v[1:] - 1, (v - 1)[:-1]),
     "ring": lambda v: -pt.sum(v**4) + pt.sum(pt.cos(v - pt.roll(v, 1))) / 3,
@@ -98,6 +99,8 @@ FIELDS = {
     "edges": lambda v: -pt.sum((v[EDGES[0]] - v[EDGES[1]] / 2) ** 2) / 5,
     "lattice": lambda v: pt.sum(v.reshape((3, 4))[1:] * v.reshape((3, 4))[:-1]) - v @ v,
     "second differences": lambda v: -pt.sum(pt.diff(v, 2) ** 2) / 5,
+    "sparse rows": lambda v: -v @ pytensor.sparse.dot(LINKS.tocsr(), v),
+    "sparse columns": lambda v: -pytensor.sparse.dot(v, LINKS.tocsc()) @ pt.sin(v),
     "all with all": lambda v: -pt.log1p(pt.sum(v**2)),
 }
 
@@ -266,6 +269,7 @@ def test_a_smooth_density_with_branches_is_accepted():
         (pm.Poisson.dist(2), [1, 2], {"rule": "logcosh"}, "discrete"),
         (pm.Normal.dist(), Y, {"rule": CentralDifference()}, "counts"),
         (pm.Normal.dist(), P, {"rule": "brier", "transform": "log"}, "own scale"),
+        (pm.VonMises.dist(0, 1), Y, {"rule": pms.rules.KeyLocal(lambda y, u: y - u**2)}, "period"),
         (pm.Normal, Y, {}, "dist"),
         (lambda v: -pt.log1p(v @ v), np.linspace(-1, 1, 6000), {}, "limit"),
     ],
