@@ -9,6 +9,10 @@ from pymc_scores.estimation.estimate import ScoreEstimate
 from pymc_scores.estimation.minimum import minimum_score
 from pymc_scores.estimation.potential import ScorePotential, replace_likelihood, score
 from pymc_scores.graph.series import register_conditionals
+from pymc_scores.plots.diagnostics import plot_diagnostics
+from pymc_scores.plots.path import plot_score_path
+from pymc_scores.plots.pointwise import plot_pointwise
+from pymc_scores.plots.ranking import plot_compare
 from pymc_scores.predictive.scores import joint_score, prequential_score, score_models
 
 __all__ = [
@@ -23,6 +27,10 @@ __all__ = [
     "exact",
     "joint_score",
     "minimum_score",
+    "plot_compare",
+    "plot_diagnostics",
+    "plot_pointwise",
+    "plot_score_path",
     "prequential_score",
     "register_conditionals",
     "replace_likelihood",

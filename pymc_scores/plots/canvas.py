@@ -1,0 +1,155 @@
+"""A PlotCollection while it is drawn. All that differs between matplotlib and plotly is here."""
+
+import html
+import textwrap
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_scores.errors import ScoreError
+
+if TYPE_CHECKING:
+    from arviz_plots import PlotCollection
+
+type Visuals = Mapping[str, Mapping[str, Any] | bool] | None
+type Panel = tuple[str, str | None]  # a variable of the plotted data, and a model
+
+NAME_WIDTH = 34  # characters in a line of a model's name
+LINE = 18  # the height of a line of text, in hundredths of an inch like all sizes here
+_TEXT = ("heading", "title", "xlabel", "ylabel")
+
+
+def wrapped(name: str, width: int = NAME_WIDTH) -> str:
+    return "\n".join(textwrap.fill(line, width) for line in name.splitlines())
+
+
+def most_lines(texts: Sequence[str]) -> int:
+    return 1 + max(text.count("\n") for text in texts)
+
+
+class Canvas:
+    """`known` lists the plot's own visuals, and `heading` the lines above its panels."""
+
+    def __init__(
+        self, backend: str | None, visuals: Visuals, known: Sequence[str], heading: Sequence[str]
+    ) -> None:
+        self.visuals, known = dict(visuals or {}), [*known, *_TEXT]
+        if unknown := [key for key in self.visuals if key not in known]:
+            raise ScoreError(f"visuals= has the unknown keys {unknown}. This plot's are {known}.")
+        self.backend, self.primitives = _load(backend)
+        self.heading = [line for line in heading if line]
+        self.title_lines = 1
+        self.artists: dict[str, dict[str, dict[str | None, Any]]] = {}
+
+    def open(
+        self, data: xr.Dataset, size: tuple[float, float], defaults: dict[str, Any], given: dict[str, Any]
+    ) -> None:
+        """Make the panels, which together take up `size`. The user's options override `defaults`."""
+        from arviz_plots import PlotCollection
+
+        if fixed := sorted({"rows", "cols"} & set(given)):
+            raise ScoreError(f"{fixed} cannot be set: this plot arranges its own panels.")
+        self.heading = wrapped("\n".join(self.heading), int(size[0] / 8.5)).splitlines()
+        width, height = size[0], size[1] + LINE * (len(self.heading) + 4)
+        figure = defaults.get("figure_kwargs", {}) | given.get("figure_kwargs", {})
+        if "figsize" not in figure and self.backend == "plotly":
+            figure |= {"figsize": (1.15 * width, 1.15 * height), "figsize_units": "dots"}
+        elif "figsize" not in figure:
+            figure |= {"figsize": (width / 100, height / 100), "figsize_units": "inches"}
+        if self.backend == "matplotlib":
+            figure.setdefault("layout", "constrained")
+        arrange = PlotCollection.grid if "rows" in defaults else PlotCollection.wrap
+        self.collection = arrange(data, backend=self.backend, **defaults | given | {"figure_kwargs": figure})
+
+    def plain(self, text: str) -> str:
+        """Text that the backend shows as typed, with no markup or mathematics read into it."""
+        if self.backend == "plotly":
+            return html.escape(text, quote=False).replace("$", "&#36;").replace("\n", "<br>")
+        parses = import_module("matplotlib").rcParams["text.parse_math"]
+        return text.replace("$", r"\$") if parses else text
+
+    def target(self, panel: Panel) -> Any:
+        return self.collection.get_target(panel[0], _selection(panel))
+
+    def draw(self, visual: str, primitive: str, panel: Panel, *args: Any, **style: Any) -> None:
+        """Call a primitive of arviz-plots, unless the user has switched this visual off."""
+        if (given := self.visuals.get(visual, True)) is False:
+            return
+        if style.get("color") == "C0" and "color" in self.collection.aes_set:
+            style |= self.collection.get_aes_kwargs(["color"], panel[0], _selection(panel))
+        style |= {} if given is True else given
+        artist = getattr(self.primitives, primitive)(*args, self.target(panel), **style)
+        self.artists.setdefault(visual, {}).setdefault(panel[0], {})[panel[1]] = artist
+
+    def write(self, panel: Panel, **texts: str) -> None:
+        """Set any of a panel's title, xlabel and ylabel."""
+        for visual, text in texts.items():
+            self.draw(visual, visual, panel, self.plain(text), size=self.font(10))
+        self.title_lines = max(self.title_lines, most_lines([texts.get("title", "")]))
+        self.primitives.ticklabel_props(self.target(panel), size=self.font(9))
+
+    def ticks(self, axis: str, panel: Panel, at: Any, labels: Sequence[str], slanted: bool = False) -> None:
+        style: dict[str, Any] = {"rotation": 30} if slanted else {}
+        if slanted and self.backend == "matplotlib":
+            style |= {"ha": "right", "rotation_mode": "anchor"}
+        texts = [self.plain(label) for label in labels]
+        getattr(self.primitives, f"{axis}ticks")(list(at), texts, self.target(panel), **style)
+
+    def limits(self, axis: str, panel: Panel, low: float, high: float) -> None:
+        getattr(self.primitives, f"{axis}lim")((low, high), self.target(panel))
+
+    def hover(self, labels: Sequence[str]) -> dict[str, Any]:
+        """The options that name each point under the pointer."""
+        if self.backend != "plotly":
+            return {}
+        return {"hovertext": [self.plain(label) for label in labels], "hoverinfo": "y+text"}
+
+    def font(self, points: float) -> float:
+        return 1.3 * points if self.backend == "plotly" else points
+
+    def finish(self) -> "PlotCollection":
+        collection, text = self.collection, self.plain("\n".join(self.heading))
+        figure, style = collection.get_viz("figure"), {"size": self.font(10.5)}
+        if (given := self.visuals.get("heading", True)) is not False:
+            self.primitives.set_figure_title(figure, text, **style | ({} if given is True else dict(given)))
+        if self.backend == "plotly":  # it makes no room for titles by itself
+            top = LINE * (len(self.heading) + self.title_lines) + 45
+            figure.update_layout(margin={"t": top, "r": 30, "b": 60}, title_yanchor="top")
+            figure.update_layout(title_y=1 - 25 / (figure.layout.height or 450))
+            figure.update_xaxes(automargin=True, zeroline=False, exponentformat="e")
+            figure.update_yaxes(automargin=True, zeroline=False, exponentformat="e")
+        models = collection.data["model"].values.tolist()
+        for visual, by_variable in self.artists.items():
+            arrays = {variable: _boxed(by_model, models) for variable, by_model in by_variable.items()}
+            collection.viz[visual] = xr.DataTree(xr.Dataset(arrays))
+        return collection
+
+
+def _load(backend: str | None) -> tuple[str, Any]:
+    advice = 'Install the plotting libraries with pip install "pymc-scores[plots]".'
+    if backend is None and (backend := import_module("arviz_base").rcParams["plot.backend"]) == "none":
+        raise ImportError(f"ArviZ has no plotting backend. {advice}")
+    if backend not in ("matplotlib", "plotly"):
+        raise ScoreError(f'backend={backend!r} is not supported. Use "matplotlib" or "plotly".')
+    try:
+        return backend, import_module(f"arviz_plots.backend.{backend}")
+    except ImportError as error:
+        raise ImportError(f"The {backend} backend needs {error.name}. {advice}") from error
+
+
+def _selection(panel: Panel) -> dict[str, str]:
+    return {} if panel[1] is None else {"model": panel[1]}
+
+
+def _boxed(by_model: dict[str | None, Any], models: list[str]) -> xr.DataArray:
+    # Filled one by one, since NumPy would try to unpack a plotly trace.
+    keys = [None] if None in by_model else models
+    artists = np.empty(len(keys), object)
+    for i, key in enumerate(keys):
+        artists[i] = by_model.get(key)
+    if None in by_model:
+        return xr.DataArray(artists.reshape(()))
+    return xr.DataArray(artists, {"model": models}, ["model"])

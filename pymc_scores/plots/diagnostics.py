@@ -1,0 +1,152 @@
+"""How hard the sampler had to work, and whether its averages can be trusted."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_scores.comparison.pairing import Results, paired
+from pymc_scores.errors import ScoreError
+from pymc_scores.plots.canvas import LINE, Canvas, Panel, Visuals, most_lines
+from pymc_scores.plots.contest import FLAG, as_text, flagged
+from pymc_scores.predictive.draws import LEAST_ESS, WORST_R_HAT
+from pymc_scores.predictive.tails import HEAVY
+
+if TYPE_CHECKING:
+    from arviz_plots import PlotCollection
+
+_VISUALS = ("values", "threshold", "absent")
+_BY_STEP = {"ess": "effective particles", "moves": "moves", "pareto_k": "Pareto k"}
+_OF_DRAWS = {"r_hat": "largest R-hat", "ess_bulk": "least bulk ESS", "divergences": "divergences"}
+_THRESHOLDS = {"pareto_k": HEAVY, "r_hat": WORST_R_HAT, "ess_bulk": LEAST_ESS}
+
+
+def plot_diagnostics(
+    results: Results, *, backend: str | None = None, visuals: Visuals = None, **pc_kwargs: Any
+) -> "PlotCollection":
+    """The diagnostics of the particles at each step or, for joint scores, those of the draws.
+
+    For a prequential score: the effective sample size (Σw)²/Σw² of a chain's weights, the moves spent on the
+    step, and the tail shape k of what is averaged, whose Monte Carlo error is unreliable above 0.7. Each is
+    a mean over chains; under ``shuffles``, the worst order's. For a joint score: R-hat, bulk ESS,
+    divergences and k. Dashed lines mark the limits beyond which a result gets a warning.
+
+    Parameters
+    ----------
+    results : dict of ScoreResult
+        Of one kind. They need not be comparable. Exact results have no diagnostics, and are left out.
+    backend, **pc_kwargs
+        As in `plot_compare`.
+    visuals : dict, optional
+        Style options, or False to leave out, for "values", "threshold", "absent" (the note in place of a
+        diagnostic that was not computed), "heading", "title", "xlabel" and "ylabel".
+
+    Returns
+    -------
+    arviz_plots.PlotCollection
+        Its ``data`` holds each diagnostic by ``model`` and, for a prequential score, ``step``.
+
+    Examples
+    --------
+    >>> import numpy as np, pymc as pm, pymc_scores as pms
+    >>> with pm.Model():
+    ...     _ = pm.Normal("y", pm.Flat("mu"), 1, observed=np.random.default_rng(0).normal(size=50))
+    ...     result = pms.prequential_score(random_seed=1, cores=1, progressbar=False)
+    >>> list(pms.plot_diagnostics({"level": result}).data)
+    ['ess', 'moves', 'pareto_k']
+    """
+    # Paired one at a time, which checks what they are and does not ask that they be comparable.
+    singles = [{name: results[name]} for name in results] if isinstance(results, Mapping) else []
+    for single in singles or [results]:
+        paired(single)
+    sampled = {name: result for name, result in results.items() if result.diagnostics.data_vars}
+    if not sampled:
+        raise ScoreError("These results are exact: no sampler was run, so there is nothing to diagnose.")
+    if len(kinds := {result.kind for result in sampled.values()}) > 1:
+        raise ScoreError("Joint and prequential scores have different diagnostics. Plot each kind by itself.")
+    models, own = as_text(sampled), [result.diagnostics for result in sampled.values()]
+    labels = [flagged(name, bool(result.warnings)) for name, result in sampled.items()]
+    exact = [f"'{name}'" for name in results if name not in sampled]
+    heading = [
+        "Diagnostics of the draws" if kinds == {"joint"} else "Diagnostics of the particles, by step",
+        "The worst of the orders at each step" * any("order" in d.dims for d in own),
+        f"Exact, and not shown: {', '.join(exact)}" * bool(exact),
+        f"{FLAG} has a warning: read it before you rely on the score"
+        * any(r.warnings for r in sampled.values()),
+    ]
+    canvas = Canvas(backend, visuals, _VISUALS, heading)
+    if kinds == {"joint"}:
+        _of_draws(canvas, own, models, labels, pc_kwargs)
+    else:
+        _by_step(canvas, own, models, labels, pc_kwargs)
+    return canvas.finish()
+
+
+def _worst(diagnostics: xr.Dataset) -> xr.Dataset:
+    if "order" not in diagnostics.dims:
+        return diagnostics[list(_BY_STEP)]
+    worst = {name: np.fmin if name == "ess" else np.fmax for name in _BY_STEP}
+    return xr.Dataset({name: diagnostics[name].reduce(f.reduce, "order") for name, f in worst.items()})
+
+
+def _by_step(
+    canvas: Canvas, own: list[xr.Dataset], models: list[str], labels: list[str], options: dict[str, Any]
+) -> None:
+    own = [_worst(diagnostics) for diagnostics in own]
+    data = xr.concat(own, "model", join="outer").assign_coords(model=models)
+    size = 960, len(models) * (140 + LINE * most_lines(labels))
+    layout = {"rows": ["model"], "cols": ["__variable__"], "figure_kwargs": {"sharex": True}}
+    canvas.open(data, size, layout, options)
+    for model, label, diagnostics in zip(models, labels, own):
+        for name, meaning in _BY_STEP.items():
+            panel, steps, values = (name, model), diagnostics["step"].values, diagnostics[name].values
+            if np.isnan(values).all():
+                _absent(canvas, panel, steps.mean(), 0.5)
+                canvas.limits("y", panel, 0, 1)
+                canvas.ticks("y", panel, [], [])
+            elif name == "ess" and len(steps) > 1:
+                canvas.draw("values", "line", panel, steps, values, color="C0", width=1)
+            else:
+                canvas.draw("values", "scatter", panel, steps, values, color="C0", size=9, width=0)
+            if name == "ess":
+                canvas.limits("y", panel, 0, 1.08 * np.nanmax([1, *values]))
+            if name == "pareto_k" and not np.isnan(values).all():
+                canvas.draw("threshold", "hline", panel, HEAVY, color="B2", linestyle="C1", width=1)
+                canvas.limits("y", panel, *_around([0, HEAVY, *values]))
+            texts = {"title": label} if name == "moves" else {}
+            canvas.write(panel, ylabel=meaning, **texts | ({"xlabel": "step"} if model == models[-1] else {}))
+
+
+def _of_draws(
+    canvas: Canvas, own: list[xr.Dataset], models: list[str], labels: list[str], options: dict[str, Any]
+) -> None:
+    meanings, rows = _OF_DRAWS | {"pareto_k": "Pareto k"}, -np.arange(len(models))
+    columns = {name: ("model", [float(d.get(name, np.nan)) for d in own]) for name in meanings}
+    data = xr.Dataset(columns, {"model": models})
+    size = 1000, len(models) * LINE * (most_lines(labels) + 0.8) + LINE
+    canvas.open(data, size, {"cols": ["__variable__"], "col_wrap": 4}, options)
+    for name, meaning in meanings.items():
+        whole, values = (name, None), data[name].values
+        low, high = _around([float(name == "r_hat"), _THRESHOLDS.get(name, 1), *values])
+        for model, row, value in zip(models, rows, values):
+            if np.isfinite(value):
+                canvas.draw("values", "scatter", (name, model), [value], [row], color="C0", size=36)
+            else:
+                _absent(canvas, (name, model), (low + high) / 2, row, value)
+        if name in _THRESHOLDS:
+            canvas.draw("threshold", "vline", whole, _THRESHOLDS[name], color="B2", linestyle="C1", width=1)
+        canvas.limits("x", whole, low, high)
+        canvas.limits("y", whole, rows[-1] - 0.6, 0.6)
+        canvas.ticks("y", whole, rows, labels if name == "r_hat" else [" "] * len(rows))
+        canvas.write(whole, xlabel=meaning)
+
+
+def _absent(canvas: Canvas, panel: Panel, x: float, y: float, value: float = np.nan) -> None:
+    text = "not computed" if np.isnan(value) else "infinite"
+    canvas.draw("absent", "text", panel, x, y, text, color="B2", size=canvas.font(9))
+
+
+def _around(values: list[float]) -> tuple[float, float]:
+    finite = np.array(values)[np.isfinite(values)]
+    return finite.min() - 0.1 * np.ptp(finite), finite.max() + 0.1 * np.ptp(finite)

@@ -1,0 +1,98 @@
+"""The score factor as the data arrive."""
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_scores.comparison.pairing import Results
+from pymc_scores.errors import ScoreError
+from pymc_scores.plots.canvas import LINE, Canvas, Visuals, most_lines
+from pymc_scores.plots.contest import Contest, as_text, wrapping
+
+if TYPE_CHECKING:
+    from arviz_plots import PlotCollection
+
+_VISUALS = ("path", "mcse_band", "orders", "ref_line")
+
+
+def plot_score_path(
+    results: Results,
+    *,
+    reference: Hashable = None,
+    backend: str | None = None,
+    visuals: Visuals = None,
+    **pc_kwargs: Any,
+) -> "PlotCollection":
+    """The score factor of each model against a reference, as the data arrive. Lower is better.
+
+    After t steps the path is Σ [Sₛ(model) − Sₛ(reference)] over start < s ≤ t. The band spans ±2 Monte Carlo
+    errors, and says nothing of the error due to the data. Under ``shuffles``, the path is the mean of the
+    orders, and each has a thin line. A single model is shown by its own running score.
+
+    Parameters
+    ----------
+    results : dict of ScoreResult
+        Prequential results, as `score_models` returns them. Different starts are cut to the latest.
+    reference : model name, optional
+        By default the best model.
+    backend, **pc_kwargs
+        As in `plot_compare`. ``col_wrap`` sets the number of panels in a row.
+    visuals : dict, optional
+        Style options, or False to leave out, for "path", "mcse_band", "orders", "ref_line", "heading",
+        "title", "xlabel" and "ylabel".
+
+    Returns
+    -------
+    arviz_plots.PlotCollection
+        Its ``data`` holds ``path``, ``mcse`` and ``by_order``, by ``model`` and the number of steps ``seen``.
+
+    Examples
+    --------
+    >>> import numpy as np, pymc_scores as pms
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 100))
+    >>> line, level = (pms.exact.linear_score(np.vander(x, k), x + noise) for k in (2, 1))
+    >>> path = pms.plot_score_path({"line": line, "level": level}).data["path"]
+    >>> bool(np.isclose(path.sel(model="level", seen=100), pms.score_factor(level, line).value))
+    True
+    """
+    contest = Contest(results, reference)
+    if contest.first.kind != "prequential":
+        raise ScoreError(
+            "A joint score predicts each observation from all the others, so it has no path. Use "
+            'pms.plot_pointwise, or score with kind="prequential".'
+        )
+    shown, models = contest.shown, as_text(contest.shown)
+    by_order = np.insert([own.by_step.cumsum(axis=1) for own in shown.values()], 0, 0, axis=2)
+    paths, errors = by_order.mean(axis=1), np.insert([own.mcse_path for own in shown.values()], 0, 0, axis=1)
+    seen, orders = contest.start + np.arange(paths.shape[1]), by_order.shape[1]
+    columns = {
+        "path": (("model", "seen"), paths),
+        "mcse": (("model", "seen"), errors),
+        "by_order": (("model", "order", "seen"), by_order),
+    }
+    keys = ["Band: ±2 Monte Carlo errors"] * bool(errors.any())
+    keys += [f"Thin lines: {orders} orders, about their mean"] * (orders > 1)
+
+    canvas = Canvas(backend, visuals, _VISUALS, contest.heading(". ".join(keys)))
+    titles = [contest.label(name) for name in shown]
+    n_rows, n_columns = wrapping(len(models), pc_kwargs)
+    size = max(720, 340 * n_columns), n_rows * (210 + LINE * most_lines(titles))
+    layout = {"cols": ["model"], "col_wrap": n_columns}
+    canvas.open(xr.Dataset(columns, {"model": models, "seen": seen}), size, layout, pc_kwargs)
+    for i, (model, path, error) in enumerate(zip(models, paths, errors)):
+        panel = ("path", model)
+        if orders > 1:
+            canvas.draw(
+                "orders", "multiple_lines", panel, seen, by_order[i].T, color="B3", alpha=0.6, width=0.7
+            )
+        if error.any():
+            band = seen, path - 2 * error, path + 2 * error
+            canvas.draw("mcse_band", "fill_between_y", panel, *band, color="C1", alpha=0.5)
+        canvas.draw("path", "line", panel, seen, path, color="C0", width=1.5)
+        canvas.draw("ref_line", "hline", panel, 0, color="B3", linestyle="C1", width=1)
+        texts = {"xlabel": "steps seen"} if i + n_columns >= len(models) else {}
+        texts |= {"ylabel": f"running {contest.quantity}"} if i % n_columns == 0 else {}
+        canvas.write(panel, title=titles[i], **texts)
+    return canvas.finish()

@@ -1,0 +1,91 @@
+"""The comparison table as a picture."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_scores.comparison.pairing import Results
+from pymc_scores.errors import ScoreError
+from pymc_scores.plots.canvas import LINE, Canvas, Visuals, most_lines
+from pymc_scores.plots.contest import Contest, as_text
+
+if TYPE_CHECKING:
+    from arviz_plots import PlotCollection
+
+_VISUALS = ("point_estimate", "error_bar", "mcse_bar", "orders", "ref_line")
+
+
+def plot_compare(
+    results: Results, *, backend: str | None = None, visuals: Visuals = None, **pc_kwargs: Any
+) -> "PlotCollection":
+    """Each model's score minus the best one's, with its paired errors. Lower is better.
+
+    The point is S(model) − S(best). The line spans ±2 dse, where dse = √(n · Var(dₜ)) for the n paired
+    terms dₜ, and the broad bar ±2 Monte Carlo errors. Under ``shuffles``, a tick marks each order.
+
+    Parameters
+    ----------
+    results : dict of ScoreResult
+        Two or more, as `score_models` returns them. Different starts are cut to the latest.
+    backend : "matplotlib" or "plotly", optional
+        By default ArviZ's ``rcParams["plot.backend"]``.
+    visuals : dict, optional
+        Style options, or False to leave out, for "point_estimate", "error_bar", "mcse_bar", "orders",
+        "ref_line", "heading" and "xlabel".
+    **pc_kwargs
+        Passed to ``arviz_plots.PlotCollection``, such as ``figure_kwargs``.
+
+    Returns
+    -------
+    arviz_plots.PlotCollection
+        Its ``data`` holds ``score_diff``, ``dse``, ``mcse_diff`` and ``by_order`` by model, best first.
+
+    Examples
+    --------
+    >>> import numpy as np, pymc_scores as pms
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 100))
+    >>> fits = {f"degree {k}": pms.exact.linear_score(np.vander(x, k + 1), x + noise) for k in (0, 1)}
+    >>> pms.plot_compare(fits).data["model"].values.tolist()
+    ['degree 1', 'degree 0']
+    """
+    contest = Contest(results)
+    if contest.alone:
+        raise ScoreError(
+            "One model has nothing to be compared with. Add another, or use pms.plot_score_path."
+        )
+    gaps, models = contest.gaps.values(), as_text(contest.gaps)
+    columns = {
+        "score_diff": ("model", [gap.total for gap in gaps]),
+        "dse": ("model", [gap.se for gap in gaps]),
+        "mcse_diff": ("model", [gap.mcse for gap in gaps]),
+        "by_order": (("model", "order"), [gap.by_step.sum(axis=1) for gap in gaps]),
+    }
+    data = xr.Dataset(columns, {"model": models})
+    orders = data.sizes["order"]
+    key = "Line: ±2 paired standard errors" if np.isfinite(data["dse"]).all() else "No standard errors"
+    key += ". Bar: ±2 Monte Carlo errors" * bool(data["mcse_diff"].any())
+    key += f". Ticks: {orders} orders" * (orders > 1)
+
+    canvas = Canvas(backend, visuals, _VISUALS, contest.heading(key, against=False))
+    labels = [contest.label(name) for name in contest.gaps]
+    height = len(models) * LINE * (most_lines(labels) + 0.8) + LINE
+    canvas.open(data, (760, height), {}, pc_kwargs)
+    rows = -np.arange(len(models))
+    for row, model, gap in zip(rows, models, gaps):
+        panel, level, reach = ("score_diff", model), [row, row], np.array([-2, 2])
+        if gap.mcse:
+            # A band, since the round ends of a broad line would overstate a small error.
+            band = gap.total + reach * gap.mcse, [row - 0.2] * 2, [row + 0.2] * 2
+            canvas.draw("mcse_bar", "fill_between_y", panel, *band, color="C1", alpha=0.7)
+        if orders > 1 and row:
+            ticks = gap.by_step.sum(axis=1), np.full(orders, row)
+            canvas.draw("orders", "scatter", panel, *ticks, color="B3", marker="|", size=150, width=1)
+        canvas.draw("error_bar", "line", panel, gap.total + reach * gap.se, level, color="C0", width=1.5)
+        canvas.draw("point_estimate", "scatter", panel, [gap.total], [row], color="C0", size=36)
+    whole = ("score_diff", None)
+    canvas.draw("ref_line", "vline", whole, 0, color="B3", linestyle="C1", width=1)
+    canvas.ticks("y", whole, rows, labels)
+    canvas.limits("y", whole, rows[-1] - 0.6, 0.6)
+    canvas.write(whole, xlabel="score difference from the best model")
+    return canvas.finish()
