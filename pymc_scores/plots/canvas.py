@@ -26,6 +26,13 @@ def wrapped(name: str, width: int = NAME_WIDTH) -> str:
     return "\n".join(textwrap.fill(line, width) for line in name.splitlines())
 
 
+def around(values: Any, margin: float = 0.05) -> tuple[float, float]:
+    """Limits that hold all the finite values."""
+    finite = np.asarray(values)[np.isfinite(values)]
+    spare = margin * np.ptp(finite) or 1.0
+    return finite.min() - spare, finite.max() + spare
+
+
 def most_lines(texts: Sequence[str]) -> int:
     return 1 + max(text.count("\n") for text in texts)
 
@@ -80,6 +87,8 @@ class Canvas:
             return
         if style.get("color") == "C0" and "color" in self.collection.aes_set:
             style |= self.collection.get_aes_kwargs(["color"], panel[0], _selection(panel))
+        if primitive == "scatter" and self.backend == "plotly":
+            style["size"] *= 2  # its markers are measured in pixels, and matplotlib's in points
         style |= {} if given is True else given
         artist = getattr(self.primitives, primitive)(*args, self.target(panel), **style)
         self.artists.setdefault(visual, {}).setdefault(panel[0], {})[panel[1]] = artist
@@ -97,6 +106,11 @@ class Canvas:
             style |= {"ha": "right", "rotation_mode": "anchor"}
         texts = [self.plain(label) for label in labels]
         getattr(self.primitives, f"{axis}ticks")(list(at), texts, self.target(panel), **style)
+
+    def whole_ticks(self, panel: Panel) -> None:
+        """Keep the ticks of a count along x off the fractions."""
+        if self.backend == "matplotlib":
+            self.target(panel).locator_params(axis="x", integer=True, nbins=6, steps=[1, 2, 5, 10])
 
     def limits(self, axis: str, panel: Panel, low: float, high: float) -> None:
         getattr(self.primitives, f"{axis}lim")((low, high), self.target(panel))
@@ -118,7 +132,7 @@ class Canvas:
         if self.backend == "plotly":  # it makes no room for titles by itself
             top = LINE * (len(self.heading) + self.title_lines) + 45
             figure.update_layout(margin={"t": top, "r": 30, "b": 60}, title_yanchor="top")
-            figure.update_layout(title_y=1 - 25 / (figure.layout.height or 450))
+            figure.update_layout(title_y=1 - 25 / (figure.layout.height or 450), modebar_orientation="v")
             figure.update_xaxes(automargin=True, zeroline=False, exponentformat="e")
             figure.update_yaxes(automargin=True, zeroline=False, exponentformat="e")
         models = collection.data["model"].values.tolist()

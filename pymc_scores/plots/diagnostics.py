@@ -8,7 +8,7 @@ import xarray as xr
 
 from pymc_scores.comparison.pairing import Results, paired
 from pymc_scores.errors import ScoreError
-from pymc_scores.plots.canvas import LINE, Canvas, Panel, Visuals, most_lines
+from pymc_scores.plots.canvas import LINE, Canvas, Panel, Visuals, around, most_lines
 from pymc_scores.plots.contest import FLAG, as_text, flagged
 from pymc_scores.predictive.draws import LEAST_ESS, WORST_R_HAT
 from pymc_scores.predictive.tails import HEAVY
@@ -18,7 +18,12 @@ if TYPE_CHECKING:
 
 _VISUALS = ("values", "threshold", "absent")
 _BY_STEP = {"ess": "effective particles", "moves": "moves", "pareto_k": "Pareto k"}
-_OF_DRAWS = {"r_hat": "largest R-hat", "ess_bulk": "least bulk ESS", "divergences": "divergences"}
+_OF_DRAWS = {
+    "r_hat": "largest R-hat",
+    "ess_bulk": "least bulk ESS",
+    "divergences": "divergences",
+    "pareto_k": "Pareto k",
+}
 _THRESHOLDS = {"pareto_k": HEAVY, "r_hat": WORST_R_HAT, "ess_bulk": LEAST_ESS}
 
 
@@ -57,6 +62,7 @@ def plot_diagnostics(
     ['ess', 'moves', 'pareto_k']
     """
     # Paired one at a time, which checks what they are and does not ask that they be comparable.
+    singles: list[Results]
     singles = [{name: results[name]} for name in results] if isinstance(results, Mapping) else []
     for single in singles or [results]:
         paired(single)
@@ -113,22 +119,25 @@ def _by_step(
                 canvas.limits("y", panel, 0, 1.08 * np.nanmax([1, *values]))
             if name == "pareto_k" and not np.isnan(values).all():
                 canvas.draw("threshold", "hline", panel, HEAVY, color="B2", linestyle="C1", width=1)
-                canvas.limits("y", panel, *_around([0, HEAVY, *values]))
+                canvas.limits("y", panel, *around([0, HEAVY, *values], 0.1))
+            canvas.whole_ticks(panel)
             texts = {"title": label} if name == "moves" else {}
+            if 0 < (lacking := (~np.isfinite(values)).sum()) < len(steps):
+                texts = {"title": f"not computed at {lacking} of {len(steps)} steps"} | texts
             canvas.write(panel, ylabel=meaning, **texts | ({"xlabel": "step"} if model == models[-1] else {}))
 
 
 def _of_draws(
     canvas: Canvas, own: list[xr.Dataset], models: list[str], labels: list[str], options: dict[str, Any]
 ) -> None:
-    meanings, rows = _OF_DRAWS | {"pareto_k": "Pareto k"}, -np.arange(len(models))
-    columns = {name: ("model", [float(d.get(name, np.nan)) for d in own]) for name in meanings}
+    rows = [-i for i in range(len(models))]
+    columns = {name: ("model", [float(d.get(name, np.nan)) for d in own]) for name in _OF_DRAWS}
     data = xr.Dataset(columns, {"model": models})
     size = 1000, len(models) * LINE * (most_lines(labels) + 0.8) + LINE
     canvas.open(data, size, {"cols": ["__variable__"], "col_wrap": 4}, options)
-    for name, meaning in meanings.items():
+    for name, meaning in _OF_DRAWS.items():
         whole, values = (name, None), data[name].values
-        low, high = _around([float(name == "r_hat"), _THRESHOLDS.get(name, 1), *values])
+        low, high = around([float(name == "r_hat"), _THRESHOLDS.get(name, 1), *values], 0.1)
         for model, row, value in zip(models, rows, values):
             if np.isfinite(value):
                 canvas.draw("values", "scatter", (name, model), [value], [row], color="C0", size=36)
@@ -139,14 +148,11 @@ def _of_draws(
         canvas.limits("x", whole, low, high)
         canvas.limits("y", whole, rows[-1] - 0.6, 0.6)
         canvas.ticks("y", whole, rows, labels if name == "r_hat" else [" "] * len(rows))
+        if name == "divergences":
+            canvas.whole_ticks(whole)
         canvas.write(whole, xlabel=meaning)
 
 
 def _absent(canvas: Canvas, panel: Panel, x: float, y: float, value: float = np.nan) -> None:
     text = "not computed" if np.isnan(value) else "infinite"
     canvas.draw("absent", "text", panel, x, y, text, color="B2", size=canvas.font(9))
-
-
-def _around(values: list[float]) -> tuple[float, float]:
-    finite = np.array(values)[np.isfinite(values)]
-    return finite.min() - 0.1 * np.ptp(finite), finite.max() + 0.1 * np.ptp(finite)

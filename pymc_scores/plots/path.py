@@ -92,6 +92,7 @@ def plot_score_path(
             canvas.draw("mcse_band", "fill_between_y", panel, *band, color="C1", alpha=0.5)
         canvas.draw("path", "line", panel, seen, path, color="C0", width=1.5)
         canvas.draw("ref_line", "hline", panel, 0, color="B3", linestyle="C1", width=1)
+        canvas.whole_ticks(panel)
         texts = {"xlabel": "steps seen"} if i + n_columns >= len(models) else {}
         texts |= {"ylabel": f"running {contest.quantity}"} if i % n_columns == 0 else {}
         canvas.write(panel, title=titles[i], **texts)

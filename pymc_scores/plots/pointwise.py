@@ -10,7 +10,7 @@ import xarray as xr
 
 from pymc_scores.comparison.pairing import Results
 from pymc_scores.errors import ScoreError
-from pymc_scores.plots.canvas import LINE, Canvas, Panel, Visuals, most_lines, wrapped
+from pymc_scores.plots.canvas import LINE, Canvas, Panel, Visuals, around, most_lines, wrapped
 from pymc_scores.plots.contest import Contest, as_text, wrapping
 
 if TYPE_CHECKING:
@@ -80,8 +80,9 @@ def plot_pointwise(
     titles = [contest.label(name) for name in contest.shown]
     axes = {str(name): _Axis(data.get_index(values.dims[1])) for name, values in data.items()}
     n_rows, n_columns = wrapping(len(titles) * len(axes), pc_kwargs)
-    below = max(3 * axis.longest for axis in axes.values())
-    size = max(720, 360 * n_columns), n_rows * (220 + below + LINE * most_lines(titles))
+    longest = max(axis.longest for axis in axes.values())
+    height = 220 + 3 * longest + LINE * most_lines(titles)
+    size = max(720, (340 + 6 * longest) * n_columns), n_rows * height
     canvas.open(data, size, {"cols": ["__variable__", "model"], "col_wrap": n_columns}, pc_kwargs)
     for name, axis in axes.items():
         for model, title, values in zip(as_text(contest.shown), titles, data[name].values):
@@ -108,15 +109,16 @@ def _shares(
     if not names or set(names) - set(variables):
         raise ScoreError(f"var_names={var_names!r} must choose among the scored variables {list(variables)}.")
     positions, layouts = first._datasets["terms"]["position"].values, first.pointwise
-    shares, coords, summed = {}, {"model": as_text(contest.shown)}, []
+    coords: dict[Hashable, Any] = {"model": as_text(contest.shown)}
+    shares, summed = {}, []
     for name in names:
         variable, elements = variables[name]
         layout = layouts[name] if layouts[name].ndim else layouts[name].expand_dims(f"{name}_dim_0")
         along = layout.dims[0] if dim is None else dim
         if along not in layout.dims:
             raise ScoreError(
-                f"'{name}' has the dims {layout.dims}, and not dim={dim!r}. Name one of them, or choose other "
-                "variables with var_names=."
+                f"'{name}' has the dims {layout.dims}, and not dim={dim!r}. Name one of them, or choose "
+                "other variables with var_names=."
             )
         if along != layout.dims[0] and variable["rule"] == "log":
             raise ScoreError(
@@ -158,6 +160,7 @@ class _Axis:
         return label if len(label) <= LONGEST_LABEL else f"{label[: half - 1]}…{label[-half:]}"
 
     def mark(self, canvas: Canvas, panel: Panel, most: int) -> None:
+        canvas.limits("x", panel, *around(self.x, 0.03))
         if self.numeric:
             return
         at: list[int] = []

@@ -7,7 +7,7 @@ import xarray as xr
 
 from pymc_scores.comparison.pairing import Results
 from pymc_scores.errors import ScoreError
-from pymc_scores.plots.canvas import LINE, Canvas, Visuals, most_lines
+from pymc_scores.plots.canvas import LINE, Canvas, Visuals, around, most_lines
 from pymc_scores.plots.contest import Contest, as_text
 
 if TYPE_CHECKING:
@@ -86,6 +86,9 @@ def plot_compare(
     whole = ("score_diff", None)
     canvas.draw("ref_line", "vline", whole, 0, color="B3", linestyle="C1", width=1)
     canvas.ticks("y", whole, rows, labels)
+    widest = 2 * np.fmax(data["dse"].values, data["mcse_diff"].values)
+    ends = data["score_diff"].values + np.outer([-1, 1], widest)
+    canvas.limits("x", whole, *around(np.append(ends, data["by_order"])))
     canvas.limits("y", whole, rows[-1] - 0.6, 0.6)
     canvas.write(whole, xlabel="score difference from the best model")
     return canvas.finish()
