@@ -47,17 +47,17 @@ def find_minimum(parameters: Parameters, losses: list[Loss]) -> Minimum:
 def require_smooth(minimum: Minimum, step: np.ndarray, parameters: Parameters, losses: list[Loss]) -> None:
     """Refuse a score that breaks near the estimate, where its derivatives miss part of its change."""
     objective, theta = minimum.objective, minimum.theta
-    total, gradient = np.subtract(*(_level_and_slope(objective, theta + t * step, step) for t in (1, 0)))
-    curvature = step @ minimum.hessian @ step
+    ends = np.array([_level_and_slope(objective, theta + t * step, step) for t in (0, 1)])
+    total, gradient = ends[1] - ends[0]
+    rounding = 1e-11 * abs(ends[0, 0])
+    allowed = 0.03 * max(step @ minimum.hessian @ step, abs(total), abs(gradient)) + rounding
     for count in (3, 12, 96):
         nodes, weights = np.polynomial.legendre.leggauss(count)
         points = theta + np.outer(nodes + 1, step) / 2
         slope = weights @ [_level_and_slope(objective, point, step)[1] for point in points] / 2
         bend = weights @ [objective.hessian_times(point, step)[0] @ step for point in points] / 2
         # A step that leaves the valid region gives NaN, and shows nothing.
-        if not max(abs(total - slope), abs(gradient - bend)) > 0.03 * max(
-            curvature, abs(total), abs(gradient)
-        ):
+        if not max(abs(total - slope), abs(gradient - bend)) > allowed:
             return
     raise ScoreError(
         f"The score of {_listed(losses)} has jumps or kinks in {parameters.names(step != 0)}, so its "

@@ -116,8 +116,10 @@ def fit_sandwich(model: Any, groups: Any, block_size: Any) -> Sandwich:
     else:
         slopes = (units.totals(minimum.objective.slopes(minimum.theta, e)) for e in np.eye(size))
         whitened = np.column_stack(list(slopes)) @ root
-    # One standard error, or failing that a step that raises the score by a unit's share of it.
-    mix = np.random.default_rng(0).normal(size=(units.count if obstacle is None else size))
-    step = root @ (whitened.T @ mix if obstacle is None else mix * np.sqrt(minimum.typical_term))
-    require_smooth(minimum, step / np.sqrt(size), parameters, losses)
+    # Two steps from the estimate: one that raises the score by a typical term, and one standard error.
+    rng = np.random.default_rng(0)
+    steps = [rng.normal(size=size) * np.sqrt(minimum.typical_term)]
+    steps += [whitened.T @ rng.normal(size=units.count)] if obstacle is None else []
+    for step in steps:
+        require_smooth(minimum, root @ step / np.sqrt(size), parameters, losses)
     return Sandwich(parameters, losses, minimum, units, root, whitened, obstacle)

@@ -150,6 +150,13 @@ def test_a_derived_distribution_keeps_the_models_parameters(model, rng):
     np.testing.assert_allclose(estimates(), least(total, [0, 1]), rtol=1e-5)
 
 
+def test_the_brier_estimate_differentiates_through_its_quadrature(model, rng):
+    y = rng.logistic(1, 2, 100)
+    pms.ScorePotential("y", pm.Logistic.dist(1, pm.HalfFlat("s")), y, rule="brier")
+    expected = least(lambda s: np.sum(1 / (6 * s) - 2 * stats.logistic.pdf(y, 1, s)), [2])
+    np.testing.assert_allclose(estimates(), expected, rtol=1e-6)
+
+
 def test_labelled_tensors(rng):
     X, y = rng.normal(size=(50, 2)), rng.normal(size=50)
     with pm.Model(coords={"row": range(50), "term": ["a", "b"]}) as model:
@@ -175,7 +182,7 @@ def test_a_covariance_prior_and_a_zero_sum_constraint(model, rng):
     y = rng.multivariate_normal([1, 3], np.eye(2) + 0.5, 100)
     packed = pm.LKJCholeskyCov("L", n=2, eta=1, sd_dist=pm.Exponential.dist(1), compute_corr=False)
     mean = pm.Flat("mean") + pm.ZeroSumNormal("contrast", shape=2)
-    pms.ScorePotential("y", pm.MvNormal.dist(mean, chol=pm.expand_packed_triangular(2, packed)), y)
+    pms.ScorePotential("y", pm.MvNormal.dist(mean, chol=pm.math.expand_packed_triangular(2, packed)), y)
     factor = np.linalg.cholesky(np.cov(y.T, ddof=0))[np.tril_indices(2)]
     np.testing.assert_allclose(estimates(), [*factor, y.mean(), *(y.mean(axis=0) - y.mean())], rtol=1e-7)
 

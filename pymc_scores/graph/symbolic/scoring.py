@@ -182,7 +182,8 @@ def _density(name: str, dist: Any, value: TensorVariable, data: np.ndarray | Non
     except (NotImplementedError, TypeError, ValueError, IndexError) as error:
         raise ScoreError(
             f"The log density of '{name}' could not be built: {error}. A distribution's shape must fit the "
-            "data's, and a callable must map one PyTensor variable to another with PyTensor operations."
+            "data's, and a callable must map one PyTensor variable to another with PyTensor operations "
+            "(pytensor.sparse.dot for a sparse matrix)."
         ) from error
     if log_density not in dependents(log_density, value):
         raise ignores_its_argument(name)
