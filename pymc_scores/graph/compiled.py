@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pytensor
+import pytensor.tensor as pt
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.builders import OpFromGraph
@@ -23,10 +24,12 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.rewriting.shape import ShapeFeature
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.kernels import Kernel, kernel
+from pymc_scores.graph.batch_kernels import batch_kernel
+from pymc_scores.graph.kernels import Kernel, kernel, makes_new_array, overwriting
 
 type ArrayFunction = Callable[..., list[np.ndarray]]
 
@@ -110,9 +113,10 @@ class NumPyFunction:
                 given = v.get_value(borrow=True) if isinstance(v, SharedVariable) else None
                 self.initial.append(v.data if isinstance(v, Constant) else given)
         last_use = {v: node for node in nodes for v in node.inputs if v not in outputs}
+        kernels = _in_place({node: _kernel_for(node) for node in nodes}, last_use)
         self.calls = [
             (
-                _kernel_for(node),
+                kernels[node],
                 [slots[v] for v in node.inputs],
                 [slots[v] for v in node.outputs],
                 [slots[v] for v in node.inputs if last_use.get(v) is node],  # freed while still in the cache
@@ -142,13 +146,38 @@ class NumPyFunction:
 
 
 def _kernel_for(node: Apply) -> Kernel:
-    fast = kernel(node.op, node) if len(node.outputs) == 1 else None
-    return fast or (_InnerGraph(node.op) if isinstance(node.op, OpFromGraph) else _Performed(node))
+    op, is_batch = node.op, isinstance(node.op, Blockwise)
+    if isinstance(op.core_op if is_batch else op, OpFromGraph):
+        return _InnerGraph(node)
+    fast = batch_kernel(op, node) if is_batch else kernel(op, node) if len(node.outputs) == 1 else None
+    return fast or _Performed(node)
+
+
+def _in_place(kernels: dict[Apply, Kernel], last_use: dict[Variable, Apply]) -> dict[Apply, Kernel]:
+    """Let a kernel overwrite an intermediate array that no view or later call can see."""
+    private = {node.outputs[0] for node, function in kernels.items() if makes_new_array(function)}
+    private -= {v for node, function in kernels.items() if not makes_new_array(function) for v in node.inputs}
+    for node, function in kernels.items():
+        result = node.outputs[0]
+        for position, v in enumerate(node.inputs):
+            if v in private and last_use.get(v) is node and v.ndim > 1 and isinstance(node.op, Elemwise):
+                if (v.dtype, v.type.broadcastable) == (result.dtype, result.type.broadcastable):
+                    kernels[node] = overwriting(node, function, position) or function
+    return kernels
 
 
 class _InnerGraph:
-    def __init__(self, op: OpFromGraph) -> None:
-        self.function = NumPyFunction(op.inner_inputs, op.inner_outputs)
+    def __init__(self, node: Apply) -> None:
+        op = node.op.core_op if isinstance(node.op, Blockwise) else node.op
+        inputs = [v.type() for v in node.inputs] if op is not node.op else op.inner_inputs
+        outputs = op.inner_outputs
+        if op is not node.op:
+            cores = [v.type() for v in op.inner_inputs]
+            outputs = vectorize_graph(
+                op.fgraph.bind(dict(zip(op.fgraph.inputs, cores))), dict(zip(cores, inputs))
+            )
+            outputs = [pt.atleast_Nd(v, n=wanted.ndim) for v, wanted in zip(outputs, node.outputs)]
+        self.function = NumPyFunction(inputs, outputs)
 
     def __call__(self, *arguments: Any) -> Any:
         results = self.function(*arguments)

@@ -12,17 +12,19 @@ from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
-from pytensor.graph.basic import Apply
+from pymc.logprob.utils import CheckParameterValue
+from pytensor.graph.basic import Apply, Constant
 from pytensor.scalar.math import Sigmoid, Softplus
 from pytensor.tensor.basic import Alloc, ScalarFromTensor, TensorFromScalar
-from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
-from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
-from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import Dot
-from pytensor.tensor.shape import Reshape, SpecifyShape
-from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor
-from scipy.linalg import lapack
+from pytensor.tensor.shape import Reshape, Shape, SpecifyShape
+from pytensor.tensor.subtensor import (
+    AdvancedIncSubtensor,
+    AdvancedSubtensor,
+    Subtensor,
+    unflatten_index_variables,
+)
 from scipy.special import polygamma
 
 type Kernel = Callable[..., Any]
@@ -39,7 +41,14 @@ def _elemwise(op: Elemwise, node: Apply) -> Kernel | None:
     scalar_op, dtype = op.scalar_op, node.outputs[0].dtype
     if isinstance(scalar_op, ps.Cast):
         return partial(np.asarray, dtype=dtype)
-    if isinstance(scalar_op, ps.Add | ps.Mul):
+    exponent = (
+        node.inputs[-1].data
+        if isinstance(scalar_op, ps.Pow) and isinstance(node.inputs[-1], Constant)
+        else None
+    )
+    if np.size(exponent) == 1 and exponent == 2 and node.inputs[0].dtype == dtype:
+        return _square
+    if isinstance(scalar_op, ps.Add | ps.Mul) and len(node.inputs) > 1:
         # Combining the smallest operands first keeps the passes over whole arrays few.
         order = np.argsort([-sum(v.type.broadcastable) for v in node.inputs], kind="stable").tolist()
         function: Kernel = partial(_fold, np.add if isinstance(scalar_op, ps.Add) else np.multiply, order)
@@ -63,6 +72,44 @@ def _with_casts(function: Kernel, positions: list[int], dtype: str, *arguments: 
 
 def _fold(ufunc: np.ufunc, order: list[int], *operands: Any) -> Any:
     return reduce(ufunc, [operands[i] for i in order])
+
+
+def overwriting(node: Apply, function: Kernel, position: int) -> Kernel | None:
+    """The kernel, writing its result over one of its inputs, which keeps fewer arrays in the cache."""
+    if isinstance(function, np.ufunc) and function.signature is None:
+        return partial(_ufunc_into, function, position)
+    if function is _square and position == 0:
+        return _square_into
+    if (
+        isinstance(function, partial)
+        and function.func is _fold
+        and node.inputs.count(node.inputs[position]) == 1
+    ):
+        ufunc, order = function.args
+        return partial(_fold_into, ufunc, [i for i in order if i != position], position)
+    return None
+
+
+def makes_new_array(function: Kernel) -> bool:
+    """Whether the result is sure to share no memory with the inputs."""
+    function = function.func if isinstance(function, partial) else function
+    return isinstance(function, np.ufunc) or function in (_fold, _square, _sum, operator.matmul)
+
+
+def _ufunc_into(ufunc: np.ufunc, position: int, *operands: Any) -> Any:
+    return ufunc(*operands, out=operands[position])
+
+
+def _fold_into(ufunc: np.ufunc, others: list[int], position: int, *operands: Any) -> Any:
+    return ufunc(reduce(ufunc, [operands[i] for i in others]), operands[position], out=operands[position])
+
+
+def _square_into(base: Any, _: Any) -> Any:
+    return np.square(base, out=base)
+
+
+def _square(base: Any, _: Any) -> Any:
+    return np.square(base)
 
 
 def _second(model: Any, value: Any) -> Any:
@@ -131,9 +178,16 @@ def _reduction(op: CAReduce, node: Apply) -> Kernel | None:
     if isinstance(op.scalar_op, ps.Add) and node.inputs[0].dtype == dtype == "float64":
         return partial(_sum, op.axis)
     ufuncs = {ps.AND: np.logical_and, ps.OR: np.logical_or}
-    if type(op.scalar_op) in ufuncs and dtype == "bool":
-        return partial(ufuncs[type(op.scalar_op)].reduce, axis=op.axis)
+    ufuncs = ufuncs if dtype == "bool" else {ps.Maximum: np.maximum, ps.Minimum: np.minimum}
+    if type(op.scalar_op) in ufuncs and node.inputs[0].dtype == dtype:
+        return partial(_reduce, ufuncs[type(op.scalar_op)], op.axis)
     return None
+
+
+def _reduce(ufunc: np.ufunc, axis: tuple[int, ...] | None, x: Any) -> Any:
+    if x.ndim > 1 and axis == (x.ndim - 1,) and 1 < x.shape[-1] <= 8:  # NumPy is slow along a short last axis
+        return reduce(ufunc, np.moveaxis(x, -1, 0))
+    return ufunc.reduce(x, axis=axis)
 
 
 def _sum(axis: tuple[int, ...] | None, x: Any) -> Any:
@@ -148,7 +202,8 @@ def _alloc(op: Alloc, node: Apply) -> Kernel:
 
 
 def _broadcast(value: Any, *shape: Any) -> Any:
-    return np.broadcast_to(value, [int(length) for length in shape])
+    shape = tuple(map(int, shape))
+    return value if value.shape == shape else np.broadcast_to(value, shape)
 
 
 @kernel.register(SpecifyShape)
@@ -195,53 +250,32 @@ def _add_at(axis: int, x: Any, increments: Any, index: Any) -> Any:
     return x + np.bincount(cells.ravel(), weights, x.size).reshape(x.shape)
 
 
-@kernel.register(Blockwise)
-def _blockwise(op: Blockwise, node: Apply) -> Kernel | None:
-    build = _BATCHED.get(type(op.core_op))
-    return build(op.core_op) if build else None
+@kernel.register(Shape)
+def _shape(op: Shape, node: Apply) -> Kernel:
+    return _lengths
 
 
-def _matmul(a: Any, b: Any) -> Any:
-    """One BLAS call where only one factor varies over the batch."""
-    if b.size == b.shape[-2] * b.shape[-1] and a.size:
-        return (a.reshape(-1, a.shape[-1]) @ b.reshape(b.shape[-2:])).reshape(*a.shape[:-1], b.shape[-1])
-    if a.size == a.shape[-2] * a.shape[-1] and b.shape[-1] == 1 and b.size:
-        return (b.reshape(-1, b.shape[-2]) @ a.reshape(a.shape[-2:]).T).reshape(*b.shape[:-2], a.shape[-2], 1)
-    return a @ b
+def _lengths(x: Any) -> Any:
+    return np.array(x.shape, np.int64)
 
 
-def _cholesky(lower: bool, a: Any) -> Any:
-    """As in PyTensor, a matrix that is not positive definite gives NaN."""
-    try:
-        return np.linalg.cholesky(a, upper=not lower)
-    except np.linalg.LinAlgError:
-        factors = np.empty(a.shape)
-        for i in np.ndindex(a.shape[:-2]):
-            factor, failed = lapack.dpotrf(a[i], lower=lower)
-            factors[i] = np.nan if failed else factor
-        return factors
+@kernel.register(Subtensor)
+def _subtensor(op: Subtensor, node: Apply) -> Kernel | None:
+    if not all(isinstance(index, Constant) for index in node.inputs[1:]):
+        return None
+    return partial(
+        _view, (*unflatten_index_variables([int(i.data) for i in node.inputs[1:]], op.idx_list), ...)
+    )
 
 
-def _solve_triangular(lower: bool, unit_diagonal: bool, b_ndim: int, a: Any, b: Any) -> Any:
-    b = b[..., None] if b_ndim == 1 else b
-    size, batch = a.shape[-1], np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    x = np.array(np.broadcast_to(b, batch + b.shape[-2:]), float)
-    if size <= 12 or np.prod(batch) > 4 * size * b.shape[-1]:  # few long passes beat many LAPACK calls
-        for i in range(size) if lower else reversed(range(size)):
-            done = slice(i) if lower else slice(i + 1, None)
-            x[..., i, :] -= np.einsum("...j,...jk->...k", a[..., i, done], x[..., done, :])
-            if not unit_diagonal:
-                x[..., i, :] /= a[..., i, i, None]
-    else:
-        a = np.broadcast_to(a, batch + a.shape[-2:])
-        for i in np.ndindex(batch):  # type: ignore[assignment]
-            solution, failed = lapack.dtrtrs(a[i].T, x[i], lower=not lower, trans=1, unitdiag=unit_diagonal)
-            x[i] = np.nan if failed else solution
-    return x[..., 0] if b_ndim == 1 else x
+def _view(index: tuple, x: Any, *_: Any) -> Any:
+    return x[index]
 
 
-_BATCHED: dict[type, Callable[[Any], Kernel | None]] = {
-    Dot: lambda op: _matmul,
-    Cholesky: lambda op: partial(_cholesky, op.lower),
-    SolveTriangular: lambda op: partial(_solve_triangular, op.lower, op.unit_diagonal, op.b_ndim),
-}
+@kernel.register(CheckParameterValue)
+def _check(op: CheckParameterValue, node: Apply) -> Kernel | None:
+    return _checked if op.can_be_replaced_by_ninf else None
+
+
+def _checked(logp: Any, *conditions: Any) -> Any:
+    return logp if all(conditions) else np.full(logp.shape, -np.inf)

@@ -180,7 +180,8 @@ class _Reader:
             summed = term.ndim == 0 and term.owner is not None and isinstance(term.owner.op, Sum)
             for candidate in [term.owner.inputs[0], term] if summed else [term]:
                 inner = simplified(candidate)
-                shape = np.shape(evaluate([inner], self.point)[0])
+                shape = inner.type.shape
+                shape = np.shape(evaluate([inner], self.point)[0]) if None in shape else shape
                 if shape == data.shape[: len(shape)]:
                     break
             if data.size == 1 == np.prod(shape):

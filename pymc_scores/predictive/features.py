@@ -26,9 +26,9 @@ class Features(ABC):
     def evaluate(self, likelihood: Likelihood, theta: np.ndarray, tile: Tile) -> Iterator[np.ndarray]:
         """Each feature, with the shape (draws, *values in the tile)."""
 
-    def influence(self, k: int, rows: np.ndarray) -> np.ndarray | None:
-        """The weights with which feature k enters the statistic whose tail is checked."""
-        return None
+    def size(self, k: int, feature: np.ndarray, rows: np.ndarray) -> np.ndarray | float:
+        """For each draw, what feature k adds to the positive statistic whose tail is checked."""
+        return 0.0
 
     def accumulate(
         self,
@@ -50,14 +50,12 @@ class Features(ABC):
             if len(rows) == 0:
                 continue
             sums = np.zeros((self.count, len(rows), means.shape[2]))
-            influences = [self.influence(k, rows) for k in range(self.count)]
             for batch in tile.batches(len(theta)):
                 w = weights[batch] if weights.ndim == 1 else weights[batch, columns]
                 for k, feature in enumerate(self.evaluate(likelihood, theta[batch], tile)):
                     feature = feature[:, own].reshape(len(w), *sums.shape[1:])
                     sums[k] += _weighted(w, feature)
-                    if (influence := influences[k]) is not None:
-                        statistic[batch] += feature.reshape(len(w), -1) @ influence.ravel()
+                    statistic[batch] += self.size(k, feature.reshape(len(w), -1), rows)
             means[:, rows] += sums
         return statistic
 
@@ -76,7 +74,7 @@ class Slopes(Features):
     """g and h + g², for the first and second derivative g and h of the log likelihood in each value."""
 
     colours: np.ndarray  # values that interact have different colours; broadcasts against the tile
-    stretch: np.ndarray  # (dv/dz)², which takes a second derivative to the scale scored
+    stretch: np.ndarray | None  # (dv/dz)², which takes g² to the scale scored
 
     @property
     def count(self) -> int:
@@ -94,8 +92,10 @@ class Slopes(Features):
         second += curvature
         yield second
 
-    def influence(self, k: int, rows: np.ndarray) -> np.ndarray | None:
-        return self.stretch[rows] if k else None
+    def size(self, k: int, feature: np.ndarray, rows: np.ndarray) -> np.ndarray | float:
+        if k > 0:
+            return 0.0
+        return np.vecdot(feature, feature if self.stretch is None else feature * self.stretch[rows].ravel())
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,8 +157,8 @@ class Ratios(Features):
             )
         return total
 
-    def influence(self, k: int, rows: np.ndarray) -> np.ndarray | None:
-        return np.ones(self.alternatives[k, rows].shape)
+    def size(self, k: int, feature: np.ndarray, rows: np.ndarray) -> np.ndarray | float:
+        return feature.sum(axis=1)
 
 
 @dataclass(frozen=True, eq=False)

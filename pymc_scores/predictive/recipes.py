@@ -92,7 +92,8 @@ def recipe(
     """The recipe for any rule but the log. `before` is whether the posterior leaves the observation out."""
     rule, z = outcome.rule, outcome.z
     if isinstance(rule, DerivativeRule):
-        slopes = Slopes(outcome.index, _colours(likelihood, outcome.index, thetas), outcome.slopes[0] ** 2)
+        stretch = outcome.slopes[0] ** 2 if np.ptp(outcome.slopes[0]) else None
+        slopes = Slopes(outcome.index, _colours(likelihood, outcome.index, thetas), stretch)
 
         def on_scale(means: Variable, z: Variable, w: Variable) -> Variable:
             u, du, bend = means[0], means[1] - means[0] ** 2, w[1] / w[0]

@@ -12,15 +12,17 @@ HEAVY = 0.7
 
 
 def tail_shape(statistic: np.ndarray, weights: np.ndarray) -> float:
-    """The Pareto k of the draws' contributions to the error of a weighted mean."""
-    statistic = np.where(weights > 0, statistic, 0)
-    contributions = weights * np.abs(statistic - weights @ statistic)
-    largest = np.sort(contributions)[-int(3 * np.sqrt(len(weights))) :]
-    if len(weights) < 100 or not np.isfinite(largest).all() or len(np.unique(largest)) < len(largest) // 4:
+    """The Pareto k of the draws' contributions to the weighted mean of a positive statistic."""
+    contributions = np.where(weights > 0, weights * statistic, 0)
+    ranked = np.sort(contributions)
+    largest = ranked[-int(3 * np.sqrt(len(ranked))) :] - ranked[len(ranked) // 2]
+    if len(ranked) < 100 or not largest[0] > 1e-9 * ranked[-1]:
         return np.nan
-    if largest[-1] <= 1e-12 * np.abs(weights * statistic).max():
-        return np.nan
-    return float(array_stats.pareto_khat(contributions[None], r_eff=1.0, tail="right"))
+    # ArviZ's fit mistakes a pile-up of bounded values for a heavy tail, and Hill's estimate a short sample.
+    hill = float(np.log(largest[1:] / largest[0]).mean())
+    if hill < 0.5 or largest[0] == largest[-1]:
+        return hill
+    return float(np.fmin(hill, array_stats.pareto_khat(contributions[None], r_eff=1.0, tail="right")))
 
 
 def vanishing_noise(

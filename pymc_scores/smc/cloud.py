@@ -1,10 +1,21 @@
 """Weighted particles, and the sequence of posteriors that they follow."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
-from scipy.special import softmax
+
+
+def log_total(log_weights: np.ndarray) -> np.ndarray:
+    """logsumexp along the last axis. SciPy's spends ten times as long on checks as on an array this small."""
+    largest = log_weights.max(axis=-1, keepdims=True)
+    return largest[..., 0] + np.log(np.exp(log_weights - largest).sum(axis=-1))
+
+
+def normalised(log_weights: np.ndarray) -> np.ndarray:
+    weights = np.exp(log_weights - log_weights.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
 
 
 class Position(NamedTuple):
@@ -38,11 +49,11 @@ class Cloud:
     log_density: np.ndarray
     log_weights: np.ndarray
 
-    @property
+    @cached_property
     def weights(self) -> np.ndarray:
-        return softmax(self.log_weights)
+        return normalised(self.log_weights)
 
-    @property
+    @cached_property
     def efficiency(self) -> float:
         return float(efficiency(self.weights))
 
@@ -64,12 +75,17 @@ def tempering_step(log_weights: np.ndarray, increment: np.ndarray, most: float, 
     """The largest power of `increment`, up to `most`, that keeps `share` of the effective sample size."""
     alive = np.isfinite(increment + log_weights)  # no power, however small, saves the others
     log_weights, increment = log_weights[alive], increment[alive]
-    floor = share * efficiency(softmax(log_weights))
-    powers = most * np.exp2(-8.0 * np.arange(32))
-    for refinement in (np.exp2(np.linspace(8, 0, 17)), np.exp2(np.linspace(0.5, 0, 9)), None):
-        enough = efficiency(softmax(log_weights[:, None] + increment[:, None] * powers, axis=0)) >= floor
-        power = powers[np.argmax(enough)] if enough.any() else powers[-1]
-        if power >= most or refinement is None:
-            break
-        powers = np.minimum(power * refinement, most)
-    return float(power)
+    floor = share * efficiency(normalised(log_weights))
+
+    def bearable(power: float) -> bool:
+        return bool(efficiency(normalised(log_weights + power * increment)) >= floor)
+
+    if bearable(most):
+        return most
+    low, high = -1.0, 0.0  # in halvings of `most`
+    while low > -256 and not bearable(most * 2**low):
+        low, high = 2 * low, low
+    while high - low > 0.1:
+        middle = (low + high) / 2
+        low, high = (middle, high) if bearable(most * 2**middle) else (low, middle)
+    return most * 2**low

@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
-from scipy.special import logsumexp
 
 from pymc_scores.smc import hmc
-from pymc_scores.smc.cloud import Cloud, Position, Target
+from pymc_scores.smc.cloud import Cloud, Position, Target, log_total
 from pymc_scores.smc.ellipse import Ellipse, EvenDraws
 
 STATES_KEPT = 4  # each resampled particle starts a short Markov chain, and all its states are kept
@@ -111,7 +110,7 @@ class Refresher:
         theta = shape.centre + self._draws(nu) @ shape.root
         log_density = self.target.log_density(theta, position)
         fresh = Cloud(theta, log_density, log_density - shape.log_density(theta, nu))
-        log_evidence = logsumexp(fresh.log_weights) - np.log(len(theta))
+        log_evidence = log_total(fresh.log_weights) - np.log(len(theta))
         as_seen_by_old = np.exp(min(0.0, log_evidence - mean_weights[best]))
         good = as_seen_by_old >= LEAST_PROPOSAL_EFFICIENCY and fresh.efficiency >= LEAST_PROPOSAL_EFFICIENCY
         return fresh if good else None

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import logsumexp
 
-from pymc_scores.smc.cloud import Cloud, Position, efficiency, tempering_step
+from pymc_scores.smc.cloud import Cloud, Position, efficiency, log_total, tempering_step
 from pymc_scores.smc.refresh import Refresher
 from pymc_scores.smc.start import settle
 
@@ -53,7 +52,7 @@ def walk(refresher: Refresher, cloud: Cloud, start: int, stop: int) -> Iterator[
             step, cloud.theta, np.column_stack([cloud.weights, weights[:, : min(taken, len(gains.T) - 1)]])
         )
         if taken:
-            log_predictive = np.diff(log_totals[:taken], prepend=logsumexp(cloud.log_weights))
+            log_predictive = np.diff(log_totals[:taken], prepend=log_total(cloud.log_weights))
             yield After(step, cloud.theta, weights[:, :taken], log_predictive)
             cloud, step = cloud.reweighted(gains[:, taken - 1]), step + taken
         if taken < increments.shape[1]:
@@ -85,7 +84,7 @@ def _temper(
         power = tempering_step(cloud.log_weights, increment, 1 - fraction, share)
         power = power if stages < MOST_STAGES else 1 - fraction
         heavier = cloud.reweighted(power * increment)
-        log_predictive += logsumexp(heavier.log_weights) - logsumexp(cloud.log_weights)
+        log_predictive += log_total(heavier.log_weights) - log_total(cloud.log_weights)
         cloud, fraction = heavier, 1.0 if power >= 1 - fraction else fraction + power
         if fraction == 1 and stages and cloud.efficiency > 0.75:
             break
