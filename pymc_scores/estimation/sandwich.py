@@ -116,9 +116,9 @@ def fit_sandwich(model: Any, groups: Any, block_size: Any) -> Sandwich:
     else:
         slopes = (units.totals(minimum.objective.slopes(minimum.theta, e)) for e in np.eye(size))
         whitened = np.column_stack(list(slopes)) @ root
-    # Two steps from the estimate: one that raises the score by a typical term, and one standard error.
+    # Two steps from the estimate: one that raises the score by a few typical terms, and one standard error.
     rng = np.random.default_rng(0)
-    steps = [rng.normal(size=size) * np.sqrt(minimum.typical_term)]
+    steps = [rng.choice([-3, 3], size) * np.sqrt(minimum.typical_term)]
     steps += [whitened.T @ rng.normal(size=units.count)] if obstacle is None else []
     for step in steps:
         require_smooth(minimum, root @ step / np.sqrt(size), parameters, losses)

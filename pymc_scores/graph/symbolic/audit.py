@@ -73,9 +73,9 @@ def require_periodic(density: Density) -> None:
     probe = density.probe
     evaluate = probe.compile([density.log_density])
     first = np.zeros(probe.data.shape, bool)
-    first[(..., *[0] * len(density.event_axes))] = True
+    first.reshape(*first.shape[: density.batch_ndim], -1)[..., 0] = True
     ends = [evaluate(np.where(first, end, probe.data))[0] for end in (-np.pi + 1e-12, np.pi - 1e-12)]
-    if not np.allclose(*ends, rtol=1e-7, atol=1e-6):
+    if not np.allclose(ends[0], ends[1], rtol=1e-7, atol=1e-6):
         raise ScoreError(
             f"'{density.name}' is circular, but its log density differs at −π and π. Write it in sines and "
             "cosines of angles in radians, or give the bounds of an interval as support=(lower, upper)."

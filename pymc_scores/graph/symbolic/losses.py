@@ -126,7 +126,7 @@ def _from_potential(model: Any, potential: Variable) -> Loss:
     scoring = potential.tag.score_potential
     parts: dict[str, TensorVariable] = {}
     for var in ancestors([potential], blockers=model.basic_RVs):
-        name, role = getattr(var.tag, "score_part", (None, None))
+        name, role = getattr(var.tag, "score_part", (None, ""))
         if name == scoring.name:
             parts.setdefault(role, var)
     if len(parts) < 4:

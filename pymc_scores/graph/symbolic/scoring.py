@@ -116,13 +116,9 @@ def symbolic_score(
         terms = _derivative_terms(density, chosen, scale)
     elif isinstance(chosen, RatioRule):
         terms = _ratio_terms(density, chosen, states)
-    elif conditional:
-        log_q, norm, penalty = normalised_conditionals(density, states, isinstance(chosen, Brier))
-        terms = penalty + (chosen.score(log_q, norm) if isinstance(chosen, Brier) else chosen.score(log_q))
-    elif isinstance(chosen, Brier):
-        terms = chosen.score(density.log_density, squared_norm(rv, density))
     else:
-        terms = chosen.score(density.log_density)
+        assert isinstance(chosen, Log | Brier)
+        terms = _normalised_terms(density, chosen, None if conditional else rv, states)
     scoring = replace(
         scoring,
         colours=density.colours,
@@ -199,7 +195,8 @@ def _broadcast_like_logp(rv: TensorVariable, value: TensorVariable) -> TensorVar
         log_density = log_density_of(rv, value)
     except (NotImplementedError, TypeError, ValueError, IndexError):
         return value  # reported when the density is built
-    event_ndim = getattr(rv.owner.op, "ndim_supp", None) or max(value.ndim - log_density.ndim, 0)
+    event_ndim = getattr(rv.owner.op, "ndim_supp", 0)
+    event_ndim = event_ndim or max(value.ndim - log_density.ndim, 0)
     template = pt.shape_padright(log_density, event_ndim)
     shared = pt.atleast_Nd(value, n=template.ndim).type.broadcastable
     if template.ndim == value.ndim and not any(
@@ -276,6 +273,18 @@ def _derivative_terms(density: Density, rule: DerivativeRule, scale: Transform |
     u_z = u * slope + jacobian_slope
     du_z = (du * slope + u * jacobian_slope) * slope + derivative(jacobian_slope)
     return rule.score(scaled, *graph_replace([u_z, du_z], {z: scaled}))
+
+
+def _normalised_terms(
+    density: Density, rule: Log | Brier, joint: Variable | None, states: np.ndarray | None
+) -> TensorVariable:
+    """The score of the `joint` distribution, or without one, of each coordinate's conditional."""
+    if joint is None:
+        log_q, norm, penalty = normalised_conditionals(density, states, isinstance(rule, Brier))
+        return penalty + (rule.score(log_q, norm) if isinstance(rule, Brier) else rule.score(log_q))
+    if isinstance(rule, Brier):
+        return rule.score(density.log_density, squared_norm(joint, density))
+    return rule.score(density.log_density)
 
 
 def _ratio_terms(density: Density, rule: RatioRule, states: np.ndarray | None) -> TensorVariable:
