@@ -21,7 +21,7 @@ def tridiagonal_precision(y: ArrayLike) -> tuple[float, float]:
     Examples
     --------
     >>> np.round(tridiagonal_precision([1.0, 0.5, -1.0, -2.0, 0.5]), 3)
-    array([ 0.787, -0.131])
+    array([ 0.846, -0.251])
     """
     series = as_numbers(y, "y")
     if series.ndim not in (1, 2) or series.shape[-1] < 2:

@@ -195,8 +195,9 @@ def _broadcast_like_logp(rv: TensorVariable, value: TensorVariable) -> TensorVar
         log_density = log_density_of(rv, value)
     except (NotImplementedError, TypeError, ValueError, IndexError):
         return value  # reported when the density is built
-    event_ndim = getattr(rv.owner.op, "ndim_supp", 0)
-    event_ndim = event_ndim or max(value.ndim - log_density.ndim, 0)
+    event_ndim = max(value.ndim - log_density.ndim, 0)
+    if declared := getattr(rv.owner.op, "ndim_supp", None):
+        event_ndim = declared
     template = pt.shape_padright(log_density, event_ndim)
     shared = pt.atleast_Nd(value, n=template.ndim).type.broadcastable
     if template.ndim == value.ndim and not any(
