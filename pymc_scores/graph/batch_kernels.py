@@ -31,7 +31,7 @@ def batch_kernel(op: Blockwise, node: Apply) -> Kernel | None:
             return partial(_solve_triangular, core.lower, core.unit_diagonal, core.b_ndim)
         case Join():
             return partial(_join, batch_ndim, core.axis)
-        case Split() if unbatched(node.inputs[1:]):
+        case Split():
             return partial(_split, batch_ndim + core.axis)
         case IncSubtensor() if unbatched(node.inputs[2:]):
             return partial(_write, batch_ndim, core.idx_list, core.set_instead_of_inc)
@@ -46,7 +46,8 @@ def _join(batch_ndim: int, axis: int, *parts: Any) -> Any:
 
 
 def _split(axis: int, x: Any, lengths: Any) -> Any:
-    parts = np.split(x, np.cumsum(lengths)[:-1], axis)
+    ends = lengths.reshape(-1, lengths.shape[-1])[0].cumsum()  # shapes cannot vary over a batch
+    parts = np.split(x, ends[:-1], axis)
     return parts if len(parts) > 1 else parts[0]
 
 

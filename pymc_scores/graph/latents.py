@@ -70,12 +70,17 @@ def without_gaussian_latents(factors: Factors) -> Factors:
 
     state = pt.tensor("state", shape=(size,), dtype="float64")
     ends = np.cumsum([0, *(p.initial.size for p in latents)])
-    in_state = {p.value: state[a:b].reshape(p.initial.shape) for p, a, b in zip(latents, ends, ends[1:])}
+    # A walk is held as its steps, which are independent and so need no Cholesky factor.
+    walks = [p for p in latents if family(p.dist) == "RandomWalk" and p.dist.ndim == 1]
+    in_state = {
+        p.value: state[a:b].cumsum() if p in walks else state[a:b].reshape(p.initial.shape)
+        for p, a, b in zip(latents, ends, ends[1:])
+    }
     mean, prior = map(simplified, clone_replace([mean, pt.add(0.0, *(p.logp for p in latents))], in_state))
     pull = pt.grad(prior, state)
     (level, loadings), (shift, precision) = _affine(mean, state), _affine(pull, state)
     independent = not depends_on([q for p in latents for q in p.dist.owner.inputs], *in_state)
-    if independent and all(family(p.dist) == "Normal" for p in latents):
+    if independent and all(family(p.dist) == "Normal" or p in walks for p in latents):
         root = pt.sqrt(shift - clone_replace(pull, {state: pt.ones(size)}))
         loadings_white, shift_white = loadings / root[:, None], shift / root
     else:

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph.basic import Variable
 from pytensor.graph.op import Op
+from pytensor.tensor.random.op import RandomVariable
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.dense import dense_curvature
@@ -81,13 +83,29 @@ def _autoregression(
     order, data = op.ar_order, history.data
     lags = [data[order - k : -k] for k in range(1, order + 1)]
     design = np.column_stack([np.ones(len(data) - order)] * op.constant_term + lags)
-    later = pm.logp(pm.Normal.dist(pt.dot(design, rho[: design.shape[1]]), sigma), value[order:])
+    design = np.vstack([np.zeros((order, design.shape[1])), design])
+    later = pm.logp(pm.Normal.dist(pt.dot(design, rho[: design.shape[1]]), sigma), value)
     if first.owner.op.ndim_supp:  # these rows are never scored, so only their sum matters
-        return pt.concatenate([pt.full(order, pm.logp(first, history[:order]) / order), later])
-    return pt.concatenate([pm.logp(first, value[:order]), later])
+        return pt.where(np.arange(len(data)) < order, pm.logp(first, history[:order]) / order, later)
+    if _is_one_for_all(first):
+        return pt.where(np.arange(len(data)) < order, _each(first, value), later)
+    return pt.concatenate([pm.logp(first, value[:order]), later[order:]])
+
+
+def _is_one_for_all(dist: Variable) -> bool:
+    """Whether it can be applied to every row. Unlike a concatenation, that can be computed for some rows only."""
+    plain = isinstance(dist.owner.op, RandomVariable) and dist.owner.op.ndim_supp == 0
+    return plain and all(all(p.type.broadcastable) for p in parameters(dist))
+
+
+def _each(dist: Variable, value: Variable) -> Variable:
+    return pm.logp(change_dist_size(dist, value.type.shape), value)
 
 
 def _random_walk(op: Any, value: Variable, history: Variable, first: Any, step: Any, *_: Any) -> Variable:
+    if _is_one_for_all(first) and _is_one_for_all(step):
+        steps = pt.specify_shape(value - np.append(history.data[0], history.data[:-1]), value.type.shape)
+        return pt.where(np.arange(len(history.data)) < 1, _each(first, value), _each(step, steps))
     return pt.concatenate([pm.logp(first, value[:1]), pm.logp(step, value[1:] - history[:-1])])
 
 
