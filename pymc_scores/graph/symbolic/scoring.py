@@ -195,9 +195,7 @@ def _broadcast_like_logp(rv: TensorVariable, value: TensorVariable) -> TensorVar
         log_density = log_density_of(rv, value)
     except (NotImplementedError, TypeError, ValueError, IndexError):
         return value  # reported when the density is built
-    event_ndim = max(value.ndim - log_density.ndim, 0)
-    if declared := getattr(rv.owner.op, "ndim_supp", None):
-        event_ndim = declared
+    event_ndim = max(getattr(rv.owner.op, "ndim_supp", 0) or 0, value.ndim - log_density.ndim)
     template = pt.shape_padright(log_density, event_ndim)
     shared = pt.atleast_Nd(value, n=template.ndim).type.broadcastable
     if template.ndim == value.ndim and not any(
@@ -229,7 +227,7 @@ def _scale(
                 f"The {rule.name} score of '{name}' is on the data's own scale. Drop transform=."
             )
         return None
-    if scale is not None and getattr(scale, "ndim_supp", 0):
+    if getattr(scale, "ndim_supp", None):
         raise ScoreError(f"The transform of '{name}' mixes its coordinates. Use one that acts on each alone.")
     if data is not None and not np.isfinite(audit.on_scale(data, scale)).all():
         raise ScoreError(f"'{name}' has values outside the domain of its transform. Use transform=\"auto\".")
