@@ -19,13 +19,14 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import clone_replace, vectorize_graph
-from pytensor.graph.rewriting.basic import MergeOptimizer, in2out
+from pytensor.graph.rewriting.basic import MergeOptimizer, in2out, node_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.rewriting.shape import ShapeFeature
+from pytensor.tensor.shape import Shape
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.batch_kernels import batch_kernel
@@ -60,8 +61,15 @@ def simplified(graph: Variable) -> Variable:
 def vectorised(outputs: Sequence[Variable], batches: dict[Variable, Variable]) -> list[Variable]:
     """The graph for a batch of inputs. PyMC's own checks would let one invalid member spoil the whole batch."""
     graph = FunctionGraph(outputs=list(outputs), clone=True, copy_inputs=False)
-    in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
+    in2out(local_check_parameter_to_ninf_switch, _known_shape).rewrite(graph)
     return vectorize_graph(graph.outputs, batches)
+
+
+@node_rewriter([Shape])
+def _known_shape(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """A shape that is read from a batch is itself batched, and makes its users loop in Python."""
+    shape = node.inputs[0].type.shape
+    return None if None in shape else [pt.constant(np.array(shape, np.int64))]
 
 
 def compile_function(

@@ -59,7 +59,7 @@ class _Reader:
 
         # Data always get a leading axis, so that a scalar is one row.
         shapes = {v: np.atleast_1d(a).shape if v in self.sources else a.shape for v, a in self.arrays.items()}
-        self.values = {v: pt.tensor(v.name, dtype=v.dtype, shape=shape) for v, shape in shapes.items()}
+        self.values = {v: pt.TensorType(v.dtype, shape)(v.name) for v, shape in shapes.items()}
         self.stand_ins = {v: _as_type_of(v, self.values[v]) for v in self.arrays}
         self.random = {rv: self.stand_ins[rv] for rv in model.basic_RVs}
         self.point = {self.values[v]: a.reshape(shapes[v]) for v, a in self.arrays.items()}

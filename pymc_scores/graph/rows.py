@@ -174,7 +174,7 @@ def _sliced(
 ) -> RowGraph:
     vector, observed = ParameterVector(factors), factors.observed
     dimensions = _dimensions(observed)
-    rows, values = [pt.lvector(f"{o.name}_rows") for o in observed], [_rows_of(o) for o in observed]
+    rows, values = [pt.lvector() for _ in observed], [_rows_of(o) for o in observed]
     # Where slicing stops short of a value, its rows are put back among the data.
     refilled = {o.value: pt.constant(o.data)[r].set(v) for o, r, v in zip(observed, rows, values)}
     fixed, terms = {o.value: pt.constant(o.data) for o in observed}, []
@@ -205,7 +205,7 @@ def _sliced(
 
 
 def _rows_of(observed: Observed) -> Variable:
-    return pt.tensor(observed.name, dtype=observed.value.dtype, shape=(None, *observed.data.shape[1:]))
+    return pt.TensorType(observed.value.dtype, (None, *observed.data.shape[1:]))(observed.name)
 
 
 def _prior(factors: Factors, vector: ParameterVector) -> Variable:

@@ -7,7 +7,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.basic import Constant, Variable
-from pytensor.tensor.basic import Alloc, Join, MakeVector
+from pytensor.tensor.basic import Alloc, Join, MakeVector, ScalarFromTensor
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
@@ -83,10 +83,13 @@ class Slicer:
             return None
         first, *rest = (self._unless_broadcast(index, index.ndim - ndim) for index in indices)
         whole = indices[0]
-        if isinstance(whole, Constant) and whole.ndim == 1 and not whole.type.broadcastable[0]:
-            if _counts_up(whole.data) and table.type.shape[0] == self.length:  # as in p[arange(n), y]
-                return self.take(table)[(pt.arange(self.rows.shape[0]), *rest)] if rest else self.take(table)
-            if not rest and (table.type.shape[0] or 0) > self.length:  # a subset, as with missing values
+        if isinstance(whole, Constant) and whole.ndim == ndim and whole.data.size == len(whole.data) > 1:
+            if _counts_up(whole.data.ravel()) and table.type.shape[0] == self.length:  # as in p[arange(n), y]
+                places = pt.shape_padright(pt.arange(self.rows.shape[0]), ndim - 1)
+                return self.take(table)[(places, *rest)] if rest or ndim > 1 else self.take(table)
+            if (
+                ndim == 1 and not rest and (table.type.shape[0] or 0) > self.length
+            ):  # a subset, as with missing values
                 return Slicer(first, table.type.shape[0]).take(table)
         return table[(first, *rest)]
 
@@ -97,7 +100,7 @@ class Slicer:
             return self.take(var)
         if isinstance(op, All) and var.ndim == 0:
             return pt.all(self._condition(var.owner.inputs[0]))
-        if isinstance(op, MakeVector) or (isinstance(op, Elemwise) and var.ndim == 0):
+        if isinstance(op, MakeVector | ScalarFromTensor) or (isinstance(op, Elemwise) and var.ndim == 0):
             return op(*map(self._condition, var.owner.inputs)) if var.dtype == "bool" else var
         return var
 

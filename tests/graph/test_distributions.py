@@ -90,7 +90,7 @@ CLASSES = {
         "ZeroSumNormal": entry(np.c_[REAL, -REAL]), "Multinomial": entry(np.c_[COUNTS, 5 - COUNTS], 5, [0.4, 0.6]),
         "DirichletMultinomial": entry(np.c_[COUNTS, 5 - COUNTS], 5, [1, 2]),
         "OrderedMultinomial": entry(np.c_[COUNTS, 5 - COUNTS], 0.2, [0.0], 5),
-        "Wishart": entry(np.array([COV, 2 * COV]), 4, np.eye(2)), "LKJCorr": entry(np.array([np.eye(2)] * 2), n=2, eta=2),
+        "Wishart": entry(np.array([COV, 2 * COV]), 4, np.eye(2)), "LKJCorr": entry(np.array([np.eye(2)] * 2), n=2, eta=2, shape=(2, 2, 2)),
     }),
     "Refused": ("Flat|ICAR|Simulator", {
         "Flat": entry(REAL), "HalfFlat": entry(POSITIVE), "ICAR": entry(REAL, RING),
