@@ -27,6 +27,7 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.rewriting.shape import ShapeFeature
 from pytensor.tensor.shape import Shape
+from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.batch_kernels import batch_kernel
@@ -120,6 +121,9 @@ class NumPyFunction:
                 slots[v] = len(slots)
                 given = v.get_value(borrow=True) if isinstance(v, SharedVariable) else None
                 self.initial.append(v.data if isinstance(v, Constant) else given)
+        for node in nodes:  # or each lookup would copy the whole of a table that came from pandas
+            if isinstance(node.op, AdvancedSubtensor) and isinstance(table := node.inputs[0], Constant):
+                self.initial[slots[table]] = np.ascontiguousarray(table.data)
         last_use = {v: node for node in nodes for v in node.inputs if v not in outputs}
         kernels = _in_place({node: _kernel_for(node) for node in nodes}, last_use)
         self.calls = [

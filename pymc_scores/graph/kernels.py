@@ -26,6 +26,7 @@ from pytensor.tensor.subtensor import (
     unflatten_index_variables,
 )
 from scipy.special import polygamma
+from scipy import special
 
 type Kernel = Callable[..., Any]
 
@@ -37,6 +38,17 @@ def kernel(op: Any, node: Apply) -> Kernel | None:
 
 
 @kernel.register(Elemwise)
+def _elemwise_in_good_order(op: Elemwise, node: Apply) -> Kernel | None:
+    """NumPy's inner loop follows the memory, and is slow along a short last axis such as a mixture's."""
+    function, shape = _elemwise(op, node), node.outputs[0].type.shape
+    short = len(shape) > 2 and shape[0] != 1 != shape[1] and 1 < (shape[-1] or 0) <= 6
+    return partial(_column_major, function) if function and short and function is not _second else function
+
+
+def _column_major(function: Kernel, *arguments: Any) -> Any:
+    return function(*map(np.asfortranarray, arguments))
+
+
 def _elemwise(op: Elemwise, node: Apply) -> Kernel | None:
     scalar_op, dtype = op.scalar_op, node.outputs[0].dtype
     if isinstance(scalar_op, ps.Cast):
@@ -132,6 +144,9 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def _softplus(x: Any) -> Any:
+    if x.size > 1024 and x.max() < 700:
+        result = np.exp(x)
+        return np.log1p(result, out=result)
     return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
 
 
@@ -143,6 +158,15 @@ def _log1mexp(x: Any) -> Any:
     return np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
 
 
+def _on_distinct_columns(function: Kernel, x: Any) -> Any:
+    """A costly function of, say, a count plus a parameter takes few distinct values for each particle."""
+    if x.ndim == 2 and x.size > 4096:
+        _, distinct, places = np.unique(x[0], return_index=True, return_inverse=True)
+        if 3 * len(distinct) < len(places) and np.array_equal(x[:, distinct].take(places, axis=1), x):
+            return function(x[:, distinct]).take(places, axis=1)
+    return function(x)
+
+
 def _first(x: Any, *_: Any) -> Any:
     return x
 
@@ -151,6 +175,8 @@ _SCALAR_KERNELS: dict[type, Kernel] = {
     ps.Second: _second,
     ps.Switch: _switch,
     ps.Pow: _power,
+    ps.math.GammaLn: partial(_on_distinct_columns, special.gammaln),
+    ps.math.Psi: partial(_on_distinct_columns, special.digamma),
     ps.Identity: _first,
     ps.Reciprocal: np.reciprocal,
     ps.Clip: np.clip,

@@ -31,15 +31,14 @@ from pymc_scores.graph.supports import Support, family, parameters, support_of, 
 
 def read_model(model: BaseModel, potentials: Mapping[str, str] | None, longest_dense: int) -> Factors:
     """The model's parameters, data and priors, as they stand now."""
-    reader = _Reader(model, potentials)
-    reader.require_short(longest_dense)
-    return reader.factors()
+    _refuse_minibatches(model)
+    _require_short(model, longest_dense)
+    return _Reader(model, potentials).factors()
 
 
 class _Reader:
     def __init__(self, model: BaseModel, labels: Mapping[str, str] | None) -> None:
         self.model = model
-        _refuse_minibatches(model)
         initial = _initial_point(model)
         data = evaluate(_plain([model.rvs_to_values[rv] for rv in model.observed_RVs]))
         self.arrays = {rv: np.asarray(initial[rv.name]) for rv in model.free_RVs}
@@ -74,17 +73,6 @@ class _Reader:
             ) from error
         aligned = [_in_order_of(rv, logps[root]) for rv, root in roots.items()]
         self.logps = dict(zip(roots, _plain(aligned, {root: self.random[rv] for rv, root in roots.items()})))
-
-    def require_short(self, longest: int) -> None:
-        """Refuse a covariance matrix too large to factorise, before it is ever built."""
-        for rv in self.model.observed_RVs:
-            dense = family(self._whole(rv)) in ("MvNormal", "MvStudentT", "PrecisionMvNormal")
-            partial = self._missing_part(rv) is not None and self._whole(rv).ndim > 1
-            if dense and not partial and (length := self.arrays[rv].shape[-1]) > longest:
-                raise ScoreError(
-                    f"'{rv.name}' is one multivariate observation of length {length:,}, and this score takes up to "
-                    f"{longest:,}. Use a low-rank model with independent noise, such as pm.gp.HSGP, or fewer rows."
-                )
 
     def factors(self) -> Factors:
         priors = _plain([p for p, data in self.roles.items() if data is None], self.random)
@@ -240,6 +228,20 @@ def _refuse_minibatches(model: BaseModel) -> None:
             f"The likelihood of {names} sees a random pm.Minibatch of the data. Build the model on the whole "
             "data, without pm.Minibatch and total_size."
         )
+
+
+def _require_short(model: BaseModel, longest: int) -> None:
+    """Refuse a covariance matrix too large to factorise, before it is ever built."""
+    for rv in model.observed_RVs:
+        dist = unwrap(_plain([rv])[0] if isinstance(rv.type, XTensorType) else rv)
+        whole = unwrap(dist.owner.inputs[0]) if family(dist) == "PartialObserved" else dist
+        if family(whole) in ("MvNormal", "MvStudentT") and (whole is dist or whole.ndim == 1):
+            (data,) = evaluate(_plain([model.rvs_to_values[rv]]))
+            if data.shape[-1] > longest:
+                raise ScoreError(
+                    f"'{rv.name}' is one multivariate observation of length {data.shape[-1]:,}, and this score takes "
+                    f"up to {longest:,}. Use a low-rank model with independent noise, such as pm.gp.HSGP."
+                )
 
 
 def _require_finite_data(name: str, data: np.ndarray) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.custom import CustomDensity, unsmooth_child
 from pymc_scores.graph.factors import Observed
+from pymc_scores.graph.inspection import JUMP
 from pymc_scores.graph.latents import without_gaussian_latents
 from pymc_scores.graph.model import as_pymc_model, named_column
 from pymc_scores.graph.reading import read_model
@@ -110,7 +111,9 @@ class Candidate:
                         f"'{o.name}' {cause}, so the {rule.name} score would not be proper, or not right. "
                         f'Use rule="log"{where}.'
                     )
-            if custom and obstacle != ATOM:
+            # Tied values at a jump are censored ones, whose probability no integral would count.
+            has_atom = obstacle == ATOM or (obstacle == JUMP and len(np.unique(o.data)) < o.data.size)
+            if custom and not has_atom:
                 custom.require_normalised(thetas, support, exactly=isinstance(rule, Log | Brier))
 
     def timeline(self, groups: Any) -> Timeline:

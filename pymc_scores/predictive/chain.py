@@ -10,6 +10,7 @@ from pymc_scores.predictive.posterior import Posterior
 from pymc_scores.predictive.tails import tail_shape
 from pymc_scores.smc.cloud import Position, efficiency
 from pymc_scores.smc.ellipse import Ellipse
+from pymc_scores.smc.population import Population
 from pymc_scores.smc.refresh import Refresher
 from pymc_scores.smc.sampler import After, ImpossibleStep, walk
 from pymc_scores.smc.start import first_cloud
@@ -30,11 +31,13 @@ class Job:
     start: int
     guesses: list[tuple[Ellipse, float]]
     features: list[Features]
-    particles: int
+    population: Population
     rows: list[tuple[str, np.ndarray]]  # each variable's name, and the user's row for each of its rows
 
     def __call__(self, seed: np.random.SeedSequence) -> Chain:
-        refresher = Refresher(self.posterior, self.guesses[0][0], self.particles, np.random.default_rng(seed))
+        refresher = Refresher(
+            self.posterior, self.guesses[0][0], self.population, np.random.default_rng(seed)
+        )
         try:
             with np.errstate(all="ignore"):
                 return self._run(refresher)
@@ -77,7 +80,7 @@ class Job:
             if block.theta is not checked:  # once for each set of particles
                 checked = block.theta
                 shape = np.fmax.reduce([np.nan, *(tail_shape(s, block.weights[:, -1]) for s in statistics)])
-            ess, stages = self.particles * efficiency(block.weights), block.stages
+            ess, stages = len(block.theta) * efficiency(block.weights), block.stages
             moves = stages * max(refresher.moves, 1)
             row = (
                 block.log_predictive,

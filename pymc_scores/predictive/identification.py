@@ -149,6 +149,36 @@ class Identification:
         finding.improper = list(dict.fromkeys(self.labels[escape.coordinate] for escape in found))
         return finding
 
+    def by_profile(self, guess: Ellipse) -> Finding:
+        """Find a flat scale that the other parameters can absorb, as when they outnumber the start's rows.
+
+        The way out is then a funnel, which no straight ray follows. The evidence along it does not fall.
+        """
+        d, position, finding = len(self.point), Position(self.start), Finding()
+        if not (self.start < d <= 200 and d > 1 and self.flat.sum() <= 6):
+            return finding
+
+        def evidence(coordinate: int, value: float) -> float:
+            def log_density(rest: np.ndarray) -> np.ndarray:
+                return self.posterior.log_density(np.insert(rest, coordinate, value, axis=1), position)
+
+            def gradient(rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+                level, slope = self.posterior.gradient(np.insert(rest, coordinate, value, axis=1), position)
+                return level, np.delete(slope, coordinate, axis=1)
+
+            return approximations(log_density, gradient, np.delete(guess.centre, coordinate)[None], self.rng)[
+                0
+            ][1]
+
+        for j in np.flatnonzero(self.flat):
+            for width in np.linalg.norm(guess.root[:, j]) * np.array([-1, 1]):
+                with np.errstate(all="ignore"):
+                    near, far = (evidence(j, guess.centre[j] + distance * width) for distance in (6, 18))
+                if far > near - 0.7 > -1e299 and near > evidence(j, guess.centre[j]) - 30:
+                    finding.needed, finding.improper = {d}, [*finding.improper, self.labels[j]]
+        finding.hopeless = d + 1 >= self.posterior.schedule.n_steps
+        return finding
+
 
 def _unit_rows(rows: np.ndarray) -> np.ndarray:
     return rows / np.maximum(np.abs(rows).max(axis=1, keepdims=True), 1e-300)

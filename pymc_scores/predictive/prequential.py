@@ -198,6 +198,10 @@ def _opening(
             _require_proper(p.by_rank(p.flat), start)
             findings[name] = findings.get(name) or p.by_search()
             _require_proper(findings[name], start)
+            funnel = p.by_profile(findings[name].guesses[0][0])
+            if funnel.improper and may_extend and not funnel.hopeless:
+                return order, findings, start_after(max(funnel.needed), timeline.n_steps)
+            _require_proper(funnel, start)
     return order, findings, start
 
 

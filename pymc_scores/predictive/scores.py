@@ -76,8 +76,8 @@ def prequential_score(
     shuffles : int, default 0
         Average over this many random orders.
     particles : int, optional
-        For each chain. By default 1,024, or 256 for one long multivariate observation, and at least four for
-        each parameter.
+        A fixed number for each chain. The default is 1,024 (256 for one long multivariate observation), with
+        more in the first few steps and fewer late in a long run.
     chains : int, default 8
         Independent runs, whose spread gives the ``mcse``.
     cores : int, optional

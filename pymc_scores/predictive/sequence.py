@@ -21,6 +21,7 @@ from pymc_scores.predictive.recipes import Recipe, recipe
 from pymc_scores.predictive.tails import HEAVY, vanishing_noise
 from pymc_scores.rules import Brier, DerivativeRule, Log
 from pymc_scores.smc.ellipse import Ellipse
+from pymc_scores.smc.population import Population
 
 PARTICLES, DENSE_PARTICLES = 1024, 256
 STUCK = 0.8  # the correlation of particles with their ancestors after the most moves allowed
@@ -98,12 +99,13 @@ class Sequence:
                 candidate.warnings += vanishing_noise(candidate, outcome, likelihood, typical[0])
                 if not isinstance(outcome.rule, Log):
                     self.recipes.append(recipe(candidate, outcome, likelihood, typical, before=self.by_rows))
-        default = max(DENSE_PARTICLES if any(likelihood.needs_history) else PARTICLES, 4 * len(best.centre))
+        default = DENSE_PARTICLES if any(likelihood.needs_history) else PARTICLES
+        population = Population(
+            particles or default, max(128, 4 * len(best.centre)), tapered=particles is None
+        )
         rows = [(o.name, o.rows) for o in candidate.observed]
         features = [r.features for r in self.recipes]
-        return Job(
-            posterior, int(np.searchsorted(steps, start)), guesses, features, particles or default, rows
-        )
+        return Job(posterior, int(np.searchsorted(steps, start)), guesses, features, population, rows)
 
     def result(
         self, orders: np.ndarray, start: int, jobs: list[Job], runs: list[list[Chain]], shuffled: bool
@@ -135,7 +137,7 @@ class Sequence:
         return build_result(
             "prequential", [o.scored(self._atoms(o)) for o in self.outcomes],
             Terms(np.array(values), np.array(element_steps), start), orders, shuffled=shuffled,
-            draws=jobs[0].particles * len(runs[0]), diagnostics=joined, warnings=warnings,
+            draws=jobs[0].population.base * len(runs[0]), diagnostics=joined, warnings=warnings,
         )  # fmt: skip
 
     def _atoms(self, outcome: Outcome) -> str:
@@ -153,7 +155,8 @@ class Sequence:
             levels.append(self.likelihood.pointwise(self.candidate.probes[:1], arguments)[i + 1][0])
         with np.errstate(invalid="ignore"):
             smooth = np.abs(np.array(levels[1:]) - levels[0]) <= 1e-4 * (1 + np.abs(levels[0]))
-        atoms = np.isfinite(levels[0]) & ~smooth.any(axis=0)
+        jumps = ~smooth & np.isfinite(levels[1:])  # the end of a support is no atom
+        atoms = np.isfinite(levels[0]) & (jumps.any(axis=0) | ~smooth.any(axis=0))
         return fingerprint(atoms, "atoms") if levels[0].shape == o.data.shape else ""
 
 

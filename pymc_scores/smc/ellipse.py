@@ -92,14 +92,14 @@ class EvenDraws:
     BITS = 30
 
     def __init__(self, count: int, dimension: int, rng: np.random.Generator) -> None:
-        self.count, self.rng = count, rng
+        self.rng = rng
         sobol = stats.qmc.Sobol(dimension, bits=self.BITS, rng=rng)
         self.points = (sobol.random_base2(max(0, (count - 1).bit_length() - 1)) * 2**self.BITS).astype(
             np.int64
         )
 
-    def __call__(self, nu: float) -> np.ndarray:
-        shifted = self.points ^ self.rng.integers(2**self.BITS, size=self.points.shape[1])
+    def __call__(self, count: int, nu: float) -> np.ndarray:
+        shifted = self.points[: (count + 1) // 2] ^ self.rng.integers(2**self.BITS, size=self.points.shape[1])
         uniform = (shifted + 0.5) / 2**self.BITS
         draws = special.ndtri(uniform) / np.sqrt(self.rng.chisquare(nu, (len(uniform), 1)) / nu)
-        return np.stack([draws, -draws], axis=1).reshape(-1, draws.shape[1])[: self.count]
+        return np.stack([draws, -draws], axis=1).reshape(-1, draws.shape[1])[:count]

@@ -8,6 +8,7 @@ import numpy as np
 from pymc_scores.smc import hmc
 from pymc_scores.smc.cloud import Cloud, Position, Target, log_total
 from pymc_scores.smc.ellipse import Ellipse, EvenDraws
+from pymc_scores.smc.population import Population
 
 STATES_KEPT = 4  # each resampled particle starts a short Markov chain, and all its states are kept
 MOST_THINNING = 4
@@ -25,7 +26,7 @@ class Refresher:
 
     target: Target
     metric: Ellipse
-    particles: int
+    population: Population
     rng: np.random.Generator
     step_size: float = 0.7
     thinning: int = 1
@@ -34,9 +35,8 @@ class Refresher:
     stickiest: int = 0  # the coordinate with that correlation
     _draws: EvenDraws | None = field(default=None, repr=False)
 
-    @property
-    def walkers(self) -> int:
-        return -(-self.particles // STATES_KEPT)
+    def walkers(self, position: Position) -> int:
+        return -(-self.population.moved(position.steps) // STATES_KEPT)
 
     def refresh(self, cloud: Cloud, position: Position) -> Cloud:
         d = cloud.theta.shape[1]
@@ -44,7 +44,7 @@ class Refresher:
         if d == 0:
             return cloud
         sample = self.evaluated(
-            cloud.theta[cloud.resample(min(self.particles, max(32, 5 * d)), self.rng)], position
+            cloud.theta[cloud.resample(min(len(cloud.theta), max(32, 5 * d)), self.rng)], position
         )
         source = self.target
         self.adapt(sample, position)
@@ -54,7 +54,7 @@ class Refresher:
         if d <= MOST_PROPOSED_DIMENSIONS and (fresh := self._importance_sample(cloud, position)) is not None:
             return fresh
         return self.sweep(
-            self.evaluated(cloud.theta[cloud.resample(self.walkers, self.rng)], position), position
+            self.evaluated(cloud.theta[cloud.resample(self.walkers(position), self.rng)], position), position
         )
 
     def evaluated(self, theta: np.ndarray, position: Position) -> hmc.State:
@@ -89,7 +89,7 @@ class Refresher:
         self.thinning = int(
             np.clip(self.thinning + (self.memory > 0.35) - (self.memory < 0.1), 1, MOST_THINNING)
         )
-        theta, log_density, _ = (np.concatenate(parts)[-self.particles :] for parts in zip(*kept))
+        theta, log_density, _ = (np.concatenate(parts) for parts in zip(*kept))
         return Cloud(theta, log_density, np.zeros(len(theta)))
 
     def _importance_sample(self, cloud: Cloud, position: Position) -> Cloud | None:
@@ -106,8 +106,9 @@ class Refresher:
             return None
 
         shape, nu = shapes[best // len(TAILS)], TAILS[best % len(TAILS)]
-        self._draws = self._draws or EvenDraws(self.particles, theta.shape[1], self.rng)
-        theta = shape.centre + self._draws(nu) @ shape.root
+        count = self.population.drawn(position.steps)  # it never grows
+        self._draws = self._draws or EvenDraws(count, theta.shape[1], self.rng)
+        theta = shape.centre + self._draws(count, nu) @ shape.root
         log_density = self.target.log_density(theta, position)
         fresh = Cloud(theta, log_density, log_density - shape.log_density(theta, nu))
         log_evidence = log_total(fresh.log_weights) - np.log(len(theta))

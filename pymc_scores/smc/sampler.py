@@ -92,7 +92,7 @@ def _temper(
         if cloud.efficiency * len(cloud.theta) < 10:
             collapsed = True
             survivors = refresher.evaluated(
-                cloud.theta[cloud.resample(refresher.walkers, refresher.rng)], position
+                cloud.theta[cloud.resample(refresher.walkers(position), refresher.rng)], position
             )
             cloud = refresher.sweep(settle(refresher, survivors, position)[0], position)
         else:

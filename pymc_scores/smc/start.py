@@ -19,7 +19,7 @@ def first_cloud(
 
     Also returns the coordinate that had not settled by the end, if there is one.
     """
-    rng, count, d = refresher.rng, refresher.particles, len(guesses[0][0].centre)
+    rng, count, d = refresher.rng, refresher.population.drawn(position.steps), len(guesses[0][0].centre)
     shares = 0.5 * softmax([evidence for _, evidence in guesses]) + 0.5 / len(guesses)
     counts = rng.multinomial(count, shares)
     theta = np.concatenate(
@@ -34,7 +34,7 @@ def first_cloud(
     if d == 0:
         return cloud, None
     power = tempering_step(np.zeros(count), cloud.log_weights, 1.0, 0.05)
-    chosen = Cloud(theta, log_density, power * cloud.log_weights).resample(refresher.walkers, rng)
+    chosen = Cloud(theta, log_density, power * cloud.log_weights).resample(refresher.walkers(position), rng)
     state, unsettled = settle(refresher, refresher.evaluated(theta[chosen], position), position)
     cloud = Cloud(state.theta, state.log_density, np.zeros(len(state.theta)))
     return refresher.refresh(cloud, position), unsettled

@@ -129,6 +129,11 @@ def test_an_improper_start_is_refused_by_name(build, start, message):
         pms.prequential_score(start=start, **FAST)
 
 
+def test_the_default_start_outlasts_the_coefficients_when_the_noise_is_flat():
+    X, y = ref.regression_data(16, 7)
+    assert pms.prequential_score(ref.regression(X, y, prior_sd=1), **FAST).start > 8
+
+
 def test_proper_priors_need_no_start():
     result = pms.prequential_score(ref.regression(X, Y, sigma=1, prior_sd=2), start=0, **QUIET)
     ref.assert_matches(

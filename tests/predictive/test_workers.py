@@ -65,16 +65,19 @@ def test_ctrl_c_leaves_no_worker_behind():
             print("working", flush=True)
             time.sleep(600)
         try:
-            run_all([(work, 0)] * 4, 2, None, False)
+            run_all([(work, 0)] * 4, 2, None, True)
         except KeyboardInterrupt:
             print("interrupted")
     """
     command = [sys.executable, "-c", "import signal; signal.signal(2, signal.default_int_handler)\n" + script]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
-        assert process.stdout.readline().startswith("working")
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+    ) as process:
+        assert any("working" in line for line in process.stdout)
         workers = psutil.Process(process.pid).children()
         os.killpg(process.pid, signal.SIGINT)
-        assert "interrupted" in process.communicate(timeout=60)[0]
+        output = process.communicate(timeout=60)[0]
+    assert "interrupted" in output and "Scoring" in output  # the progress bar
     assert workers and not any(worker.is_running() for worker in workers)
 
 
@@ -86,8 +89,3 @@ def test_other_backends_give_the_same_answers(backend, here):
     ]
     assert scores[0] == pytest.approx(scores[1], rel=1e-9)
     assert score(backend=backend) == pytest.approx(here, abs=0.3)
-
-
-def test_the_progress_bar_shows(capsys):
-    score(progressbar=True)
-    assert "Scoring" in capsys.readouterr().out
