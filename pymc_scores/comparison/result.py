@@ -24,6 +24,7 @@ class Scored:
     data: np.ndarray  # on the scale scored
     rule: str
     space: str = "continuous"  # equal for results whose terms measure the same thing
+    scale: str = ""  # the name of the transform, if any
     # Σ log|dv/dz| and Σ log|dy/dz|, for the model's variable v, the common response y and the scale scored z
     log_jacobians: tuple[float, float] = (0.0, 0.0)
 
@@ -71,7 +72,7 @@ class ScoreResult:
 
     @property
     def kind(self) -> str:
-        """ "prequential" or "joint"."""
+        """Which score this is: prequential or joint."""
         return self._attrs["kind"]
 
     @property
@@ -143,16 +144,24 @@ class ScoreResult:
         return [(v, np.arange(a, b)) for v, a, b in zip(variables, ends, ends[1:])]
 
     def _summary(self) -> tuple[str, dict[str, str]]:
-        terms, names = self._terms(), ", ".join(v["name"] for v in self._attrs["variables"])
+        terms, names = (
+            self._terms(),
+            ", ".join(
+                v["name"] + f" (on the {v['scale']} scale)" * bool(v["scale"])
+                for v in self._attrs["variables"]
+            ),
+        )
         rows = {
             "score": f"{terms.total:.6g} (lower is better)",
-            "se": f"{terms.se:.3g} (data)",
-            "mcse": f"{terms.mcse:.2g} (Monte Carlo)",
+            "se": f"{rounded(terms.se, 3)} (data)",
+            "mcse": f"{rounded(terms.mcse, 2)} (Monte Carlo)",
             "steps": f"{terms.by_step.shape[1]} scored"
             + f", after a start of {self.start}" * bool(self.start),
         }
         if self._attrs["shuffled"]:
-            rows["orders"] = f"{len(terms.by_order)} random, with standard deviation {terms.shuffle_sd:.3g}"
+            rows["orders"] = (
+                f"{len(terms.by_order)} random, with standard deviation {rounded(terms.shuffle_sd, 3)}"
+            )
         return f"{self.kind.capitalize()} {self.rule} score of {names}", rows
 
     def __repr__(self) -> str:
@@ -165,6 +174,11 @@ class ScoreResult:
         cells = "".join(f"<tr><th>{label}</th><td>{escape(text)}</td></tr>" for label, text in rows.items())
         notes = "".join(f"<p><strong>Warning:</strong> {escape(text)}</p>" for text in self.warnings)
         return f'<div class="tex2jax_ignore mathjax_ignore"><p>{escape(title)}</p><table>{cells}</table>{notes}</div>'
+
+
+def rounded(value: float, digits: int) -> str:
+    """A few significant digits, without an exponent for numbers in the thousands."""
+    return f"{float(f'{value:.{digits}g}'):g}"
 
 
 def build_result(
@@ -193,7 +207,7 @@ def build_result(
         "rows": (("order", "row"), np.array(orders)),
     }
     described = [
-        {"name": v.layout.name, "size": v.data.size, "rule": v.rule, "space": v.space}
+        {"name": v.layout.name, "size": v.data.size, "rule": v.rule, "space": v.space, "scale": v.scale}
         | {"log_jacobians": list(v.log_jacobians)}
         for v in variables
     ]

@@ -11,7 +11,7 @@ from scipy.special import ndtr
 
 from pymc_scores.comparison.alongside import convergence_columns, loo_columns
 from pymc_scores.comparison.pairing import Difference, paired
-from pymc_scores.comparison.result import ScoreResult
+from pymc_scores.comparison.result import ScoreResult, rounded
 from pymc_scores.errors import ScoreError, warn
 from pymc_scores.estimation.estimate import ScoreEstimate
 from pymc_scores.estimation.ranking import compare_estimates
@@ -107,10 +107,10 @@ class ScoreFactor:
 
     def __repr__(self) -> str:
         a, b = self.names
-        orders = "" if np.isnan(self.shuffle_sd) else f", sd over orders {self.shuffle_sd:.3g}"
+        orders = "" if np.isnan(self.shuffle_sd) else f", sd over orders {rounded(self.shuffle_sd, 3)}"
         verdict = f"It favours '{a if self.value < 0 else b}'" if self.value else "It favours neither"
         caution = ", by less than two standard errors" if 0 < abs(self.value) < 2 * self.se else ""
-        errors = f"se {self.se:.3g}, mcse {self.mcse:.2g}{orders}"
+        errors = f"se {rounded(self.se, 3)}, mcse {rounded(self.mcse, 2)}{orders}"
         headline = f"Score factor of '{a}' against '{b}': {self.value:.6g} ({errors}). {verdict}{caution}."
         return "\n".join([headline, *(f"Warning: {text}" for text in self.warnings)])
 

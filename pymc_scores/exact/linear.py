@@ -68,7 +68,8 @@ def linear_score(
         values[rows[first:]] = prequential_terms(data[None], len(prior) + first, design.sigma)[0]
     warn(warnings := design.warnings(len(data) - design.X.shape[1]))
     labels = pd.Index(design.index.to_flat_index(), tupleize_cols=False).rename(None)
-    layout = xr.DataArray(np.full(n, np.nan), {"y_dim_0": ("y_dim_0", labels)}, ["y_dim_0"], name="y")
+    dim = name if isinstance(name := design.index.name, str) and name != "y" else "y_dim_0"
+    layout = xr.DataArray(np.full(n, np.nan), {dim: (dim, labels)}, [dim], name="y")
     terms = Terms(values[None, None], np.argsort(rows)[None], first)
     scored = Scored(layout, np.arange(n), design.y, "hyvarinen")
     return build_result(kind, [scored], terms, rows[None], warnings=warnings)

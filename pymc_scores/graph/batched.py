@@ -15,8 +15,9 @@ from pymc_scores.graph.compiled import ArrayFunction, NumPyFunction, compile_fun
 from pymc_scores.graph.factors import depends_on
 from pymc_scores.graph.rows import RowGraph
 
-TILE_ELEMENTS = 2**15  # 256 kB an array, so that a few of them stay in a core's own cache
-TILE_ROWS = 256
+TILE_ELEMENTS = 2**16  # 512 kB an array: less is lost to Python than with smaller ones, and to the cache
+TILE_ROWS = 1024
+SHORT_GRAPH = 64  # calls; so few keep so few arrays alive that these can be twice as large
 
 
 class Schedule:
@@ -75,17 +76,22 @@ class Likelihood:
 
         self._pointwise = compiled([prior, *logps], [])
         weights = [pt.dvector() for _ in logps]
-        prior_weight = pt.dscalar()
-        total = prior_weight * prior + sum(_weighted_sum(logp, w) for logp, w in zip(logps, weights))
-        self.has_gradient = gradient != "never"
+        has_idle_rows = len(logps) > 1 or any(self.needs_history)
+        total = sum(_weighted_sum(logp, w, has_idle_rows) for logp, w in zip(logps, weights))
+        self.has_gradient, outputs = gradient != "never", [[prior], [total]]
         if self.has_gradient:
             try:
-                slope = _gradient(total, theta, "The model's log density has no gradient in its parameters")
-                self._gradient = compiled([total, slope], [prior_weight, *weights])
+                failure = "The model's log density has no gradient in its parameters"
+                outputs = [[part, _gradient(part, theta, failure)] for part in (prior, total)]
             except ScoreError:
                 if gradient == "always":
                     raise
                 self.has_gradient = False
+        # Each is a pair of functions, without and with the gradient.
+        self._prior, self._total = (
+            (f.pruned() if isinstance(f, NumPyFunction) else f, f)
+            for f in (compiled(o, weights) for o in outputs)
+        )
         if self.can_uncentre.any():
             self._standardisation = compiled(graph.vector.standardisation(), [])
         self._slopes = {}
@@ -93,6 +99,8 @@ class Likelihood:
             probe = graph.terms[i].value.type()
             self._slopes[i] = compiled(_slopes(graph, [prior, *logps], i, probe), [probe])
         self._fixed_size, self._row_size = self._footprint()
+        is_short = isinstance(self._total[1], NumPyFunction) and len(self._total[1].calls) <= SHORT_GRAPH
+        self._tile_elements = TILE_ELEMENTS * (1 + is_short)
 
     def _footprint(self) -> tuple[int, float]:
         """The largest intermediate array for one particle: its size for any rows, and for each further row."""
@@ -130,11 +138,15 @@ class Likelihood:
             steps.append(schedule.steps[i][first:last])
         size = max(self._fixed_size, self._row_size * max(map(len, rows)))
         return Tile(
-            rows, [y[r] for y, r in zip(self.data, rows)], steps, own, max(1, int(TILE_ELEMENTS // size))
+            rows,
+            [y[r] for y, r in zip(self.data, rows)],
+            steps,
+            own,
+            max(1, int(self._tile_elements // size)),
         )
 
     def tiles(self, schedule: Schedule, start: int, stop: int) -> Iterator[Tile]:
-        if self.whole or any(self.needs_history) or start == stop:
+        if self.whole or any(self.needs_history):
             yield self.tile(schedule, start, stop)
             return
         rows_per_step = max(map(len, self.data)) / schedule.n_steps
@@ -191,25 +203,23 @@ class Likelihood:
         With `start`, it is the log likelihood of the steps from there, without the prior.
         """
         total, slope = np.zeros(len(theta)), np.zeros(theta.shape if gradient else 0)
-        prior_weight = float(start is None)
+
+        def add(functions: tuple[ArrayFunction, ArrayFunction], tile: Tile) -> None:
+            arguments, weights = tile.arguments(), [np.zeros(len(rows)) for rows in tile.rows]
+            for w, own, steps in zip(weights, tile.own, tile.steps):
+                w[own] = np.where(steps < stop, 1.0, fraction)
+            for batch in tile.batches(len(theta)):
+                parts = self._call(functions[gradient], theta[batch], *arguments, *weights)
+                total[batch] += parts[0]
+                if gradient:
+                    slope[batch] += parts[1]
+
+        first, end = start or 0, stop + (fraction > 0)
         with np.errstate(all="ignore"):
-            for tile in self.tiles(schedule, start or 0, stop + (fraction > 0)):
-                arguments, weights = tile.arguments(), [np.zeros(len(rows)) for rows in tile.rows]
-                for w, own, steps in zip(weights, tile.own, tile.steps):
-                    w[own] = np.where(steps < stop, 1.0, fraction)
-                for batch in tile.batches(len(theta)):
-                    if gradient:
-                        value, part = self._call(
-                            self._gradient, theta[batch], *arguments, prior_weight, *weights
-                        )
-                        total[batch] += value
-                        slope[batch] += part
-                    else:
-                        prior, *logps = self.pointwise(theta[batch], arguments)
-                        total[batch] += prior if prior_weight else 0
-                        for logp, w, own in zip(logps, weights, tile.own):
-                            total[batch] += logp if logp.ndim == 1 else _by_row(logp)[:, own] @ w[own]
-                prior_weight = 0.0
+            if start is None:
+                add(self._prior, self.tile(schedule, 0, int(self.whole)))
+            for tile in self.tiles(schedule, first, end) if first < end else ():
+                add(self._total, tile)
         total[~np.isfinite(total)] = -np.inf
         return total, slope
 
@@ -247,11 +257,12 @@ def _is_batch(result: object) -> bool:
     return isinstance(result, np.ndarray) and result.shape[:1] == (3,)
 
 
-def _weighted_sum(logp: Variable, weights: Variable) -> Variable:
+def _weighted_sum(logp: Variable, weights: Variable, has_idle_rows: bool) -> Variable:
+    """Idle rows have weight zero, and perhaps an infinite log density."""
     if logp.ndim == 0:
         return logp
     by_row = logp.sum(axis=list(range(1, logp.ndim))) if logp.ndim > 1 else logp
-    return pt.dot(pt.where(weights > 0, by_row, 0), weights)
+    return pt.dot(pt.where(weights > 0, by_row, 0) if has_idle_rows else by_row, weights)
 
 
 def _gradient(cost: Variable, wrt: Variable, failure: str) -> Variable:

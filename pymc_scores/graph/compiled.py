@@ -5,6 +5,7 @@ work sits in a few large array operations, where NumPy is as fast. So a graph ru
 unless it needs a Python loop over the batch or the user names a backend.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.batch_kernels import batch_kernel
 from pymc_scores.graph.kernels import Kernel, kernel, makes_new_array, overwriting
+from pymc_scores.graph.summing import factor_sums
 
 type ArrayFunction = Callable[..., list[np.ndarray]]
 
@@ -55,8 +57,8 @@ def frozen(outputs: Sequence[Variable]) -> list[Variable]:
 
 def simplified(graph: Variable) -> Variable:
     """A numerically stable copy of the graph, with known shapes and data-only parts worked out."""
-    copy = FunctionGraph(outputs=[graph], features=[ShapeFeature()], clone=True, copy_inputs=False)
-    return rewrite_pregrad(copy).outputs[0]
+    clone = FunctionGraph(outputs=[graph], features=[ShapeFeature()], clone=True, copy_inputs=False)
+    return rewrite_pregrad(clone).outputs[0]
 
 
 def vectorised(outputs: Sequence[Variable], batches: dict[Variable, Variable]) -> list[Variable]:
@@ -95,6 +97,9 @@ def compile_function(
     with pytensor.config.change_flags(cxx=""):  # or folding a constant may start a C compiler
         rewrites = () if stable else ("canonicalize", "stabilize")
         rewrite_graph(graph, include=rewrites, custom_rewrite=MergeOptimizer())
+        if not stable:
+            factor_sums(graph)
+            MergeOptimizer().rewrite(graph)
     return NumPyFunction(graph.inputs, graph.outputs)
 
 
@@ -136,6 +141,16 @@ class NumPyFunction:
             for node in nodes
         ]
         self.results = [slots[v] for v in outputs]
+
+    def pruned(self) -> "NumPyFunction":
+        """The function of the first output alone."""
+        other, needed = copy.copy(self), {self.results[0]}
+        other.results, other.calls = self.results[:1], []
+        for call in reversed(self.calls):
+            if needed.intersection(call[2]):
+                other.calls.insert(0, call)
+                needed.update(call[1])
+        return other
 
     def __call__(self, *arguments: Any, watch: Callable[[Any], None] | None = None) -> list[np.ndarray]:
         slots = self.initial.copy()

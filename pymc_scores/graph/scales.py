@@ -14,10 +14,9 @@ from pymc_scores.graph.supports import Support
 class Unbounded(Transform):
     """Maps (lower, upper) onto the real line: the log of the distance to one bound, or a logit for two."""
 
-    name = "unbounded"
-
     def __init__(self, lower: Any = -np.inf, upper: Any = np.inf) -> None:
         self.below, self.above = np.isfinite(lower), np.isfinite(upper)
+        self.name = "logit" if (self.below & self.above).any() else "log"
         self.lower, self.upper = np.where(self.below, lower, 0.0), np.where(self.above, upper, 1.0)
 
     def forward(self, value: TensorVariable, *inputs: Any) -> TensorVariable:

@@ -35,6 +35,7 @@ class Outcome:
     observed: Observed
     rule: Rule
     support: Support  # of y, with bounds in the shape of the data
+    scale: str  # the name of the map from y to z
     z: np.ndarray
     slopes: np.ndarray  # the first three derivatives of v in z
     log_jacobian: float  # Σ log|dy/dz|
@@ -54,7 +55,9 @@ class Outcome:
 
     def scored(self, detail: str = "") -> Scored:
         o, jacobians = self.observed, (float(np.log(np.abs(self.slopes[0])).sum()), self.log_jacobian)
-        return Scored(o.layout, o.positions, self.z, self.rule.name, self.space + detail, jacobians)
+        return Scored(
+            o.layout, o.positions, self.z, self.rule.name, self.space + detail, self.scale, jacobians
+        )
 
 
 def fingerprint(mask: np.ndarray, what: str) -> str:
@@ -150,7 +153,7 @@ def _outcome(
         candidate.warnings += _edge_warnings(o.name, support, transform)
     z = y if transform is None else _apply(transform.forward, y)
     slopes, log_jacobian = _slopes(z, transform, response)
-    outcome = Outcome(index, o, chosen, support, z, slopes, log_jacobian)
+    outcome = Outcome(index, o, chosen, support, getattr(transform, "name", ""), z, slopes, log_jacobian)
     if not np.isfinite(z).all():
         candidate.audit({index: chosen}, candidate.probes)  # an atom at an end is the better explanation
         _require_inside(outcome, response)

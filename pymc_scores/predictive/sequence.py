@@ -132,7 +132,7 @@ class Sequence:
             values.append(np.concatenate(parts, axis=1))
             element_steps.append(np.concatenate(by_element))
             diagnostics.append(_diagnostics(by_tick, steps, start))
-            warnings += _sampler_warnings(job, chains, by_tick, diagnostics[-1])
+            warnings += _sampler_warnings(job, chains, by_tick, steps)
         joined = xr.concat(diagnostics, "order") if shuffled else diagnostics[0]
         return build_result(
             "prequential", [o.scored(self._atoms(o)) for o in self.outcomes],
@@ -170,7 +170,7 @@ def _diagnostics(by_tick: dict[str, np.ndarray], steps: np.ndarray, start: int) 
 
 
 def _sampler_warnings(
-    job: Job, chains: list[Chain], by_tick: dict[str, np.ndarray], by_step: xr.Dataset
+    job: Job, chains: list[Chain], by_tick: dict[str, np.ndarray], steps: np.ndarray
 ) -> list[str]:
     labels, messages = job.posterior.likelihood.labels, []
     unsettled = [chain.unsettled for chain in chains if chain.unsettled is not None]
@@ -191,10 +191,11 @@ def _sampler_warnings(
             f"The particles collapsed at {job.describe(int(collapsed.argmax()))}. Check that row, put it into the "
             "start with order=, or use more particles."
         )
-    if (heavy := by_step["pareto_k"].values > HEAVY).any():
+    # One chain's estimate of k is noisy, so most chains must agree.
+    if (heavy := steps[(by_tick["pareto_k"] > HEAVY).mean(axis=0) > 0.8]).size:
         messages.append(
-            f"The features are heavy-tailed over the particles (Pareto k up to {float(by_step['pareto_k'].max()):.2f}) in "
-            f"{heavy.sum()} steps, the last being step {by_step['step'].values[heavy][-1]}, so the score and its mcse are "
-            "unreliable. Use a start after that step, or a firmer prior."
+            f"The features are heavy-tailed over the particles (Pareto k above {HEAVY}) in {len(set(heavy))} steps, the "
+            f"last being step {heavy[-1]}, so the score and its mcse are unreliable. Use a start after that step, or "
+            "a firmer prior."
         )
     return messages

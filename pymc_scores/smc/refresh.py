@@ -44,7 +44,7 @@ class Refresher:
         if d == 0:
             return cloud
         sample = self.evaluated(
-            cloud.theta[cloud.resample(min(len(cloud.theta), max(32, 5 * d)), self.rng)], position
+            cloud.theta[cloud.resample(min(len(cloud.theta), max(32, 8 * d)), self.rng)], position
         )
         source = self.target
         self.adapt(sample, position)

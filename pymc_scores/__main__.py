@@ -1,0 +1,42 @@
+"""An example: does the noise in Engel's food expenditure data grow with income? All priors are improper."""
+
+from importlib.resources import files
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+
+import pymc_scores as pms
+
+
+def engel_models() -> dict[str, pm.Model]:
+    with (files("pymc_scores") / "data" / "engel.csv").open() as table:
+        data = pd.read_csv(table, comment="#")
+    income = data["income"].to_numpy() / 1000
+
+    def model(mean_grows: bool, noise_grows: bool) -> pm.Model:
+        with pm.Model() as built:
+            mean = pm.Flat("intercept") + (pm.Flat("slope") * income if mean_grows else 0)
+            noise = pm.math.exp(pm.Flat("log_sigma")) * (income if noise_grows else np.ones_like(income))
+            pm.Normal("food", mean, noise, observed=data["foodexp"])
+        return built
+
+    return {
+        "no effect of income": model(mean_grows=False, noise_grows=False),
+        "constant noise": model(mean_grows=True, noise_grows=False),
+        "noise grows with income": model(mean_grows=True, noise_grows=True),
+    }
+
+
+def main() -> None:
+    table = pms.compare(engel_models(), random_seed=1)
+    print("Prequential Hyvärinen scores of food expenditure in 235 households (Engel 1857)")
+    print(table.to_string(float_format="{:.3g}".format))
+    print(
+        f"Lower is better: '{table.index[0]}' predicts best, and each other model trails it by score_diff, "
+        "a gap to be judged against its standard error dse."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""Tables, score factors, and ArviZ's numbers beside them."""
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytest
+import reference as ref
+from arviz_stats.loo import SamplingWrapper
+from reference import QUIET
+from scipy import stats
+
+import pymc_scores as pms
+from pymc_scores.exact import linear_score
+
+X, Y = ref.regression_data()
+
+
+def test_results_are_cut_to_the_latest_start_and_their_errors_paired():
+    table = pms.compare({"small": linear_score(X[:, :1], Y, start=5), "full": linear_score(X, Y, start=20)})
+    small, full = (ref.prequential(ref.hyvarinen(), ref.linear(x), Y, 20)[20:] for x in (X[:, :1], X))
+    gap, dse = (small - full).sum(), np.sqrt(40) * (small - full).std(ddof=1)
+    assert " ".join(table) == "rank score score_diff dse mcse_diff p_worse se mcse warning"
+    assert list(table.index) == ["full", "small"] and table.attrs["start"] == 20
+    expected = [1, small.sum(), gap, dse, 0, stats.norm.cdf(gap / dse), np.sqrt(40) * small.std(ddof=1), 0, 0]
+    np.testing.assert_allclose(table.loc["small"].astype(float), expected, rtol=1e-4)
+
+
+def test_mcse_survives_a_cut():
+    result = pms.prequential_score(ref.regression(X, Y), start=8, **QUIET)
+    cut = pms.compare({"sampled": result}, start=40).iloc[0]
+    assert 0 < cut["mcse"] < result.mcse / 2
+    assert cut["score"] == pytest.approx(linear_score(X, Y, start=40).score, abs=5 * cut["mcse"])
+
+
+def test_a_model_takes_the_start_and_order_of_a_result_and_a_tie_gets_a_warning():
+    exact = linear_score(X, Y, start=17, order=np.arange(60)[::-1])
+    with pytest.warns(pms.ScoreWarning, match="within twice its Monte Carlo error"):
+        table = pms.compare({"exact": exact, "sampled": ref.regression(X, Y)}, **QUIET)
+    assert table["warning"].all() and "Monte Carlo" in table.attrs["warnings"][0]
+
+
+def test_a_score_factor_says_which_model_it_favours_and_names_stay_text():
+    full, small = linear_score(X, Y, start=14), linear_score(X[:, :1], Y, start=14)
+    factor = pms.score_factor(small, full, names=("small", "<b>full"))
+    assert factor.value == pytest.approx(small.score - full.score) and "favours '<b>full'" in repr(factor)
+    assert "<b>" not in factor._repr_html_()
+    with pm.Model():
+        pm.LogNormal("<i>y", pm.Flat("mu"), observed=np.exp(Y))
+        result = pms.prequential_score(particles=64, **QUIET)
+    assert "<i>y (on the log scale)" in repr(result) and "<i>" not in result._repr_html_()
+
+
+def test_a_result_cannot_be_changed():
+    result = linear_score(X, Y)
+    result.pointwise["y"].values[:] = result.order[:] = 0
+    assert result.order[1] == 1 and result.pointwise["y"].sum() == pytest.approx(result.score)
+    with pytest.raises(AttributeError):
+        result.score = 0
+
+
+@pytest.mark.parametrize(
+    ("other", "options", "message"),
+    [
+        (linear_score(X, Y + 1e-3), {}, "different data"),
+        (linear_score(X, Y, kind="joint"), {}, "joint and the other prequential"),
+        (linear_score(X, Y, order=np.arange(60)[::-1]), {}, "different orders"),
+        (linear_score(X, Y), {"rule": "log"}, "already scored"),
+        (linear_score(X, Y), {"start": 2}, "cannot be cut"),
+        (linear_score(X, Y), {"loo": True}, "needs draws"),
+        (ref.regression_draws(X, Y), {}, "draws alone"),
+    ],
+)
+def test_refusal(other, options, message):
+    with pytest.raises(pms.ScoreError, match=message):
+        pms.compare({"one": linear_score(X, Y), "other": other}, **options)
+
+
+def test_float32_data_are_the_same_data():
+    factor = pms.score_factor(linear_score(X, Y), linear_score(X, Y.astype("float32")))
+    assert factor.value == pytest.approx(0, abs=1e-4)
+
+
+def test_minimum_score_fits_do_not_mix_with_predictive_scores():
+    fit = pms.minimum_score(ref.regression(X, Y))
+    with pytest.raises(pms.ScoreError, match="only with each other"):
+        pms.compare({"fit": fit, "score": linear_score(X, Y)})
+
+
+def test_diagnostics_and_loo_stand_alongside_on_one_scale():
+    y = np.exp(Y / 4 + 2)
+    pairs = {
+        name: (ref.regression(X, v), ref.regression_draws(X, v))
+        for name, v in [("raw", y), ("log", np.log(y))]
+    }
+    table = pms.compare(pairs, kind="joint", response={"log": "log"}, loo=True, progressbar=False)
+    for name, jacobian in [("raw", 0), ("log", -np.log(y).sum())]:
+        model, idata = pairs[name]
+        assert "log_likelihood" not in idata.children
+        loo = az.loo(pm.compute_log_likelihood(idata, model=model, progressbar=False), pointwise=True)
+        r_hat, ess = (
+            max(f(idata)[v].max() for v in ("beta", "log_sigma")) for f in (az.rhat, lambda i: -az.ess(i))
+        )
+        expected = [r_hat, -ess, 0, loo.elpd + jacobian, (loo.pareto_k > 0.7).sum()]
+        columns = ["r_hat", "ess_bulk", "divergences", "elpd_loo", "loo_bad_k"]
+        np.testing.assert_allclose(table.loc[name, columns].astype(float), np.array(expected, float))
+
+
+def test_log_scores_pass_through_arviz():
+    results = pms.score_models(
+        {p: ref.regression(X[:, :p], Y) for p in (1, 3)}, rule="log", start=20, **QUIET
+    )
+    table = az.compare({str(p): result.to_elpd() for p, result in results.items()}, round_to="none")
+    assert list(table.index) == ["3", "1"]
+    assert table.loc["1", "dse"] == pytest.approx(pms.score_factor(*results.values()).se, rel=0.02)
+
+    def fitted(rows):
+        idata = ref.regression_draws(X[rows], Y[rows])
+        return idata.assign(log_likelihood=pointwise(idata, np.arange(60)[rows]).to_dataset(name="y"))
+
+    def pointwise(idata, rows):
+        draws = idata["posterior"]
+        logp = stats.norm.logpdf(
+            Y[rows], draws["beta"].values @ X[rows].T, np.exp(draws["log_sigma"].values)[..., None]
+        )
+        return az.from_dict({"posterior": {"y": logp}}, coords={"t": rows}, dims={"y": ["t"]})["posterior"][
+            "y"
+        ]
+
+    class Refit(SamplingWrapper):
+        def sel_observations(self, idx):
+            return np.setdiff1d(np.arange(60), idx), np.atleast_1d(idx)
+
+        def sample(self, rows):
+            return fitted(rows)
+
+        def get_inference_data(self, fit):
+            return fit
+
+        def log_likelihood__i(self, rows, idata):
+            return pointwise(idata, rows)
+
+    lfo = az.lfo_cv(
+        fitted(np.arange(60)), Refit(None), min_observations=20, forecast_horizon=1, pointwise=True
+    )
+    np.testing.assert_allclose(results[3].to_elpd().elpd_i, lfo.elpd_i, atol=0.1)
+    with pytest.raises(pms.ScoreError, match="rank it backwards"):
+        linear_score(X, Y).to_elpd()
