@@ -42,9 +42,7 @@ def main() -> int:
     failures = 0
     for path in paths:
         began, passed = time.perf_counter(), execute(path.resolve())
-        print(
-            f"{path.name}: {'ok' if passed else 'FAILED'} in {time.perf_counter() - began:.0f} s", flush=True
-        )
+        print(f"{path.name}: {'ok' if passed else 'FAILED'} in {time.perf_counter() - began:.0f} s", flush=True)
         failures += not passed
     return int(failures > 0)
 

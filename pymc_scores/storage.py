@@ -23,7 +23,8 @@ def pack(kind: str, groups: dict[str, xr.Dataset], attrs: dict[str, Any]) -> xr.
     arrays: dict[str, xr.Variable] = {}
 
     def store(variable: xr.Variable) -> dict[str, Any]:
-        entry: dict[str, Any] = {"dims": list(variable.dims), "dtype": getattr(variable.dtype, "str", "|O")}
+        dtype = variable.dtype.str if isinstance(variable.dtype, np.dtype) else "|O"  # pandas infers its own
+        entry: dict[str, Any] = {"dims": list(variable.dims), "dtype": dtype}
         if variable.dtype.kind not in "biuf":
             return entry | {"labels": [_encode(label) for label in variable.to_index()]}
         key = f"array_{len(arrays)}"
@@ -72,9 +73,7 @@ def unpack(tree: xr.DataTree, kind: str) -> tuple[dict[str, xr.Dataset], dict[st
 
     stored = json.loads(contents)
     groups = {
-        group: xr.Dataset(
-            **{part: {name: load(entry) for name, entry in entries} for part, entries in parts.items()}
-        )
+        group: xr.Dataset(**{part: {name: load(entry) for name, entry in entries} for part, entries in parts.items()})
         for group, parts in stored["groups"].items()
     }
     return groups, stored["attrs"]
@@ -82,9 +81,7 @@ def unpack(tree: xr.DataTree, kind: str) -> tuple[dict[str, xr.Dataset], dict[st
 
 def _find(tree: xr.DataTree, kind: str) -> xr.DataTree:
     if not isinstance(tree, xr.DataTree):
-        raise ScoreError(
-            f"Expected a DataTree, got {type(tree).__name__}. Open a file with xarray.open_datatree."
-        )
+        raise ScoreError(f"Expected a DataTree, got {type(tree).__name__}. Open a file with xarray.open_datatree.")
     found = [node for node in tree.subtree if node.attrs.get("pymc_scores_type") == kind]
     if not found:
         raise ScoreError(

@@ -1,4 +1,4 @@
-"""Scores by brute force: a marginal density by quadrature, then finite differences. Nothing of the package."""
+"""Scores by brute force, with nothing of the package: a marginal by quadrature, then finite differences."""
 
 import arviz as az
 import numpy as np

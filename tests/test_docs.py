@@ -14,12 +14,8 @@ from pymc_scores.__main__ import main
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())
-]
-MODULES = [
-    importlib.import_module(m.name) for m in pkgutil.walk_packages(pymc_scores.__path__, "pymc_scores.")
-]
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())]
+MODULES = [importlib.import_module(m.name) for m in pkgutil.walk_packages(pymc_scores.__path__, "pymc_scores.")]
 
 matplotlib.use("Agg")
 

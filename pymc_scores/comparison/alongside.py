@@ -36,9 +36,7 @@ def loo_columns(entries: dict[Hashable, tuple[Any, xr.DataTree, ScoreResult]]) -
 def _loo(model: Any, idata: xr.DataTree, names: list[str]) -> list[Any]:
     if "log_likelihood" not in idata.children:
         if isinstance(model, ScoreResult):
-            raise ScoreError(
-                "loo=True needs the log likelihood. Call pm.compute_log_likelihood(idata) first."
-            )
+            raise ScoreError("loo=True needs the log likelihood. Call pm.compute_log_likelihood(idata) first.")
         idata = idata.copy()
         if is_bambi(model):
             model.compute_log_likelihood(idata)

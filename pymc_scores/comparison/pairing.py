@@ -52,9 +52,7 @@ def paired(results: Results, start: int | None = None) -> dict[Hashable, Terms]:
         raise ScoreError("Expected a dict of results by model name, as pms.score_models returns.")
     for name, result in results.items():
         if not isinstance(result, ScoreResult):
-            raise ScoreError(
-                f"'{name}' is a {type(result).__name__}, not a ScoreResult. Use pms.score_models."
-            )
+            raise ScoreError(f"'{name}' is a {type(result).__name__}, not a ScoreResult. Use pms.score_models.")
     first, reference = next(iter(results.items()))
     latest = max(result.start for result in results.values())
     steps = reference._terms().steps

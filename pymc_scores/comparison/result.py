@@ -146,22 +146,16 @@ class ScoreResult:
     def _summary(self) -> tuple[str, dict[str, str]]:
         terms, names = (
             self._terms(),
-            ", ".join(
-                v["name"] + f" (on the {v['scale']} scale)" * bool(v["scale"])
-                for v in self._attrs["variables"]
-            ),
+            ", ".join(v["name"] + f" (on the {v['scale']} scale)" * bool(v["scale"]) for v in self._attrs["variables"]),
         )
         rows = {
             "score": f"{terms.total:.6g} (lower is better)",
             "se": f"{rounded(terms.se, 3)} (data)",
             "mcse": f"{rounded(terms.mcse, 2)} (Monte Carlo)",
-            "steps": f"{terms.by_step.shape[1]} scored"
-            + f", after a start of {self.start}" * bool(self.start),
+            "steps": f"{terms.by_step.shape[1]} scored" + f", after a start of {self.start}" * bool(self.start),
         }
         if self._attrs["shuffled"]:
-            rows["orders"] = (
-                f"{len(terms.by_order)} random, with standard deviation {rounded(terms.shuffle_sd, 3)}"
-            )
+            rows["orders"] = f"{len(terms.by_order)} random, with standard deviation {rounded(terms.shuffle_sd, 3)}"
         return f"{self.kind.capitalize()} {self.rule} score of {names}", rows
 
     def __repr__(self) -> str:
@@ -217,6 +211,4 @@ def build_result(
         "diagnostics": xr.Dataset() if diagnostics is None else diagnostics,
     }
     attrs = {"kind": kind, "start": int(terms.start), "shuffled": shuffled, "draws": int(draws)}
-    return ScoreResult(
-        datasets, attrs | {"variables": described, "warnings": list(dict.fromkeys(warnings or []))}
-    )
+    return ScoreResult(datasets, attrs | {"variables": described, "warnings": list(dict.fromkeys(warnings or []))})

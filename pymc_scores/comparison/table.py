@@ -158,15 +158,9 @@ def _results(models: Mapping[Any, Any], options: dict[str, Any]) -> dict[Hashabl
     pending = {name: entry for name, entry in models.items() if name not in done}
     if done:
         latest = max(done.values(), key=lambda result: result.start)
-        unused = {
-            key
-            for key, value in options.items()
-            if key not in ("kind", "rule") or value != getattr(latest, key)
-        }
+        unused = {key for key, value in options.items() if key not in ("kind", "rule") or value != getattr(latest, key)}
         if not pending and (unused := unused - HOW_TO_RUN - {"start"}):
-            raise ScoreError(
-                f"{sorted(unused)} cannot change results that are already scored. Pass the models."
-            )
+            raise ScoreError(f"{sorted(unused)} cannot change results that are already scored. Pass the models.")
         inherited: dict[str, Any] = {"kind": latest.kind}
         if latest.kind == "prequential":
             inherited["start"] = latest.start

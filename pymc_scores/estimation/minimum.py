@@ -48,15 +48,10 @@ def minimum_score(model: Any = None, *, groups: Any = None, block_size: Any = No
     fit = fit_sandwich(model, groups, block_size)
     parameters, theta = fit.parameters, fit.minimum.theta
     values = parameters.own_scale.values(theta)
-    columns = [
-        np.concatenate([np.ravel(s) for s in parameters.own_scale.slopes(theta, e)])
-        for e in np.eye(theta.size)
-    ]
+    columns = [np.concatenate([np.ravel(s) for s in parameters.own_scale.slopes(theta, e)]) for e in np.eye(theta.size)]
     to_own_scale = np.column_stack(columns) @ fit.root
     covariance = to_own_scale @ fit.meat @ to_own_scale.T
-    errors = np.split(
-        np.sqrt(np.maximum(np.diag(covariance), 0)), np.cumsum([np.size(v) for v in values])[:-1]
-    )
+    errors = np.split(np.sqrt(np.maximum(np.diag(covariance), 0)), np.cumsum([np.size(v) for v in values])[:-1])
     datasets = {
         "estimate": parameters.labelled(values),
         "se": parameters.labelled([e.reshape(np.shape(v)) for e, v in zip(errors, values)]),
@@ -65,9 +60,7 @@ def minimum_score(model: Any = None, *, groups: Any = None, block_size: Any = No
     }
     for position, (loss, index) in enumerate(zip(fit.losses, fit.units.index)):
         datasets[f"data_{position}"] = _scored_data(loss, index)
-    pieces = [
-        {"name": loss.name, "rule": loss.scoring.rule_name, "space": _space(loss)} for loss in fit.losses
-    ]
+    pieces = [{"name": loss.name, "rule": loss.scoring.rule_name, "space": _space(loss)} for loss in fit.losses]
     estimate = ScoreEstimate(datasets, {"pieces": pieces, "warnings": list(fit.warnings())})
     warn(estimate.warnings)
     return estimate
@@ -82,9 +75,7 @@ def _scored_data(loss: Loss, index: np.ndarray) -> xr.Dataset:
     """What two fits must share to be compared: the data on the scale scored, their weights and units."""
 
     def for_each_value(array: np.ndarray, ndim: int) -> np.ndarray:
-        return np.broadcast_to(
-            array.reshape(array.shape + (1,) * (loss.data.ndim - ndim)), loss.data.shape
-        ).ravel()
+        return np.broadcast_to(array.reshape(array.shape + (1,) * (loss.data.ndim - ndim)), loss.data.shape).ravel()
 
     weight_ndim = loss.density.batch_ndim if loss.weight.ndim <= loss.density.batch_ndim else loss.data.ndim
     return xr.Dataset(

@@ -114,9 +114,7 @@ def ScorePotential(
         or not isinstance(learning_rate, int | float | np.number)
         or not 0 < learning_rate < np.inf
     ):
-        raise ScoreError(
-            f"The learning_rate of '{name}' must be a positive number, and is {learning_rate!r}."
-        )
+        raise ScoreError(f"The learning_rate of '{name}' must be a positive number, and is {learning_rate!r}.")
     weights = checked_weight(name, weight)
     given = concrete(observed) if isinstance(observed, Variable) else observed
     if given is None:
@@ -174,9 +172,7 @@ def replace_likelihood(
         if {name, name.removesuffix("_observed")} & set(names):
             observed_data(model, rv)  # refuses missing values
     if not names or set(names) - set(observed):
-        raise ScoreError(
-            f"There is no observed variable to replace among {names}. The model's are {list(observed)}."
-        )
+        raise ScoreError(f"There is no observed variable to replace among {names}. The model's are {list(observed)}.")
     options = {"rule": rule, "transform": transform, "support": support}
     for option, given in options.items():
         if isinstance(given, Mapping) and set(given) - set(names):
@@ -200,31 +196,22 @@ def _require_weight_shape(name: str, weight: tuple, data: tuple, built: Symbolic
     target = data[:batch_ndim] if len(weight) <= batch_ndim else data[: built.terms.ndim]
     if len(weight) > len(target) or any(w not in (1, n) for w, n in zip(weight[::-1], target[::-1])):
         raise ScoreError(
-            f"The weight of '{name}' has shape {weight}. Give one number, or an array that broadcasts to "
-            f"{target}."
+            f"The weight of '{name}' has shape {weight}. Give one number, or an array that broadcasts to {target}."
         )
 
 
 def _require_dims(model: Any, name: str, dims: tuple | None, shape: tuple, batch_ndim: int) -> None:
     if dims is not None and len(dims) not in (len(shape), batch_ndim):
-        raise ScoreError(
-            f"'{name}' has data of shape {shape} and dims={dims}. Name one dimension for each axis."
-        )
+        raise ScoreError(f"'{name}' has data of shape {shape} and dims={dims}. Name one dimension for each axis.")
     for dim, length in zip(dims or (), shape):
         if dim is not None and dim not in model.dim_lengths:
             model.add_coord(dim, length=length)
         elif dim is not None and (expected := concrete(model.dim_lengths[dim])) not in (None, length):
-            raise ScoreError(
-                f"'{name}' has {length} values along '{dim}', which has length {expected}. Check dims=."
-            )
+            raise ScoreError(f"'{name}' has {length} values along '{dim}', which has length {expected}. Check dims=.")
 
 
 def _unit_warnings(built: SymbolicScore, learning_rate: float) -> Iterator[str]:
-    if (
-        learning_rate == 1
-        and isinstance(built.scoring.rule, DerivativeRule)
-        and built.density.data is not None
-    ):
+    if learning_rate == 1 and isinstance(built.scoring.rule, DerivativeRule) and built.density.data is not None:
         spread = np.std(on_scale(built.density.data, built.scoring.transform))
         if spread > 0 and not _ORDINARY_SPREAD[0] < spread < _ORDINARY_SPREAD[1]:
             effect = "little more than the prior" if spread > 1 else "far too narrow"

@@ -43,14 +43,10 @@ def criterion_terms(estimates: Mapping[str, ScoreEstimate]) -> dict[str, np.ndar
     for name, estimate in estimates.items():
         if np.isnan(estimate.penalty):
             raise ScoreError(
-                f"'{name}' cannot be ranked, since the raw score favours the larger model. "
-                f"{estimate.warnings[-1]}"
+                f"'{name}' cannot be ranked, since the raw score favours the larger model. {estimate.warnings[-1]}"
             )
     first = next(iter(estimates))
-    return {
-        name: fit.pointwise[_matching_units(first, estimates[first], name, fit)]
-        for name, fit in estimates.items()
-    }
+    return {name: fit.pointwise[_matching_units(first, estimates[first], name, fit)] for name, fit in estimates.items()}
 
 
 def _matching_units(first: str, reference: ScoreEstimate, name: str, other: ScoreEstimate) -> np.ndarray:
@@ -63,9 +59,7 @@ def _matching_units(first: str, reference: ScoreEstimate, name: str, other: Scor
         return ScoreError(f"'{first}' and '{name}' cannot be compared: {cause}. {remedy}.")
 
     if len(ours) != len(theirs):
-        raise refuse(
-            "they score different data, in different numbers of pieces", "Use the same pieces in both"
-        )
+        raise refuse("they score different data, in different numbers of pieces", "Use the same pieces in both")
     for (a, a_data), (b, b_data) in zip(ours, theirs):
         variable, x, y = a["name"], a_data["data"].values, b_data["data"].values
         if a["rule"] != b["rule"]:
@@ -82,9 +76,7 @@ def _matching_units(first: str, reference: ScoreEstimate, name: str, other: Scor
             )
         if not np.allclose(a_data["weight"], b_data["weight"], atol=0):
             raise refuse(f"'{variable}' has different weights", "Use the same weight= in both")
-    a_units, b_units = (
-        np.concatenate([data["unit"].values for _, data in pieces]) for pieces in (ours, theirs)
-    )
+    a_units, b_units = (np.concatenate([data["unit"].values for _, data in pieces]) for pieces in (ours, theirs))
     match = np.zeros(reference.pointwise.size, int)
     match[a_units] = b_units
     if other.pointwise.size != match.size or not np.array_equal(match[a_units], b_units):

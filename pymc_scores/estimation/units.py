@@ -34,9 +34,7 @@ class Units:
         return np.sum([np.bincount(i.ravel(), np.ravel(t), self.count) for i, t in pairs], axis=0)
 
 
-def find_units(
-    losses: list[Loss], groups: Any, block_size: BlockSize | Mapping[str, BlockSize] | None
-) -> Units:
+def find_units(losses: list[Loss], groups: Any, block_size: BlockSize | Mapping[str, BlockSize] | None) -> Units:
     """Losses that share a leading dimension share its units, which `groups` and `block_size` widen."""
     if groups is not None and block_size is not None:
         raise ScoreError("Pass groups= or block_size=, not both. To block within clusters, label the blocks.")
@@ -106,25 +104,17 @@ def _sides(loss: Loss, shape: tuple[int, ...], size: Any) -> tuple[int, ...]:
     if size is None:
         return (1,) * min(loss.density.batch_ndim, 1)
     sides = tuple(size) if isinstance(size, tuple | list) else (size,)
-    if not sides or not all(
-        isinstance(s, int | np.integer) and not isinstance(s, bool) and s > 0 for s in sides
-    ):
-        raise ScoreError(
-            f"block_size={size!r} must be a positive integer, or a tuple with one for each axis."
-        )
+    if not sides or not all(isinstance(s, int | np.integer) and not isinstance(s, bool) and s > 0 for s in sides):
+        raise ScoreError(f"block_size={size!r} must be a positive integer, or a tuple with one for each axis.")
     if not isinstance(size, tuple | list):
         return sides * (len(shape) if loss.density.batch_ndim == 0 else 1)
     if len(sides) > len(shape):
-        raise ScoreError(
-            f"block_size={size!r} has more axes than the terms of '{loss.name}', of shape {shape}."
-        )
+        raise ScoreError(f"block_size={size!r} has more axes than the terms of '{loss.name}', of shape {shape}.")
     return sides
 
 
 def _share_units(a: Loss, b: Loss, blocked: bool) -> bool:
-    if not (a.terms.ndim and b.terms.ndim) or not (
-        blocked or (a.density.batch_ndim and b.density.batch_ndim)
-    ):
+    if not (a.terms.ndim and b.terms.ndim) or not (blocked or (a.density.batch_ndim and b.density.batch_ndim)):
         return False
     return blocked or len(a.data) == len(b.data)
 

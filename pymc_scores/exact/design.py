@@ -24,25 +24,19 @@ class Design:
         if kind not in ("prequential", "joint"):
             raise ScoreError(f'kind={kind!r} is unknown. Use "prequential" or "joint".')
         if kind == "joint" and (start is not None or order is not None):
-            raise ScoreError(
-                'start= and order= belong to the prequential score. Drop them, or use kind="prequential".'
-            )
+            raise ScoreError('start= and order= belong to the prequential score. Drop them, or use kind="prequential".')
         labelled = [a.index for a in (X, y) if isinstance(a, pd.Series | pd.DataFrame)]
         if len(labelled) == 2 and not labelled[0].equals(labelled[1]):
-            raise ScoreError(
-                "X and y have different indexes. Align them, or pass arrays to match rows by position."
-            )
+            raise ScoreError("X and y have different indexes. Align them, or pass arrays to match rows by position.")
         self.y = as_numbers(y, "y")
         self.y = self.y[:, 0] if self.y.shape[1:] == (1,) else self.y
         self.X = np.empty(np.shape(X)) if np.shape(X)[1:] == (0,) else as_numbers(X, "X")
         self.X = self.X[:, None] if self.X.ndim == 1 else self.X
         if self.y.ndim != 1 or self.X.ndim != 2 or len(self.X) != len(self.y):
-            raise ScoreError(
-                f"X has shape {self.X.shape} and y {self.y.shape}. Pass a row of X for each value of y."
-            )
-        self.sigma = None if sigma is None else as_numbers(sigma, "sigma")
-        if self.sigma is not None and (self.sigma.ndim or self.sigma <= 0):
+            raise ScoreError(f"X has shape {self.X.shape} and y {self.y.shape}. Pass a row of X for each value of y.")
+        if sigma is not None and (np.ndim(sigma) or as_numbers(sigma, "sigma") <= 0):
             raise ScoreError(f"sigma={sigma!r} must be one positive number, or None if it is unknown.")
+        self.sigma = None if sigma is None else float(sigma)
         self.index = labelled[0] if labelled else pd.RangeIndex(len(self.y))
         self.columns = list(X.columns if isinstance(X, pd.DataFrame) else range(self.X.shape[1]))
         self.kind, self._start, self._order = kind, start, order
@@ -85,8 +79,8 @@ class Design:
             return sorted_warnings("y", self.y) if self._order is None else []
         if self.sigma is None and residual_degrees <= 4:
             return [
-                f"With sigma unknown and {residual_degrees} residual degrees of freedom, the joint score does not reward "
-                "a good fit. It needs at least 5: use more rows or fewer predictors, or give sigma=."
+                f"With sigma unknown and {residual_degrees} residual degrees of freedom, the joint score does not "
+                "reward a good fit. It needs at least 5: use more rows or fewer predictors, or give sigma=."
             ]
         return []
 

@@ -38,18 +38,12 @@ def gaussian_score(y: ArrayLike, mean: ArrayLike, precision: Any) -> Any:
     else:
         precision = np.atleast_2d(as_numbers(precision, "precision"))
     length = values.shape[-1]
-    if (
-        values.ndim > 2
-        or precision.shape != (length, length)
-        or centre.shape not in ((), (length,), values.shape)
-    ):
+    if values.ndim > 2 or precision.shape != (length, length) or centre.shape not in ((), (length,), values.shape):
         raise ScoreError(
             f"y, mean and precision have shapes {values.shape}, {centre.shape} and {precision.shape}. For vectors of "
             f"length {length}, pass a mean of that length and a square precision matrix."
         )
     if abs(precision - precision.T).max() > 1e-6 * abs(precision).max():
-        raise ScoreError(
-            "The precision matrix is not symmetric. Pass the whole matrix, not a triangle or a factor."
-        )
+        raise ScoreError("The precision matrix is not symmetric. Pass the whole matrix, not a triangle or a factor.")
     scores = ((precision @ (values - centre).T) ** 2).sum(axis=0) - 2 * precision.diagonal().sum()
     return scores if values.ndim == 2 else float(scores)

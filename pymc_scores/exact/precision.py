@@ -25,9 +25,7 @@ def tridiagonal_precision(y: ArrayLike) -> tuple[float, float]:
     """
     series = as_numbers(y, "y")
     if series.ndim not in (1, 2) or series.shape[-1] < 2:
-        raise ScoreError(
-            f"y has shape {series.shape}. Pass one series of two or more values, or one in each row."
-        )
+        raise ScoreError(f"y has shape {series.shape}. Pass one series of two or more values, or one in each row.")
     neighbours = np.zeros_like(series)
     neighbours[..., 1:] += series[..., :-1]
     neighbours[..., :-1] += series[..., 1:]
@@ -72,9 +70,7 @@ def wishart_precision(S: ArrayLike, nu: float) -> tuple[float, float]:
     scale = np.sqrt(np.abs(np.diag(matrix))) + np.finfo(float).tiny ** 0.5
     correlation = matrix / np.outer(scale, scale)
     if not np.allclose(correlation, correlation.T, atol=1e-6) or np.linalg.eigvalsh(correlation)[0] < 1e-13:
-        raise ScoreError(
-            "S is not symmetric and positive definite. Pass Y.T @ Y, with a series in each row of Y."
-        )
+        raise ScoreError("S is not symmetric and positive definite. Pass Y.T @ Y, with a series in each row of Y.")
     inverse = (nu - size - 1) * np.linalg.inv((matrix + matrix.T) / 2)
     return _checked(np.diag(inverse).mean(), np.diag(inverse, 1).mean(), size)
 

@@ -58,9 +58,7 @@ def compare_subsets(
     always = [always] if isinstance(always, str) else list(always)
     if unknown := [name for name in always if name not in design.columns]:
         raise ScoreError(f"always= names {unknown}, but the columns of X are {design.columns}.")
-    constant = [
-        int(j) for j in np.flatnonzero((np.ptp(design.X, axis=0) == 0) & (design.X[0] != 0) & intercept)
-    ]
+    constant = [int(j) for j in np.flatnonzero((np.ptp(design.X, axis=0) == 0) & (design.X[0] != 0) & intercept)]
     if intercept and not constant:
         constant = [len(design.columns)]
         design.X, design.columns = (
@@ -81,11 +79,7 @@ def compare_subsets(
 
     def terms(subsets: Sequence[tuple[int, ...]]) -> np.ndarray:
         batch = data.T[np.array([(*kept, *subset, -1) for subset in subsets])].mT
-        return (
-            joint_terms(batch, design.sigma)
-            if kind == "joint"
-            else prequential_terms(batch, first, design.sigma)
-        )
+        return joint_terms(batch, design.sigma) if kind == "joint" else prequential_terms(batch, first, design.sigma)
 
     def batches() -> Iterator[tuple[tuple[int, ...], ...]]:
         for size in range(len(optional) + 1):

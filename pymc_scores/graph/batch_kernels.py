@@ -40,9 +40,7 @@ def batch_kernel(op: Blockwise, node: Apply) -> Kernel | None:
 
 def _join(batch_ndim: int, axis: int, *parts: Any) -> Any:
     batch = np.broadcast_shapes(*(part.shape[:batch_ndim] for part in parts))
-    return np.concatenate(
-        [np.broadcast_to(p, batch + p.shape[batch_ndim:]) for p in parts], batch_ndim + axis
-    )
+    return np.concatenate([np.broadcast_to(p, batch + p.shape[batch_ndim:]) for p in parts], batch_ndim + axis)
 
 
 def _split(axis: int, x: Any, lengths: Any) -> Any:
@@ -54,9 +52,7 @@ def _split(axis: int, x: Any, lengths: Any) -> Any:
 def _write(batch_ndim: int, idx_list: tuple, overwrite: bool, x: Any, y: Any, *indices: Any) -> Any:
     batch = np.broadcast_shapes(x.shape[:batch_ndim], y.shape[:batch_ndim])
     result = np.array(np.broadcast_to(x, batch + x.shape[batch_ndim:]))
-    place = result[
-        (*[slice(None)] * batch_ndim, *unflatten_index_variables([i.item() for i in indices], idx_list))
-    ]
+    place = result[(*[slice(None)] * batch_ndim, *unflatten_index_variables([i.item() for i in indices], idx_list))]
     y = np.expand_dims(y, tuple(range(batch_ndim, batch_ndim + place.ndim - y.ndim)))
     place[...] = y if overwrite else place + y
     return result

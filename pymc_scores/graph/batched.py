@@ -66,9 +66,7 @@ class Likelihood:
         theta, logps = graph.vector.theta, [simplified(term.logp) for term in graph.terms]
         prior = simplified(graph.prior)
 
-        def compiled(
-            outputs: list[Variable], extra: list[Variable], backend: str | None = backend
-        ) -> ArrayFunction:
+        def compiled(outputs: list[Variable], extra: list[Variable], backend: str | None = backend) -> ArrayFunction:
             batch = pt.tensor("theta", shape=(None, graph.vector.size), dtype="float64")
             batched = vectorised(outputs, {theta: batch})
             batched = [b if b.ndim > o.ndim else b[None] for b, o in zip(batched, outputs)]
@@ -89,8 +87,7 @@ class Likelihood:
                 self.has_gradient = False
         # Each is a pair of functions, without and with the gradient.
         self._prior, self._total = (
-            (f.pruned() if isinstance(f, NumPyFunction) else f, f)
-            for f in (compiled(o, weights) for o in outputs)
+            (f.pruned() if isinstance(f, NumPyFunction) else f, f) for f in (compiled(o, weights) for o in outputs)
         )
         if self.can_uncentre.any():
             self._standardisation = compiled(graph.vector.standardisation(), [])
@@ -106,10 +103,8 @@ class Likelihood:
         """The largest intermediate array for one particle: its size for any rows, and for each further row."""
         longest = max(len(y) for y in self.data)
         if not isinstance(self._pointwise, NumPyFunction):
-            return (longest**2 if any(self.needs_history) else len(self.initial)), max(
-                y[0].size for y in self.data
-            )
-        function, particles, sizes = self._pointwise, np.tile(self.initial, (3, 1)), []
+            return (longest**2 if any(self.needs_history) else len(self.initial)), max(y[0].size for y in self.data)
+        function, particles, sizes = self._pointwise, np.tile(self.initial, (3, 1)), list[int]()
 
         def largest(count: int) -> int:
             sizes.clear()
@@ -158,9 +153,7 @@ class Likelihood:
             yield self.tile(schedule, start, start + count)
             start += count
 
-    def _call(
-        self, function: Callable, theta: np.ndarray, *arguments: np.ndarray | float
-    ) -> list[np.ndarray]:
+    def _call(self, function: Callable, theta: np.ndarray, *arguments: np.ndarray | float) -> list[np.ndarray]:
         count = len(theta)
         if self.fixed_shapes:
             theta = np.resize(theta, (8 ** -(-(count - 1).bit_length() // 3), theta.shape[1]))
@@ -182,9 +175,7 @@ class Likelihood:
         """The log prior, then each variable's log densities, for one batch and one tile."""
         return self._call(self._pointwise, theta, *arguments)
 
-    def slopes(
-        self, index: int, theta: np.ndarray, arguments: list[np.ndarray], probe: np.ndarray
-    ) -> list[np.ndarray]:
+    def slopes(self, index: int, theta: np.ndarray, arguments: list[np.ndarray], probe: np.ndarray) -> list[np.ndarray]:
         """The gradient in one variable's values, and the Hessian times `probe`."""
         return self._call(self._slopes[index], theta, *arguments, probe)
 
@@ -230,9 +221,7 @@ class Likelihood:
             for tile in self.tiles(schedule, start, stop):
                 arguments = tile.arguments()
                 for batch in tile.batches(len(theta)):
-                    for logp, own, steps in zip(
-                        self.pointwise(theta[batch], arguments)[1:], tile.own, tile.steps
-                    ):
+                    for logp, own, steps in zip(self.pointwise(theta[batch], arguments)[1:], tile.own, tile.steps):
                         add_by_step(result[batch], _by_row(logp)[:, own], steps - start)
         result[~np.isfinite(result)] = -np.inf
         return result
@@ -278,9 +267,7 @@ def _gradient(cost: Variable, wrt: Variable, failure: str) -> Variable:
 def _slopes(graph: RowGraph, factors: list[Variable], index: int, probe: Variable) -> list[Variable]:
     term = graph.terms[index]
     value, failure = term.value, f"The log density has no second derivative in '{term.observed.name}'"
-    parts = {
-        i - 1: _gradient(f.sum(), value, failure) for i, f in enumerate(factors) if depends_on([f], value)
-    }
+    parts = {i - 1: _gradient(f.sum(), value, failure) for i, f in enumerate(factors) if depends_on([f], value)}
     slope = sum(parts.values(), pt.zeros_like(value)) if len(parts) != 1 else next(iter(parts.values()))
     probed = [part for i, part in parts.items() if i != index or term.curvature is None]
     products = [_gradient((part * probe).sum(), value, failure) for part in probed]

@@ -42,17 +42,13 @@ BACKENDS = ("numpy", "numba", "jax", "c")
 
 def check_backend(backend: str | None) -> None:
     if backend is not None and backend not in BACKENDS:
-        raise ScoreError(
-            f"backend={backend!r} is unknown. Use None, to have one chosen, or one of {BACKENDS}."
-        )
+        raise ScoreError(f"backend={backend!r} is unknown. Use None, to have one chosen, or one of {BACKENDS}.")
 
 
 def frozen(outputs: Sequence[Variable]) -> list[Variable]:
     """A copy of the graph with each shared variable's present value in its place."""
     shared = [v for v in graph_inputs(outputs) if isinstance(v, SharedVariable) and hasattr(v.type, "dtype")]
-    return clone_replace(
-        list(outputs), {v: v.type.constant_type(v.type, v.get_value(), v.name) for v in shared}
-    )
+    return clone_replace(list(outputs), {v: v.type.constant_type(v.type, v.get_value(), v.name) for v in shared})
 
 
 def simplified(graph: Variable) -> Variable:
@@ -154,9 +150,7 @@ class NumPyFunction:
 
     def __call__(self, *arguments: Any, watch: Callable[[Any], None] | None = None) -> list[np.ndarray]:
         slots = self.initial.copy()
-        slots[: len(arguments)] = [
-            a if t is None else np.asarray(a, t) for a, t in zip(arguments, self.dtypes)
-        ]
+        slots[: len(arguments)] = [a if t is None else np.asarray(a, t) for a, t in zip(arguments, self.dtypes)]
         with np.errstate(all="ignore"):
             for function, reads, writes, frees in self.calls:
                 result = function(*[slots[i] for i in reads])
@@ -186,10 +180,10 @@ def _in_place(kernels: dict[Apply, Kernel], last_use: dict[Variable, Apply]) -> 
     private -= {v for node, function in kernels.items() if not makes_new_array(function) for v in node.inputs}
     for node, function in kernels.items():
         result = node.outputs[0]
-        for position, v in enumerate(node.inputs):
-            if v in private and last_use.get(v) is node and v.ndim > 1 and isinstance(node.op, Elemwise):
-                if (v.dtype, v.type.broadcastable) == (result.dtype, result.type.broadcastable):
-                    kernels[node] = overwriting(node, function, position) or function
+        for position, v in enumerate(node.inputs if isinstance(node.op, Elemwise) else ()):
+            is_spare = v in private and last_use.get(v) is node and v.ndim > 1
+            if is_spare and (v.dtype, v.type.broadcastable) == (result.dtype, result.type.broadcastable):
+                kernels[node] = overwriting(node, function, position) or function
     return kernels
 
 
@@ -200,9 +194,7 @@ class _InnerGraph:
         outputs = op.inner_outputs
         if op is not node.op:
             cores = [v.type() for v in op.inner_inputs]
-            outputs = vectorize_graph(
-                op.fgraph.bind(dict(zip(op.fgraph.inputs, cores))), dict(zip(cores, inputs))
-            )
+            outputs = vectorize_graph(op.fgraph.bind(dict(zip(op.fgraph.inputs, cores))), dict(zip(cores, inputs)))
             outputs = [pt.atleast_Nd(v, n=wanted.ndim) for v, wanted in zip(outputs, node.outputs)]
         self.function = NumPyFunction(inputs, outputs)
 
@@ -237,17 +229,12 @@ class LinkedFunction:
         data = [
             v
             for v in graph_inputs(outputs)
-            if isinstance(v, Constant)
-            and isinstance(v.data, np.ndarray)
-            and v.data.size > 16
-            and v.dtype != "bool"
+            if isinstance(v, Constant) and isinstance(v.data, np.ndarray) and v.data.size > 16 and v.dtype != "bool"
         ]
         placeholders = [v.type() for v in data]
         outputs = clone_replace(list(outputs), dict(zip(data, placeholders)))
         mode = get_mode({"c": "CVM"}.get(backend, backend.upper()))
-        self.function = pytensor.function(
-            [*inputs, *placeholders], outputs, mode=mode, on_unused_input="ignore"
-        )
+        self.function = pytensor.function([*inputs, *placeholders], outputs, mode=mode, on_unused_input="ignore")
         self.data = [v.data for v in data]
 
     def __call__(self, *arguments: Any) -> list[np.ndarray]:

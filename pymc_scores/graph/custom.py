@@ -39,13 +39,11 @@ def unsmooth_child(graph: RowGraph, parent: Term) -> str | None:
             continue
         if child.support.obstacle and not child.support.discrete:
             return f"is a parent of '{child.name}', which {child.support.obstacle}"
-        inputs = (
-            child.dist.owner.inputs if child.dist is not None and child.support.declared else [child.logp]
-        )
+        inputs = child.dist.owner.inputs if child.dist is not None and child.support.declared else [child.logp]
         for var in ancestors([simplified(v) for v in inputs if hasattr(v.type, "broadcastable")]):
-            if var.owner and isinstance(getattr(var.owner.op, "scalar_op", None), _NOT_SMOOTH):
-                if not parent.observed.support.discrete and depends_on([var], value):
-                    return f"enters the density of '{child.name}' through a kink or a jump"
+            breaks = var.owner and isinstance(getattr(var.owner.op, "scalar_op", None), _NOT_SMOOTH)
+            if breaks and not parent.observed.support.discrete and depends_on([var], value):
+                return f"enters the density of '{child.name}' through a kink or a jump"
     return None
 
 
@@ -58,9 +56,7 @@ class CustomDensity:
         flat = self.observed.data.ravel()
         _, first, counts = np.unique(flat, return_index=True, return_counts=True)
         # An atom shows at the commonest value, and an edge beside the extremes.
-        self.elements = np.unique(
-            [first[counts.argmax()], first[0], first[-1], flat.size // 3, flat.size - 1]
-        )
+        self.elements = np.unique([first[counts.argmax()], first[0], first[-1], flat.size // 3, flat.size - 1])
         self.univariate = term.logp.ndim == self.observed.data.ndim
         self._element, self._y = pt.lscalar(), pt.scalar(dtype=term.value.dtype)
         self._logp = self._at_element()
@@ -69,7 +65,7 @@ class CustomDensity:
     def _at_element(self) -> Variable:
         data, row_size = self.observed.data, self.observed.data[0].size
         row, within = self._element // row_size, self._element % row_size
-        fixed = {}
+        fixed: dict[Variable, Variable] = {}
         for other in self.graph.terms:
             rows = pt.constant(np.arange(len(other.observed.data)))
             if not self.graph.whole and np.array_equal(other.observed.rows, self.observed.rows):
@@ -90,10 +86,7 @@ class CustomDensity:
 
         def curves(theta: np.ndarray, grid: np.ndarray) -> list[np.ndarray]:
             columns = [
-                [
-                    np.broadcast_to(part, len(column))
-                    for part in function(theta, element, column.astype(variable.dtype))
-                ]
+                [np.broadcast_to(part, len(column)) for part in function(theta, element, column.astype(variable.dtype))]
                 for element, column in zip(self.elements, grid.T)
             ]
             return [np.column_stack(parts) for parts in zip(*columns)]
@@ -125,10 +118,7 @@ class CustomDensity:
         slope = pt.grad(logp, z, disconnected_inputs="ignore")
         curves = self._compiled([logp, slope, pt.grad(slope, z, disconnected_inputs="ignore")], z)
         centres, spread = self._centres(support)
-        found = (
-            inspection.find_obstacle(lambda grid, t=t: tuple(curves(t, grid)), centres, spread)
-            for t in thetas
-        )  # type: ignore[misc]
+        found = (inspection.find_obstacle(partial(curves, t), centres, spread) for t in thetas)
         return next(filter(None, found), None)
 
     def require_normalised(self, thetas: np.ndarray, support: Support, exactly: bool) -> None:
@@ -137,9 +127,7 @@ class CustomDensity:
             return
         name, (centres, spread) = self.observed.name, self._centres(support)
         if support.discrete:
-            lower, upper = (
-                self.observed.like_data(b).ravel()[self.elements] for b in (support.lower, support.upper)
-            )
+            lower, upper = (self.observed.like_data(b).ravel()[self.elements] for b in (support.lower, support.upper))
 
             def density(theta: np.ndarray, grid: np.ndarray) -> np.ndarray:
                 inside = (grid >= lower) & (grid <= upper)
@@ -147,16 +135,12 @@ class CustomDensity:
         else:
             transform, z = self._unbounded(support), pt.dscalar()
             y = self._y_of(transform, z)
-            curves = self._compiled(
-                [clone_replace(self._logp, {self._y: y}) + pt.log(pt.abs(pt.grad(y, z)))], z
-            )
+            curves = self._compiled([clone_replace(self._logp, {self._y: y}) + pt.log(pt.abs(pt.grad(y, z)))], z)
 
             def density(theta: np.ndarray, grid: np.ndarray) -> np.ndarray:
                 return curves(theta, grid)[0]
 
-        masses = np.array(
-            [inspection.log_mass(partial(density, t), centres, spread, support.discrete) for t in thetas]
-        )
+        masses = np.array([inspection.log_mass(partial(density, t), centres, spread, support.discrete) for t in thetas])
         if np.isposinf(masses).all():
             raise ScoreError(
                 f"The density of '{name}' has no finite integral over {support}. Name its sample space with support=."
@@ -185,7 +169,5 @@ class CustomDensity:
     def _centres(self, support: Support) -> tuple[np.ndarray, float]:
         y = self.observed.data.ravel().astype(float)
         if not support.discrete:
-            y = np.nan_to_num(
-                evaluate([self._unbounded(support).forward(pt.constant(y))])[0], posinf=30, neginf=-30
-            )
+            y = np.nan_to_num(evaluate([self._unbounded(support).forward(pt.constant(y))])[0], posinf=30, neginf=-30)
         return y[self.elements], float(y.std()) or 1.0

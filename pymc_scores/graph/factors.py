@@ -127,9 +127,7 @@ class ParameterVector:
             for index in np.ndindex(shape)
         ]
         self.centred = pt.tensor("centred", shape=(self.size,), dtype="bool")
-        self.can_uncentre = np.repeat([p.scale is not None for p in self.parameters], np.diff(ends)).astype(
-            bool
-        )
+        self.can_uncentre = np.repeat([p.scale is not None for p in self.parameters], np.diff(ends)).astype(bool)
         self.log_jacobian = pt.constant(0.0, dtype="float64")
         self._in_theta: dict[Variable, Variable] = {}
         for p, shape, start, stop in zip(self.parameters, shapes, ends, ends[1:]):
@@ -160,19 +158,11 @@ class ParameterVector:
 
     def unconstrain(self, draws: list[np.ndarray], count: int) -> np.ndarray:
         """Stack `count` draws of each parameter into rows of `theta`."""
-        batches = {
-            p.value: pt.tensor(dtype=p.value.dtype, shape=(None, *p.initial.shape)) for p in self.parameters
-        }
+        batches = {p.value: pt.tensor(dtype=p.value.dtype, shape=(None, *p.initial.shape)) for p in self.parameters}
         point = dict(zip(batches.values(), draws)) | self._data
         pieces = evaluate(vectorize_graph([p.forward for p in self.parameters], batches), point)
         return np.column_stack([np.empty((count, 0)), *(piece.reshape(count, -1) for piece in pieces)])
 
 
 def _piece(vector: Variable, start: int, stop: int, shape: tuple[int, ...]) -> Variable:
-    return (
-        vector[start]
-        if not shape
-        else vector[start:stop]
-        if len(shape) == 1
-        else vector[start:stop].reshape(shape)
-    )
+    return vector[start] if not shape else vector[start:stop] if len(shape) == 1 else vector[start:stop].reshape(shape)

@@ -4,7 +4,7 @@ Each takes a function of a grid with shape (points, curves), where each column i
 as that observation alone varies.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy.special import logsumexp
@@ -12,7 +12,7 @@ from scipy.special import logsumexp
 from pymc_scores.graph.supports import ATOM, KINK, MOVING
 
 type Curves = Callable[[np.ndarray], np.ndarray]
-type CurvesWithSlopes = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]
+type CurvesWithSlopes = Callable[[np.ndarray], Sequence[np.ndarray]]
 
 JUMP = "has a jump in its density"
 

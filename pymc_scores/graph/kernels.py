@@ -25,8 +25,8 @@ from pytensor.tensor.subtensor import (
     Subtensor,
     unflatten_index_variables,
 )
-from scipy.special import polygamma
 from scipy import special
+from scipy.special import polygamma
 
 type Kernel = Callable[..., Any]
 
@@ -53,12 +53,8 @@ def _elemwise(op: Elemwise, node: Apply) -> Kernel | None:
     scalar_op, dtype = op.scalar_op, node.outputs[0].dtype
     if isinstance(scalar_op, ps.Cast):
         return partial(np.asarray, dtype=dtype)
-    exponent = (
-        node.inputs[-1].data
-        if isinstance(scalar_op, ps.Pow) and isinstance(node.inputs[-1], Constant)
-        else None
-    )
-    if np.size(exponent) == 1 and exponent == 2 and node.inputs[0].dtype == dtype:
+    exponent = node.inputs[-1].data if isinstance(node.inputs[-1], Constant) else np.nan
+    if isinstance(scalar_op, ps.Pow) and np.size(exponent) == 1 and exponent == 2 and node.inputs[0].dtype == dtype:
         return _square
     if isinstance(scalar_op, ps.Add | ps.Mul) and len(node.inputs) > 1:
         # Combining the smallest operands first keeps the passes over whole arrays few.
@@ -92,11 +88,7 @@ def overwriting(node: Apply, function: Kernel, position: int) -> Kernel | None:
         return partial(_ufunc_into, function, position)
     if function is _square and position == 0:
         return _square_into
-    if (
-        isinstance(function, partial)
-        and function.func is _fold
-        and node.inputs.count(node.inputs[position]) == 1
-    ):
+    if isinstance(function, partial) and function.func is _fold and node.inputs.count(node.inputs[position]) == 1:
         ufunc, order = function.args
         return partial(_fold_into, ufunc, [i for i in order if i != position], position)
     return None
@@ -203,7 +195,7 @@ def _reduction(op: CAReduce, node: Apply) -> Kernel | None:
     dtype = node.outputs[0].dtype
     if isinstance(op.scalar_op, ps.Add) and node.inputs[0].dtype == dtype == "float64":
         return partial(_sum, op.axis)
-    ufuncs = {ps.AND: np.logical_and, ps.OR: np.logical_or}
+    ufuncs: dict[type, np.ufunc] = {ps.AND: np.logical_and, ps.OR: np.logical_or}
     ufuncs = ufuncs if dtype == "bool" else {ps.Maximum: np.maximum, ps.Minimum: np.minimum}
     if type(op.scalar_op) in ufuncs and node.inputs[0].dtype == dtype:
         return partial(_reduce, ufuncs[type(op.scalar_op)], op.axis)
@@ -289,9 +281,7 @@ def _lengths(x: Any) -> Any:
 def _subtensor(op: Subtensor, node: Apply) -> Kernel | None:
     if not all(isinstance(index, Constant) for index in node.inputs[1:]):
         return None
-    return partial(
-        _view, (*unflatten_index_variables([int(i.data) for i in node.inputs[1:]], op.idx_list), ...)
-    )
+    return partial(_view, (*unflatten_index_variables([int(i.data) for i in node.inputs[1:]], op.idx_list), ...))
 
 
 def _view(index: tuple, x: Any, *_: Any) -> Any:

@@ -61,11 +61,7 @@ def without_gaussian_latents(factors: Factors) -> Factors:
     latents = [p for p in latents if depends_on([mean], p.value) and not depends_on([noise], p.value)]
     rest = replace(factors, parameters=[p for p in factors.parameters if p not in latents])
     size = sum(p.initial.size for p in latents)
-    if (
-        not latents
-        or size > 4 * LONGEST_MARGINAL
-        or depends_on(rest.prior_terms, *(p.value for p in latents))
-    ):
+    if not latents or size > 4 * LONGEST_MARGINAL or depends_on(rest.prior_terms, *(p.value for p in latents)):
         return factors
 
     state = pt.tensor("state", shape=(size,), dtype="float64")
@@ -92,9 +88,7 @@ def without_gaussian_latents(factors: Factors) -> Factors:
     claims = [(mean, level + state @ loadings), (pull, shift + state @ precision), (scale, scale)]
     if not _hold(claims, factors, state):
         return factors
-    dense = DenseNormal(
-        level + shift_white @ loadings_white, scale, logged=family(observed.dist) == "LogNormal"
-    )
+    dense = DenseNormal(level + shift_white @ loadings_white, scale, logged=family(observed.dist) == "LogNormal")
     return replace(rest, observed=[with_dense(observed, dense)])
 
 
@@ -121,9 +115,7 @@ def _hold(claims: list[tuple[Variable, Variable]], factors: Factors, state: Vari
     graphs = vector.bind([graph for pair in claims for graph in pair])
     for spread in (0.1, 3.0, 100.0):
         point = {vector.theta: vector.initial + rng.uniform(-0.3, 0.3, vector.size)}
-        point |= {state: rng.normal(0, spread, state.type.shape)} | {
-            o.value: o.data for o in factors.observed
-        }
+        point |= {state: rng.normal(0, spread, state.type.shape)} | {o.value: o.data for o in factors.observed}
         values = evaluate(graphs, point)
         for actual, claimed in zip(values[::2], values[1::2]):
             if not np.abs(actual - claimed).max() <= 1e-8 * np.abs(actual).max():

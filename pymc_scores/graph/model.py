@@ -55,9 +55,7 @@ def posterior_of(idata: Any, model: Any) -> xr.Dataset:
         try:
             idata = _built(model)._re_center_intercept(idata)
         except (KeyError, ValueError) as error:
-            raise ScoreError(
-                f"The draws do not belong to this Bambi model ({error}). Pass its own fit."
-            ) from error
+            raise ScoreError(f"The draws do not belong to this Bambi model ({error}). Pass its own fit.") from error
     return idata["posterior"].to_dataset()
 
 
@@ -70,6 +68,4 @@ def named_column(model: Any, name: str) -> np.ndarray:
         return pymc_model[name].get_value()
     if pymc_model.coords.get(name) is not None:
         return np.asarray(pymc_model.coords[name])
-    raise ScoreError(
-        f"groups={name!r} is no pm.Data, coordinate or data column of the model. Pass the labels."
-    )
+    raise ScoreError(f"groups={name!r} is no pm.Data, coordinate or data column of the model. Pass the labels.")

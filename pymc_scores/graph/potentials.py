@@ -19,8 +19,7 @@ def potential_roles(
     labels = dict(labels or {})
     if unknown := set(labels) - {p.name for p in model.potentials}:
         raise ScoreError(
-            f"potentials= names {sorted(unknown)}, but the model's Potentials are "
-            f"{[p.name for p in model.potentials]}."
+            f"potentials= names {sorted(unknown)}, but the model's Potentials are {[p.name for p in model.potentials]}."
         )
     return {p: _role(model, p, labels.get(p.name), shapes) for p in model.potentials}
 
@@ -66,12 +65,10 @@ def _holds_data(model: BaseModel, inputs: set[Variable], shapes: dict[Variable, 
     # A prior on first or second differences is one or two shorter than its parameter.
     explained = {n - k for rv in model.free_RVs if rv in inputs for n in shapes[rv] for k in range(3)}
     for v in inputs:
-        if isinstance(v, Constant | SharedVariable) and getattr(v, "ndim", 0):
+        if isinstance(v, Constant | SharedVariable) and getattr(v, "ndim", 0) > 0:
             values = v.data if isinstance(v, Constant) else v.get_value(borrow=True)
             lengths = {n for n in values.shape if n > 1}
-            is_shape = (
-                isinstance(v, Constant) and v.dtype.startswith("int") and v.ndim == 1 and values.size <= 2
-            )
+            is_shape = isinstance(v, Constant) and v.dtype.startswith("int") and v.ndim == 1 and values.size <= 2
             if not is_shape and (lengths - explained or lengths & data_lengths):
                 return True
     return False

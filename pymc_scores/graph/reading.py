@@ -44,9 +44,7 @@ class _Reader:
         self.arrays = {rv: np.asarray(initial[rv.name]) for rv in model.free_RVs}
         self.arrays |= {rv: np.asarray(y, rv.dtype) for rv, y in zip(model.observed_RVs, data)}
         self.roles = potential_roles(model, labels, {rv: a.shape for rv, a in self.arrays.items()})
-        self.sources = list(
-            dict.fromkeys([*model.observed_RVs, *(v for v in self.roles.values() if v is not None)])
-        )
+        self.sources = list(dict.fromkeys([*model.observed_RVs, *(v for v in self.roles.values() if v is not None)]))
         if not self.sources:
             raise ScoreError(
                 "The model has no observed variable, so there is nothing to score. Pass the data with "
@@ -113,9 +111,7 @@ class _Reader:
         backward, log_jacobian = unconstrained, pt.constant(0.0)
         if transform is not None:
             typed = _as_type_of(self.model.rvs_to_values[rv], unconstrained)
-            graphs = [
-                method(typed, *rv.owner.inputs) for method in (transform.backward, transform.log_jac_det)
-            ]
+            graphs = [method(typed, *rv.owner.inputs) for method in (transform.backward, transform.log_jac_det)]
             backward, log_jacobian = _plain([_in_order_of(rv, graphs[0]), graphs[1]], self.random)
         logp, dist = self.logps[rv].sum(), self.dists[rv]
         return Parameter(
@@ -142,9 +138,7 @@ class _Reader:
                 "model does, so it cannot be scored. Write the model with latent states, or as one pm.MvNormal."
             )
         support = (
-            self.supports[source]
-            if is_random
-            else Support("counts" if data.dtype.kind in "biu" else "continuous")
+            self.supports[source] if is_random else Support("counts" if data.dtype.kind in "biu" else "continuous")
         )
         dist = self._whole(source) if is_random and not extra else None
         dims = self.model.named_vars_to_dims.get(name) or ()
@@ -155,15 +149,13 @@ class _Reader:
             dim=dims[0] if dims else None, in_time_order=lagged,
         )  # fmt: skip
         if dist is not None and family(dist) in ("MvNormal", "MvStudentT") and dist.ndim == 1:
-            return with_dense(
-                observed, _dense_normal(dist, positions if missing is not None else slice(None))
-            )
+            return with_dense(observed, _dense_normal(dist, positions if missing is not None else slice(None)))
         partial = is_random and family(self.dists[source]) == "PartialObserved"
         return replace(observed, gaps=partial and self._whole(source).owner.op.ndim_supp > 0)
 
     def _pointwise(self, name: str, terms: list[Variable], data: np.ndarray) -> Variable:
         """The sum of the terms, with one element for each observation wherever the graph allows that."""
-        unsummed = []
+        unsummed: list[Variable] = []
         for term in terms:
             summed = term.ndim == 0 and term.owner is not None and isinstance(term.owner.op, Sum)
             for candidate in [term.owner.inputs[0], term] if summed else [term]:
@@ -206,17 +198,13 @@ def _without_missing(factors: Factors, missing: Variable, name: str) -> Factors:
 def _reads_values(rv: Variable, held: Variable, model: BaseModel) -> bool:
     """Whether the distribution's parameters read the response's pm.Data, beyond its shape."""
     data = [v for v in graph_inputs([held]) if v in model.data_vars]
-    blockers = [
-        v for v in ancestors(rv.owner.inputs) if v.owner and type(v.owner.op).__name__.startswith("Shape")
-    ]
+    blockers = [v for v in ancestors(rv.owner.inputs) if v.owner and type(v.owner.op).__name__.startswith("Shape")]
     return not set(data).isdisjoint(ancestors(rv.owner.inputs, blockers=[*blockers, *model.basic_RVs]))
 
 
 def _initial_point(model: BaseModel) -> dict[str, np.ndarray]:
     # A random initial value would ignore the seed.
-    fixed = {
-        rv: "support_point" for rv, start in model.rvs_to_initial_values.items() if isinstance(start, str)
-    }
+    fixed = {rv: "support_point" for rv, start in model.rvs_to_initial_values.items() if isinstance(start, str)}
     return make_initial_point_fn(model=model, overrides=fixed, jitter_rvs=set(), return_transformed=False)(0)
 
 
@@ -282,9 +270,7 @@ def _in_order_of(rv: Variable, graph: Variable) -> Variable:
 
 def _plain(graphs: list[Variable], replacements: dict[Variable, Variable] | None = None) -> list[Variable]:
     """A private copy of the graphs, with no named dimensions and no shared data."""
-    graphs = frozen(
-        clone_replace([g.values if isinstance(g.type, XTensorType) else g for g in graphs], replacements)
-    )
+    graphs = frozen(clone_replace([g.values if isinstance(g.type, XTensorType) else g for g in graphs], replacements))
     if any(isinstance(v.type, XTensorType) for v in ancestors(graphs)):
         graphs = rewrite_graph(graphs, include=("lower_xtensor",))
     return graphs

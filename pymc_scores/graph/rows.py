@@ -45,9 +45,7 @@ class RowGraph:
 def joint_graph(factors: Factors) -> RowGraph:
     """The whole log likelihood, to be differentiated in each value with all the others held fixed."""
     densities = [whole_density(o) for o in factors.observed]
-    factors = replace(
-        factors, observed=[replace(o, logp=logp) for o, (logp, _) in zip(factors.observed, densities)]
-    )
+    factors = replace(factors, observed=[replace(o, logp=logp) for o, (logp, _) in zip(factors.observed, densities)])
     curvatures = [curvature for _, curvature in densities]
     values = [o.value for o in factors.observed]
     by_rows = all(o.logp.ndim for o in factors.observed) and not depends_on(factors.prior_terms, *values)
@@ -55,7 +53,7 @@ def joint_graph(factors: Factors) -> RowGraph:
         return _sliced(factors, curvatures, series=[])
     vector = ParameterVector(factors)
     terms = [
-        Term(o, pt.lvector(), o.value, *(g if g is None else vector.bind([g])[0] for g in (o.logp.sum(), c)))
+        Term(o, pt.lvector(), o.value, vector.bind([o.logp.sum()])[0], c if c is None else vector.bind([c])[0])
         for o, c in zip(factors.observed, curvatures)
     ]
     return RowGraph(vector, terms, _prior(factors, vector), _dimensions(factors.observed), whole=True)
@@ -82,9 +80,7 @@ def sequential_graph(factors: Factors, scored: list[str], together: bool = True)
             raise ScoreError(message)
         factors = factors.conditioned_on(culprit)
     factors = with_optional_centring(factors)
-    curvatures = [
-        whole_density(o)[1] if o.logp.ndim and o.name not in series else None for o in factors.observed
-    ]
+    curvatures = [whole_density(o)[1] if o.logp.ndim and o.name not in series else None for o in factors.observed]
     return _sliced(factors, curvatures, series, together)
 
 
@@ -124,7 +120,7 @@ def _entangled(factors: Factors) -> tuple[Observed, Observed] | None:
     vector = ParameterVector(factors)
     for child, child_dimension in zip(factors.observed, dimensions):
         for parent, parent_dimension in zip(factors.observed, dimensions):
-            if not depends_on([child.logp], parent.value) or (parent is child and child.dense is not None):
+            if not depends_on([child.logp], parent.value) or (parent is child and _needs_no_probe(child)):
                 continue
             if parent_dimension != child_dimension or child.dense is not None:
                 return parent, child
@@ -146,6 +142,12 @@ def _entangled(factors: Factors) -> tuple[Observed, Observed] | None:
     return None
 
 
+def _needs_no_probe(o: Observed) -> bool:
+    """Dense rows have their own treatment, and a batch axis of one of PyMC's distributions is independent."""
+    is_batch = o.dist is not None and o.support.declared and not o.gaps and o.dist.owner.op.ndim_supp < o.dist.ndim
+    return is_batch or o.dense is not None
+
+
 def _nudged(observed: Observed, chosen: np.ndarray) -> np.ndarray:
     y = observed.data.copy()
     if y.dtype.kind == "f":
@@ -160,18 +162,14 @@ def _require_same_density(observed: Observed, conditionals: Variable, factors: F
     theta = vector.initial + np.random.default_rng(0).uniform(-0.1, 0.1, vector.size)
     graphs = vector.bind([conditionals, whole_density(observed)[0].sum()])
     steps, total = evaluate(graphs, {vector.theta: theta} | {o.value: o.data for o in factors.observed})
-    if steps.shape[:1] != observed.data.shape[:1] or (
-        np.isfinite(total) and not np.isclose(steps.sum(), total)
-    ):
+    if steps.shape[:1] != observed.data.shape[:1] or (np.isfinite(total) and not np.isclose(steps.sum(), total)):
         raise ScoreError(
             f"The one-step conditionals of '{observed.name}' do not add up to its log density. Return one log "
             "density for each row, with its constants, from the function given to pms.register_conditionals."
         )
 
 
-def _sliced(
-    factors: Factors, curvatures: list[Variable | None], series: list[str], together: bool = True
-) -> RowGraph:
+def _sliced(factors: Factors, curvatures: list[Variable | None], series: list[str], together: bool = True) -> RowGraph:
     vector, observed = ParameterVector(factors), factors.observed
     dimensions = _dimensions(observed)
     rows, values = [pt.lvector() for _ in observed], [_rows_of(o) for o in observed]
@@ -191,16 +189,11 @@ def _sliced(
                 and (together or other is o)
             }
             slicer = Slicer(own_rows, len(o.data), in_step)
-            graphs = [
-                slicer.take(g) for g in ([o.logp] if curvature is None else [o.logp, simplified(curvature)])
-            ]
-        graphs = clone_replace(
-            vector.bind(graphs), refilled if together else fixed | {o.value: refilled[o.value]}
-        )
+            graphs = [slicer.take(g) for g in ([o.logp] if curvature is None else [o.logp, simplified(curvature)])]
+        graphs = clone_replace(vector.bind(graphs), refilled if together else fixed | {o.value: refilled[o.value]})
         dense = o.dense is not None
-        terms.append(
-            Term(o, own_rows, value, *graphs, needs_history=dense, is_series=dense or o.name in series)
-        )
+        logp, curvature = graphs[0], graphs[1] if len(graphs) > 1 else None
+        terms.append(Term(o, own_rows, value, logp, curvature, dense, is_series=dense or o.name in series))
     return RowGraph(vector, terms, _prior(factors, vector), dimensions)
 
 

@@ -68,9 +68,7 @@ def named_transform(transform: Any, argument: str) -> Transform | None:
         return transform
     if isinstance(transform, str) and transform in _BY_NAME:
         return _BY_NAME[transform]
-    raise ScoreError(
-        f"{argument}={transform!r} is unknown. Use None, one of {list(_BY_NAME)} or a PyMC transform."
-    )
+    raise ScoreError(f"{argument}={transform!r} is unknown. Use None, one of {list(_BY_NAME)} or a PyMC transform.")
 
 
 def choose_transform(transform: Any, support: Support, name: str) -> Transform | None:

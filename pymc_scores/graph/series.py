@@ -46,9 +46,7 @@ def register_conditionals(distribution: Any, conditionals: Conditionals) -> None
     op_type = type(distribution.owner.op) if isinstance(distribution, Variable) else distribution
     op_type = getattr(op_type, "rv_type", None) or op_type
     if not (isinstance(op_type, type) and issubclass(op_type, Op) and callable(conditionals)):
-        raise ScoreError(
-            "register_conditionals takes a model variable or a distribution class, and a function."
-        )
+        raise ScoreError("register_conditionals takes a model variable or a distribution class, and a function.")
     _REGISTERED[op_type] = conditionals
 
 
@@ -77,9 +75,7 @@ def initial_rows(observed: Observed) -> int:
     return 0
 
 
-def _autoregression(
-    op: Any, value: Variable, history: Variable, rho: Any, sigma: Any, first: Any, *_: Any
-) -> Variable:
+def _autoregression(op: Any, value: Variable, history: Variable, rho: Any, sigma: Any, first: Any, *_: Any) -> Variable:
     order, data = op.ar_order, history.data
     lags = [data[order - k : -k] for k in range(1, order + 1)]
     design = np.column_stack([np.ones(len(data) - order)] * op.constant_term + lags)
@@ -119,7 +115,7 @@ def _garch(op: Any, value: Variable, history: Variable, *inputs: Any) -> Variabl
     return pm.logp(pm.Normal.dist(0, pt.sqrt(_garch_variance(history, *inputs[:4]))), value)
 
 
-_SERIES = {
+_SERIES: dict[str, Callable[..., Variable]] = {
     "AutoRegressive": _autoregression,
     "RandomWalk": _random_walk,
     "EulerMaruyama": _euler_maruyama,
@@ -146,7 +142,9 @@ def whole_density(observed: Observed) -> tuple[Variable, Variable | None]:
     dist, y, length = observed.dist, observed.value, observed.data.shape[-1]
     if observed.dense is not None:
         return observed.logp, dense_curvature(observed.dense, y, length)
-    kind = None if dist is None or observed.gaps else family(dist)
+    if dist is None or observed.gaps:
+        return observed.logp, None
+    kind = family(dist)
     if kind in ("MvNormal", "MvStudentT") and dist.ndim == y.ndim:
         *nu, mean, scale = parameters(dist)
         return observed.logp, dense_curvature(DenseNormal(mean, scale, *nu), y, length)
@@ -161,8 +159,6 @@ def whole_density(observed: Observed) -> tuple[Variable, Variable | None]:
             return pt.concatenate([_discounted_sums(x[::-1], discount, length)[::-1][1:], np.zeros(1)])
 
         slope, bend = (y**2 / variance - 1) / (2 * variance), (0.5 - y**2 / variance) / variance**2
-        curvature = (
-            -1 / variance + 2 * alpha * after(slope, beta) + (2 * alpha * y) ** 2 * after(bend, beta**2)
-        )
+        curvature = -1 / variance + 2 * alpha * after(slope, beta) + (2 * alpha * y) ** 2 * after(bend, beta**2)
         return pm.logp(pm.Normal.dist(0, pt.sqrt(variance)), y).sum(), curvature
     return observed.logp, None

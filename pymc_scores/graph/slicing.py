@@ -52,9 +52,7 @@ class Slicer:
             case CAReduce() | LogSumExp() if op.axis is not None:
                 remaining = [i for i in range(inputs[0].ndim) if i not in op.axis]
                 return _rebuilt(var, [self.take(inputs[0], remaining[axis])])
-            case Softmax() | LogSoftmax() if op.axis is not None and axis not in [
-                a % var.ndim for a in op.axis
-            ]:
+            case Softmax() | LogSoftmax() if op.axis is not None and axis not in [a % var.ndim for a in op.axis]:
                 return _rebuilt(var, [self.take(inputs[0], axis)])
             case CumOp() | Join() if op.axis is not None and op.axis % var.ndim != axis:
                 return op(*(self.take(v, axis) for v in inputs))
@@ -87,9 +85,7 @@ class Slicer:
             if _counts_up(whole.data.ravel()) and table.type.shape[0] == self.length:  # as in p[arange(n), y]
                 places = pt.shape_padright(pt.arange(self.rows.shape[0]), ndim - 1)
                 return self.take(table)[(places, *rest)] if rest or ndim > 1 else self.take(table)
-            if (
-                ndim == 1 and not rest and (table.type.shape[0] or 0) > self.length
-            ):  # a subset, as with missing values
+            if ndim == 1 and not rest and (table.type.shape[0] or 0) > self.length:  # a subset, as with missing values
                 return Slicer(first, table.type.shape[0]).take(table)
         return table[(first, *rest)]
 

@@ -9,14 +9,15 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.tensor.basic import Alloc
+from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import Dot, Sum
 
 
 def factor_sums(graph: FunctionGraph) -> None:
     for node in reversed(graph.toposort()):
-        if node in graph.apply_nodes and (better := _factored(graph, node)) is not None:
-            if better.type.broadcastable == node.outputs[0].type.broadcastable:
-                graph.replace(node.outputs[0], better, reason="factor_sums")
+        better = _factored(graph, node) if node in graph.apply_nodes else None
+        if better is not None and better.type.broadcastable == node.outputs[0].type.broadcastable:
+            graph.replace(node.outputs[0], better, reason="factor_sums")
 
 
 def _factored(graph: FunctionGraph, node: Apply) -> Variable | None:
@@ -35,7 +36,7 @@ def _factored(graph: FunctionGraph, node: Apply) -> Variable | None:
 
 
 def _scalar_op(x: Variable) -> ps.ScalarOp | None:
-    return getattr(x.owner.op, "scalar_op", None) if x.owner and x.dtype == "float64" else None
+    return x.owner.op.scalar_op if x.owner and isinstance(x.owner.op, Elemwise) and x.dtype == "float64" else None
 
 
 def _is_column(x: Variable) -> bool:
@@ -52,11 +53,8 @@ def _weighted(graph: FunctionGraph, x: Variable, weights: Variable | None) -> Va
     if _is_column(x) and weights is not None:
         return x * weights.sum(axis=0, keepdims=True)
     # A difference that has other uses is a residual, whose terms would cancel if they were summed apart.
-    splits = (
-        weights is not None
-        and _is_full(x)
-        and sum(map(_is_full, inputs)) <= 1 == len(graph.clients.get(x, ()))
-    )
+    splits = op is not None and weights is not None and _is_full(x) and len(graph.clients.get(x, ())) == 1
+    splits = splits and sum(map(_is_full, inputs)) <= 1
     if isinstance(op, ps.Add | ps.Sub) and splits:
         parts = [_weighted(graph, term, weights) for term in inputs]
         return parts[0] - parts[1] if isinstance(op, ps.Sub) else pt.add(*parts)
@@ -72,9 +70,7 @@ def _weighted(graph: FunctionGraph, x: Variable, weights: Variable | None) -> Va
     if len(full) == 1:
         return pt.mul(*columns, _weighted(graph, full[0], weights))
     product = pt.sqr(full[0]) if full[0] is full[1] else full[0] * full[1]
-    return pt.mul(
-        *columns, product.sum(axis=1, keepdims=True) if weights is None else pt.dot(product, weights)
-    )
+    return pt.mul(*columns, product.sum(axis=1, keepdims=True) if weights is None else pt.dot(product, weights))
 
 
 def _factors(x: Variable) -> list[Variable]:

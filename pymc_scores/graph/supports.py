@@ -100,9 +100,7 @@ def parse_support(support: Any) -> Support:
     if isinstance(support, range) and support.step == 1 and len(support) > 1:
         return Support("counts", float(support[0]), float(support[-1]))
     if isinstance(support, tuple | list) and len(support) == 2:
-        lower, upper = (
-            np.asarray(end if b is None else b, float) for b, end in zip(support, (-np.inf, np.inf))
-        )
+        lower, upper = (np.asarray(end if b is None else b, float) for b, end in zip(support, (-np.inf, np.inf)))
         if np.all(lower < upper):
             return Support("continuous", lower, upper)
     raise ScoreError(
@@ -117,11 +115,7 @@ def family(rv: Variable) -> str:
     if "CustomDist" in names and not hasattr(rv.owner.op, "fgraph"):
         return "CustomDist"  # its class takes whatever name the user chose
     known = (*_FIXED, *_NO_DENSITY, "CustomSymbolicDist")
-    return (
-        "CustomSymbolicDist"
-        if "CustomSymbolicDist" in names
-        else next((n for n in names if n in known), names[0])
-    )
+    return "CustomSymbolicDist" if "CustomSymbolicDist" in names else next((n for n in names if n in known), names[0])
 
 
 def unwrap(rv: Variable) -> Variable:
@@ -235,9 +229,7 @@ def _between(support: Support, lower: Any, upper: Any) -> Support:
     for bound, value in ((pt.as_tensor(lower), low), (pt.as_tensor(upper), high)):
         if any(isinstance(v, SharedVariable) and hasattr(v, "dtype") for v in ancestors([bound])):
             support = replace(support, sources=(*support.sources, (bound, value)))
-    return replace(
-        support, kind=kind, lower=np.maximum(support.lower, low), upper=np.minimum(support.upper, high)
-    )
+    return replace(support, kind=kind, lower=np.maximum(support.lower, low), upper=np.minimum(support.upper, high))
 
 
 def _mixture(parts: list[Support], discrete: bool, shared_axis: bool) -> Support:

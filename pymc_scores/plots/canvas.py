@@ -40,9 +40,7 @@ def most_lines(texts: Sequence[str]) -> int:
 class Canvas:
     """`known` lists the plot's own visuals, and `heading` the lines above its panels."""
 
-    def __init__(
-        self, backend: str | None, visuals: Visuals, known: Sequence[str], heading: Sequence[str]
-    ) -> None:
+    def __init__(self, backend: str | None, visuals: Visuals, known: Sequence[str], heading: Sequence[str]) -> None:
         self.visuals, known = dict(visuals or {}), [*known, *_TEXT]
         if unknown := [key for key in self.visuals if key not in known]:
             raise ScoreError(f"visuals= has the unknown keys {unknown}. This plot's are {known}.")

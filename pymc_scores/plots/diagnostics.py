@@ -78,8 +78,7 @@ def plot_diagnostics(
         "Diagnostics of the draws" if kinds == {"joint"} else "Diagnostics of the particles, by step",
         "The worst of the orders at each step" * any("order" in d.dims for d in own),
         f"Exact, and not shown: {', '.join(exact)}" * bool(exact),
-        f"{FLAG} has a warning: read it before you rely on the score"
-        * any(r.warnings for r in sampled.values()),
+        f"{FLAG} has a warning: read it before you rely on the score" * any(r.warnings for r in sampled.values()),
     ]
     canvas = Canvas(backend, visuals, _VISUALS, heading)
     if kinds == {"joint"}:

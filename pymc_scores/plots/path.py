@@ -84,9 +84,7 @@ def plot_score_path(
     for i, (model, path, error) in enumerate(zip(models, paths, errors)):
         panel = ("path", model)
         if orders > 1:
-            canvas.draw(
-                "orders", "multiple_lines", panel, seen, by_order[i].T, color="B3", alpha=0.6, width=0.7
-            )
+            canvas.draw("orders", "multiple_lines", panel, seen, by_order[i].T, color="B3", alpha=0.6, width=0.7)
         if error.any():
             band = seen, path - 2 * error, path + 2 * error
             canvas.draw("mcse_band", "fill_between_y", panel, *band, color="C1", alpha=0.5)

@@ -98,9 +98,7 @@ def plot_pointwise(
     return canvas.finish()
 
 
-def _shares(
-    contest: Contest, var_names: str | Sequence[str] | None, dim: str | None
-) -> tuple[xr.Dataset, list[str]]:
+def _shares(contest: Contest, var_names: str | Sequence[str] | None, dim: str | None) -> tuple[xr.Dataset, list[str]]:
     """Each variable's points by model and one dimension, and the dimensions summed away."""
     first, base = contest.first, 0 if contest.alone else contest.terms[contest.reference].by_element
     by_element = np.array([contest.terms[name].by_element - base for name in contest.shown])

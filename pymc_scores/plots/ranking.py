@@ -51,9 +51,7 @@ def plot_compare(
     """
     contest = Contest(results)
     if contest.alone:
-        raise ScoreError(
-            "One model has nothing to be compared with. Add another, or use pms.plot_score_path."
-        )
+        raise ScoreError("One model has nothing to be compared with. Add another, or use pms.plot_score_path.")
     gaps, models = contest.gaps.values(), as_text(contest.gaps)
     columns = {
         "score_diff": ("model", [gap.total for gap in gaps]),

@@ -36,15 +36,12 @@ class Candidate:
         self.discrete_latents = [p.name for p in self.factors.parameters if p.initial.dtype.kind != "f"]
         if kind == "prequential":
             self._require_samplable()
-        self.graph = (
-            joint_graph(self.factors) if kind == "joint" else sequential_graph(self.factors, self.names)
-        )
+        self.graph = joint_graph(self.factors) if kind == "joint" else sequential_graph(self.factors, self.names)
         self.observed = [term.observed for term in self.graph.terms]
         self.scored = [i for i, o in enumerate(self.observed) if o.name in self.names]
         require_known(response, "response", self.names)
         self.responses = {
-            i: named_transform(for_variable(response, self.observed[i].name, None), "response")
-            for i in self.scored
+            i: named_transform(for_variable(response, self.observed[i].name, None), "response") for i in self.scored
         }
         initial = self.graph.vector.initial
         self.probes = initial + np.random.default_rng(0).uniform(-0.3, 0.3, (3, len(initial)))
@@ -75,9 +72,7 @@ class Candidate:
         """Settle the sample space of each observed variable, as the model itself sees it."""
         self.supports = []
         for i, o in enumerate(self.observed):
-            stated = (
-                for_variable(given, o.name, None) if i in self.scored or isinstance(given, Mapping) else None
-            )
+            stated = for_variable(given, o.name, None) if i in self.scored or isinstance(given, Mapping) else None
             stated = None if stated is None or self.responses.get(i) else parse_support(stated)
             support = o.support
             if i in self._custom and stated is not None:
@@ -85,14 +80,11 @@ class Candidate:
             elif i in self._custom:
                 support = self._custom[i].support(self.probes)
                 self.warnings += _guessed_support(o, support) if warn and i in self.scored else []
-            elif stated is not None:
-                if stated.discrete != support.discrete or (stated.kind == "circular") > (
-                    support.kind == "circular"
-                ):
-                    raise ScoreError(
-                        f"support= contradicts the distribution of '{o.name}', which lives on {support}. Drop it, "
-                        "or change the likelihood."
-                    )
+            elif stated is not None and _contradicts(stated, support):
+                raise ScoreError(
+                    f"support= contradicts the distribution of '{o.name}', which lives on {support}. Drop it, or "
+                    "change the likelihood."
+                )
             self.supports.append(support)
 
     def audit(self, rules: dict[int, Rule], thetas: np.ndarray) -> None:
@@ -102,9 +94,7 @@ class Candidate:
             obstacle = support.obstacle or (custom.obstacle(thetas, support) if custom else None)
             if rule is not None and not isinstance(rule, Log):
                 smooth_children = isinstance(rule, Brier) and self.kind == "prequential"
-                cause = obstacle or (
-                    None if smooth_children else unsmooth_child(self.graph, self.graph.terms[i])
-                )
+                cause = obstacle or (None if smooth_children else unsmooth_child(self.graph, self.graph.terms[i]))
                 if cause:
                     where = "" if self.kind == "prequential" else " in pms.prequential_score, or az.loo"
                     raise ScoreError(
@@ -143,6 +133,10 @@ def require_known(option: Any, argument: str, names: Iterable[Any]) -> None:
     names = list(dict.fromkeys(names))
     if isinstance(option, Mapping) and (unknown := [key for key in option if key not in names]):
         raise ScoreError(f"{argument}= has entries for {unknown}, but the names to choose from are {names}.")
+
+
+def _contradicts(stated: Support, own: Support) -> bool:
+    return stated.discrete != own.discrete or (stated.kind == "circular" and own.kind != "circular")
 
 
 def _scored_names(observed: list[str], var_names: Any) -> list[str]:

@@ -35,9 +35,7 @@ class Job:
     rows: list[tuple[str, np.ndarray]]  # each variable's name, and the user's row for each of its rows
 
     def __call__(self, seed: np.random.SeedSequence) -> Chain:
-        refresher = Refresher(
-            self.posterior, self.guesses[0][0], self.population, np.random.default_rng(seed)
-        )
+        refresher = Refresher(self.posterior, self.guesses[0][0], self.population, np.random.default_rng(seed))
         try:
             with np.errstate(all="ignore"):
                 return self._run(refresher)

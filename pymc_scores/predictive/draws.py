@@ -27,12 +27,8 @@ def convergence(posterior: xr.Dataset, idata: xr.DataTree) -> dict[str, float]:
     if posterior.data_vars:
         with np.errstate(all="ignore"):
             ess = np.fmin.reduce(values(arviz_stats.ess(posterior, method="bulk")))
-            r_hat = (
-                np.fmax.reduce(values(arviz_stats.rhat(posterior)))
-                if posterior.sizes["chain"] > 1
-                else np.nan
-            )
-    stats = idata["sample_stats"] if "sample_stats" in idata.children else {}
+            r_hat = np.fmax.reduce(values(arviz_stats.rhat(posterior))) if posterior.sizes["chain"] > 1 else np.nan
+    stats = idata["sample_stats"] if "sample_stats" in idata.children else xr.DataTree()
     divergences = int(stats["diverging"].sum()) if "diverging" in stats else 0
     return {"r_hat": float(r_hat), "ess_bulk": float(ess), "divergences": divergences}
 
@@ -45,14 +41,10 @@ class Draws:
         parameters = candidate.graph.vector.parameters
         count = posterior.sizes["chain"] * posterior.sizes["draw"]
         if count < LEAST_DRAWS:
-            raise ScoreError(
-                f"There are {count} draws, and a score needs at least {LEAST_DRAWS}. Sample more."
-            )
+            raise ScoreError(f"There are {count} draws, and a score needs at least {LEAST_DRAWS}. Sample more.")
         _require_same_data(candidate, idata)
         with np.errstate(all="ignore"):
-            self.theta = candidate.graph.vector.unconstrain(
-                [_draws_of(p, posterior) for p in parameters], count
-            )
+            self.theta = candidate.graph.vector.unconstrain([_draws_of(p, posterior) for p in parameters], count)
         if not (finite := np.isfinite(self.theta).all(axis=0)).all():
             label = candidate.graph.vector.labels[finite.argmin()]
             raise ScoreError(f"Some draws of '{label}' are missing, or outside its support. {_OWN_DRAWS}")
@@ -126,9 +118,7 @@ def _draws_of(parameter: Parameter, posterior: xr.Dataset) -> np.ndarray:
         raise ScoreError(f"The draws lack the model's parameter '{name}'. {_OWN_DRAWS}")
     values = posterior[name].transpose("chain", "draw", ...).values
     if values.shape[2:] != shape:
-        raise ScoreError(
-            f"'{name}' has shape {shape} in the model and {values.shape[2:]} in the draws. {_OWN_DRAWS}"
-        )
+        raise ScoreError(f"'{name}' has shape {shape} in the model and {values.shape[2:]} in the draws. {_OWN_DRAWS}")
     return values.reshape(-1, *shape)
 
 
@@ -137,9 +127,7 @@ def _require_same_data(candidate: Candidate, idata: xr.DataTree) -> None:
         return idata[group].to_dataset() if group in idata.children else xr.Dataset()
 
     observed, constant = stored("observed_data"), stored("constant_data")
-    pairs = [
-        (o.name, observed.get(o.name, observed.get(f"{o.name}_observed")), o.data) for o in candidate.observed
-    ]
+    pairs = [(o.name, observed.get(o.name, observed.get(f"{o.name}_observed")), o.data) for o in candidate.observed]
     pairs += [
         (v.name, constant.get(v.name), v.get_value())
         for v in as_pymc_model(candidate.model).data_vars
@@ -148,8 +136,6 @@ def _require_same_data(candidate: Candidate, idata: xr.DataTree) -> None:
     for name, theirs, ours in pairs:
         if theirs is None or theirs.dtype.kind not in "biuf" or not isinstance(ours, np.ndarray):
             continue
-        ours, theirs = (a[np.isfinite(a)] for a in (ours, theirs.values))
-        if (ours.size or theirs.size) and not same_values(ours, theirs):
-            raise ScoreError(
-                f"The draws were made with other data for '{name}' than the model holds now. {_OWN_DRAWS}"
-            )
+        now, then = (a[np.isfinite(a)] for a in (ours, theirs.values))
+        if (now.size or then.size) and not same_values(now, then):
+            raise ScoreError(f"The draws were made with other data for '{name}' than the model holds now. {_OWN_DRAWS}")

@@ -103,9 +103,7 @@ class Ratios(Features):
     """p(y′|θ)/p(y|θ) for each of some other outcomes y′, with all other values as they are."""
 
     alternatives: np.ndarray  # (features, *data); y itself where there is no such outcome
-    readers: dict[
-        int, np.ndarray
-    ]  # for each variable whose density reads y: the row of y for each of its rows
+    readers: dict[int, np.ndarray]  # for each variable whose density reads y: the row of y for each of its rows
     elementwise: bool  # whether each value has a density of its own, and enters no other
     latents: list[str]  # discrete parameters
 
@@ -119,8 +117,7 @@ class Ratios(Features):
 
         def changes(values: np.ndarray) -> list[np.ndarray]:
             return [
-                new - old
-                for new, old in zip(likelihood.pointwise(theta, tile.arguments(self.index, values)), base)
+                new - old for new, old in zip(likelihood.pointwise(theta, tile.arguments(self.index, values)), base)
             ]
 
         for other in self.alternatives[:, rows]:
@@ -152,9 +149,7 @@ class Ratios(Features):
             wanted = source[tile.rows[reader]]
             places = ranking[np.minimum(np.searchsorted(rows, wanted, sorter=ranking), len(rows) - 1)]
             found = rows[places] == wanted
-            total[:, places[found]] += (
-                parts[reader].reshape(len(total), len(wanted), -1).sum(axis=2)[:, found]
-            )
+            total[:, places[found]] += parts[reader].reshape(len(total), len(wanted), -1).sum(axis=2)[:, found]
         return total
 
     def size(self, k: int, feature: np.ndarray, rows: np.ndarray) -> np.ndarray | float:

@@ -117,9 +117,7 @@ class Identification:
             value, slope = posterior.likelihood.log_density(
                 posterior.schedule, theta, self.start, gradient=True, start=0
             )
-            prior, pull = posterior.gradient(
-                np.where(self.vague & ~self.flat, self.point, theta), Position(0)
-            )
+            prior, pull = posterior.gradient(np.where(self.vague & ~self.flat, self.point, theta), Position(0))
             return value + prior, slope + pull * (self.flat | ~self.vague)
 
         def log_density(theta: np.ndarray) -> np.ndarray:
@@ -135,9 +133,7 @@ class Identification:
             axes = np.linalg.svd(best.root / self.jitter)
             slanted = (axes.S[:, None] * axes.Vh * self.jitter)[:8]
             travelled = best.centre - self.point
-            slanted = (
-                np.vstack([slanted, travelled]) if np.abs(travelled / self.jitter).max() > 10 else slanted
-            )
+            slanted = np.vstack([slanted, travelled]) if np.abs(travelled / self.jitter).max() > 10 else slanted
             found = escapes(log_density, best.centre, coordinate_scales(log_density, best.centre), slanted)
         for escape in found:
             near, far = posterior.increments(
@@ -166,11 +162,9 @@ class Identification:
                 level, slope = self.posterior.gradient(np.insert(rest, coordinate, value, axis=1), position)
                 return level, np.delete(slope, coordinate, axis=1)
 
-            return approximations(log_density, gradient, np.delete(guess.centre, coordinate)[None], self.rng)[
-                0
-            ][1]
+            return approximations(log_density, gradient, np.delete(guess.centre, coordinate)[None], self.rng)[0][1]
 
-        for j in np.flatnonzero(self.flat):
+        for j in np.flatnonzero(self.flat).tolist():
             for width in np.linalg.norm(guess.root[:, j]) * np.array([-1, 1]):
                 with np.errstate(all="ignore"):
                     near, far = (evidence(j, guess.centre[j] + distance * width) for distance in (6, 18))

@@ -30,9 +30,7 @@ def score_jointly(
     """`advance` is called once for each of the BATCHES."""
     timeline, graph = candidate.timeline(groups), candidate.graph
     smooth = [o.index for o in outcomes if isinstance(o.rule, DerivativeRule)]
-    likelihood = Likelihood(
-        graph, smooth, backend, gradient="never" if candidate.discrete_latents else "if possible"
-    )
+    likelihood = Likelihood(graph, smooth, backend, gradient="never" if candidate.discrete_latents else "if possible")
     length = 1 if graph.whole else max(o.n_rows for o in candidate.observed)
     schedule = Schedule([o.rows * length // o.n_rows for o in candidate.observed], length)
     warnings = candidate.warnings + draws.warnings() + draws.stationarity_warnings(likelihood, schedule)
@@ -44,9 +42,7 @@ def score_jointly(
         for b, batch in enumerate(np.array_split(np.arange(len(draws.theta)), BATCHES)):
             theta, weights = draws.theta[batch], np.full(len(batch), 1 / len(batch))
             for r, own, statistic in zip(recipes, means, statistics):
-                statistic[batch] = r.features.accumulate(
-                    own[b], likelihood, schedule, theta, weights, range(length)
-                )
+                statistic[batch] = r.features.accumulate(own[b], likelihood, schedule, theta, weights, range(length))
             advance()
     values = np.concatenate([r.terms(own) for r, own in zip(recipes, means)], axis=1)
 

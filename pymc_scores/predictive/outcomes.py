@@ -47,17 +47,11 @@ class Outcome:
             return "counts" + fingerprint(at_ends, "cut by an end of their support")
         if self.support.discrete:
             return "discrete"
-        return (
-            "circular"
-            if self.support.kind == "circular" and isinstance(self.rule, DerivativeRule)
-            else "continuous"
-        )
+        return "circular" if self.support.kind == "circular" and isinstance(self.rule, DerivativeRule) else "continuous"
 
     def scored(self, detail: str = "") -> Scored:
         o, jacobians = self.observed, (float(np.log(np.abs(self.slopes[0])).sum()), self.log_jacobian)
-        return Scored(
-            o.layout, o.positions, self.z, self.rule.name, self.space + detail, self.scale, jacobians
-        )
+        return Scored(o.layout, o.positions, self.z, self.rule.name, self.space + detail, self.scale, jacobians)
 
 
 def fingerprint(mask: np.ndarray, what: str) -> str:
@@ -74,9 +68,7 @@ def agree(
     columns: list[dict[Hashable, tuple[int, np.ndarray, Support]]] = [{} for _ in reference.scored]
     for name, c in candidates.items():
         if len(c.scored) != len(columns):
-            raise incomparable(
-                first, name, "they observe different numbers of variables. Choose with var_names=."
-            )
+            raise incomparable(first, name, "they observe different numbers of variables. Choose with var_names=.")
         with about(name):
             c.find_supports(support, warn=not (rule == "log" or isinstance(rule, Log)))
             names = ([m.observed[i].name for i in m.scored] for m in (reference, c))
@@ -133,8 +125,8 @@ def _common_response(candidate: Candidate, index: int, given: Any) -> tuple[np.n
     support = replace(support, lower=np.ravel(lower), upper=np.ravel(upper))
     if (stated := for_variable(given, o.name, None)) is not None:
         stated = parse_support(stated)
-        bounds = {end: o.like_data(getattr(stated, end)).ravel() for end in ("lower", "upper")}
-        support = narrowest([support, replace(stated, **bounds)])
+        lower, upper = (o.like_data(end).ravel() for end in (stated.lower, stated.upper))
+        support = narrowest([support, replace(stated, lower=lower, upper=upper)])
     return y, support
 
 
@@ -160,9 +152,7 @@ def _outcome(
     return outcome
 
 
-def _slopes(
-    z: np.ndarray, transform: Transform | None, response: Transform | None
-) -> tuple[np.ndarray, float]:
+def _slopes(z: np.ndarray, transform: Transform | None, response: Transform | None) -> tuple[np.ndarray, float]:
     if transform is None and response is None:
         return np.broadcast_to(np.reshape([1.0, 0.0, 0.0], (3,) + (1,) * z.ndim), (3, *z.shape)), 0.0
     point = pt.tensor(shape=z.shape, dtype="float64")
@@ -174,14 +164,11 @@ def _slopes(
     return np.array(slopes), float(log_slope.sum())
 
 
-def _require_normalised_rule_applies(
-    candidate: Candidate, index: int, rule: Rule, own: Support, scale: Any
-) -> None:
+def _require_normalised_rule_applies(candidate: Candidate, index: int, rule: Rule, own: Support, scale: Any) -> None:
     term, name = candidate.graph.terms[index], candidate.observed[index].name
     if candidate.kind == "joint" and isinstance(rule, Log):
         raise ScoreError(
-            'The joint log score is leave-one-out cross-validation: use az.loo, or rule="log" in '
-            "pms.prequential_score."
+            'The joint log score is leave-one-out cross-validation: use az.loo, or rule="log" in pms.prequential_score.'
         )
     if isinstance(rule, Log):
         return  # it is on the scale of y, whatever the transform
@@ -214,9 +201,7 @@ def _require_inside(outcome: Outcome, response: Transform | None) -> None:
 
 
 def _edge_warnings(name: str, support: Support, transform: Transform | None) -> list[str]:
-    ends = [
-        end if transform is None else _apply(transform.forward, end) for end in (support.lower, support.upper)
-    ]
+    ends = [end if transform is None else _apply(transform.forward, end) for end in (support.lower, support.upper)]
     if not np.isfinite(ends).any():
         return []
     return [

@@ -25,9 +25,7 @@ class Posterior:
         return self.likelihood.increments(self.schedule, theta, start, stop)
 
     def with_centring(self, centred: bool | np.ndarray) -> Self:
-        return replace(
-            self, likelihood=self.likelihood.with_centring(centred | ~self.likelihood.can_uncentre)
-        )
+        return replace(self, likelihood=self.likelihood.with_centring(centred | ~self.likelihood.can_uncentre))
 
     def reparametrised(self, theta: np.ndarray, gradient: np.ndarray) -> Self:
         """Centre the latents about which the data say more than their prior does, and uncentre the others."""
@@ -46,6 +44,4 @@ class Posterior:
             return theta
         location, scale = source.likelihood.standardisation(theta)
         with np.errstate(all="ignore"):
-            return np.where(
-                old == new, theta, np.where(new, location + scale * theta, (theta - location) / scale)
-            )
+            return np.where(old == new, theta, np.where(new, location + scale * theta, (theta - location) / scale))

@@ -24,7 +24,7 @@ from pymc_scores.predictive.timeline import (
     start_after,
     whole_number,
 )
-from pymc_scores.predictive.workers import run_all
+from pymc_scores.predictive.workers import Task, run_all
 
 type Sequences = dict[Hashable, Sequence]
 
@@ -47,13 +47,9 @@ class Settings:
             if getattr(self, argument) is not None or argument in ("shuffles", "chains"):
                 whole_number(getattr(self, argument), argument, least)
         if self.shuffles and self.order is not None:
-            raise ScoreError(
-                "order= fixes the order and shuffles= draws it at random. Give only one of them."
-            )
+            raise ScoreError("order= fixes the order and shuffles= draws it at random. Give only one of them.")
         if self.executor is not None and not callable(getattr(self.executor, "submit", None)):
-            raise ScoreError(
-                "executor= must be a concurrent.futures.Executor. For Dask, pass client.get_executor()."
-            )
+            raise ScoreError("executor= must be a concurrent.futures.Executor. For Dask, pass client.get_executor().")
 
 
 def score_in_sequence(
@@ -74,20 +70,16 @@ def score_in_sequence(
 
     openings: list[tuple[np.ndarray, dict[Hashable, Finding]]] = []
     while len(openings) < len(orders):
-        order, findings, needed = _opening(
-            sequences, orders[len(openings)], start, may_reorder, settings.start is None
-        )
+        order, findings, needed = _opening(sequences, orders[len(openings)], start, may_reorder, settings.start is None)
         openings = [*openings, (order, findings)] if needed == start else []
         start = needed
     orders = np.array([order for order, _ in openings])
 
     jobs: dict[Hashable, list[Job]] = {}
-    tasks = []
+    tasks: list[Task] = []
     for (name, s), seed in zip(sequences.items(), for_models):
         with about(name):
-            jobs[name] = [
-                s.job(order, start, found[name].guesses, settings.particles) for order, found in openings
-            ]
+            jobs[name] = [s.job(order, start, found[name].guesses, settings.particles) for order, found in openings]
         for job, own in zip(jobs[name], seed.spawn(len(orders))):
             function = partial(_run_chain, name, job)
             tasks += [(function, child) for child in own.spawn(settings.chains)]
@@ -99,9 +91,7 @@ def score_in_sequence(
     for name, s in sequences.items():
         runs = [[next(chains) for _ in range(settings.chains)] for _ in orders]
         if settings.chains < 8:
-            s.candidate.warnings.append(
-                f"An mcse from {settings.chains} chains is itself uncertain. Use at least 8."
-            )
+            s.candidate.warnings.append(f"An mcse from {settings.chains} chains is itself uncertain. Use at least 8.")
         with about(name):
             results[name] = s.result(orders, start, jobs[name], runs, shuffled)
     return results
@@ -118,18 +108,16 @@ def _require_compatible(sequences: Sequences, settings: Settings) -> bool:
     in_time_order = False
     for name, s in sequences.items():
         timeline = s.timeline
-        if not all(
-            np.array_equal(getattr(timeline, a), getattr(reference.timeline, a))
-            for a in ("present", "labels")
-        ):
+        if not all(np.array_equal(getattr(timeline, a), getattr(reference.timeline, a)) for a in ("present", "labels")):
             raise incomparable(
                 first,
                 name,
                 "their rows make different steps. Give both the same dims, shapes, missing rows and groups.",
             )
         for term in (term for term in s.candidate.graph.terms if term.observed.in_time_order):
-            in_time_order, orders = True, [] if settings.order is None else timeline.given(settings.order)
-            if settings.shuffles or any((order != timeline.natural).any() for order in orders):
+            in_time_order = True
+            orders = timeline.natural[None] if settings.order is None else timeline.given(settings.order)
+            if settings.shuffles or (orders != timeline.natural).any():
                 raise ScoreError(
                     f"'{term.observed.name}' is a time series: each row is predicted from those before it, so they "
                     "cannot be reordered. Leave out order= and shuffles=."
@@ -160,9 +148,7 @@ def _first_start(sequences: Sequences, given: int | None) -> int:
     )
     least, name = max((initial_rows(o), o.name) for c in candidates for o in c.as_written.observed)
     if given is not None and given < least:
-        raise ScoreError(
-            f"The first {least} values of '{name}' have no predictive density. Use start={least} or more."
-        )
+        raise ScoreError(f"The first {least} values of '{name}' have no predictive density. Use start={least} or more.")
     default = max(default_start(max(c.n_parameters for c in candidates), steps), least)
     return checked_start(default if given is None else given, steps)
 

@@ -70,9 +70,7 @@ class Recipe:
         if not isinstance(self.features, Densities):
             return []
         pooled = means.mean(axis=0).reshape(self.features.count, -1)
-        miss = np.abs((pooled[1:] * self.constants[0].reshape(len(pooled) - 1, -1)).sum(axis=0) - 1)[
-            scored
-        ].max()
+        miss = np.abs((pooled[1:] * self.constants[0].reshape(len(pooled) - 1, -1)).sum(axis=0) - 1)[scored].max()
         if miss < 0.01:
             return []
         return [
@@ -109,9 +107,7 @@ def recipe(
             ratio, within = ({k: v[i] for i, k in enumerate(rule.offsets)} for v in (means, inside))
             return rule.score(y, ratio, within)
 
-        return Recipe(
-            outcome, _ratios(candidate, outcome, np.where(inside, others, z)), from_ratios, [z, inside]
-        )
+        return Recipe(outcome, _ratios(candidate, outcome, np.where(inside, others, z)), from_ratios, [z, inside])
 
     assert isinstance(rule, Brier)
     others, widths = _states(outcome) if outcome.support.discrete else _nodes(outcome)
@@ -124,9 +120,7 @@ def recipe(
         return rule.score(-pt.log(total), ((means / total) ** 2 * widths[:, None]).sum(axis=0))
 
     if before:
-        return Recipe(
-            outcome, Densities(outcome.index, np.concatenate([z[None], others])), from_densities, [widths]
-        )
+        return Recipe(outcome, Densities(outcome.index, np.concatenate([z[None], others])), from_densities, [widths])
     return Recipe(outcome, _ratios(candidate, outcome, others), from_all_ratios, [widths])
 
 
@@ -158,9 +152,7 @@ def _ratios(candidate: Candidate, outcome: Outcome, alternatives: np.ndarray) ->
             f"'{o.name}' has {size:,} discrete values that depend on each other, and the limit is {MOST_COUPLED:,}. "
             "Return one log density for each independent observation."
         )
-    return Ratios(
-        outcome.index, alternatives.astype(o.data.dtype), readers, elementwise, candidate.discrete_latents
-    )
+    return Ratios(outcome.index, alternatives.astype(o.data.dtype), readers, elementwise, candidate.discrete_latents)
 
 
 def _require_room(outcome: Outcome, count: float) -> None:

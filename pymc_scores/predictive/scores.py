@@ -230,9 +230,7 @@ def score_models(
             with about(name):
                 if kind == "joint" and idata is None:
                     raise ScoreError("The joint score needs posterior draws. Pass (model, idata).")
-                candidate = Candidate(
-                    model, kind, var_names, (response or {}).get(name), (potentials or {}).get(name)
-                )
+                candidate = Candidate(model, kind, var_names, (response or {}).get(name), (potentials or {}).get(name))
                 if kind == "joint":
                     draws[name] = Draws(candidate, idata)
                     candidate.probes = draws[name].spread_out(3)
@@ -244,9 +242,7 @@ def score_models(
             with progress_bar(progressbar, "Scoring", BATCHES * len(candidates)) as advance:
                 for name, candidate in candidates.items():
                     with about(name):
-                        results[name] = score_jointly(
-                            candidate, outcomes[name], draws[name], groups, backend, advance
-                        )
+                        results[name] = score_jointly(candidate, outcomes[name], draws[name], groups, backend, advance)
         else:
             for name, candidate in candidates.items():
                 with about(name):

@@ -28,9 +28,7 @@ STUCK = 0.8  # the correlation of particles with their ancestors after the most 
 
 
 class Sequence:
-    def __init__(
-        self, candidate: Candidate, outcomes: list[Outcome], groups: Any, backend: str | None
-    ) -> None:
+    def __init__(self, candidate: Candidate, outcomes: list[Outcome], groups: Any, backend: str | None) -> None:
         self.candidate, self.outcomes, self.timeline = candidate, outcomes, candidate.timeline(groups)
         # A normalised rule predicts one row of one variable at a time; a local one varies a whole step.
         self.by_rows = all(isinstance(o.rule, Log | Brier) for o in outcomes)
@@ -84,9 +82,7 @@ class Sequence:
         ranking = np.lexsort(keys)
         return np.split(np.argsort(ranking), np.cumsum(lengths)[:-1]), keys[-1][ranking]
 
-    def job(
-        self, order: np.ndarray, start: int, guesses: list[tuple[Ellipse, float]], particles: int | None
-    ) -> Job:
+    def job(self, order: np.ndarray, start: int, guesses: list[tuple[Ellipse, float]], particles: int | None) -> Job:
         candidate, likelihood = self.candidate, self.likelihood
         ticks, steps = self._ticks(order)
         centred = Posterior(likelihood, Schedule(ticks, len(steps)))
@@ -100,9 +96,7 @@ class Sequence:
                 if not isinstance(outcome.rule, Log):
                     self.recipes.append(recipe(candidate, outcome, likelihood, typical, before=self.by_rows))
         default = DENSE_PARTICLES if any(likelihood.needs_history) else PARTICLES
-        population = Population(
-            particles or default, max(128, 4 * len(best.centre)), tapered=particles is None
-        )
+        population = Population(particles or default, len(best.centre), tapered=particles is None)
         rows = [(o.name, o.rows) for o in candidate.observed]
         features = [r.features for r in self.recipes]
         return Job(posterior, int(np.searchsorted(steps, start)), guesses, features, population, rows)
@@ -119,12 +113,8 @@ class Sequence:
             for k, (outcome, own) in enumerate(zip(self.outcomes, by_element)):
                 if isinstance(outcome.rule, Log):
                     size = outcome.z[0].size
-                    shares = (
-                        np.repeat(by_tick["log_predictive"][:, ticks[outcome.index]], size, axis=1) / size
-                    )
-                    parts.append(
-                        np.where(own >= start, -shares - np.log(np.abs(outcome.slopes[0])).ravel(), 0)
-                    )
+                    shares = np.repeat(by_tick["log_predictive"][:, ticks[outcome.index]], size, axis=1) / size
+                    parts.append(np.where(own >= start, -shares - np.log(np.abs(outcome.slopes[0])).ravel(), 0))
                 else:
                     means = np.array([chain.means[k] for chain in chains])
                     parts.append(self.recipes[k].terms(means, own >= start))
@@ -169,15 +159,14 @@ def _diagnostics(by_tick: dict[str, np.ndarray], steps: np.ndarray, start: int) 
     return xr.Dataset(variables, {"step": np.arange(start, steps[-1] + 1)})
 
 
-def _sampler_warnings(
-    job: Job, chains: list[Chain], by_tick: dict[str, np.ndarray], steps: np.ndarray
-) -> list[str]:
+def _sampler_warnings(job: Job, chains: list[Chain], by_tick: dict[str, np.ndarray], steps: np.ndarray) -> list[str]:
     labels, messages = job.posterior.likelihood.labels, []
     unsettled = [chain.unsettled for chain in chains if chain.unsettled is not None]
     if 4 * len(unsettled) > len(chains):
+        label = labels[np.bincount(unsettled).argmax()]
         messages.append(
-            f"The particles had not converged at the start, most of all in '{labels[np.bincount(unsettled).argmax()]}'. "
-            "Use a later start or a firmer prior, or reparametrise the model."
+            f"The particles had not converged at the start, most of all in '{label}'. Use a later start or a "
+            "firmer prior, or reparametrise the model."
         )
     stuck = by_tick["memory"][:, job.start :] > STUCK
     if stuck.mean() > 0.2:
@@ -194,8 +183,8 @@ def _sampler_warnings(
     # One chain's estimate of k is noisy, so most chains must agree.
     if (heavy := steps[(by_tick["pareto_k"] > HEAVY).mean(axis=0) > 0.8]).size:
         messages.append(
-            f"The features are heavy-tailed over the particles (Pareto k above {HEAVY}) in {len(set(heavy))} steps, the "
-            f"last being step {heavy[-1]}, so the score and its mcse are unreliable. Use a start after that step, or "
-            "a firmer prior."
+            f"The features are heavy-tailed over the particles (Pareto k above {HEAVY}) in {len(set(heavy))} steps, "
+            f"the last being step {heavy[-1]}, so the score and its mcse are unreliable. Use a start after that step, "
+            "or a firmer prior."
         )
     return messages

@@ -25,9 +25,7 @@ def tail_shape(statistic: np.ndarray, weights: np.ndarray) -> float:
     return float(np.fmin(hill, array_stats.pareto_khat(contributions[None], r_eff=1.0, tail="right")))
 
 
-def vanishing_noise(
-    candidate: Candidate, outcome: Outcome, likelihood: Likelihood, theta: np.ndarray
-) -> list[str]:
+def vanishing_noise(candidate: Candidate, outcome: Outcome, likelihood: Likelihood, theta: np.ndarray) -> list[str]:
     """Warn of a noise scale that the latents can drive to zero faster than its prior holds it back.
 
     The features then grow like 1/σ², and a sampler that avoids the funnel never shows their infinite variance.

@@ -66,8 +66,8 @@ def _local_pool(workers: int) -> Iterator[Executor]:
 
 
 def _submitted(tasks: list[Task], executor: Executor, progressbar: bool) -> list[Any]:
-    pickled = {id(function): function for function, _ in tasks}
-    pickled = {key: cloudpickle.dumps(function) for key, function in pickled.items()}
+    distinct = {id(function): function for function, _ in tasks}
+    pickled = {key: cloudpickle.dumps(function) for key, function in distinct.items()}
     futures = []
     try:
         for function, argument in tasks:  # before the bar starts its thread, since this may fork

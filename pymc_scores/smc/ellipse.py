@@ -55,11 +55,7 @@ class Ellipse:
         lower = np.linalg.cholesky(spread)
         values, vectors = np.linalg.eigh(lower.T @ steepness @ lower)
         # Hard walls confine a density without any gradient, so never go far beyond the particles' spread.
-        half = (
-            lower
-            @ vectors
-            * np.maximum(values, 0.1 * (1 - min(1, 2 * z.shape[1] / len(z))) ** 8 + 1e-10) ** -0.25
-        )
+        half = lower @ vectors * np.maximum(values, 0.1 * (1 - min(1, 2 * z.shape[1] / len(z))) ** 8 + 1e-10) ** -0.25
         covariance = half @ half.T
         return self.reshaped(z.mean(axis=0) + pull.mean(axis=0) @ covariance, covariance)
 
@@ -94,9 +90,7 @@ class EvenDraws:
     def __init__(self, count: int, dimension: int, rng: np.random.Generator) -> None:
         self.rng = rng
         sobol = stats.qmc.Sobol(dimension, bits=self.BITS, rng=rng)
-        self.points = (sobol.random_base2(max(0, (count - 1).bit_length() - 1)) * 2**self.BITS).astype(
-            np.int64
-        )
+        self.points = (sobol.random_base2(max(0, (count - 1).bit_length() - 1)) * 2**self.BITS).astype(np.int64)
 
     def __call__(self, count: int, nu: float) -> np.ndarray:
         shifted = self.points[: (count + 1) // 2] ^ self.rng.integers(2**self.BITS, size=self.points.shape[1])

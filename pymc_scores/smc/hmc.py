@@ -29,9 +29,7 @@ def transition(
     """Move each particle once. Also returns which of them moved."""
     count = len(state.theta)
     # The occasional much smaller step lets a particle into and out of a narrow region.
-    steps = (
-        step_size * rng.uniform(0.7, 1.3, (count, 1)) * np.where(rng.uniform(size=(count, 1)) < 0.1, 0.25, 1)
-    )
+    steps = step_size * rng.uniform(0.7, 1.3, (count, 1)) * np.where(rng.uniform(size=(count, 1)) < 0.1, 0.25, 1)
     momentum = rng.standard_normal(state.theta.shape)
     energy = 0.5 * (momentum**2).sum(axis=1) - state.log_density
     theta, log_density, slope = state
@@ -58,8 +56,7 @@ def tuned(step_size: float, acceptance: float) -> float:
 def persistence(before: State, after: State) -> np.ndarray:
     """How much each coordinate, and last the log density, remembers: a rank correlation, less its noise."""
     first, second = (
-        np.column_stack([state.theta, state.log_density]).argsort(axis=0).argsort(axis=0)
-        for state in (before, after)
+        np.column_stack([state.theta, state.log_density]).argsort(axis=0).argsort(axis=0) for state in (before, after)
     )
     count = len(first)
     correlation = 1 - 6 * ((first - second) ** 2.0).sum(axis=0) / (count * (count**2 - 1.0))

@@ -42,10 +42,10 @@ def approximations(
         found.append((path[picks[best]], float(evidence[best])))
     found.sort(key=lambda pair: -pair[1])
     distinct = found[:1]
-    for ellipse, evidence in found[1:]:
+    for ellipse, level in found[1:]:
         apart = all(np.abs(other.standardise(ellipse.centre)).max() > 3 for other, _ in distinct)
-        if apart and evidence > found[0][1] - 15:
-            distinct.append((ellipse, evidence))
+        if apart and level > found[0][1] - 15:
+            distinct.append((ellipse, level))
     return distinct
 
 

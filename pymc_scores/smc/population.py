@@ -9,7 +9,7 @@ class Population:
     steps seen, while the first terms vary most. Otherwise their number is always `base`."""
 
     base: int
-    least: int = 0
+    dimension: int
     tapered: bool = False
 
     def drawn(self, steps: int) -> int:
@@ -19,7 +19,7 @@ class Population:
 
     def moved(self, steps: int) -> int:
         """The number to make by HMC, at some thirty times the cost each."""
-        return min(self.drawn(steps), self._scaled(4 if steps < 4 else 1 if steps < 12 else 0.5))
+        return min(self.drawn(steps), self._scaled(4 if steps < 4 else 1 if steps * self.dimension < 500 else 0.5))
 
     def _scaled(self, factor: float) -> int:
-        return max(int(self.base * factor), self.least) if self.tapered else self.base
+        return max(int(self.base * factor), 128, 4 * self.dimension) if self.tapered else self.base

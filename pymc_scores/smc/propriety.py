@@ -16,9 +16,7 @@ class Escape:
     far: np.ndarray
 
 
-def escapes(
-    log_density: LogDensity, point: np.ndarray, scales: np.ndarray, slanted: np.ndarray
-) -> list[Escape]:
+def escapes(log_density: LogDensity, point: np.ndarray, scales: np.ndarray, slanted: np.ndarray) -> list[Escape]:
     """Follow each axis, and each row of `slanted`, from a typical point, both ways and as far as floats go."""
     directions = np.concatenate([np.diag(scales), slanted])
     distances, found = 2.0 ** np.arange(2, 36), []
@@ -27,9 +25,7 @@ def escapes(
         (level,), modest = log_density(point[None]), log_density(point + sign * 64 * directions)
         further = log_density(point + sign * 128 * directions)
         with np.errstate(invalid="ignore"):
-            suspects = ~(modest - further > 5) & (
-                np.isfinite(further) | ~(level - modest > 5) | ~np.isfinite(modest)
-            )
+            suspects = ~(modest - further > 5) & (np.isfinite(further) | ~(level - modest > 5) | ~np.isfinite(modest))
             # Rounding bends a slanted ray away from a ridge in the end, so a long level stretch is enough.
             level_far = np.maximum(level - modest, level - further) < 0.5
         for direction, is_level in zip(sign * directions[suspects], level_far[suspects]):
@@ -39,8 +35,6 @@ def escapes(
             if is_level or (reach >= 4 and (np.diff(heights[reach - 3 : reach]) > -0.6).all()):
                 coordinate = int(np.argmax(np.abs(direction) / scales))
                 found.append(
-                    Escape(
-                        coordinate, point, point + distances[5 if is_level else min(reach - 1, 6)] * direction
-                    )
+                    Escape(coordinate, point, point + distances[5 if is_level else min(reach - 1, 6)] * direction)
                 )
     return found

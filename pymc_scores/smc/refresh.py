@@ -43,9 +43,7 @@ class Refresher:
         self.moves, self.memory = 0, 0.0
         if d == 0:
             return cloud
-        sample = self.evaluated(
-            cloud.theta[cloud.resample(min(len(cloud.theta), max(32, 8 * d)), self.rng)], position
-        )
+        sample = self.evaluated(cloud.theta[cloud.resample(min(len(cloud.theta), max(32, 8 * d)), self.rng)], position)
         source = self.target
         self.adapt(sample, position)
         if self.target is not source:
@@ -86,9 +84,7 @@ class Refresher:
         persistence = hmc.persistence(first, state)
         self.moves, self.memory = STATES_KEPT * self.thinning, max(0.0, float(persistence.max()))
         self.stickiest = int(persistence[:-1].argmax())
-        self.thinning = int(
-            np.clip(self.thinning + (self.memory > 0.35) - (self.memory < 0.1), 1, MOST_THINNING)
-        )
+        self.thinning = int(np.clip(self.thinning + (self.memory > 0.35) - (self.memory < 0.1), 1, MOST_THINNING))
         theta, log_density, _ = (np.concatenate(parts) for parts in zip(*kept))
         return Cloud(theta, log_density, np.zeros(len(theta)))
 

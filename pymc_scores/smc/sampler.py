@@ -48,9 +48,7 @@ def walk(refresher: Refresher, cloud: Cloud, start: int, stop: int) -> Iterator[
         gains = np.cumsum(increments, axis=1)
         weights, log_totals = _normalised(cloud.log_weights[:, None] + gains)
         taken = int(np.argmin(np.append(efficiency(weights) >= floor, False)))
-        yield Before(
-            step, cloud.theta, np.column_stack([cloud.weights, weights[:, : min(taken, len(gains.T) - 1)]])
-        )
+        yield Before(step, cloud.theta, np.column_stack([cloud.weights, weights[:, : min(taken, len(gains.T) - 1)]]))
         if taken:
             log_predictive = np.diff(log_totals[:taken], prepend=log_total(cloud.log_weights))
             yield After(step, cloud.theta, weights[:, :taken], log_predictive)
@@ -72,9 +70,7 @@ def _normalised(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return weights / totals, largest + np.log(totals)
 
 
-def _temper(
-    refresher: Refresher, cloud: Cloud, step: int, increment: np.ndarray, floor: float
-) -> tuple[Cloud, After]:
+def _temper(refresher: Refresher, cloud: Cloud, step: int, increment: np.ndarray, floor: float) -> tuple[Cloud, After]:
     """Take in one step that is too much for the cloud, with as many refreshes as it needs."""
     fraction, log_predictive, stages, collapsed = 0.0, 0.0, 0, False
     while fraction < 1:
@@ -100,6 +96,4 @@ def _temper(
         stages += 1
         if fraction < 1:
             increment = refresher.target.increments(cloud.theta, step, step + 1)[:, 0]
-    return cloud, After(
-        step, cloud.theta, cloud.weights[:, None], np.array([log_predictive]), stages, collapsed
-    )
+    return cloud, After(step, cloud.theta, cloud.weights[:, None], np.array([log_predictive]), stages, collapsed)

@@ -22,9 +22,7 @@ def first_cloud(
     rng, count, d = refresher.rng, refresher.population.drawn(position.steps), len(guesses[0][0].centre)
     shares = 0.5 * softmax([evidence for _, evidence in guesses]) + 0.5 / len(guesses)
     counts = rng.multinomial(count, shares)
-    theta = np.concatenate(
-        [e.centre + student_draws(rng, n, d) @ e.root for (e, _), n in zip(guesses, counts)]
-    )
+    theta = np.concatenate([e.centre + student_draws(rng, n, d) @ e.root for (e, _), n in zip(guesses, counts)])
     proposal = logsumexp([e.log_density(theta, TAILS) for e, _ in guesses], b=shares[:, None], axis=0)
     log_density = refresher.target.log_density(theta, position)
     if not np.isfinite(log_density).any():  # the guess is far too wide for a support with walls
@@ -53,15 +51,11 @@ def settle(refresher: Refresher, state: hmc.State, position: Position) -> tuple[
         if refresher.target is not source:
             before = refresher.evaluated(refresher.target.converted(before.theta, source), position)
 
-        change = np.maximum(
-            hmc.persistence(before, state) / 0.4, _drift(before, state) / (3.0 / np.sqrt(count))
-        )
+        change = np.maximum(hmc.persistence(before, state) / 0.4, _drift(before, state) / (3.0 / np.sqrt(count)))
         low, middle = np.quantile(state.log_density, [0.25, 0.5])
         stranded = (state.log_density < middle - 10 - 10 * (middle - low)) | (~has_moved & (window > 4))
         if stranded.any() and not stranded.all():
-            state = state.take(
-                np.where(stranded, refresher.rng.choice(np.flatnonzero(~stranded), count), range(count))
-            )
+            state = state.take(np.where(stranded, refresher.rng.choice(np.flatnonzero(~stranded), count), range(count)))
         if change.max() < 1 and window > WINDOWS[0]:
             return state, None
     return state, int(change[:-1].argmax()) if change.max() > 1.75 else None

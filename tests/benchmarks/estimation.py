@@ -102,9 +102,7 @@ def scaling():
             with ProcessPoolExecutor(1, get_context("spawn")) as fresh:  # so that the peak is this fit's own
                 seconds, peak, estimate = fresh.submit(timed_fit, simulate, size, block_size).result()
             times.append(seconds)
-            print(
-                f"{simulate.__name__} of side {size:,}: {seconds:.2f} s, {peak:.2f} GB, estimate {estimate}"
-            )
+            print(f"{simulate.__name__} of side {size:,}: {seconds:.2f} s, {peak:.2f} GB, estimate {estimate}")
         print(f"Ten times the data takes {times[1] / times[0]:.1f} times as long", flush=True)
 
 

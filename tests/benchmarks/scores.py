@@ -59,9 +59,7 @@ def in_new_process(statement, **environment):
 
 
 def peak_memory():
-    own, worker = (
-        resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-    )
+    own, worker = (resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return (own + CORES * worker) / 1e6
 
 
@@ -79,16 +77,12 @@ def cold_start():
             caches = {"PYTENSOR_FLAGS": f"base_compiledir={empty}", "NUMBA_CACHE_DIR": empty}
             times.append(tuple(in_new_process(f"{function}(regression(500))", **caches)))
     (ours, memory), (theirs, _) = times
-    print(
-        f"first call: {ours:.2f} s and {memory:.2f} GB, pm.sample {theirs:.2f} s, ratio {ours / theirs:.2f}"
-    )
+    print(f"first call: {ours:.2f} s and {memory:.2f} GB, pm.sample {theirs:.2f} s, ratio {ours / theirs:.2f}")
 
 
 def joint(n, draws=4000):
     X, y = ref.regression_data(n, 10)
-    return pms.joint_score(
-        ref.regression_draws(X, y, count=draws), model=ref.regression(X, y), progressbar=False
-    )
+    return pms.joint_score(ref.regression_draws(X, y, count=draws), model=ref.regression(X, y), progressbar=False)
 
 
 def against_loo():
@@ -101,9 +95,7 @@ def against_loo():
 
         ours = timed(lambda m=model, i=idata: pms.joint_score(i, model=m, progressbar=False), 2)
         theirs = timed(loo, 2 if n < 10_000 else 1)
-        print(
-            f"joint, n = {n}: {ours:.2f} s, log likelihood and loo {theirs:.2f} s, {theirs / ours:.1f} times faster"
-        )
+        print(f"joint, n = {n}: {ours:.2f} s, log likelihood and loo {theirs:.2f} s, {theirs / ours:.1f} times faster")
 
 
 def peer_problems():
@@ -120,9 +112,7 @@ def peer_problems():
     for name, (model, start, exact) in problems.items():
         began = time.process_time()
         errors = [score(model, start=start, cores=1, random_seed=seed).score - exact for seed in range(20)]
-        print(
-            f"problem {name}: RMSE {rms(errors):.3f} in {(time.process_time() - began) / 20:.2f} CPU s a run"
-        )
+        print(f"problem {name}: RMSE {rms(errors):.3f} in {(time.process_time() - began) / 20:.2f} CPU s a run")
 
 
 def gradient():
@@ -139,8 +129,7 @@ def gradient():
 
     with one_blas_thread():
         ours, tenth = (
-            timed(lambda t=t: likelihood.log_density(schedule, theta, t, gradient=True), 9)
-            for t in (5000, 500)
+            timed(lambda t=t: likelihood.log_density(schedule, theta, t, gradient=True), 9) for t in (5000, 500)
         )
         theirs = timed(lambda: list(by_hand()), 9)
     print(f"gradient: {1e3 * ours:.1f} ms, by hand {1e3 * theirs:.1f} ms, ratio {ours / theirs:.2f}")
@@ -220,9 +209,7 @@ def error_bars():
         for kind, (results, exact) in runs.items():
             mcse, rmse = rms([r.mcse for r in results]), rms([r.score - np.nansum(exact) for r in results])
             warned = sum(bool(r.warnings) for r in results)
-            print(
-                f"{name}, {kind}: mcse {mcse:.2g}, RMSE {rmse:.2g}, ratio {mcse / rmse:.2f}, {warned} of 40 warned"
-            )
+            print(f"{name}, {kind}: mcse {mcse:.2g}, RMSE {rmse:.2g}, ratio {mcse / rmse:.2f}, {warned} of 40 warned")
 
 
 def selection():
@@ -232,9 +219,7 @@ def selection():
         X, y = ref.regression_data(1000, 2, seed)
         larger = np.column_stack([X, np.random.default_rng([seed, 1]).normal(size=1000)])
         for kind in wins:
-            wins[kind] += (
-                pms.score_factor(*(pms.exact.linear_score(x, y, kind=kind) for x in (X, larger))).value < 0
-            )
+            wins[kind] += pms.score_factor(*(pms.exact.linear_score(x, y, kind=kind) for x in (X, larger))).value < 0
     print("true model chosen in 2,000 data sets:", {kind: count / 2000 for kind, count in wins.items()})
 
 

@@ -39,9 +39,7 @@ def test_round_trip_inside_the_users_idata(results, engine, tmp_path):
         with xr.open_datatree(path, engine=engine) as tree:
             loaded = pms.ScoreResult.from_datatree(tree)
         assert repr(loaded) == repr(result) and np.array_equal(loaded.order, result.order)
-        assert loaded.pointwise.identical(result.pointwise) and loaded.diagnostics.identical(
-            result.diagnostics
-        )
+        assert loaded.pointwise.identical(result.pointwise) and loaded.diagnostics.identical(result.diagnostics)
         assert pms.compare({"a": loaded}).equals(pms.compare({"a": result}))
 
 

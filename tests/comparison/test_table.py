@@ -33,6 +33,7 @@ def test_mcse_survives_a_cut():
 
 
 def test_a_model_takes_the_start_and_order_of_a_result_and_a_tie_gets_a_warning():
+    """The two differ by Monte Carlo error alone, which is within two mcse for nine seeds in ten."""
     exact = linear_score(X, Y, start=17, order=np.arange(60)[::-1])
     with pytest.warns(pms.ScoreWarning, match="within twice its Monte Carlo error"):
         table = pms.compare({"exact": exact, "sampled": ref.regression(X, Y)}, **QUIET)
@@ -88,43 +89,35 @@ def test_minimum_score_fits_do_not_mix_with_predictive_scores():
 
 def test_diagnostics_and_loo_stand_alongside_on_one_scale():
     y = np.exp(Y / 4 + 2)
-    pairs = {
-        name: (ref.regression(X, v), ref.regression_draws(X, v))
-        for name, v in [("raw", y), ("log", np.log(y))]
-    }
+    pairs = {name: (ref.regression(X, v), ref.regression_draws(X, v)) for name, v in [("raw", y), ("log", np.log(y))]}
     table = pms.compare(pairs, kind="joint", response={"log": "log"}, loo=True, progressbar=False)
     for name, jacobian in [("raw", 0), ("log", -np.log(y).sum())]:
         model, idata = pairs[name]
         assert "log_likelihood" not in idata.children
         loo = az.loo(pm.compute_log_likelihood(idata, model=model, progressbar=False), pointwise=True)
-        r_hat, ess = (
-            max(f(idata)[v].max() for v in ("beta", "log_sigma")) for f in (az.rhat, lambda i: -az.ess(i))
-        )
+        r_hat, ess = (max(f(idata)[v].max() for v in ("beta", "log_sigma")) for f in (az.rhat, lambda i: -az.ess(i)))
         expected = [r_hat, -ess, 0, loo.elpd + jacobian, (loo.pareto_k > 0.7).sum()]
         columns = ["r_hat", "ess_bulk", "divergences", "elpd_loo", "loo_bad_k"]
         np.testing.assert_allclose(table.loc[name, columns].astype(float), np.array(expected, float))
 
 
 def test_log_scores_pass_through_arviz():
-    results = pms.score_models(
-        {p: ref.regression(X[:, :p], Y) for p in (1, 3)}, rule="log", start=20, **QUIET
-    )
+    results = pms.score_models({p: ref.regression(X[:, :p], Y) for p in (1, 3)}, rule="log", start=20, **QUIET)
     table = az.compare({str(p): result.to_elpd() for p, result in results.items()}, round_to="none")
     assert list(table.index) == ["3", "1"]
     assert table.loc["1", "dse"] == pytest.approx(pms.score_factor(*results.values()).se, rel=0.02)
 
     def fitted(rows):
         idata = ref.regression_draws(X[rows], Y[rows])
-        return idata.assign(log_likelihood=pointwise(idata, np.arange(60)[rows]).to_dataset(name="y"))
+        idata["log_likelihood"] = pointwise(idata, np.arange(60)[rows]).to_dataset(name="y")
+        return idata
 
     def pointwise(idata, rows):
         draws = idata["posterior"]
         logp = stats.norm.logpdf(
             Y[rows], draws["beta"].values @ X[rows].T, np.exp(draws["log_sigma"].values)[..., None]
         )
-        return az.from_dict({"posterior": {"y": logp}}, coords={"t": rows}, dims={"y": ["t"]})["posterior"][
-            "y"
-        ]
+        return az.from_dict({"posterior": {"y": logp}}, coords={"time": rows}, dims={"y": ["time"]})["posterior"]["y"]
 
     class Refit(SamplingWrapper):
         def sel_observations(self, idx):
@@ -139,9 +132,7 @@ def test_log_scores_pass_through_arviz():
         def log_likelihood__i(self, rows, idata):
             return pointwise(idata, rows)
 
-    lfo = az.lfo_cv(
-        fitted(np.arange(60)), Refit(None), min_observations=20, forecast_horizon=1, pointwise=True
-    )
+    lfo = az.lfo_cv(fitted(np.arange(60)), Refit(None), min_observations=20, forecast_horizon=1, pointwise=True)
     np.testing.assert_allclose(results[3].to_elpd().elpd_i, lfo.elpd_i, atol=0.1)
     with pytest.raises(pms.ScoreError, match="rank it backwards"):
         linear_score(X, Y).to_elpd()

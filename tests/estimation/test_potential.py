@@ -52,9 +52,7 @@ def test_a_copy_follows_its_own_data_and_leaves_the_original_alone():
     original = regression()
     copy = pms.replace_likelihood(original)
     pm.set_data({"x": X[:80], "data": -Y[:80]}, coords={"row": range(80)}, model=copy)
-    assert float(pms.minimum_score(copy).estimate["slope"]) == pytest.approx(
-        -X[:80] @ Y[:80] / (X[:80] @ X[:80])
-    )
+    assert float(pms.minimum_score(copy).estimate["slope"]) == pytest.approx(-X[:80] @ Y[:80] / (X[:80] @ X[:80]))
     assert copy.rvs_to_initial_values[copy["slope"]] == 0.5
     expected = stats.norm.logpdf(Y, X).sum() + stats.norm.logpdf(1, 0, 10)
     assert log_density(original)(1.0) == pytest.approx(expected)

@@ -52,9 +52,7 @@ def test_clusters_match_statsmodels_and_their_neglect_is_noticed():
     with pm.Model() as model:
         pm.Data("firm", firm)
         pm.Normal("y", X @ pm.Flat("b", shape=3), pm.HalfFlat("sigma"), observed=data["invest"])
-    ols = sm.OLS(data["invest"], X).fit(
-        cov_type="cluster", cov_kwds={"groups": firm, "use_correction": False}
-    )
+    ols = sm.OLS(data["invest"], X).fit(cov_type="cluster", cov_kwds={"groups": firm, "use_correction": False})
     for groups in (data["firm"], "firm"):
         with pytest.warns(pms.ScoreWarning, match="11 independent units"):
             np.testing.assert_allclose(pms.minimum_score(model, groups=groups).se["b"], ols.bse, rtol=1e-7)

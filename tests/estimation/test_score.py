@@ -85,9 +85,7 @@ def test_a_value_is_broadcast_against_its_distributions():
     ],
 )
 def test_bounded_supports_are_scored_on_the_real_line(dist, options, log_q, z):
-    assert scored(dist, P, **options).sum() == pytest.approx(
-        by_differences(lambda z: log_q(z).sum(), z), abs=1e-5
-    )
+    assert scored(dist, P, **options).sum() == pytest.approx(by_differences(lambda z: log_q(z).sum(), z), abs=1e-5)
 
 
 EDGES = np.random.default_rng(0).integers(12, size=(2, 30))  # with loops and repeats
@@ -112,9 +110,7 @@ def test_dependent_coordinates_match_brute_force(field):
     y, spins = rng.normal(size=12), rng.choice([-1, 0, 2], 12)
     assert scored(FIELDS[field], y) == pytest.approx(by_differences(lambda y: function(y)[0], y), abs=1e-4)
 
-    changed = np.array(
-        [[function(np.where(np.arange(12) == i, s, spins))[0] for s in (-1, 0, 2)] for i in range(12)]
-    )
+    changed = np.array([[function(np.where(np.arange(12) == i, s, spins))[0] for s in (-1, 0, 2)] for i in range(12)])
     pseudo = (special.logsumexp(changed, axis=1) - function(spins)[0]).sum()
     assert scored(FIELDS[field], spins, rule=Conditional("log", states=(2, 0, -1))) == pytest.approx(pseudo)
 
@@ -192,9 +188,7 @@ def test_brier_score_of_a_mixture_and_of_a_vector():
     mixture = pm.NormalMixture.dist([0.3, 0.7], [0.0, 25.0], [1.0, 1.0])
     np.testing.assert_allclose(scored(mixture, Y, rule="brier"), norm - 2 * density)
     cov = np.eye(3) + 0.5
-    expected = stats.multivariate_normal.pdf(0 * Y, cov=2 * cov) - 2 * stats.multivariate_normal.pdf(
-        Y, cov=cov
-    )
+    expected = stats.multivariate_normal.pdf(0 * Y, cov=2 * cov) - 2 * stats.multivariate_normal.pdf(Y, cov=cov)
     assert scored(pm.MvNormal.dist(0 * Y, cov), Y, rule="brier") == pytest.approx(expected)
 
 

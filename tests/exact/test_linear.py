@@ -21,9 +21,7 @@ def test_equation_4():
     precision, mean = np.linalg.inv(np.cov(X[:, 1:].T)), np.array([1.0, -2.0])
     expected = ref.joint(TERM, stats.multivariate_normal(mean, np.linalg.inv(precision)).logpdf, Y[:2]).sum()
     assert gaussian_score(Y[:2], mean, precision) == pytest.approx(expected, rel=1e-6)
-    np.testing.assert_allclose(
-        gaussian_score([Y[:2]] * 2, mean, sparse.csr_matrix(precision)), expected, rtol=1e-6
-    )
+    np.testing.assert_allclose(gaussian_score([Y[:2]] * 2, mean, sparse.csr_matrix(precision)), expected, rtol=1e-6)
 
 
 def test_equation_10_is_equation_4_with_a_singular_precision():
@@ -45,12 +43,8 @@ def test_equation_11():
 @pytest.mark.parametrize("sigma", [None, 1.5])
 def test_flat_priors(sigma):
     marginal = ref.linear(X, sigma)
-    np.testing.assert_allclose(
-        terms(X, Y, sigma=sigma, start=6), ref.prequential(TERM, marginal, Y, 6), atol=1e-4
-    )
-    np.testing.assert_allclose(
-        terms(X, Y, sigma=sigma, kind="joint"), ref.joint(TERM, marginal, Y), atol=1e-5
-    )
+    np.testing.assert_allclose(terms(X, Y, sigma=sigma, start=6), ref.prequential(TERM, marginal, Y, 6), atol=1e-4)
+    np.testing.assert_allclose(terms(X, Y, sigma=sigma, kind="joint"), ref.joint(TERM, marginal, Y), atol=1e-5)
 
 
 @pytest.mark.parametrize("sigma", [None, 1.5])
@@ -63,9 +57,7 @@ def test_normal_priors(sigma):
         return -form / 2 if sigma else -len(y) / 2 * np.log(form)
 
     prior = {"sigma": sigma, "prior_mean": mean, "prior_cov": V}
-    np.testing.assert_allclose(
-        terms(X, Y, start=1, **prior), ref.prequential(TERM, marginal, Y, 1), atol=1e-4
-    )
+    np.testing.assert_allclose(terms(X, Y, start=1, **prior), ref.prequential(TERM, marginal, Y, 1), atol=1e-4)
     np.testing.assert_allclose(terms(X, Y, kind="joint", **prior), ref.joint(TERM, marginal, Y), atol=1e-5)
 
 

@@ -14,18 +14,12 @@ RNG = np.random.default_rng(0)
 X, COUNTS, UNIT = np.asfortranarray(RNG.normal(size=(N, 3))), RNG.poisson(2, N), RNG.beta(2, 2, N)
 GROUP = RNG.integers(5, size=N)
 LIKELIHOODS = {
-    "normal": lambda eta, s: pm.Normal(
-        "y", eta + pm.ZeroSumNormal("a", shape=5)[GROUP], s * UNIT, observed=UNIT
-    ),
+    "normal": lambda eta, s: pm.Normal("y", eta + pm.ZeroSumNormal("a", shape=5)[GROUP], s * UNIT, observed=UNIT),
     "student": lambda eta, s: pm.StudentT("y", s, mu=eta, sigma=pt.exp(eta), observed=UNIT),
     "beta": lambda eta, s: pm.Beta("y", mu=pt.sigmoid(eta), nu=s, observed=UNIT),
-    "counts": lambda eta, s: pm.ZeroInflatedNegativeBinomial(
-        "y", 0.8, mu=pt.exp(eta), alpha=s, observed=COUNTS
-    ),
+    "counts": lambda eta, s: pm.ZeroInflatedNegativeBinomial("y", 0.8, mu=pt.exp(eta), alpha=s, observed=COUNTS),
     "ordinal": lambda eta, s: pm.OrderedProbit("y", eta, pt.stack([-s, s]), observed=COUNTS % 3),
-    "softmax": lambda eta, s: pm.Categorical(
-        "y", logit_p=pt.stack([0 * eta, eta, s * eta], 1), observed=COUNTS % 3
-    ),
+    "softmax": lambda eta, s: pm.Categorical("y", logit_p=pt.stack([0 * eta, eta, s * eta], 1), observed=COUNTS % 3),
     "mixture": lambda eta, s: pm.NormalMixture(
         "y", pm.Dirichlet("w", [1, 1]), pt.stack([eta, -eta], 1), s, observed=UNIT
     ),
@@ -35,9 +29,7 @@ LIKELIHOODS = {
         chol=pm.LKJCholeskyCov("L", 2, 2, pm.HalfNormal.dist(s))[0],
         observed=X[:, :2],
     ),
-    "series": lambda eta, s: pm.AR(
-        "y", pm.Normal("rho", shape=2), s, init_dist=pm.Normal.dist(), observed=UNIT
-    ),
+    "series": lambda eta, s: pm.AR("y", pm.Normal("rho", shape=2), s, init_dist=pm.Normal.dist(), observed=UNIT),
 }
 
 
@@ -48,7 +40,7 @@ def test_value_gradient_and_cost(name):
     likelihood = Likelihood(Candidate(model, "prequential", None, None, None).graph, [], None, "always")
     schedule, d = Schedule([np.arange(N)], N), len(likelihood.initial)
     theta = np.random.default_rng(1).normal(0, 0.3, (8, d))
-    theta[0, 3] = -800  # a scale of zero must not spoil the other particles
+    theta[0, 3] = np.nan  # an invalid scale must not spoil the other particles
     value, gradient = likelihood.log_density(schedule, theta, N, gradient=True)
 
     logp = pytensor.function(model.value_vars, model.logp(), mode="FAST_COMPILE")

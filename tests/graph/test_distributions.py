@@ -30,73 +30,150 @@ def entry(data, *args, term=None, **kwargs):
 
 # The keys are the rows of the table in docs/likelihoods.md.
 CLASSES = {
-    "Real line": (ref.hyvarinen(), {
-        "Normal": entry(REAL), "StudentT": entry(REAL, 4), "Cauchy": entry(REAL, 0, 1), "Logistic": entry(REAL),
-        "Gumbel": entry(REAL, 0, 1), "Moyal": entry(REAL), "ExGaussian": entry(REAL, 0, 1, nu=2),
-        "SkewNormal": entry(REAL, 2), "SkewStudentT": entry(REAL, 2, 3), "VonMises": entry(REAL, 0, 2),
-        "NormalMixture": entry(REAL, [0.3, 0.7], [0, 1], 1),
-    }),
-    "Bounded on one side": (ref.hyvarinen("log"), {
-        "Exponential": entry(POSITIVE, 2), "Gamma": entry(POSITIVE, 2, 1), "InverseGamma": entry(POSITIVE, 2, 1),
-        "ChiSquared": entry(POSITIVE, 3), "LogNormal": entry(POSITIVE), "Lognormal": entry(POSITIVE),
-        "Weibull": entry(POSITIVE, 2, 1), "HalfNormal": entry(POSITIVE), "HalfCauchy": entry(POSITIVE, 1),
-        "HalfStudentT": entry(POSITIVE, 4), "Wald": entry(POSITIVE, 1, 2),
-        "Pareto": entry(POSITIVE, 2, 0.2, term=ref.hyvarinen(ABOVE_A_FIFTH)),
-    }),
-    "Interval": (ref.hyvarinen("logit"), {
-        "Beta": entry(UNIT, 0.8, 2), "Kumaraswamy": entry(UNIT, 2, 3), "LogitNormal": entry(UNIT),
-        "Uniform": entry(REAL, -2, 2, term=ref.hyvarinen(WITHIN_TWO)), "TruncatedNormal": entry(UNIT, lower=0, upper=1),
-    }),
-    "Counts": (ref.forward_difference(), {
-        "Poisson": entry(COUNTS, 2), "NegativeBinomial": entry(COUNTS, 2, 3), "DiscreteWeibull": entry(COUNTS, 0.8, 1.2),
-        "ZeroInflatedPoisson": entry(COUNTS, 0.7, 2), "ZeroInflatedNegativeBinomial": entry(COUNTS, 0.7, 2, 3),
-        "HurdlePoisson": entry(COUNTS, 0.7, 2), "HurdleNegativeBinomial": entry(COUNTS, 0.7, 2, 3),
-        "Geometric": entry(COUNTS + 1, 0.3, term=ref.forward_difference(1)),
-    }),
-    "Bounded counts": (ref.forward_difference(0, 5), {
-        "Binomial": entry(COUNTS, 5, 0.4), "BetaBinomial": entry(COUNTS, 2, 3, 5), "DiscreteUniform": entry(COUNTS, 0, 5),
-        "ZeroInflatedBinomial": entry(COUNTS, 0.7, 5, 0.4), "HyperGeometric": entry(COUNTS, 20, 8, 5),
-    }),
-    "Categories": (ref.brier(range(3)), {
-        "Bernoulli": entry(STATES % 2, 0.3, term=ref.brier([0, 1])), "Categorical": entry(STATES, [0.2, 0.3, 0.5]),
-        "OrderedLogistic": entry(STATES, 0.2, [-1, 1]), "OrderedProbit": entry(STATES, 0.2, [-1, 1]),
-    }),
-    "Multivariate rows": (ref.hyvarinen(), {
-        "MvNormal": entry(ROWS, np.zeros(2), COV), "MvStudentT": entry(ROWS, 4, scale=COV),
-    }),
-    "Series": (ref.hyvarinen(), {
-        "AR": entry(REAL, [0.5], init_dist=NORMAL), "GaussianRandomWalk": entry(REAL, init_dist=NORMAL),
-        "GARCH11": entry(REAL, 0.5, 0.3, 0.4, 1.0), "RandomWalk": entry(REAL, init_dist=NORMAL, innovation_dist=pm.StudentT.dist(4)),
-        "MvGaussianRandomWalk": entry(ROWS, mu=np.zeros(2), cov=COV, init_dist=PAIR),
-        "MvStudentTRandomWalk": entry(ROWS, nu=4, mu=np.zeros(2), scale=COV, init_dist=PAIR),
-        "EulerMaruyama": entry(REAL, 0.5, lambda x, k: (-k * x, 1 + 0.1 * x**2), (0.5,), init_dist=NORMAL),
-    }),
-    "One joint observation": (ref.hyvarinen(), {
-        "CAR": entry(REAL, np.zeros(4), RING, 0.5, 1.0), "MatrixNormal": entry(ROWS, np.zeros((2, 2)), COV, colcov=COV),
-        "KroneckerNormal": entry(REAL, np.zeros(4), [COV, COV], sigma=0.5),
-    }),
-    "As their parts": (ref.hyvarinen("log"), {
-        "Mixture": entry(POSITIVE, [0.5, 0.5], [pm.Gamma.dist(2, 1), pm.LogNormal.dist()]),
-        "Truncated": entry(POSITIVE, pm.StudentT.dist(4), lower=0),
-        "CustomDist": entry(POSITIVE, 1.0, dist=lambda rate, size: pm.Gamma.dist(2, rate, size=size)),
-        "DensityDist": entry(REAL, 0.0, logp=lambda v, m: -((v - m) ** 4), term=ref.hyvarinen()),
-    }),
-    "Log rule only": ('rule="log"', {
-        "Laplace": entry(REAL, 0, 1), "AsymmetricLaplace": entry(REAL, 2, 0, 1), "Triangular": entry(UNIT),
-        "Interpolated": entry(UNIT, np.linspace(0, 1, 3), np.array([0.5, 1.5, 0.5])), "Rice": entry(POSITIVE, 1.0),
-        "PolyaGamma": entry(POSITIVE), "Censored": entry(REAL.clip(0), NORMAL, 0, None), "DiracDelta": entry(np.ones(4), 1.0),
-        "HurdleGamma": entry(REAL.clip(0), 0.7, 2, 1), "HurdleLogNormal": entry(REAL.clip(0), 0.7, 0, 1),
-        "Dirichlet": entry(np.c_[UNIT, 1 - UNIT], np.ones(2)), "StickBreakingWeights": entry(np.c_[UNIT, 1 - UNIT], 2, 1),
-        "ZeroSumNormal": entry(np.c_[REAL, -REAL]), "Multinomial": entry(np.c_[COUNTS, 5 - COUNTS], 5, [0.4, 0.6]),
-        "DirichletMultinomial": entry(np.c_[COUNTS, 5 - COUNTS], 5, [1, 2]),
-        "OrderedMultinomial": entry(np.c_[COUNTS, 5 - COUNTS], 0.2, [0.0], 5),
-        "Wishart": entry(np.array([COV, 2 * COV]), 4, np.eye(2)), "LKJCorr": entry(np.array([np.eye(2)] * 2), n=2, eta=2, shape=(2, 2, 2)),
-    }),
-    "Refused": ("Flat|ICAR|Simulator", {
-        "Flat": entry(REAL), "HalfFlat": entry(POSITIVE), "ICAR": entry(REAL, RING),
-        "Simulator": entry(REAL, lambda rng, m, size: rng.normal(m, size=size), 0.0),
-    }),
-}  # fmt: skip
+    "Real line": (
+        ref.hyvarinen(),
+        {
+            "Normal": entry(REAL),
+            "StudentT": entry(REAL, 4),
+            "Cauchy": entry(REAL, 0, 1),
+            "Logistic": entry(REAL),
+            "Gumbel": entry(REAL, 0, 1),
+            "Moyal": entry(REAL),
+            "ExGaussian": entry(REAL, 0, 1, nu=2),
+            "SkewNormal": entry(REAL, 2),
+            "SkewStudentT": entry(REAL, 2, 3),
+            "VonMises": entry(REAL, 0, 2),
+            "NormalMixture": entry(REAL, [0.3, 0.7], [0, 1], 1),
+        },
+    ),
+    "Bounded on one side": (
+        ref.hyvarinen("log"),
+        {
+            "Exponential": entry(POSITIVE, 2),
+            "Gamma": entry(POSITIVE, 2, 1),
+            "InverseGamma": entry(POSITIVE, 2, 1),
+            "ChiSquared": entry(POSITIVE, 3),
+            "LogNormal": entry(POSITIVE),
+            "Lognormal": entry(POSITIVE),
+            "Weibull": entry(POSITIVE, 2, 1),
+            "HalfNormal": entry(POSITIVE),
+            "HalfCauchy": entry(POSITIVE, 1),
+            "HalfStudentT": entry(POSITIVE, 4),
+            "Wald": entry(POSITIVE, 1, 2),
+            "Pareto": entry(POSITIVE, 2, 0.2, term=ref.hyvarinen(ABOVE_A_FIFTH)),
+        },
+    ),
+    "Interval": (
+        ref.hyvarinen("logit"),
+        {
+            "Beta": entry(UNIT, 0.8, 2),
+            "Kumaraswamy": entry(UNIT, 2, 3),
+            "LogitNormal": entry(UNIT),
+            "Uniform": entry(REAL, -2, 2, term=ref.hyvarinen(WITHIN_TWO)),
+            "TruncatedNormal": entry(UNIT, lower=0, upper=1),
+        },
+    ),
+    "Counts": (
+        ref.forward_difference(),
+        {
+            "Poisson": entry(COUNTS, 2),
+            "NegativeBinomial": entry(COUNTS, 2, 3),
+            "DiscreteWeibull": entry(COUNTS, 0.8, 1.2),
+            "ZeroInflatedPoisson": entry(COUNTS, 0.7, 2),
+            "ZeroInflatedNegativeBinomial": entry(COUNTS, 0.7, 2, 3),
+            "HurdlePoisson": entry(COUNTS, 0.7, 2),
+            "HurdleNegativeBinomial": entry(COUNTS, 0.7, 2, 3),
+            "Geometric": entry(COUNTS + 1, 0.3, term=ref.forward_difference(1)),
+        },
+    ),
+    "Bounded counts": (
+        ref.forward_difference(0, 5),
+        {
+            "Binomial": entry(COUNTS, 5, 0.4),
+            "BetaBinomial": entry(COUNTS, 2, 3, 5),
+            "DiscreteUniform": entry(COUNTS, 0, 5),
+            "ZeroInflatedBinomial": entry(COUNTS, 0.7, 5, 0.4),
+            "HyperGeometric": entry(COUNTS, 20, 8, 5),
+        },
+    ),
+    "Categories": (
+        ref.brier(range(3)),
+        {
+            "Bernoulli": entry(STATES % 2, 0.3, term=ref.brier([0, 1])),
+            "Categorical": entry(STATES, [0.2, 0.3, 0.5]),
+            "OrderedLogistic": entry(STATES, 0.2, [-1, 1]),
+            "OrderedProbit": entry(STATES, 0.2, [-1, 1]),
+        },
+    ),
+    "Multivariate rows": (
+        ref.hyvarinen(),
+        {
+            "MvNormal": entry(ROWS, np.zeros(2), COV),
+            "MvStudentT": entry(ROWS, 4, scale=COV),
+        },
+    ),
+    "Series": (
+        ref.hyvarinen(),
+        {
+            "AR": entry(REAL, [0.5], init_dist=NORMAL),
+            "GaussianRandomWalk": entry(REAL, init_dist=NORMAL),
+            "GARCH11": entry(REAL, 0.5, 0.3, 0.4, 1.0),
+            "RandomWalk": entry(REAL, init_dist=NORMAL, innovation_dist=pm.StudentT.dist(4)),
+            "MvGaussianRandomWalk": entry(ROWS, mu=np.zeros(2), cov=COV, init_dist=PAIR),
+            "MvStudentTRandomWalk": entry(ROWS, nu=4, mu=np.zeros(2), scale=COV, init_dist=PAIR),
+            "EulerMaruyama": entry(REAL, 0.5, lambda x, k: (-k * x, 1 + 0.1 * x**2), (0.5,), init_dist=NORMAL),
+        },
+    ),
+    "One joint observation": (
+        ref.hyvarinen(),
+        {
+            "CAR": entry(REAL, np.zeros(4), RING, 0.5, 1.0),
+            "MatrixNormal": entry(ROWS, np.zeros((2, 2)), COV, colcov=COV),
+            "KroneckerNormal": entry(REAL, np.zeros(4), [COV, COV], sigma=0.5),
+        },
+    ),
+    "As their parts": (
+        ref.hyvarinen("log"),
+        {
+            "Mixture": entry(POSITIVE, [0.5, 0.5], [pm.Gamma.dist(2, 1), pm.LogNormal.dist()]),
+            "Truncated": entry(POSITIVE, pm.StudentT.dist(4), lower=0),
+            "CustomDist": entry(POSITIVE, 1.0, dist=lambda rate, size: pm.Gamma.dist(2, rate, size=size)),
+            "DensityDist": entry(REAL, 0.0, logp=lambda v, m: -((v - m) ** 4), term=ref.hyvarinen()),
+        },
+    ),
+    "Log rule only": (
+        'rule="log"',
+        {
+            "Laplace": entry(REAL, 0, 1),
+            "AsymmetricLaplace": entry(REAL, 2, 0, 1),
+            "Triangular": entry(UNIT),
+            "Interpolated": entry(UNIT, np.linspace(0, 1, 3), np.array([0.5, 1.5, 0.5])),
+            "Rice": entry(POSITIVE, 1.0),
+            "PolyaGamma": entry(POSITIVE),
+            "Censored": entry(REAL.clip(0), NORMAL, 0, None),
+            "DiracDelta": entry(np.ones(4), 1.0),
+            "HurdleGamma": entry(REAL.clip(0), 0.7, 2, 1),
+            "HurdleLogNormal": entry(REAL.clip(0), 0.7, 0, 1),
+            "Dirichlet": entry(np.c_[UNIT, 1 - UNIT], np.ones(2)),
+            "StickBreakingWeights": entry(np.c_[UNIT, 1 - UNIT], 2, 1),
+            "ZeroSumNormal": entry(np.c_[REAL, -REAL]),
+            "Multinomial": entry(np.c_[COUNTS, 5 - COUNTS], 5, [0.4, 0.6]),
+            "DirichletMultinomial": entry(np.c_[COUNTS, 5 - COUNTS], 5, [1, 2]),
+            "OrderedMultinomial": entry(np.c_[COUNTS, 5 - COUNTS], 0.2, [0.0], 5),
+            "Wishart": entry(np.array([COV, 2 * COV]), 4, np.eye(2)),
+            "LKJCorr": entry(np.array([np.eye(2)] * 2), n=2, eta=2),
+        },
+    ),
+    "Refused": (
+        "Flat|ICAR|Simulator",
+        {
+            "Flat": entry(REAL),
+            "HalfFlat": entry(POSITIVE),
+            "ICAR": entry(REAL, RING),
+            "Simulator": entry(REAL, lambda rng, m, size: rng.normal(m, size=size), 0.0),
+        },
+    ),
+}
 PRIORS_ONLY = {"LKJCholeskyCov", "WishartBartlett"}  # helpers that cannot be observed
 ABSTRACT = {"Continuous", "Discrete", "Distribution", "SymbolicRandomVariable"}
 ENTRIES = {name: (default, *rest) for default, members in CLASSES.values() for name, rest in members.items()}
@@ -139,9 +216,7 @@ def test_score_or_refusal(name):
         np.testing.assert_allclose(result.pointwise["y"], expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "name", [*CLASSES["Series"][1], *sorted(set(CLASSES["Log rule only"][1]) - {"PolyaGamma"})]
-)
+@pytest.mark.parametrize("name", [*CLASSES["Series"][1], *sorted(set(CLASSES["Log rule only"][1]) - {"PolyaGamma"})])
 def test_one_step_log_scores_add_up_to_the_log_density(name):
     """PolyaGamma's density needs a package of its own."""
     model = model_of(name)

@@ -33,9 +33,7 @@ def polynomials():
 
     def score(names=("level", "line", "curve"), **options):
         x, noise = np.random.default_rng(0).normal(size=(2, 60))
-        return {
-            n: pms.exact.linear_score(np.vander(x, k + 1), x + noise, **options) for k, n in enumerate(names)
-        }
+        return {n: pms.exact.linear_score(np.vander(x, k + 1), x + noise, **options) for k, n in enumerate(names)}
 
     return score
 
@@ -52,13 +50,9 @@ def made_up():
             scored.append(Scored(layout, present, np.arange(len(present), dtype=float), rule))
             rows.append(present // (layout.size // len(layout)))
         shared, length = np.random.default_rng(0), len(layouts[0])
-        order = np.array(
-            [shared.permutation(length) if orders > 1 else np.arange(length) for _ in range(orders)]
-        )
+        order = np.array([shared.permutation(length) if orders > 1 else np.arange(length) for _ in range(orders)])
         steps, rng = np.argsort(order)[:, np.concatenate(rows)], np.random.default_rng(seed)
-        values = rng.normal(seed, 1, (orders, 1, steps.shape[1])) + rng.normal(
-            0, 0.2, (orders, 8, steps.shape[1])
-        )
+        values = rng.normal(seed, 1, (orders, 1, steps.shape[1])) + rng.normal(0, 0.2, (orders, 8, steps.shape[1]))
         return build_result(kind, scored, Terms(values, steps, start), order, shuffled=orders > 1, **options)
 
     return build

@@ -80,9 +80,7 @@ def test_the_outlier_is_named_by_its_coordinate(read, backend, index, label):
 def test_dates_keep_their_spacing_and_a_dim_may_be_called_model(made_up, read):
     dates = pd.to_datetime(["2020-01-01", "2020-01-02", "2020-02-01"])
     result = made_up(1, [xr.DataArray(np.zeros(3), {"model": dates}, name="y")], start=0)
-    assert_allclose(
-        read.xy(pms.plot_pointwise({"a": result}), "points", "a"), [[0, 1, 31], result.pointwise.y]
-    )
+    assert_allclose(read.xy(pms.plot_pointwise({"a": result}), "points", "a"), [[0, 1, 31], result.pointwise.y])
 
 
 @pytest.mark.parametrize(

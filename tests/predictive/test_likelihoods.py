@@ -73,17 +73,13 @@ def von_mises(rng, a):
 def negative_binomial(rng, a):
     y = rng.negative_binomial(3, 0.5, N)
     pm.NegativeBinomial("y", mu=pt.exp(a), alpha=3, observed=y)
-    return one_parameter(
-        y, lambda v, a: stats.nbinom.logpmf(v, 3, 3 / (3 + np.exp(a))), ref.forward_difference()
-    )
+    return one_parameter(y, lambda v, a: stats.nbinom.logpmf(v, 3, 3 / (3 + np.exp(a))), ref.forward_difference())
 
 
 def binomial(rng, a):
     y = rng.binomial(4, 0.6, N)
     pm.Binomial("y", 4, logit_p=a, observed=y)
-    return one_parameter(
-        y, lambda v, a: stats.binom.logpmf(v, 4, special.expit(a)), ref.forward_difference(0, 4)
-    )
+    return one_parameter(y, lambda v, a: stats.binom.logpmf(v, 4, special.expit(a)), ref.forward_difference(0, 4))
 
 
 def zero_inflated(rng, a):
@@ -134,9 +130,7 @@ def ordinal(rng, a):
 def mixture(rng, a):
     y = rng.normal(size=N) + 2 * rng.binomial(1, 0.6, N)
     pm.NormalMixture("y", [0.4, 0.6], pt.stack([a, a + 2]), 1, observed=y)
-    return one_parameter(
-        y, lambda v, a: np.log(0.4 * stats.norm.pdf(v - a) + 0.6 * stats.norm.pdf(v - a - 2))
-    )
+    return one_parameter(y, lambda v, a: np.log(0.4 * stats.norm.pdf(v - a) + 0.6 * stats.norm.pdf(v - a - 2)))
 
 
 def custom_by_logp(rng, a):
@@ -171,9 +165,7 @@ def normal_rows(rng, a):
 def student_rows(rng, a):
     y = rng.multivariate_normal([0, 0], COVARIANCE, N)
     pm.MvStudentT("y", 5, mu=a * np.ones(2), scale=COVARIANCE, observed=y)
-    return one_parameter(
-        y, lambda v, a: stats.multivariate_t.logpdf(v - a[..., None], shape=COVARIANCE, df=5)
-    )
+    return one_parameter(y, lambda v, a: stats.multivariate_t.logpdf(v - a[..., None], shape=COVARIANCE, df=5))
 
 
 def mixture_of_rows(rng, a):
@@ -187,25 +179,19 @@ def named_dimensions(rng, a):
     y = rng.normal(size=(N, 2))
     pm.modelcontext(None).add_coords({"row": range(N), "side": ["left", "right"]})
     slope = pmd.Data("x", X, dims="row") * pmd.as_xtensor(a, dims=())
-    pmd.Normal(
-        "y", slope, 1, observed=pmd.as_xtensor(xr.DataArray(y, dims=["row", "side"])), dims=("row", "side")
-    )
+    pmd.Normal("y", slope, 1, observed=pmd.as_xtensor(xr.DataArray(y, dims=["row", "side"])), dims=("row", "side"))
     return one_parameter(y, lambda v, a: stats.norm.logpdf(v - (a * X[: len(v)])[..., None]))
 
 
 def likelihood_as_potential(rng, a):
     y = rng.normal(size=N)
     pm.Potential("likelihood", pm.logp(pm.StudentT.dist(4, mu=a), pm.Data("y", y)).sum())
-    return one_parameter(
-        y, lambda v, a: stats.t.logpdf(v - a, 4), options={"potentials": {"likelihood": "y"}}
-    )
+    return one_parameter(y, lambda v, a: stats.t.logpdf(v - a, 4), options={"potentials": {"likelihood": "y"}})
 
 
 def autoregression(rng, a):
     y = rng.normal(size=N)
-    pm.AR(
-        "y", pt.stack([0.1, a, -0.2]), 1, constant=True, init_dist=pm.Normal.dist(0, 2, shape=2), observed=y
-    )
+    pm.AR("y", pt.stack([0.1, a, -0.2]), 1, constant=True, init_dist=pm.Normal.dist(0, 2, shape=2), observed=y)
 
     def logp(v, a):
         return total(stats.norm.logpdf(v[2:] - 0.1 - a * v[1:-1] + 0.2 * v[:-2])) - (v[:2] ** 2).sum() / 8
@@ -216,9 +202,7 @@ def autoregression(rng, a):
 def random_walk(rng, a):
     y = rng.normal(size=N).cumsum()
     pm.GaussianRandomWalk("y", 0.1, pt.exp(a), init_dist=pm.Normal.dist(0, 3), observed=y)
-    return one_parameter(
-        y, lambda v, a: total(stats.norm.logpdf(np.diff(v), 0.1, np.exp(a))) - v[0] ** 2 / 18
-    )
+    return one_parameter(y, lambda v, a: total(stats.norm.logpdf(np.diff(v), 0.1, np.exp(a))) - v[0] ** 2 / 18)
 
 
 def garch(rng, a):
@@ -299,9 +283,7 @@ def test_joint_score(build):
     ref.assert_matches(result, ref.joint(case.term, case.grid, case.y), tolerance=0.1)
 
 
-@pytest.mark.parametrize(
-    "build", [gamma, matrix_of_counts, ordinal, student_rows, garch, likelihood_as_potential]
-)
+@pytest.mark.parametrize("build", [gamma, matrix_of_counts, ordinal, student_rows, garch, likelihood_as_potential])
 def test_log_rule_is_minus_the_log_evidence_given_the_start(build):
     model, case = built(build)
     result = pms.prequential_score(model, rule="log", start=START, **case.options, **QUIET)
@@ -316,9 +298,7 @@ def test_brier_score_of_counts_sums_over_all_outcomes():
 
 def test_brier_score_of_a_normal_has_its_closed_form():
     y = 1000 + np.random.default_rng(0).normal(size=20)
-    result = pms.prequential_score(
-        ref.regression(np.ones((20, 1)), y, sigma=1), rule="brier", start=5, **QUIET
-    )
+    result = pms.prequential_score(ref.regression(np.ones((20, 1)), y, sigma=1), rule="brier", start=5, **QUIET)
     t = np.arange(5, 20)
     sd = np.sqrt(1 + 1 / t)
     expected = 1 / (2 * np.sqrt(np.pi) * sd) - 2 * stats.norm.pdf(y[t], y.cumsum()[t - 1] / t, sd)

@@ -87,10 +87,7 @@ def test_joint_score_leaves_the_draws_alone():
 
 def test_mcse_matches_the_error_of_repeated_joint_scores():
     model, exact = ref.regression(X, Y), pms.exact.linear_score(X, Y, kind="joint").score
-    results = [
-        pms.joint_score(ref.regression_draws(X, Y, s, 1000), model=model, progressbar=False)
-        for s in range(12)
-    ]
+    results = [pms.joint_score(ref.regression_draws(X, Y, s, 1000), model=model, progressbar=False) for s in range(12)]
     assert stats.kstest([(r.score - exact) / r.mcse for r in results], stats.t(15).cdf).pvalue > 0.02
 
 
@@ -119,9 +116,7 @@ def test_responses_on_three_scales_share_one():
     y, ones = np.random.default_rng(0).gamma(9, size=40), np.ones((40, 1))
     with pm.Model() as lognormal:
         pm.LogNormal("y", pm.Flat("mu"), pm.math.exp(pm.Flat("log_sigma")), observed=y)
-    models = {"lognormal": lognormal} | {
-        f.__name__: ref.regression(ones, f(y)) for f in (np.log, np.sqrt, np.array)
-    }
+    models = {"lognormal": lognormal} | {f.__name__: ref.regression(ones, f(y)) for f in (np.log, np.sqrt, np.array)}
     results = pms.score_models(models, response={"sqrt": "sqrt"}, **QUIET)
     normal = ref.linear(ones)
     marginals = {"array": normal, "sqrt": lambda v: normal(np.sqrt(v)) - np.log(v).sum() / 2}

@@ -52,18 +52,14 @@ def test_a_given_order_is_followed():
 
 def test_shuffles_are_shared_and_averaged():
     designs = {"one": X[:, :1], "two": X[:, :2]}
-    results = pms.score_models(
-        {k: ref.regression(v, Y, sigma=1) for k, v in designs.items()}, shuffles=3, **FAST
-    )
+    results = pms.score_models({k: ref.regression(v, Y, sigma=1) for k, v in designs.items()}, shuffles=3, **FAST)
     assert results["one"].order.shape == (3, 60) and (results["one"].order == results["two"].order).all()
     result = results["two"]
     exact = [pms.exact.linear_score(X[:, :2], Y, sigma=1, order=order).score for order in result.order]
     np.testing.assert_allclose(result.shuffle_scores, exact, atol=0.5)
     assert result.shuffle_sd == pytest.approx(np.std(exact, ddof=1), abs=0.3)
     assert float(result.pointwise["y"].sum()) == pytest.approx(result.score) == result.shuffle_scores.mean()
-    assert (
-        pms.compare(results)["shuffle_sd_diff"].iloc[1] == pms.score_factor(*results.values()).shuffle_sd > 0
-    )
+    assert pms.compare(results)["shuffle_sd_diff"].iloc[1] == pms.score_factor(*results.values()).shuffle_sd > 0
 
 
 def test_a_group_is_one_step():
@@ -73,9 +69,7 @@ def test_a_group_is_one_step():
     for place in range(20, 60):
         terms[order[place]] = ref.hyvarinen()(ref.linear(X[order]), Y[order[: place // 5 * 5 + 5]], place)
     ref.assert_matches(result, terms)
-    assert result.se == pytest.approx(
-        np.sqrt(8) * terms[order[20:]].reshape(8, 5).sum(1).std(ddof=1), rel=0.03
-    )
+    assert result.se == pytest.approx(np.sqrt(8) * terms[order[20:]].reshape(8, 5).sum(1).std(ddof=1), rel=0.03)
 
 
 def test_rows_sorted_by_the_response_get_a_warning():
@@ -136,9 +130,7 @@ def test_the_default_start_outlasts_the_coefficients_when_the_noise_is_flat():
 
 def test_proper_priors_need_no_start():
     result = pms.prequential_score(ref.regression(X, Y, sigma=1, prior_sd=2), start=0, **QUIET)
-    ref.assert_matches(
-        result, pms.exact.linear_score(X, Y, sigma=1, prior_cov=4, start=0).pointwise["y"].values
-    )
+    ref.assert_matches(result, pms.exact.linear_score(X, Y, sigma=1, prior_cov=4, start=0).pointwise["y"].values)
 
 
 @pytest.mark.parametrize("options", [{"shuffles": 2}, {"order": np.arange(60)[::-1]}])

@@ -23,9 +23,7 @@ def mediation():
         a = pm.Normal("a")
         pm.Normal("y", a * pm.Normal("m", a, observed=M), observed=Y)
     grid = Grid(
-        lambda v, a: (
-            total(stats.norm.logpdf(v[:, 0] - a) + stats.norm.logpdf(v[:, 1] - a * v[:, 0])) - a**2 / 2
-        ),
+        lambda v, a: total(stats.norm.logpdf(v[:, 0] - a) + stats.norm.logpdf(v[:, 1] - a * v[:, 0])) - a**2 / 2,
         a=WIDE,
     )
     return model, grid, np.c_[M, Y]
@@ -48,14 +46,10 @@ def test_variables_that_are_not_scored_are_conditioned_on():
     ref.assert_matches(result, ref.prequential(ref.hyvarinen(), grid, data, 5)[:, 1], tolerance=0.1)
 
     def given_mediator(t):
-        return special.logsumexp(
-            grid.log_joint(data[:t], **grid.points) + stats.norm.logpdf(M[t] - grid.points["a"])
-        )
+        return special.logsumexp(grid.log_joint(data[:t], **grid.points) + stats.norm.logpdf(M[t] - grid.points["a"]))
 
     logged = pms.prequential_score(model, var_names="y", rule="log", start=5, **QUIET)
-    assert logged.score == pytest.approx(
-        sum(given_mediator(t) - grid(data[: t + 1]) for t in range(5, N)), abs=0.02
-    )
+    assert logged.score == pytest.approx(sum(given_mediator(t) - grid(data[: t + 1]) for t in range(5, N)), abs=0.02)
 
 
 def test_discrete_parents_and_children_of_mixed_kinds():
@@ -67,9 +61,7 @@ def test_discrete_parents_and_children_of_mixed_kinds():
 
     def log_joint(v, a):
         return (
-            total(
-                stats.poisson.logpmf(v[:, 0], np.exp(a)) + special.log_expit((2 * v[:, 1] - 1) * a * v[:, 0])
-            )
+            total(stats.poisson.logpmf(v[:, 0], np.exp(a)) + special.log_expit((2 * v[:, 1] - 1) * a * v[:, 0]))
             - a**2 / 2
         )
 
@@ -126,9 +118,7 @@ LEVELS = {
 def test_a_latent_level_with_noise_near_zero_agrees_with_its_marginal(level):
     y = OTHER.cumsum() + 0.3 * NOISE
     with pm.Model():
-        pm.Normal(
-            "y", LEVELS[level](pt.exp(pm.Normal("log_tau", 0, 0.5))), pm.HalfNormal("sigma"), observed=y
-        )
+        pm.Normal("y", LEVELS[level](pt.exp(pm.Normal("log_tau", 0, 0.5))), pm.HalfNormal("sigma"), observed=y)
         result = pms.prequential_score(start=8, **QUIET)
     kernel = np.minimum.outer(np.arange(N), np.arange(N)) + 1.0
     grid = two_scales(kernel, stats.norm.logpdf, (0.025, 3.525, 71))
@@ -160,9 +150,7 @@ def test_discrete_latents_serve_the_joint_score_only():
         pm.Normal("y", pm.Bernoulli("z", 0.4, shape=N), 1, observed=Y)
     share = special.expit(special.logit(0.4) + Y - 0.5)
     idata = ref.as_idata(z=np.random.default_rng(0).binomial(1, share, (8000, N)))
-    terms = ref.joint(
-        ref.hyvarinen(), lambda v: np.log(0.6 * stats.norm.pdf(v) + 0.4 * stats.norm.pdf(v - 1)).sum(), Y
-    )
+    terms = ref.joint(ref.hyvarinen(), lambda v: np.log(0.6 * stats.norm.pdf(v) + 0.4 * stats.norm.pdf(v - 1)).sum(), Y)
     ref.assert_matches(pms.joint_score(idata, model=model, progressbar=False), terms)
     with pytest.raises(pms.ScoreError, match="'z'.*Marginalise"):
         pms.prequential_score(model, **QUIET)
@@ -194,8 +182,6 @@ def test_bambi_with_a_centred_intercept_and_group_effects():
     grid, term = Grid(log_joint, log_tau=(-2.5, 2.5, 41)), ref.hyvarinen(step=0.01)
     ref.assert_matches(pms.prequential_score(model, start=8, **QUIET), ref.prequential(term, grid, y, 8))
     idata = model.fit(1500, chains=2, target_accept=0.95, **QUIET)
-    ref.assert_matches(
-        pms.joint_score(idata, model=model, progressbar=False), ref.joint(term, grid, y), tolerance=1.5
-    )
+    ref.assert_matches(pms.joint_score(idata, model=model, progressbar=False), ref.joint(term, grid, y), tolerance=1.5)
     with pytest.raises(pms.ScoreError, match="bambi.Model itself"):
         pms.joint_score(idata, model=model.backend.model)

@@ -52,9 +52,9 @@ def test_a_dask_cluster_even_if_a_worker_dies(here):
 
 
 def test_a_broken_pool_is_a_clear_error():
-    with ProcessPoolExecutor(1, initializer=os._exit, initargs=(1,)) as pool:
-        with pytest.raises(pms.ScoreError, match="worker failed"):
-            score(executor=pool)
+    pool = ProcessPoolExecutor(1, initializer=os._exit, initargs=(1,))
+    with pool, pytest.raises(pms.ScoreError, match="worker failed"):
+        score(executor=pool)
 
 
 def test_ctrl_c_leaves_no_worker_behind():
@@ -84,8 +84,6 @@ def test_ctrl_c_leaves_no_worker_behind():
 @pytest.mark.parametrize("backend", ["jax", "numba"])
 def test_other_backends_give_the_same_answers(backend, here):
     idata, model = ref.regression_draws(X, Y), ref.regression(X, Y)
-    scores = [
-        pms.joint_score(idata, model=model, backend=b, progressbar=False).score for b in (None, backend)
-    ]
+    scores = [pms.joint_score(idata, model=model, backend=b, progressbar=False).score for b in (None, backend)]
     assert scores[0] == pytest.approx(scores[1], rel=1e-9)
     assert score(backend=backend) == pytest.approx(here, abs=0.3)

@@ -98,11 +98,7 @@ def scores_with_a_factor(support, rule):
 @pytest.mark.parametrize(
     ("support", "rule"),
     [
-        *[
-            (s, r)
-            for s in ("real", "positive", "unit", "circular")
-            for r in ("hyvarinen", "logcosh", "keylocal")
-        ],
+        *[(s, r) for s in ("real", "positive", "unit", "circular") for r in ("hyvarinen", "logcosh", "keylocal")],
         *[("counts", r) for r in ("hyvarinen", "central")],
         ("unit", "conditional"),
     ],
@@ -119,9 +115,7 @@ def test_key_local_contains_the_named_rules():
         return compile_function([], [pms.score(pm.StudentT.dist(4, mu=1), [-3.0, 0.2, 8.0], rule=rule)])()[0]
 
     np.testing.assert_allclose(scores(pms.rules.KeyLocal(lambda y, u: -(u**2))), scores("hyvarinen"))
-    np.testing.assert_allclose(
-        scores(pms.rules.KeyLocal(lambda y, u: -pt.log(pt.cosh(u)))), scores("logcosh")
-    )
+    np.testing.assert_allclose(scores(pms.rules.KeyLocal(lambda y, u: -pt.log(pt.cosh(u)))), scores("logcosh"))
     with pytest.raises(pms.ScoreError, match="concave"):
         scores(pms.rules.KeyLocal(lambda y, u: u**2))
 

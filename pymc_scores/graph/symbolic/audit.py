@@ -57,9 +57,7 @@ def require_independent(density: Density) -> None:
     index = np.arange(before.size).reshape(before.shape)
     for bit in range(int(before.size - 1).bit_length()):
         for changed in ((index >> bit) % 2 == 0, (index >> bit) % 2 == 1):
-            (after,) = evaluate(
-                np.where(changed[(..., *[None] * len(density.event_axes))], moved, probe.data)
-            )
+            (after,) = evaluate(np.where(changed[(..., *[None] * len(density.event_axes))], moved, probe.data))
             if not np.allclose(after[~changed], before[~changed], rtol=1e-13, atol=0):
                 raise ScoreError(
                     f"The observations of '{density.name}' are coupled: the log density of one changes with "
@@ -95,9 +93,7 @@ def require_normalised(density: Density) -> None:
         for row in grid:
             data.flat[cells] = row
             inside = support.contains(data)
-            rows.append(
-                np.where(inside, evaluate(np.where(inside, data, probe.data))[0], -np.inf).flat[cells]
-            )
+            rows.append(np.where(inside, evaluate(np.where(inside, data, probe.data))[0], -np.inf).flat[cells])
         return np.array(rows)
 
     if (np.abs(log_mass(curves, observed, float(np.std(observed)) or 1.0, support.discrete)) > 1e-3).any():
@@ -200,9 +196,7 @@ def _cells_to_trace(density: Density, shape: tuple[int, ...]) -> Iterator[np.nda
     """Sets of flat indices, with at most one in each observation, that together vary several coordinates."""
     observations, width = (int(np.prod(part)) for part in np.split(np.array(shape), [density.batch_ndim]))
     rows = np.unique(np.linspace(0, observations - 1, _CURVES).astype(int))
-    columns = np.unique(
-        np.linspace(0, width - 1, _CURVES if observations > 1 or width < 9 else 3).astype(int)
-    )
+    columns = np.unique(np.linspace(0, width - 1, _CURVES if observations > 1 or width < 9 else 3).astype(int))
     for first in range(0, len(columns), len(rows)):
         yield rows * width + np.resize(np.roll(columns, -first), len(rows))
 
@@ -228,9 +222,7 @@ def _is_smooth(node: Apply, moving: set[TensorVariable]) -> bool:
         exponent = node.inputs[1]
         while exponent.owner and isinstance(exponent.owner.op, DimShuffle):
             exponent = exponent.owner.inputs[0]
-        return isinstance(exponent, Constant) and bool(
-            np.all((exponent.data % 1 == 0) & (exponent.data >= 0))
-        )
+        return isinstance(exponent, Constant) and bool(np.all((exponent.data % 1 == 0) & (exponent.data >= 0)))
     if isinstance(op, ps.TrueDiv) and node.inputs[1] not in moving:
         return True
     if isinstance(op, ps.Cast):

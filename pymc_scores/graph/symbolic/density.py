@@ -65,9 +65,7 @@ class Density:
 
         def one_at_a_time(chosen: TensorVariable) -> TensorVariable:
             changed = self.value.type.filter_variable(pt.where(chosen, candidate, self.value))
-            return pt.where(
-                chosen, self.per_coordinate(graph_replace(self.log_density, {self.value: changed})), 0
-            )
+            return pt.where(chosen, self.per_coordinate(graph_replace(self.log_density, {self.value: changed})), 0)
 
         return over_leading_axis(one_at_a_time, self._unit_vectors).sum(axis=0)
 
@@ -75,9 +73,7 @@ class Density:
         """`conditional` for each entry of a leading axis."""
         shape = (candidates.shape[0], *self.value.shape)
         static = (candidates.type.shape[0], *self.value.type.shape)
-        return over_leading_axis(
-            self.conditional, pt.specify_shape(pt.broadcast_to(candidates, shape), static)
-        )
+        return over_leading_axis(self.conditional, pt.specify_shape(pt.broadcast_to(candidates, shape), static))
 
     def derivatives(self) -> tuple[TensorVariable, TensorVariable]:
         """The gradient in the data, and the diagonal of the Hessian."""
@@ -162,9 +158,7 @@ class Density:
         self.require_room(count, "Its coordinates interact so widely that the Hessian", _WRITE_LOCALLY)
         du = over_leading_axis(lambda chosen: chosen * self.hessian_times(chosen), indicators).sum(axis=0)
         if self.colours is not None:
-            du = require_unchanged(
-                du, self._sparsity_sources(), f"the pattern of dependence in '{self.name}'"
-            )
+            du = require_unchanged(du, self._sparsity_sources(), f"the pattern of dependence in '{self.name}'")
         return self._gradient, du
 
     def _sparsity_sources(self) -> list[tuple[Variable, Any]]:

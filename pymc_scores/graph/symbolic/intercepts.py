@@ -17,9 +17,7 @@ def with_own_intercepts(model: Any) -> Any:
     if not is_bambi(model):
         return as_pymc_model(model)
     backend = _built(model).backend
-    centred = [
-        c for c in backend.distributional_components.values() if c.design_matrix_without_intercept is not None
-    ]
+    centred = [c for c in backend.distributional_components.values() if c.design_matrix_without_intercept is not None]
     names = [_name(component.component.intercept_term) for component in centred]
     new, _ = copy_without(backend.model, [], renamed={name: f"{name}_centered" for name in names})
     for name, component in zip(names, centred):

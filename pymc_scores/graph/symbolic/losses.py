@@ -48,9 +48,7 @@ def register_score(
     density, name = score.density, score.scoring.name
     weight = weight.copy()
     padded = (
-        weight
-        if weight.ndim > density.batch_ndim
-        else pt.shape_padright(weight, score.terms.ndim - density.batch_ndim)
+        weight if weight.ndim > density.batch_ndim else pt.shape_padright(weight, score.terms.ndim - density.batch_ndim)
     )
     terms = (padded * score.terms).copy()
     parts = {"value": density.value, "log_density": density.log_density, "weight": weight, "terms": terms}
@@ -68,9 +66,7 @@ def read_losses(model: Any) -> list[Loss]:
     scores = [p for p in model.potentials if getattr(p.tag, "score_potential", None)]
     if any(p.tag.score_potential == CALIBRATED for p in scores):
         raise ScoreError("This model came from pms.calibrate, and is for sampling. Pass the original model.")
-    losses = [_from_potential(model, p) for p in scores] + [
-        _from_observed(model, rv) for rv in model.observed_RVs
-    ]
+    losses = [_from_potential(model, p) for p in scores] + [_from_observed(model, rv) for rv in model.observed_RVs]
     if not losses:
         raise ScoreError(
             "The model has no ScorePotential and no observed variable, so there is no score to minimise. A "
@@ -86,9 +82,7 @@ def require_fixed_parameters(model: Any, losses: list[Loss]) -> None:
         raise ScoreError("The model has no free variable to estimate. Use pms.score to evaluate its score.")
     for rv in free:
         if not rv.dtype.startswith("float"):
-            raise ScoreError(
-                f"'{rv.name}' is discrete, so the score has no slope in it. Sum it out, or fix it."
-            )
+            raise ScoreError(f"'{rv.name}' is discrete, so the score has no slope in it. Sum it out, or fix it.")
     read = set(ancestors([loss.terms for loss in losses], blockers=model.basic_RVs))
     for rv in free:
         parents = set(ancestors(rv.owner.inputs, blockers=free))
@@ -130,9 +124,7 @@ def _from_potential(model: Any, potential: Variable) -> Loss:
         if name == scoring.name:
             parts.setdefault(role, var)
     if len(parts) < 4:
-        raise ScoreError(
-            f"The graph of '{potential.name}' was rewritten after it was built. Pass the original model."
-        )
+        raise ScoreError(f"The graph of '{potential.name}' was rewritten after it was built. Pass the original model.")
     data = as_numbers(concrete(parts["value"]), f"'{potential.name}'")
     if not scoring.live_bounds:
         require_inside(potential.name, data, scoring.support, scoring.states, scoring.rule)
@@ -156,9 +148,7 @@ def checked_weight(name: str, weight: Any) -> np.ndarray:
     """The present values of a weight, which must keep the score proper."""
     values = concrete(weight) if isinstance(weight, Variable) else weight
     if values is None:
-        raise ScoreError(
-            f"The weight of '{name}' depends on a parameter, which is not proper. Use fixed weights."
-        )
+        raise ScoreError(f"The weight of '{name}' depends on a parameter, which is not proper. Use fixed weights.")
     values = as_numbers(values, f"The weight of '{name}'")
     if (values < 0).any() or not values.any():
         raise ScoreError(f"The weight of '{name}' must be positive. Some of an array of weights may be zero.")

@@ -19,9 +19,7 @@ from pymc_scores.graph.symbolic.probing import concrete
 from pymc_scores.rules import Brier, DerivativeRule, Log, Rule
 
 
-def read_support(
-    name: str, rv: Variable | None, given: Any, states: np.ndarray | None
-) -> tuple[Support, bool]:
+def read_support(name: str, rv: Variable | None, given: Any, states: np.ndarray | None) -> tuple[Support, bool]:
     """The sample space, and whether the density is hand-written, so that no table vouches for it."""
     own = Support(declared=False) if rv is None else support_of(rv, name)
     stated = [] if given is None else [parse_support(given)]
@@ -56,9 +54,7 @@ def as_outcomes(
     if whole and data is not None and (data % 1 != 0).any():
         raise _outside(name, data, data % 1 == 0, str(support))
     if whole and isinstance(value, Variable) and value.dtype.startswith("float"):
-        variable = require_unchanged(
-            variable, [(variable % 1, 0)], f"the fact that '{name}' holds whole numbers"
-        )
+        variable = require_unchanged(variable, [(variable % 1, 0)], f"the fact that '{name}' holds whole numbers")
     if not isinstance(value, Variable):
         variable = pt.constant(np.asarray(data).astype(dtype))
     variable = pt.cast(variable, dtype)
@@ -94,9 +90,7 @@ def as_numbers(values: Any, subject: str) -> np.ndarray:
     return numbers
 
 
-def require_inside(
-    name: str, data: np.ndarray, support: Support, states: np.ndarray | None, rule: Rule
-) -> None:
+def require_inside(name: str, data: np.ndarray, support: Support, states: np.ndarray | None, rule: Rule) -> None:
     """Refuse data outside the sample space. Only a derivative needs them clear of its ends."""
     if states is not None:
         inside, space = np.isin(data, states), f"the states {np.array2string(states, threshold=8)}"
@@ -104,9 +98,7 @@ def require_inside(
         try:
             inside, space = support.contains(data), str(support)
         except ValueError as error:
-            raise ScoreError(
-                f"The bounds of '{name}' do not fit the shape of its data, {data.shape}."
-            ) from error
+            raise ScoreError(f"The bounds of '{name}' do not fit the shape of its data, {data.shape}.") from error
         if isinstance(rule, Log | Brier):
             inside = inside | (data == support.lower) | (data == support.upper)
     if not inside.all():

@@ -38,9 +38,7 @@ class Parameters:
         starts = make_initial_point_expression(
             free_rvs=self.variables,
             rvs_to_transforms=model.rvs_to_transforms,
-            initval_strategies={
-                rv: None if isinstance(v, str) else v for rv, v in model.rvs_to_initial_values.items()
-            },
+            initval_strategies={rv: None if isinstance(v, str) else v for rv, v in model.rvs_to_initial_values.items()},
             return_transformed=True,
         )
         starts = evaluate(_as_tensors(starts))
@@ -72,8 +70,7 @@ class Parameters:
         """`theta` as a graph of the model's variables."""
         transforms = self.model.rvs_to_transforms
         values = [
-            rv if transforms[rv] is None else transforms[rv].forward(rv, *rv.owner.inputs)
-            for rv in self.variables
+            rv if transforms[rv] is None else transforms[rv].forward(rv, *rv.owner.inputs) for rv in self.variables
         ]
         flat = pt.concatenate([pt.as_tensor(v, allow_xtensor_conversion=True).ravel() for v in values])
         return self.theta.type.filter_variable(flat.astype("float64"))
@@ -98,15 +95,12 @@ class Parameters:
         for rv, array in zip(self.reported, arrays):
             named = self.model.named_vars_to_dims.get(rv.name, [None] * np.ndim(array))
             dims = [
-                f"{rv.name}_dim_{axis}" if dim is None or dim in named[:axis] else dim
-                for axis, dim in enumerate(named)
+                f"{rv.name}_dim_{axis}" if dim is None or dim in named[:axis] else dim for axis, dim in enumerate(named)
             ]
             variables[rv.name] = (dims, np.array(array))
             for dim, original, length in zip(dims, named, np.shape(array)):
                 labels = self.model.coords.get(original)
-                coords[dim] = (
-                    np.arange(length) if labels is None else pd.Index(list(labels), tupleize_cols=False)
-                )
+                coords[dim] = np.arange(length) if labels is None else pd.Index(list(labels), tupleize_cols=False)
         return xr.Dataset(variables, {dim: (dim, labels) for dim, labels in coords.items()})
 
 

@@ -28,9 +28,7 @@ def copy_without(
     outputs = [*values, *model.named_vars.values(), *model.dim_lengths.values(), *initial, *extra]
     copies: dict[Variable, Variable] = {}
     for var in graph_inputs(outputs):
-        is_data = isinstance(var, SharedVariable) and (
-            var.name in model.named_vars or var.name in model.coords
-        )
+        is_data = isinstance(var, SharedVariable) and (var.name in model.named_vars or var.name in model.coords)
         is_generator = isinstance(var, SharedVariable) and not hasattr(var, "dtype")
         if is_data or is_generator:
             copies[var] = deepcopy_shared_variable(var)
@@ -44,9 +42,7 @@ def copy_without(
 
     for node in [*toposort(values), *toposort(outputs)]:
         if node.outputs[0] not in copies:
-            copies.update(
-                zip(node.outputs, node.clone_with_new_inputs([read(v) for v in node.inputs]).outputs)
-            )
+            copies.update(zip(node.outputs, node.clone_with_new_inputs([read(v) for v in node.inputs]).outputs))
 
     for old, name in (renamed or {}).items():
         value = copies[model.rvs_to_values[model[old]]]
@@ -60,9 +56,7 @@ def copy_without(
     for rv, value in model.rvs_to_values.items():
         if rv not in omitted:
             transform = model.rvs_to_transforms[rv]
-            new.create_value_var(
-                copies[rv], transform=transform, default_transform=None, value_var=copies[value]
-            )
+            new.create_value_var(copies[rv], transform=transform, default_transform=None, value_var=copies[value])
             if rv in model.observed_RVs:
                 copies[rv].tag.observations = copies[value]
     for rv, start in model.rvs_to_initial_values.items():
@@ -75,8 +69,4 @@ def copy_without(
 
 def shared_inputs(graphs: Sequence[Variable], blockers: Sequence[Variable]) -> list[SharedVariable]:
     """The arrays behind the graphs that pm.set_data can change."""
-    return [
-        v
-        for v in ancestors(graphs, blockers)
-        if isinstance(v, SharedVariable) and isinstance(v, TensorVariable)
-    ]
+    return [v for v in ancestors(graphs, blockers) if isinstance(v, SharedVariable) and isinstance(v, TensorVariable)]

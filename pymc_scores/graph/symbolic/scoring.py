@@ -60,9 +60,7 @@ class SymbolicScore:
         return self.terms.sum(tuple(range(self.density.batch_ndim, self.terms.ndim)))
 
 
-def symbolic_score(
-    name: str, dist: Any, value: Any, rule: Any, transform: Any, support: Any
-) -> SymbolicScore:
+def symbolic_score(name: str, dist: Any, value: Any, rule: Any, transform: Any, support: Any) -> SymbolicScore:
     """Check the pairing of density, data and rule, and build the score."""
     rule, transform = option_for(name, "rule", rule, "auto"), option_for(name, "transform", transform, "auto")
     is_distribution = isinstance(dist, Variable)
@@ -158,9 +156,7 @@ def audit_density(density: Density, scoring: Scoring) -> None:
         scale = choose_transform("log", support, scoring.name)  # its edge at zero has a warning of its own
     if obstacle := audit.obstacle_to_derivatives(density, scale):
         if obstacle == MOVING:
-            obstacle = (
-                f"has a density that ends inside {support}: pass its fixed bounds as support=, or it {MOVING}"
-            )
+            obstacle = f"has a density that ends inside {support}: pass its fixed bounds as support=, or it {MOVING}"
         raise _not_smooth(scoring.name, obstacle, scoring.rule)
 
 
@@ -198,9 +194,7 @@ def _broadcast_like_logp(rv: TensorVariable, value: TensorVariable) -> TensorVar
     event_ndim = max(getattr(rv.owner.op, "ndim_supp", 0) or 0, value.ndim - log_density.ndim)
     template = pt.shape_padright(log_density, event_ndim)
     shared = pt.atleast_Nd(value, n=template.ndim).type.broadcastable
-    if template.ndim == value.ndim and not any(
-        a and not b for a, b in zip(shared, template.type.broadcastable)
-    ):
+    if template.ndim == value.ndim and not any(a and not b for a, b in zip(shared, template.type.broadcastable)):
         return value
     return value + pt.zeros(pm.pytensorf.resolve_shapes([*template.shape]), value.dtype)
 
@@ -216,16 +210,12 @@ def _states(name: str, space: Support) -> np.ndarray:
     return np.arange(int(lower), int(upper) + 1)
 
 
-def _scale(
-    name: str, rule: Rule, transform: Any, space: Support, data: np.ndarray | None
-) -> Transform | None:
+def _scale(name: str, rule: Rule, transform: Any, space: Support, data: np.ndarray | None) -> Transform | None:
     scale = choose_transform(transform, space, name)
     automatic = isinstance(transform, str) and transform == "auto"
     if not isinstance(rule, DerivativeRule):
         if scale is not None and not automatic and not isinstance(rule, Log):
-            raise ScoreError(
-                f"The {rule.name} score of '{name}' is on the data's own scale. Drop transform=."
-            )
+            raise ScoreError(f"The {rule.name} score of '{name}' is on the data's own scale. Drop transform=.")
         return None
     if getattr(scale, "ndim_supp", None):
         raise ScoreError(f"The transform of '{name}' mixes its coordinates. Use one that acts on each alone.")
@@ -307,9 +297,7 @@ def _guarded(terms: TensorVariable, density: Density, scoring: Scoring, joint_ru
     """Derivatives forget a density's checks, so restore them: invalid parameters or data cost infinity."""
     y, support = density.value, density.support
     if terms.ndim not in (y.ndim, density.batch_ndim):
-        raise ScoreError(
-            f"The rule {scoring.rule.name} must return one score for each value of '{scoring.name}'."
-        )
+        raise ScoreError(f"The rule {scoring.rule.name} must return one score for each value of '{scoring.name}'.")
     if joint_rule:
         return terms
     valid = density.per_coordinate(pt.isfinite(disconnected_grad(density.log_density)))
@@ -321,6 +309,4 @@ def _guarded(terms: TensorVariable, density: Density, scoring: Scoring, joint_ru
         valid &= (y >= support.lower) & (y <= support.upper)
     else:
         valid &= (y > support.lower) & (y < support.upper)
-    return require_unchanged(
-        pt.where(valid, terms, np.inf), support.sources, f"the bounds of '{scoring.name}'"
-    )
+    return require_unchanged(pt.where(valid, terms, np.inf), support.sources, f"the bounds of '{scoring.name}'")
