@@ -154,6 +154,8 @@ class ScoreResult:
             "mcse": f"{rounded(terms.mcse, 2)} (Monte Carlo)",
             "steps": f"{terms.by_step.shape[1]} scored" + f", after a start of {self.start}" * bool(self.start),
         }
+        if not self._attrs["shuffled"] and (np.diff(self.order) < 0).any():
+            rows["order"] = "not that of the rows: see .order"
         if self._attrs["shuffled"]:
             rows["orders"] = f"{len(terms.by_order)} random, with standard deviation {rounded(terms.shuffle_sd, 3)}"
         return f"{self.kind.capitalize()} {self.rule} score of {names}", rows

@@ -152,7 +152,7 @@ def score_factor(a: Any, b: Any, *, names: tuple[str, str] = ("a", "b"), **kwarg
 
 
 def _results(models: Mapping[Any, Any], options: dict[str, Any]) -> dict[Hashable, ScoreResult]:
-    """Score what is not yet scored, on the kind, start and order of what is."""
+    """Score what is not yet scored, with the kind, rule and order of what is."""
     entries = entries_of(models)
     done = {name: model for name, (model, _) in entries.items() if isinstance(model, ScoreResult)}
     pending = {name: entry for name, entry in models.items() if name not in done}
@@ -162,10 +162,10 @@ def _results(models: Mapping[Any, Any], options: dict[str, Any]) -> dict[Hashabl
         if not pending and (unused := unused - HOW_TO_RUN - {"start"}):
             raise ScoreError(f"{sorted(unused)} cannot change results that are already scored. Pass the models.")
         inherited: dict[str, Any] = {"kind": latest.kind}
-        if latest.kind == "prequential":
-            inherited["start"] = latest.start
-            if latest.order.ndim == 2 or (np.diff(latest.order) < 0).any():
-                inherited["order"] = latest.order
+        if latest.rule in ("hyvarinen", "logcosh", "brier", "log"):
+            inherited["rule"] = latest.rule
+        if latest.kind == "prequential" and (latest.order.ndim == 2 or (np.diff(latest.order) < 0).any()):
+            inherited["order"] = latest.order
         options = inherited | options
     done |= score_models(pending, **options) if pending else {}
     return {name: done[name] for name in models}

@@ -149,8 +149,8 @@ class CustomDensity:
         if (np.ma.ptp(masses, axis=0) > 1e-3).any():
             raise ScoreError(
                 f"The density of '{name}' does not integrate to 1 over {support}, and what it lacks depends on a "
-                "parameter, so sampling it does not give the posterior. Add the normaliser, correct support=, or "
-                "fit it with pms.ScorePotential, which needs none."
+                "parameter, so sampling it does not give the posterior. Add the normaliser, drop any weights, "
+                "correct support=, or fit it with pms.ScorePotential, which needs none."
             )
         if exactly and (np.abs(masses) > 1e-3).any():
             raise ScoreError(

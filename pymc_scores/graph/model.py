@@ -1,6 +1,7 @@
 """The kinds of model object that users hand over, and their draws."""
 
 import copy
+import warnings
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ def is_bambi(model: Any) -> bool:
     return any(cls.__module__.startswith("bambi.") and cls.__name__ == "Model" for cls in type(model).__mro__)
 
 
-def _built(model: Any) -> Any:
+def built_bambi(model: Any) -> Any:
     """A Bambi model with its PyMC graph. An unbuilt one is copied, so that the user's stays as it was."""
     if not model.built:
         model = copy.copy(model)
@@ -29,7 +30,7 @@ def as_pymc_model(model: Any) -> BaseModel:
         if model is None:
             raise ScoreError("There is no model. Pass model=, or make the call inside a `with model:` block.")
     if is_bambi(model):
-        return _built(model).backend.model
+        return built_bambi(model).backend.model
     if not isinstance(model, BaseModel):
         raise ScoreError(f"Expected a pm.Model or a bambi.Model, got {type(model).__name__}.")
     return model
@@ -53,7 +54,8 @@ def posterior_of(idata: Any, model: Any) -> xr.Dataset:
                 "Pass the bambi.Model itself as model=."
             )
         try:
-            idata = _built(model)._re_center_intercept(idata)
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Bambi's own use of xarray
+                idata = built_bambi(model)._re_center_intercept(idata)
         except (KeyError, ValueError) as error:
             raise ScoreError(f"The draws do not belong to this Bambi model ({error}). Pass its own fit.") from error
     return idata["posterior"].to_dataset()

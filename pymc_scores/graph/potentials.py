@@ -1,15 +1,18 @@
 """Whether each Potential is part of the prior or of the likelihood."""
 
+import re
 from collections.abc import Mapping
 
 from pymc.model.core import BaseModel
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
+from pytensor.scalar import math
 
 from pymc_scores.errors import ScoreError
 
 PRIOR = "prior"
+_TAIL_PROBABILITIES = (math.Erf, math.Erfc, math.Erfcx, math.Log1mexp, math.GammaInc, math.GammaIncC, math.BetaInc)
 
 
 def potential_roles(
@@ -37,9 +40,9 @@ def _role(
     if label == PRIOR:
         return None
     if label is None:
-        if _holds_data(model, inputs, shapes):
+        if may_hold_data(model, potential, shapes):
             raise ScoreError(
-                f"The Potential '{name}' holds data, so it may be a likelihood and not a prior. Say which: "
+                f"The Potential '{name}' holds data or a tail probability, so it may be a likelihood and not a prior. Say which: "
                 f'potentials={{"{name}": "prior"}}, or potentials={{"{name}": "<name of a pm.Data>"}} if it is '
                 "the log density of each element of that pm.Data. If it stands for censored rows, use "
                 'pm.Censored on all rows, with rule="log".'
@@ -57,10 +60,18 @@ def _role(
     return data
 
 
-def _holds_data(model: BaseModel, inputs: set[Variable], shapes: dict[Variable, tuple[int, ...]]) -> bool:
-    """Whether a graph reads an observed variable, or an array whose size its parameters do not explain."""
-    if inputs & set(model.observed_RVs):
+def may_hold_data(model: BaseModel, potential: Variable, shapes: dict[Variable, tuple[int, ...]]) -> bool:
+    """Whether it reads an observed variable or an array that its parameters do not explain, or looks like censoring.
+
+    Censored rows may be no more than a count times a tail probability, with no array to give them away.
+    """
+    inputs = set(ancestors([potential], blockers=model.basic_RVs))
+    if inputs & set(model.observed_RVs) or re.search("cens|surviv|likelihood", potential.name, re.IGNORECASE):
         return True
+    for v in inputs:
+        is_tail = v.owner and isinstance(getattr(v.owner.op, "scalar_op", None), _TAIL_PROBABILITIES)
+        if is_tail and not set(ancestors([v])).isdisjoint(model.free_RVs):
+            return True
     data_lengths = {shapes[rv][0] for rv in model.observed_RVs if shapes[rv]}
     # A prior on first or second differences is one or two shorter than its parameter.
     explained = {n - k for rv in model.free_RVs if rv in inputs for n in shapes[rv] for k in range(3)}

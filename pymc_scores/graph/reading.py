@@ -13,7 +13,7 @@ from pymc.distributions.transforms import Interval
 from pymc.initial_point import make_initial_point_fn
 from pymc.logprob.basic import conditional_logp
 from pymc.model.core import BaseModel
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, graph_inputs
@@ -142,7 +142,7 @@ class _Reader:
         )
         dist = self._whole(source) if is_random and not extra else None
         dims = self.model.named_vars_to_dims.get(name) or ()
-        lagged = is_random and _reads_values(source, held, self.model)
+        lagged = (is_random and _reads_values(source, held, self.model)) or _has_lag(logp, data)
         observed = Observed(
             name, value, data, logp, dist, replace(support, declared=False) if extra else support,
             _layout(self.model, name, shape), positions.reshape(data.shape),
@@ -200,6 +200,15 @@ def _reads_values(rv: Variable, held: Variable, model: BaseModel) -> bool:
     data = [v for v in graph_inputs([held]) if v in model.data_vars]
     blockers = [v for v in ancestors(rv.owner.inputs) if v.owner and type(v.owner.op).__name__.startswith("Shape")]
     return not set(data).isdisjoint(ancestors(rv.owner.inputs, blockers=[*blockers, *model.basic_RVs]))
+
+
+def _has_lag(logp: Variable, y: np.ndarray) -> bool:
+    """Whether some predictor is the previous row's response."""
+    if y.ndim != 1 or len(y) < 12 or np.count_nonzero(np.diff(y)) < 5:
+        return False
+    arrays = (v.data for v in graph_inputs([logp]) if isinstance(v, Constant) and np.ndim(v.data) in (1, 2))
+    columns = (a.reshape(len(y), -1) for a in arrays if len(a) == len(y))
+    return any(np.isclose(table[1:], y[:-1, None], rtol=1e-7, atol=0).all(axis=0).any() for table in columns)
 
 
 def _initial_point(model: BaseModel) -> dict[str, np.ndarray]:

@@ -76,6 +76,11 @@ class Candidate:
             stated = None if stated is None or self.responses.get(i) else parse_support(stated)
             support = o.support
             if i in self._custom and stated is not None:
+                if o.data.dtype.kind != "f" and not stated.discrete:
+                    raise ScoreError(
+                        f"'{o.name}' is stored as integers, so its density has no derivative in it. Pass the data "
+                        "as floats."
+                    )
                 support = replace(stated, obstacle=support.obstacle)
             elif i in self._custom:
                 support = self._custom[i].support(self.probes)

@@ -54,14 +54,23 @@ class Identification:
             )
         return points[finite.argmax()]
 
-    def by_rank(self, which: np.ndarray) -> Finding:
+    def by_count(self) -> Finding:
+        """Flat parameters that outnumber the values in the start."""
+        likelihood, schedule = self.posterior.likelihood, self.posterior.schedule
+        values = sum(bounds * y[0].size for bounds, y in zip(schedule.bounds, likelihood.data))
+        enough = int(np.searchsorted(values, self.flat.sum()))
+        if enough <= self.start:
+            return Finding()
+        return Finding({enough - 1}, list(np.array(self.labels)[self.flat]), hopeless=enough > schedule.n_steps)
+
+    def by_rank(self, which: np.ndarray, near: np.ndarray | None = None) -> Finding:
         """The steps that first bear on each direction among the coordinates `which`."""
         size, n_steps = int(which.sum()), self.posterior.schedule.n_steps
         if size == 0:
             return Finding()
         count = 3 + 2 * size // max(self.start, 1)
         widths = np.where(np.arange(count)[:, None] % 2, 1.0, self.jitter)
-        points = self.point + widths * self.rng.uniform(-1, 1, (count, len(self.point)))
+        points = (self.point if near is None else near) + widths * self.rng.uniform(-1, 1, (count, len(self.point)))
 
         def gradient(first: int, stop: int) -> np.ndarray:
             likelihood, schedule = self.posterior.likelihood, self.posterior.schedule
@@ -170,7 +179,6 @@ class Identification:
                     near, far = (evidence(j, guess.centre[j] + distance * width) for distance in (6, 18))
                 if far > near - 0.7 > -1e299 and near > evidence(j, guess.centre[j]) - 30:
                     finding.needed, finding.improper = {d}, [*finding.improper, self.labels[j]]
-        finding.hopeless = d + 1 >= self.posterior.schedule.n_steps
         return finding
 
 

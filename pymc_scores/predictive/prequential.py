@@ -15,20 +15,17 @@ from pymc_scores.comparison.result import ScoreResult
 from pymc_scores.errors import ScoreError, about
 from pymc_scores.graph.series import initial_rows
 from pymc_scores.predictive.chain import Chain, Job
-from pymc_scores.predictive.identification import Finding
+from pymc_scores.predictive.opening import Opening, find_opening
 from pymc_scores.predictive.sequence import Sequence
 from pymc_scores.predictive.timeline import (
     checked_start,
     default_start,
     sorted_warnings,
-    start_after,
     whole_number,
 )
 from pymc_scores.predictive.workers import Task, run_all
 
 type Sequences = dict[Hashable, Sequence]
-
-MOST_REORDERINGS = 40
 
 
 @dataclass(frozen=True)
@@ -68,18 +65,19 @@ def score_in_sequence(
             for outcome in (o for o in s.outcomes if o.z.ndim == 1):
                 s.candidate.warnings += sorted_warnings(outcome.observed.name, outcome.z)
 
-    openings: list[tuple[np.ndarray, dict[Hashable, Finding]]] = []
+    openings: list[Opening] = []
     while len(openings) < len(orders):
-        order, findings, needed = _opening(sequences, orders[len(openings)], start, may_reorder, settings.start is None)
-        openings = [*openings, (order, findings)] if needed == start else []
-        start = needed
-    orders = np.array([order for order, _ in openings])
+        opening = find_opening(sequences, orders[len(openings)], start, may_reorder, settings.start is None)
+        # All orders share one start, so those before a longer one are opened again.
+        openings = [*openings, opening] if opening.start == start or not openings else []
+        start = opening.start
+    orders = np.array([opening.order for opening in openings])
 
     jobs: dict[Hashable, list[Job]] = {}
     tasks: list[Task] = []
     for (name, s), seed in zip(sequences.items(), for_models):
         with about(name):
-            jobs[name] = [s.job(order, start, found[name].guesses, settings.particles) for order, found in openings]
+            jobs[name] = [s.job(o.order, start, o.guesses[name], settings.particles) for o in openings]
         for job, own in zip(jobs[name], seed.spawn(len(orders))):
             function = partial(_run_chain, name, job)
             tasks += [(function, child) for child in own.spawn(settings.chains)]
@@ -90,6 +88,11 @@ def score_in_sequence(
     results = {}
     for name, s in sequences.items():
         runs = [[next(chains) for _ in range(settings.chains)] for _ in orders]
+        if (scored := s.timeline.n_steps - start) < 3 and settings.start is None:
+            s.candidate.warnings.append(
+                f"The default start leaves only {scored} of the steps to score. A step is one index of the data's "
+                "leading axis, or one group: put the longest axis first, or choose start= yourself."
+            )
         if settings.chains < 8:
             s.candidate.warnings.append(f"An mcse from {settings.chains} chains is itself uncertain. Use at least 8.")
         with about(name):
@@ -151,57 +154,3 @@ def _first_start(sequences: Sequences, given: int | None) -> int:
         raise ScoreError(f"The first {least} values of '{name}' have no predictive density. Use start={least} or more.")
     default = max(default_start(max(c.n_parameters for c in candidates), steps), least)
     return checked_start(default if given is None else given, steps)
-
-
-def _opening(
-    sequences: Sequences, order: np.ndarray, start: int, may_reorder: bool, may_extend: bool
-) -> tuple[np.ndarray, dict[Hashable, Finding], int]:
-    """An order whose start identifies every model, the modes found there, and the start that it takes."""
-    timeline, kept = next(iter(sequences.values())).timeline, 0
-    for attempt in range(MOST_REORDERINGS + 1):
-        probes = {}
-        for name, s in sequences.items():
-            with about(name):
-                probes[name] = s.identification(order, start)
-        findings: dict[Hashable, Finding] = {}
-        if not may_reorder or attempt == MOST_REORDERINGS:
-            break
-        needed = set(range(kept)).union(*(p.by_rank(p.vague).needed for p in probes.values()))
-        if max(needed, default=-1) < start:
-            for name, p in probes.items():
-                flattened = bool((p.vague & ~p.flat).any())
-                found = p.by_search(flattened)
-                needed |= found.needed
-                findings |= {} if flattened else {name: found}
-        crowded = len(needed) > start - 3 and start_after(len(needed), timeline.n_steps) > start
-        if max(needed, default=-1) < start or (len(needed) > start and not (may_extend and crowded)):
-            break
-        order, kept = timeline.arranged(order, sorted(needed)), len(needed)
-        start = start_after(kept, timeline.n_steps) if may_extend and crowded else start
-
-    for name, p in probes.items():
-        with about(name):
-            _require_proper(p.by_rank(p.flat), start)
-            findings[name] = findings.get(name) or p.by_search()
-            _require_proper(findings[name], start)
-            funnel = p.by_profile(findings[name].guesses[0][0])
-            if funnel.improper and may_extend and not funnel.hopeless:
-                return order, findings, start_after(max(funnel.needed), timeline.n_steps)
-            _require_proper(funnel, start)
-    return order, findings, start
-
-
-def _require_proper(finding: Finding, start: int) -> None:
-    if not finding.improper:
-        return
-    names = ", ".join(f"'{label}'" for label in finding.improper[:6]) + ", …" * (len(finding.improper) > 6)
-    if finding.hopeless:
-        raise ScoreError(
-            f"The posterior of {names} is improper or unidentified even given all the data. Use a proper prior, or "
-            "remove the redundant parameter."
-        )
-    raise ScoreError(
-        f"The posterior of {names} is still improper or unidentified after the start of {start} steps. Use "
-        f"start={max(finding.needed) + 1} or later, an order= that brings the rows bearing on it forward, or a proper "
-        "prior. Without start= and order=, independent rows are moved for you."
-    )

@@ -32,7 +32,7 @@ def test_mcse_survives_a_cut():
     assert cut["score"] == pytest.approx(linear_score(X, Y, start=40).score, abs=5 * cut["mcse"])
 
 
-def test_a_model_takes_the_start_and_order_of_a_result_and_a_tie_gets_a_warning():
+def test_a_model_takes_the_order_of_a_result_and_a_tie_gets_a_warning():
     """The two differ by Monte Carlo error alone, which is within two mcse for nine seeds in ten."""
     exact = linear_score(X, Y, start=17, order=np.arange(60)[::-1])
     with pytest.warns(pms.ScoreWarning, match="within twice its Monte Carlo error"):
@@ -136,3 +136,9 @@ def test_log_scores_pass_through_arviz():
     np.testing.assert_allclose(results[3].to_elpd().elpd_i, lfo.elpd_i, atol=0.1)
     with pytest.raises(pms.ScoreError, match="rank it backwards"):
         linear_score(X, Y).to_elpd()
+
+
+def test_a_model_takes_the_rule_of_a_result_and_keeps_its_own_later_start():
+    small = pms.prequential_score(ref.regression(X[:, :1], Y), rule="log", start=5, particles=128, **QUIET)
+    table = pms.compare({"small": small, "full": ref.regression(X, Y)}, particles=128, **QUIET)
+    assert table.attrs["start"] == 14 and table.index[0] == "full"

@@ -89,6 +89,7 @@ REFUSALS = [
     (lambda a: pm.Poisson("y", pt.exp(a), observed=COUNTS - 1), {}, "'y' has .* outside"),
     (lambda a: pm.Normal("y", a, observed=Y, total_size=400), {}, "'y'.*total_size"),
     (minibatch, {}, "'y'.*Minibatch"),
+    (lambda a: [normal(a), pm.Potential("tail", 7 * pm.logcdf(pm.Normal.dist(a), 1))], {}, "'tail' holds data"),
     (censoring_idiom, {}, "'censored' holds data"),
     (custom(lambda v, a: -pt.exp(a) * v**2), {}, "'y'.*ScorePotential"),
     (custom(lambda v, a: -((v - a) ** 2)), {"rule": "log"}, "'y' does not integrate to 1"),

@@ -138,3 +138,28 @@ def test_a_series_cannot_be_reordered(options):
     with pm.Model(), pytest.raises(pms.ScoreError, match="'y' is a time series"):
         pm.AR("y", pm.Flat("rho", shape=1), init_dist=pm.Normal.dist(), observed=Y)
         pms.prequential_score(**options, **FAST)
+
+
+def test_a_lagged_response_among_the_predictors_marks_a_series():
+    with pytest.raises(pms.ScoreError, match="'y' is a time series"):
+        pms.prequential_score(ref.regression(np.c_[X[1:], Y[:-1]], Y[1:]), shuffles=2, **FAST)
+
+
+def test_the_start_never_swallows_every_step():
+    with pytest.raises(pms.ScoreError, match="'beta.*until the last of the 4 steps"):
+        pms.prequential_score(ref.regression(DUMMIES, Y, sigma=1), groups=GROUP, **FAST)
+    vague = pms.prequential_score(ref.regression(DUMMIES, Y, sigma=1, prior_sd=1e3), groups=GROUP, **QUIET)
+    joint = pms.exact.linear_score(DUMMIES, Y, sigma=1, kind="joint").pointwise["y"].values
+    ref.assert_matches(vague, np.where(GROUP >= 1, joint, np.nan))
+
+
+@pytest.mark.parametrize("first", range(3))
+def test_very_short_data_get_a_start_that_is_proper_and_a_warning(first):
+    with pytest.warns(pms.ScoreWarning, match="leaves only"):
+        result = pms.prequential_score(ref.regression(X[:4, :1], Y[first : first + 4]), **FAST)
+    assert result.start >= 2
+
+
+def test_an_offset_of_a_billion_is_not_taken_for_a_lack_of_identification():
+    result = pms.prequential_score(ref.regression(X, Y + 1e9), **QUIET)
+    ref.assert_matches(result, pms.exact.linear_score(X, Y).pointwise["y"].values)

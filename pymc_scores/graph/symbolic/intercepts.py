@@ -5,7 +5,7 @@ from typing import Any
 import pymc as pm
 import pytensor.tensor as pt
 
-from pymc_scores.graph.model import _built, as_pymc_model, is_bambi
+from pymc_scores.graph.model import as_pymc_model, built_bambi, is_bambi
 from pymc_scores.graph.symbolic.rebuilding import copy_without
 
 
@@ -16,7 +16,7 @@ def with_own_intercepts(model: Any) -> Any:
     """
     if not is_bambi(model):
         return as_pymc_model(model)
-    backend = _built(model).backend
+    backend = built_bambi(model).backend
     centred = [c for c in backend.distributional_components.values() if c.design_matrix_without_intercept is not None]
     names = [_name(component.component.intercept_term) for component in centred]
     new, _ = copy_without(backend.model, [], renamed={name: f"{name}_centered" for name in names})

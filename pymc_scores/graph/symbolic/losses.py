@@ -15,7 +15,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.potentials import _holds_data
+from pymc_scores.graph.potentials import may_hold_data
 from pymc_scores.graph.symbolic.density import Density
 from pymc_scores.graph.symbolic.outcomes import as_numbers, require_inside
 from pymc_scores.graph.symbolic.probing import concrete
@@ -97,8 +97,7 @@ def require_fixed_parameters(model: Any, losses: list[Loss]) -> None:
 def require_priors_only(model: Any, shapes: dict[Variable, tuple[int, ...]]) -> None:
     """Refuse a plain Potential that may be part of the likelihood, since the estimate would leave it out."""
     for potential in model.potentials:
-        inputs = set(ancestors([potential], blockers=model.basic_RVs))
-        if not getattr(potential.tag, "score_potential", None) and _holds_data(model, inputs, shapes):
+        if not getattr(potential.tag, "score_potential", None) and may_hold_data(model, potential, shapes):
             raise ScoreError(
                 f"The Potential '{potential.name}' holds data, so it may be a likelihood, which the "
                 "estimate would leave out. Write it as a pms.ScorePotential; if it is a prior, it plays no "
