@@ -56,8 +56,10 @@ def without_gaussian_latents(factors: Factors) -> Factors:
     n = observed.data.size
     if observed.data.ndim != 1 or n > LONGEST_MARGINAL or observed.dist.ndim != 1:
         return factors
-    mean, noise = (simplified(_per_observation(p, observed)) for p in parameters(observed.dist))
     latents = [p for p in factors.parameters if _is_gaussian(p) and 2 * p.initial.size >= n > 8]
+    if not latents:
+        return factors
+    mean, noise = (simplified(_per_observation(p, observed)) for p in parameters(observed.dist))
     latents = [p for p in latents if depends_on([mean], p.value) and not depends_on([noise], p.value)]
     rest = replace(factors, parameters=[p for p in factors.parameters if p not in latents])
     size = sum(p.initial.size for p in latents)

@@ -42,10 +42,10 @@ def _role(
     if label is None:
         if may_hold_data(model, potential, shapes):
             raise ScoreError(
-                f"The Potential '{name}' holds data or a tail probability, so it may be a likelihood and not a prior. Say which: "
-                f'potentials={{"{name}": "prior"}}, or potentials={{"{name}": "<name of a pm.Data>"}} if it is '
-                "the log density of each element of that pm.Data. If it stands for censored rows, use "
-                'pm.Censored on all rows, with rule="log".'
+                f"The Potential '{name}' holds data or a tail probability, so it may be a likelihood and not a prior. "
+                f'Say which: potentials={{"{name}": "prior"}}, or potentials={{"{name}": "<name of a pm.Data>"}} if it '
+                "is the log density of each element of that pm.Data. If it stands for censored rows, use pm.Censored "
+                'on all rows, with rule="log".'
             )
         return None
     data = model.named_vars.get(label)

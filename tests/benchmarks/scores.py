@@ -17,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import pymc as pm
 import reference as ref
 from scipy import special
@@ -223,6 +224,26 @@ def selection():
     print("true model chosen in 2,000 data sets:", {kind: count / 2000 for kind, count in wins.items()})
 
 
+def kangaroos():
+    """Needs KANGAROO_CSV: the counts of Caughley, Shepherd and Short (1987), with the columns time, y1 and y2."""
+    if "KANGAROO_CSV" not in os.environ:
+        return
+    data = pd.read_csv(os.environ["KANGAROO_CSV"])
+    gaps = np.diff(data["time"])
+    for name, grid_filter in {"random walk": -0.004694, "exponential growth": -0.004530}.items():
+        with pm.Model() as model:
+            rate = pm.Uniform("r", -10, 10) if name == "exponential growth" else 0
+            steps = pm.Normal("steps", rate * gaps, pm.Uniform("sigma", 0, 10) * np.sqrt(gaps))
+            log_size = pm.math.concatenate([pm.Normal("first", 5, np.sqrt(10), shape=1), steps]).cumsum()
+            size, tau = pm.math.exp(log_size)[:, None], pm.Uniform("tau", 0, 10)
+            pm.NegativeBinomial("y", mu=size, alpha=1 / tau, observed=data[["y1", "y2"]].to_numpy())
+        for seed in (1, 2, 3):
+            began = time.process_time()
+            result = score(model, start=0, rule=pms.rules.CentralDifference(), cores=1, random_seed=seed)
+            miss, seconds = result.score / grid_filter - 1, time.process_time() - began
+            print(f"{name}: {result.score:.6f} ± {result.mcse:.6f}, off by {miss:.1%}, in {seconds:.0f} CPU s")
+
+
 def rms(values):
     return np.sqrt(np.mean(np.square(values)))
 
@@ -242,6 +263,7 @@ ALL = [
     subsets,
     error_bars,
     selection,
+    kangaroos,
 ]
 
 if __name__ == "__main__":
