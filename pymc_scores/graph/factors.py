@@ -86,10 +86,6 @@ class Factors:
     def prior_terms(self) -> list[Variable]:
         return [p.logp + p.log_jacobian for p in self.parameters] + self.potentials
 
-    @property
-    def initial_point(self) -> dict[Variable, np.ndarray]:
-        return {p.value: p.initial for p in self.parameters} | {o.value: o.data for o in self.observed}
-
     def conditioned_on(self, given: Observed) -> "Factors":
         """The factors with all of one observed variable taken into the prior."""
         others = [o for o in self.observed if o is not given]

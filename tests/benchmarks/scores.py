@@ -3,9 +3,9 @@
 Each comparison is a ratio of times from this one run.
 """
 
+import contextlib
 import logging
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -18,6 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import arviz as az
 import numpy as np
 import pandas as pd
+import psutil
 import pymc as pm
 import reference as ref
 from scipy import special
@@ -53,15 +54,15 @@ def sample(model):
 
 
 def in_new_process(statement, **environment):
-    """The seconds that a statement takes, and the peak gigabytes of the process plus its workers."""
-    code = f"from scores import *; quieten(); print(timed(lambda: {statement}), peak_memory())"
-    settings = {"cwd": Path(__file__).parent, "env": os.environ | environment, "text": True}
-    return map(float, subprocess.check_output([sys.executable, "-c", code], **settings).split()[-2:])
-
-
-def peak_memory():
-    own, worker = (resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return (own + CORES * worker) / 1e6
+    """The seconds that a statement takes, and the peak gigabytes of the process and its workers, on Linux."""
+    code = f"from scores import *; quieten(); print(timed(lambda: {statement}))"
+    settings = {"cwd": Path(__file__).parent, "env": os.environ | environment, "stdout": subprocess.PIPE}
+    process, peak = psutil.Popen([sys.executable, "-c", code], **settings), 0
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):  # a worker may end while it is being read
+            peak = max(peak, sum(p.memory_full_info().pss for p in [process, *process.children()]))
+        time.sleep(0.1)
+    return float(process.stdout.read().split()[-1]), peak / 1e9
 
 
 def against_sampling():
@@ -76,7 +77,7 @@ def cold_start():
     for function in ("score", "sample"):
         with tempfile.TemporaryDirectory() as empty:
             caches = {"PYTENSOR_FLAGS": f"base_compiledir={empty}", "NUMBA_CACHE_DIR": empty}
-            times.append(tuple(in_new_process(f"{function}(regression(500))", **caches)))
+            times.append(in_new_process(f"{function}(regression(500))", **caches))
     (ours, memory), (theirs, _) = times
     print(f"first call: {ours:.2f} s and {memory:.2f} GB, pm.sample {theirs:.2f} s, ratio {ours / theirs:.2f}")
 
