@@ -51,12 +51,12 @@ def _column_major(function: Kernel, *arguments: Any) -> Any:
 
 def _elemwise(op: Elemwise, node: Apply) -> Kernel | None:
     scalar_op, dtype = op.scalar_op, node.outputs[0].dtype
-    if isinstance(scalar_op, ps.Cast):
+    if isinstance(scalar_op, ps.Cast) or (isinstance(scalar_op, ps.Add | ps.Mul) and len(node.inputs) == 1):
         return partial(np.asarray, dtype=dtype)
     exponent = node.inputs[-1].data if isinstance(node.inputs[-1], Constant) else np.nan
     if isinstance(scalar_op, ps.Pow) and np.size(exponent) == 1 and exponent == 2 and node.inputs[0].dtype == dtype:
         return _square
-    if isinstance(scalar_op, ps.Add | ps.Mul) and len(node.inputs) > 1:
+    if isinstance(scalar_op, ps.Add | ps.Mul):
         # Combining the smallest operands first keeps the passes over whole arrays few.
         order = np.argsort([-sum(v.type.broadcastable) for v in node.inputs], kind="stable").tolist()
         function: Kernel = partial(_fold, np.add if isinstance(scalar_op, ps.Add) else np.multiply, order)

@@ -86,13 +86,13 @@ def test_pandas_labels_are_kept():
 
 def test_the_prequential_score_is_consistent_and_the_joint_one_is_aic():
     wins = {"prequential": [], "joint": []}
-    for seed in range(300):
+    for seed in range(1000):
         X, y = ref.regression_data(1000, 2, seed)
         larger = np.c_[X, np.random.default_rng([seed, 1]).normal(size=1000)]
         for kind, outcomes in wins.items():
             outcomes.append(pms.score_factor(*(linear_score(x, y, kind=kind) for x in (X, larger))).value < 0)
     assert np.mean(wins["prequential"]) >= 0.93
-    assert np.mean(wins["joint"]) == pytest.approx(stats.chi2.cdf(2, 1), abs=0.045)
+    assert np.mean(wins["joint"]) == pytest.approx(stats.chi2.cdf(2, 1), abs=0.035)  # three binomial standard errors
 
 
 @pytest.mark.parametrize("kind", ["prequential", "joint"])

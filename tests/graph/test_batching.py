@@ -5,8 +5,10 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.tensor.elemwise import Elemwise
 
 from pymc_scores.graph.batched import Likelihood, Schedule
+from pymc_scores.graph.compiled import _Performed
 from pymc_scores.predictive.candidate import Candidate
 
 N = 1500
@@ -15,6 +17,7 @@ X, COUNTS, UNIT = np.asfortranarray(RNG.normal(size=(N, 3))), RNG.poisson(2, N),
 GROUP = RNG.integers(5, size=N)
 LIKELIHOODS = {
     "normal": lambda eta, s: pm.Normal("y", eta + pm.ZeroSumNormal("a", shape=5)[GROUP], s * UNIT, observed=UNIT),
+    "known noise": lambda eta, s: pm.Normal("y", eta + s, 1, observed=UNIT),
     "student": lambda eta, s: pm.StudentT("y", s, mu=eta, sigma=pt.exp(eta), observed=UNIT),
     "beta": lambda eta, s: pm.Beta("y", mu=pt.sigmoid(eta), nu=s, observed=UNIT),
     "counts": lambda eta, s: pm.ZeroInflatedNegativeBinomial("y", 0.8, mu=pt.exp(eta), alpha=s, observed=COUNTS),
@@ -60,3 +63,5 @@ def test_value_gradient_and_cost(name):
         watch=lambda a: sizes.append(np.size(a[0] if isinstance(a, list) else a)),
     )
     assert max(sizes) < N  # ten rows never touch an array as long as the data
+    by_element = [f.node.op for f, *_ in function.calls if isinstance(f, _Performed)]
+    assert not [op for op in by_element if isinstance(op, Elemwise)]  # PyTensor would loop over them in Python
