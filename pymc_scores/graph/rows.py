@@ -144,8 +144,11 @@ def _entangled(factors: Factors) -> tuple[Observed, Observed] | None:
 
 def _needs_no_probe(o: Observed) -> bool:
     """Dense rows have their own treatment, and a batch axis of one of PyMC's distributions is independent."""
-    is_batch = o.dist is not None and o.support.declared and not o.gaps and o.dist.owner.op.ndim_supp < o.dist.ndim
-    return is_batch or o.dense is not None
+    if o.dense is not None:
+        return True
+    if o.dist is None or o.gaps or not o.support.declared:
+        return False
+    return getattr(o.dist.owner.op, "ndim_supp", o.dist.ndim) < o.dist.ndim  # a transposed distribution has none
 
 
 def _nudged(observed: Observed, chosen: np.ndarray) -> np.ndarray:
