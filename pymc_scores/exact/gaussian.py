@@ -11,7 +11,7 @@ from pymc_scores.graph.symbolic.outcomes import as_numbers
 
 
 def gaussian_score(y: ArrayLike, mean: ArrayLike, precision: Any) -> Any:
-    """The Hyvärinen score −2 tr Φ + |Φ(y − μ)|² of y under N(μ, Φ⁻¹).
+    """The Hyvärinen score −2 tr Φ + ‖Φ(y − μ)‖² of y under N(μ, Φ⁻¹).
 
     Parameters
     ----------
