@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytensor.scalar as ps
@@ -10,6 +11,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
+from scipy.special import logsumexp
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph import inspection
@@ -17,7 +19,11 @@ from pymc_scores.graph.compiled import compile_function, evaluate, simplified, v
 from pymc_scores.graph.factors import depends_on
 from pymc_scores.graph.rows import RowGraph, Term
 from pymc_scores.graph.scales import Unbounded
-from pymc_scores.graph.supports import POSITIVE, UNIT, Support
+from pymc_scores.graph.supports import CONSTRAINED, POSITIVE, UNIT, Support
+from pymc_scores.graph.volume import log_volume
+
+MOST_COORDINATES = 50  # of a multivariate density whose normaliser is checked
+MOST_STATES = 2**16  # likewise, of a discrete one
 
 _NOT_SMOOTH = (
     ps.Abs,
@@ -63,22 +69,25 @@ class CustomDensity:
         self._plain = self._compiled([self._logp], self._y)
 
     def _at_element(self) -> Variable:
-        data, row_size = self.observed.data, self.observed.data[0].size
-        row, within = self._element // row_size, self._element % row_size
+        data = self.observed.data
+        size = data.size if self.graph.whole else data[0].size
+        row, within = self._element // size, self._element % size
+        values = pt.where(pt.eq(pt.arange(size), within), self._y, pt.constant(data.reshape(-1, size))[row])
+        logp = self._at_row(row, values)
+        return simplified(logp.ravel()[within] if self.univariate else logp.sum())
+
+    def _at_row(self, row: Variable, values: Variable) -> Variable:
+        """The log density with flat `values` in one row, or in all of them if they depend on each other."""
+        data = self.observed.data
         fixed: dict[Variable, Variable] = {}
         for other in self.graph.terms:
             rows = pt.constant(np.arange(len(other.observed.data)))
             if not self.graph.whole and np.array_equal(other.observed.rows, self.observed.rows):
                 rows = row[None]
             fixed |= {other.rows: rows, other.value: pt.constant(other.observed.data)[rows]}
-        if self.graph.whole:
-            fixed[self.term.value] = pt.constant(data.ravel())[self._element].set(self._y).reshape(data.shape)
-        else:
-            row_values = pt.where(pt.eq(pt.arange(row_size), within), self._y, pt.constant(data)[row].ravel())
-            fixed[self.term.value] = row_values.reshape((1, *data.shape[1:]))
+        fixed[self.term.value] = values.reshape(data.shape if self.graph.whole else (1, *data.shape[1:]))
         fixed[self.graph.vector.centred] = pt.constant(np.ones(self.graph.vector.size, bool))
-        logp = clone_replace(self.term.logp, fixed, rebuild_strict=False)
-        return simplified(logp.ravel()[within] if self.univariate else logp.sum())
+        return clone_replace(self.term.logp, fixed, rebuild_strict=False)
 
     def _compiled(self, outputs: list[Variable], variable: Variable) -> Callable[..., list[np.ndarray]]:
         grid = pt.vector(dtype=variable.dtype)
@@ -111,6 +120,8 @@ class CustomDensity:
         return support
 
     def obstacle(self, thetas: np.ndarray, support: Support) -> str | None:
+        if self._has_tied_coordinates():
+            return CONSTRAINED
         if support.discrete:
             return None
         transform, z = self._unbounded(support), pt.dscalar()
@@ -121,11 +132,38 @@ class CustomDensity:
         found = (inspection.find_obstacle(partial(curves, t), centres, spread) for t in thetas)
         return next(filter(None, found), None)
 
+    def _has_tied_coordinates(self) -> bool:
+        """Whether every row has one sum or one length, as shares and directions do."""
+        rows = self.observed.data.reshape(len(self.observed.data), -1).astype(float)
+        if self.univariate or rows.shape[1] < 2 or len(rows) < 5:
+            return False
+        return any(np.ptp(total) < 1e-5 * np.ptp(part) for part in (rows, rows**2) for total in [part.sum(axis=1)])
+
     def require_normalised(self, thetas: np.ndarray, support: Support, exactly: bool) -> None:
         """Refuse a density whose integral changes with the parameters or, if `exactly`, is not 1."""
-        if not self.univariate:
-            return
-        name, (centres, spread) = self.observed.name, self._centres(support)
+        name = self.observed.name
+        if self.univariate:
+            masses, slack = self._element_masses(thetas, support), 1e-3
+        else:
+            masses, slack = self._row_masses(thetas, support, exactly)
+        if np.isposinf(masses).all():
+            raise ScoreError(
+                f"The density of '{name}' has no finite integral over {support}. Name its sample space with support=."
+            )
+        if _varies(masses, slack):
+            raise ScoreError(
+                f"The density of '{name}' does not integrate to 1 over {support}, and what it lacks depends on a "
+                "parameter, so sampling it does not give the posterior. Add the normaliser, drop any weights, "
+                "correct support=, or fit it with pms.ScorePotential, which needs none."
+            )
+        if exactly and _misses_one(masses, slack):
+            raise ScoreError(
+                f"The density of '{name}' does not integrate to 1 over {support}, which the log and Brier rules "
+                'need. Add the missing constant, or use rule="hyvarinen".'
+            )
+
+    def _element_masses(self, thetas: np.ndarray, support: Support) -> np.ndarray:
+        centres, spread = self._centres(support)
         if support.discrete:
             lower, upper = (self.observed.like_data(b).ravel()[self.elements] for b in (support.lower, support.upper))
 
@@ -140,23 +178,43 @@ class CustomDensity:
             def density(theta: np.ndarray, grid: np.ndarray) -> np.ndarray:
                 return curves(theta, grid)[0]
 
-        masses = np.array([inspection.log_mass(partial(density, t), centres, spread, support.discrete) for t in thetas])
-        if np.isposinf(masses).all():
-            raise ScoreError(
-                f"The density of '{name}' has no finite integral over {support}. Name its sample space with support=."
-            )
-        masses = np.ma.masked_invalid(masses)
-        if (np.ma.ptp(masses, axis=0) > 1e-3).any():
-            raise ScoreError(
-                f"The density of '{name}' does not integrate to 1 over {support}, and what it lacks depends on a "
-                "parameter, so sampling it does not give the posterior. Add the normaliser, drop any weights, "
-                "correct support=, or fit it with pms.ScorePotential, which needs none."
-            )
-        if exactly and (np.abs(masses) > 1e-3).any():
-            raise ScoreError(
-                f"The density of '{name}' does not integrate to 1 over {support}, which the log and Brier rules "
-                'need. Add the missing constant, or use rule="hyvarinen".'
-            )
+        return np.array([inspection.log_mass(partial(density, t), centres, spread, support.discrete) for t in thetas])
+
+    def _row_masses(self, thetas: np.ndarray, support: Support, exactly: bool) -> tuple[np.ndarray, float]:
+        """The log integral of a few rows' densities at each theta, and how far off it may be."""
+        data = self.observed.data.reshape(1 if self.graph.whole else len(self.observed.data), -1)
+        chosen, size = np.unique([len(data) // 3, len(data) - 1]), data.shape[1]
+        unknown = np.full((len(thetas), len(chosen)), np.nan), 0.0
+        if size > MOST_COORDINATES or np.ndim(support.lower) or np.ndim(support.upper):
+            return unknown
+        row, z, points = (
+            pt.lscalar(),
+            pt.tensor(dtype="float64", shape=(size,)),
+            pt.tensor(dtype="float64", shape=(None, size)),
+        )
+        transform = Unbounded() if support.discrete else self._unbounded(support)
+        logp = self._at_row(row, transform.backward(z).astype(self._y.dtype)).sum()
+        logp = simplified(logp + transform.log_jac_det(z).sum())
+        outputs = [logp] if support.discrete else [logp, pt.grad(logp, z, disconnected_inputs="ignore")]
+        function = compile_function([self.theta, row, points], vectorised(outputs, {z: points}))
+        surfaces = [[partial(function, theta, np.int64(i)) for i in chosen] for theta in thetas]
+
+        if support.discrete:
+            if not (support.upper - support.lower + 1) ** size <= MOST_STATES:
+                return unknown
+            states = np.array(list(product(np.arange(support.lower, support.upper + 1), repeat=size)))
+            return np.array([[logsumexp(surface(states)[0]) for surface in line] for line in surfaces]), 1e-3
+
+        rows = evaluate([transform.forward(pt.constant(data.astype(float)))])[0].clip(-1e300, 1e300)
+        spread = np.where(rows.std(axis=0) > 0, rows.std(axis=0), rows.std() or 1.0)
+        # A mode that was overlooked looks like a missing normaliser, so search harder before refusing.
+        for searches in (6, 120):
+            found = np.array([[log_volume(surface, rows, spread, searches) for surface in line] for line in surfaces])
+            masses, slack = found[..., 0], 0.01 + 6 * np.nan_to_num(found[..., 1]).max()
+            unsettled = np.isnan(masses).any() and size <= 10  # with more coordinates, modes are seldom the cause
+            if not (unsettled or _varies(masses, slack) or (exactly and _misses_one(masses, slack))):
+                break
+        return masses, slack
 
     def _unbounded(self, support: Support) -> Unbounded:
         lower, upper = (-np.pi, np.pi) if support.kind == "circular" else (support.lower, support.upper)
@@ -171,3 +229,11 @@ class CustomDensity:
         if not support.discrete:
             y = np.nan_to_num(evaluate([self._unbounded(support).forward(pt.constant(y))])[0], posinf=30, neginf=-30)
         return y[self.elements], float(y.std()) or 1.0
+
+
+def _varies(log_masses: np.ndarray, slack: float) -> bool:
+    return bool((np.ma.ptp(np.ma.masked_invalid(log_masses), axis=0) > slack).filled(False).any())
+
+
+def _misses_one(log_masses: np.ndarray, slack: float) -> bool:
+    return bool((np.abs(log_masses[np.isfinite(log_masses)]) > slack).any())

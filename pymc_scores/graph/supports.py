@@ -58,7 +58,7 @@ _NAMED = {"real": REAL, "positive": POSITIVE, "unit": UNIT, "circular": Support(
 KINK = "has a kink in its density"
 ATOM = "has an atom (a value with a probability of its own) among continuous data"
 MOVING = "has a support that moves with a parameter"
-_CONSTRAINED = "has coordinates that are tied by a constraint"
+CONSTRAINED = "has coordinates that are tied by a constraint"
 
 # Keyed by the class name of the Op, since PyMC builds some of these classes at run time.
 _FIXED: dict[str, Support] = {
@@ -74,9 +74,9 @@ _FIXED: dict[str, Support] = {
         ("Bernoulli", Support("categories", 0.0, 1.0)),
         ("Laplace AsymmetricLaplace Triangular Interpolated", Support(obstacle=KINK)),
         ("Rice PolyaGamma", replace(POSITIVE, obstacle="has a density without a second derivative in PyMC")),
-        ("Dirichlet StickBreakingWeights ZeroSumNormal", Support(obstacle=_CONSTRAINED)),
-        ("Wishart LKJCorr _LKJCholeskyCov", Support(obstacle=_CONSTRAINED)),
-        ("Multinomial DirichletMultinomial", replace(COUNTS, obstacle=_CONSTRAINED)),
+        ("Dirichlet StickBreakingWeights ZeroSumNormal", Support(obstacle=CONSTRAINED)),
+        ("Wishart LKJCorr _LKJCholeskyCov", Support(obstacle=CONSTRAINED)),
+        ("Multinomial DirichletMultinomial", replace(COUNTS, obstacle=CONSTRAINED)),
     ]
     for name in names.split()
 }

@@ -15,7 +15,7 @@ from pymc_scores.graph.model import as_pymc_model, named_column
 from pymc_scores.graph.reading import read_model
 from pymc_scores.graph.rows import joint_graph, sequential_graph
 from pymc_scores.graph.scales import named_transform
-from pymc_scores.graph.supports import ATOM, Support, family, parse_support
+from pymc_scores.graph.supports import ATOM, CONSTRAINED, Support, family, parse_support
 from pymc_scores.predictive.timeline import Timeline
 from pymc_scores.rules import Brier, Log, Rule
 
@@ -108,7 +108,7 @@ class Candidate:
                     )
             # Tied values at a jump are censored ones, whose probability no integral would count.
             has_atom = obstacle == ATOM or (obstacle == JUMP and len(np.unique(o.data)) < o.data.size)
-            if custom and not has_atom:
+            if custom and not has_atom and obstacle != CONSTRAINED:
                 custom.require_normalised(thetas, support, exactly=isinstance(rule, Log | Brier))
 
     def timeline(self, groups: Any) -> Timeline:
