@@ -23,8 +23,8 @@ def log_volume(surface: Surface, rows: np.ndarray, spread: np.ndarray, searches:
         for search in range(searches):
             start = rows[rng.integers(len(rows))]
             if peaks and search % 2:
-                mode, root = peaks[rng.integers(len(peaks))]
-                start = mode + 10 ** rng.uniform(0.3, 2) * root @ rng.normal(size=size)
+                known, root = peaks[rng.integers(len(peaks))]
+                start = known + 10 ** rng.uniform(0.3, 2) * root @ rng.normal(size=size)
             mode = _climb(surface, start, spread)
             if mode is None or any(np.linalg.norm(np.linalg.solve(r, mode - m)) < 1 for m, r in peaks):
                 continue
