@@ -64,15 +64,15 @@ class CustomDensity:
         # An atom shows at the commonest value, and an edge beside the extremes.
         self.elements = np.unique([first[counts.argmax()], first[0], first[-1], flat.size // 3, flat.size - 1])
         self.univariate = term.logp.ndim == self.observed.data.ndim
+        self._rows = flat.reshape(1 if graph.whole else len(self.observed.data), -1)  # those that vary as one
         self._element, self._y = pt.lscalar(), pt.scalar(dtype=term.value.dtype)
         self._logp = self._at_element()
         self._plain = self._compiled([self._logp], self._y)
 
     def _at_element(self) -> Variable:
-        data = self.observed.data
-        size = data.size if self.graph.whole else data[0].size
+        size = self._rows.shape[1]
         row, within = self._element // size, self._element % size
-        values = pt.where(pt.eq(pt.arange(size), within), self._y, pt.constant(data.reshape(-1, size))[row])
+        values = pt.where(pt.eq(pt.arange(size), within), self._y, pt.constant(self._rows)[row])
         logp = self._at_row(row, values)
         return simplified(logp.ravel()[within] if self.univariate else logp.sum())
 
@@ -137,7 +137,7 @@ class CustomDensity:
         rows = self.observed.data.reshape(len(self.observed.data), -1).astype(float)
         if self.univariate or rows.shape[1] < 2 or len(rows) < 5:
             return False
-        return any(np.ptp(total) < 1e-5 * np.ptp(part) for part in (rows, rows**2) for total in [part.sum(axis=1)])
+        return any(np.ptp(part.sum(axis=1)) < 1e-5 * np.ptp(part) for part in (rows, rows**2))
 
     def require_normalised(self, thetas: np.ndarray, support: Support, exactly: bool) -> None:
         """Refuse a density whose integral changes with the parameters or, if `exactly`, is not 1."""
@@ -182,16 +182,13 @@ class CustomDensity:
 
     def _row_masses(self, thetas: np.ndarray, support: Support, exactly: bool) -> tuple[np.ndarray, float]:
         """The log integral of a few rows' densities at each theta, and how far off it may be."""
-        data = self.observed.data.reshape(1 if self.graph.whole else len(self.observed.data), -1)
+        data = self._rows
         chosen, size = np.unique([len(data) // 3, len(data) - 1]), data.shape[1]
         unknown = np.full((len(thetas), len(chosen)), np.nan), 0.0
         if size > MOST_COORDINATES or np.ndim(support.lower) or np.ndim(support.upper):
             return unknown
-        row, z, points = (
-            pt.lscalar(),
-            pt.tensor(dtype="float64", shape=(size,)),
-            pt.tensor(dtype="float64", shape=(None, size)),
-        )
+        row, z = pt.lscalar(), pt.tensor(dtype="float64", shape=(size,))
+        points = pt.tensor(dtype="float64", shape=(None, size))
         transform = Unbounded() if support.discrete else self._unbounded(support)
         logp = self._at_row(row, transform.backward(z).astype(self._y.dtype)).sum()
         logp = simplified(logp + transform.log_jac_det(z).sum())
