@@ -1,11 +1,9 @@
 """Proper local scoring rules for PyMC."""
 
 from pymc_scores import exact, rules
-from pymc_scores.comparison.result import ScoreResult
 from pymc_scores.comparison.table import ScoreFactor, compare, score_factor
 from pymc_scores.errors import ScoreError, ScoreWarning
 from pymc_scores.estimation.calibration import calibrate
-from pymc_scores.estimation.estimate import ScoreEstimate
 from pymc_scores.estimation.minimum import minimum_score
 from pymc_scores.estimation.potential import ScorePotential, replace_likelihood, score
 from pymc_scores.graph.series import register_conditionals
@@ -14,6 +12,8 @@ from pymc_scores.plots.path import plot_score_path
 from pymc_scores.plots.pointwise import plot_pointwise
 from pymc_scores.plots.ranking import plot_compare
 from pymc_scores.predictive.scores import joint_score, prequential_score, score_models
+from pymc_scores.results.estimate import ScoreEstimate
+from pymc_scores.results.score import ScoreResult
 
 __all__ = [
     "ScoreError",

@@ -1,1 +1,1 @@
-"""Results, and the tables and score factors that compare them."""
+"""Tables and score factors that compare models."""

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtr
 
-from pymc_scores.comparison.alongside import convergence_columns, loo_columns
-from pymc_scores.comparison.pairing import Difference, paired
-from pymc_scores.comparison.result import ScoreResult, rounded
+from pymc_scores.comparison.arviz_columns import convergence_columns, loo_columns
+from pymc_scores.comparison.estimates import compare_estimates
 from pymc_scores.errors import ScoreError, warn
-from pymc_scores.estimation.estimate import ScoreEstimate
-from pymc_scores.estimation.ranking import compare_estimates
 from pymc_scores.predictive.scores import HOW_TO_RUN, entries_of, score_models
+from pymc_scores.results.estimate import ScoreEstimate
+from pymc_scores.results.pairing import Difference, paired
+from pymc_scores.results.score import ScoreResult, rounded
 
 
 def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> pd.DataFrame:

@@ -8,10 +8,10 @@ import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace
 
 from pymc_scores.errors import ScoreError, warn
+from pymc_scores.estimation.conditionals import require_unchanged
+from pymc_scores.estimation.losses import CALIBRATED
 from pymc_scores.estimation.sandwich import Sandwich, fit_sandwich
-from pymc_scores.graph.symbolic.density import require_unchanged
-from pymc_scores.graph.symbolic.losses import CALIBRATED
-from pymc_scores.graph.symbolic.rebuilding import copy_without, shared_inputs
+from pymc_scores.graph.copies import copy_without, shared_inputs
 
 _REACH = 6.0  # standard errors beyond the posterior's bulk
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pymc_scores.backend.compiled import compile_function
 from pymc_scores.errors import ScoreError
-from pymc_scores.estimation.optimiser import Outcome, minimise
+from pymc_scores.estimation import audit
+from pymc_scores.estimation.losses import Loss
+from pymc_scores.estimation.optimiser import SearchResult, minimise
+from pymc_scores.estimation.scoring import audit_density
 from pymc_scores.estimation.starts import starts
-from pymc_scores.graph.compiled import compile_function
-from pymc_scores.graph.symbolic import audit
-from pymc_scores.graph.symbolic.losses import Loss
-from pymc_scores.graph.symbolic.parameters import Parameters, SmoothFunction
-from pymc_scores.graph.symbolic.probing import Probe, unknowns
-from pymc_scores.graph.symbolic.scoring import audit_density
+from pymc_scores.graph.parameters import Parameters, SmoothFunction
+from pymc_scores.graph.probing import Probe, unknowns
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ class Minimum:
 def find_minimum(parameters: Parameters, losses: list[Loss]) -> Minimum:
     """Solve Σᵢ ∂S(yᵢ, P_θ)/∂θ = 0, and check the densities again at the solution."""
     objective = SmoothFunction(parameters.theta, parameters.in_theta([loss.terms for loss in losses]))
-    failures: list[Outcome] = []
+    failures: list[SearchResult] = []
     for start in starts(objective, parameters, losses):
-        outcome = minimise(objective, start, parameters.transformed)
-        if outcome.status == "minimum":
-            warnings = tuple(_inspect(parameters, losses, outcome.theta))
-            return Minimum(outcome.theta, outcome.hessian, objective, warnings)
-        failures.append(outcome)
-    best = min(failures, key=lambda outcome: outcome.total)
+        search = minimise(objective, start, parameters.transformed)
+        if search.status == "minimum":
+            warnings = tuple(_inspect(parameters, losses, search.theta))
+            return Minimum(search.theta, search.hessian, objective, warnings)
+        failures.append(search)
+    best = min(failures, key=lambda search: search.total)
     if best.status != "not finite":
         list(_inspect(parameters, losses, best.theta))  # a kink is the likelier cause, if there is one
     raise _failure(best, parameters, losses)
@@ -102,14 +102,14 @@ def _inspect(parameters: Parameters, losses: list[Loss], theta: np.ndarray) -> I
             )
 
 
-def _failure(outcome: Outcome, parameters: Parameters, losses: list[Loss]) -> ScoreError:
-    names, scored = parameters.names(outcome.involved), _listed(losses)
-    if outcome.status == "not finite":
+def _failure(search: SearchResult, parameters: Parameters, losses: list[Loss]) -> ScoreError:
+    names, scored = parameters.names(search.involved), _listed(losses)
+    if search.status == "not finite":
         return ScoreError(
             f"The score of {scored} or its gradient is not finite at or near the initial values of {names}. "
             "Check the predictors for missing values, and give the parameters an initval where it is finite."
         )
-    if outcome.status == "singular":
+    if search.status == "singular":
         return ScoreError(
             f"The score of {scored} has a singular Hessian, so it has no unique minimum in {names}. Priors "
             "play no part, and a local rule ignores any parameter that only scales the density. Remove "

@@ -6,10 +6,10 @@ import numpy as np
 import xarray as xr
 
 from pymc_scores.errors import warn
-from pymc_scores.estimation.estimate import ScoreEstimate
+from pymc_scores.estimation.audit import on_scale
+from pymc_scores.estimation.losses import Loss
 from pymc_scores.estimation.sandwich import Sandwich, fit_sandwich
-from pymc_scores.graph.symbolic.audit import on_scale
-from pymc_scores.graph.symbolic.losses import Loss
+from pymc_scores.results.estimate import ScoreEstimate
 from pymc_scores.rules import RatioRule
 
 
@@ -58,7 +58,7 @@ def minimum_score(model: Any = None, *, groups: Any = None, block_size: Any = No
         "covariance": xr.Dataset({"covariance": (("row", "column"), covariance)}),
         "units": _by_unit(fit),
     }
-    for position, (loss, index) in enumerate(zip(fit.losses, fit.units.index)):
+    for position, (loss, index) in enumerate(zip(fit.losses, fit.clusters.index)):
         datasets[f"data_{position}"] = _scored_data(loss, index)
     pieces = [{"name": loss.name, "rule": loss.scoring.rule_name, "space": _space(loss)} for loss in fit.losses]
     estimate = ScoreEstimate(datasets, {"pieces": pieces, "warnings": list(fit.warnings())})
@@ -67,7 +67,7 @@ def minimum_score(model: Any = None, *, groups: Any = None, block_size: Any = No
 
 
 def _by_unit(fit: Sandwich) -> xr.Dataset:
-    scores = fit.units.totals(fit.minimum.objective.values(fit.minimum.theta))
+    scores = fit.clusters.totals(fit.minimum.objective.values(fit.minimum.theta))
     return xr.Dataset({"score": ("unit", scores), "penalty": ("unit", (fit.whitened**2).sum(axis=1))})
 
 

@@ -17,7 +17,7 @@ class Objective(Protocol):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SearchResult:
     """Where a search ended. If it failed, `involved` marks the parameters to blame."""
 
     status: Literal["minimum", "singular", "no minimum", "not finite"]
@@ -27,12 +27,12 @@ class Outcome:
     involved: np.ndarray
 
 
-def minimise(objective: Objective, start: np.ndarray, transformed: np.ndarray) -> Outcome:
+def minimise(objective: Objective, start: np.ndarray, transformed: np.ndarray) -> SearchResult:
     """Alternate trust-region steps with a change to coordinates in which the Hessian is the identity."""
     theta, everything = start, np.ones(start.size, bool)
     total, gradient = objective.total_and_gradient(theta)
     if not (np.isfinite(total) and np.isfinite(gradient).all()):
-        return Outcome("not finite", theta, np.inf, np.empty(0), everything)
+        return SearchResult("not finite", theta, np.inf, np.empty(0), everything)
     hessian, previous = objective.hessian(theta), theta
     for _ in range(_ROUNDS):
         if not np.isfinite(hessian).all():
@@ -43,11 +43,11 @@ def minimise(objective: Objective, start: np.ndarray, transformed: np.ndarray) -
         total, hessian = objective.total_and_gradient(theta)[0], objective.hessian(theta)
         stalled = not before - total > 1e-13 * size
         if settled or stalled:
-            outcome = _polish(objective, theta, hessian, size)
-            if outcome.status == "minimum" or stalled:
-                return outcome
+            search = _polish(objective, theta, hessian, size)
+            if search.status == "minimum" or stalled:
+                return search
     travelled = np.abs(theta - previous) / (1e-300 + np.where(transformed, 1, np.abs(theta)))
-    return Outcome("no minimum", theta, float(total), hessian, travelled >= 0.1 * travelled.max())
+    return SearchResult("no minimum", theta, float(total), hessian, travelled >= 0.1 * travelled.max())
 
 
 def equilibrated(hessian: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -108,7 +108,7 @@ def _descend(
     return origin, True
 
 
-def _polish(objective: Objective, theta: np.ndarray, hessian: np.ndarray, size: float) -> Outcome:
+def _polish(objective: Objective, theta: np.ndarray, hessian: np.ndarray, size: float) -> SearchResult:
     """Take Newton steps. At a minimum they vanish; where a slope only flattens, the Hessian drifts."""
     origin, involved = theta, np.ones(theta.size, bool)
     at_origin, gradient = objective.total_and_gradient(theta)
@@ -119,8 +119,8 @@ def _polish(objective: Objective, theta: np.ndarray, hessian: np.ndarray, size: 
         if values[0] < SINGULAR:
             blamed = loaded_on(vectors[:, values < 1e-9])
             if values[0] > -1e-6:
-                return Outcome("singular", origin, float(at_origin), hessian, blamed)
-            return Outcome("no minimum", origin, float(at_origin), hessian, blamed)
+                return SearchResult("singular", origin, float(at_origin), hessian, blamed)
+            return SearchResult("no minimum", origin, float(at_origin), hessian, blamed)
         root = inverse_root(hessian)
         whitened = root.T @ gradient
         step = root @ whitened
@@ -135,9 +135,9 @@ def _polish(objective: Objective, theta: np.ndarray, hessian: np.ndarray, size: 
             break
         rounding = 1e-14 / values[0]
         if np.abs(change).max() < 1e-6 + rounding and whitened @ whitened < 1e-12 * size:
-            return Outcome("minimum", theta, float(total), hessian, np.zeros(theta.size, bool))
+            return SearchResult("minimum", theta, float(total), hessian, np.zeros(theta.size, bool))
         drift, directions = np.linalg.eigh(change)
         involved = loaded_on(
             (root * np.sqrt(np.abs(np.diag(hessian)))[:, None] @ directions)[:, [np.abs(drift).argmax()]]
         )
-    return Outcome("no minimum", origin, float(at_origin), hessian, involved)
+    return SearchResult("no minimum", origin, float(at_origin), hessian, involved)

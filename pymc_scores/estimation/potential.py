@@ -10,13 +10,13 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 
 from pymc_scores.errors import ScoreError, warn
+from pymc_scores.estimation.audit import on_scale, wrong_shape
+from pymc_scores.estimation.losses import checked_weight, observed_data, register_score
+from pymc_scores.estimation.scoring import SymbolicScore, symbolic_score
+from pymc_scores.graph.copies import copy_without
+from pymc_scores.graph.intercepts import with_own_intercepts
 from pymc_scores.graph.model import as_pymc_model
-from pymc_scores.graph.symbolic.audit import on_scale, wrong_shape
-from pymc_scores.graph.symbolic.intercepts import with_own_intercepts
-from pymc_scores.graph.symbolic.losses import checked_weight, observed_data, register_score
-from pymc_scores.graph.symbolic.probing import concrete
-from pymc_scores.graph.symbolic.rebuilding import copy_without
-from pymc_scores.graph.symbolic.scoring import SymbolicScore, symbolic_score
+from pymc_scores.graph.probing import concrete
 from pymc_scores.rules import DerivativeRule, Rule
 
 type Dist = TensorVariable | Callable[[TensorVariable], TensorVariable]

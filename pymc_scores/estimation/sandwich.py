@@ -8,13 +8,13 @@ import numpy as np
 from scipy.ndimage import convolve1d
 from scipy.special import ndtri
 
+from pymc_scores.estimation.clusters import Clusters, find_clusters
 from pymc_scores.estimation.fitting import Minimum, find_minimum, require_smooth
+from pymc_scores.estimation.losses import Loss, read_losses, require_fixed_parameters, require_priors_only
 from pymc_scores.estimation.optimiser import inverse_root, loaded_on
-from pymc_scores.estimation.units import Units, find_units
+from pymc_scores.graph.intercepts import with_own_intercepts
 from pymc_scores.graph.model import named_column
-from pymc_scores.graph.symbolic.intercepts import with_own_intercepts
-from pymc_scores.graph.symbolic.losses import Loss, read_losses, require_fixed_parameters, require_priors_only
-from pymc_scores.graph.symbolic.parameters import Parameters
+from pymc_scores.graph.parameters import Parameters
 
 FEW_UNITS = 20
 _FALSE_ALARMS = 5e-4  # how often independent rows are taken for correlated ones
@@ -27,7 +27,7 @@ class Sandwich:
     parameters: Parameters
     losses: list[Loss]
     minimum: Minimum
-    units: Units
+    clusters: Clusters
     root: np.ndarray
     whitened: np.ndarray
     obstacle: str | None  # why there is no variance
@@ -63,7 +63,7 @@ class Sandwich:
                 "values, so nothing shows how they vary. Pool rare levels, and fit no separate effect for "
                 "each group."
             )
-        if not self.units.chosen and self._serially_correlated():
+        if not self.clusters.chosen and self._serially_correlated():
             yield (
                 "The score's gradients are correlated between neighbouring rows, and the standard errors "
                 "take the rows as independent. Pass block_size= or groups=; block_size=1 confirms "
@@ -99,27 +99,27 @@ def fit_sandwich(model: Any, groups: Any, block_size: Any) -> Sandwich:
     pymc_model = with_own_intercepts(model)
     losses = read_losses(pymc_model)
     require_fixed_parameters(pymc_model, losses)
-    units = find_units(losses, groups, block_size)
+    clusters = find_clusters(losses, groups, block_size)
     parameters = Parameters(pymc_model)
     shapes = {rv: np.shape(value) for rv, value in parameters.values(parameters.start).items()}
     require_priors_only(pymc_model, shapes | {loss.source: loss.data.shape for loss in losses})
 
     minimum = find_minimum(parameters, losses)
-    size, obstacle, root = minimum.theta.size, units.obstacle, inverse_root(minimum.hessian)
-    if obstacle is None and units.count <= size:
+    size, obstacle, root = minimum.theta.size, clusters.obstacle, inverse_root(minimum.hessian)
+    if obstacle is None and clusters.count <= size:
         obstacle = (
-            f"{units.count} independent units are too few for {size} parameters. A unit is one index of the "
+            f"{clusters.count} independent units are too few for {size} parameters. A unit is one index of the "
             "leading axis, or one block or group: use smaller ones, or a tuple as block_size= to split rows."
         )
     if obstacle is not None:
-        whitened = np.full((units.count, size), np.nan)
+        whitened = np.full((clusters.count, size), np.nan)
     else:
-        slopes = (units.totals(minimum.objective.slopes(minimum.theta, e)) for e in np.eye(size))
+        slopes = (clusters.totals(minimum.objective.slopes(minimum.theta, e)) for e in np.eye(size))
         whitened = np.column_stack(list(slopes)) @ root
     # Two steps from the estimate: one that raises the score by a few typical terms, and one standard error.
     rng = np.random.default_rng(0)
     steps = [rng.choice([-3, 3], size) * np.sqrt(minimum.typical_term)]
-    steps += [whitened.T @ rng.normal(size=units.count)] if obstacle is None else []
+    steps += [whitened.T @ rng.normal(size=clusters.count)] if obstacle is None else []
     for step in steps:
         require_smooth(minimum, root @ step / np.sqrt(size), parameters, losses)
-    return Sandwich(parameters, losses, minimum, units, root, whitened, obstacle)
+    return Sandwich(parameters, losses, minimum, clusters, root, whitened, obstacle)

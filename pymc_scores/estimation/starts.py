@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from pymc_scores.errors import ScoreError
+from pymc_scores.estimation.losses import Loss
 from pymc_scores.estimation.optimiser import Objective, equilibrated, minimise
-from pymc_scores.graph.symbolic.losses import Loss
-from pymc_scores.graph.symbolic.parameters import Parameters, SmoothFunction
-from pymc_scores.graph.symbolic.scoring import pilot_terms
+from pymc_scores.estimation.scoring import pilot_terms
+from pymc_scores.graph.parameters import Parameters, SmoothFunction
 
 _RESTARTS = 3
 
@@ -34,11 +34,11 @@ def _pilot_estimate(parameters: Parameters, losses: list[Loss]) -> Iterator[np.n
             return
         terms = [loss.terms if pilot is None else pilot for loss, pilot in zip(losses, pilots)]
         pilot_score = SmoothFunction(parameters.theta, parameters.in_theta(terms))
-        outcome = minimise(pilot_score, parameters.start, parameters.transformed)
+        search = minimise(pilot_score, parameters.start, parameters.transformed)
     except ScoreError:  # the pilot needs a derivative that the score does not
         return
-    if outcome.status == "minimum":
-        yield outcome.theta
+    if search.status == "minimum":
+        yield search.theta
 
 
 def _newton_on_own_scale(objective: Objective, theta: np.ndarray, logged: np.ndarray) -> np.ndarray:

@@ -7,14 +7,14 @@ import pandas as pd
 from scipy.linalg import null_space
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.symbolic.outcomes import as_numbers
-from pymc_scores.predictive.timeline import (
+from pymc_scores.results.timeline import (
     Timeline,
     checked_start,
     default_start,
     sorted_warnings,
     start_after,
 )
+from pymc_scores.validation import as_numbers
 
 TOLERANCE = 1e-11  # of a direction's size, relative to the row, with all columns on one scale
 
@@ -41,7 +41,7 @@ class Design:
         self.columns = list(X.columns if isinstance(X, pd.DataFrame) else range(self.X.shape[1]))
         self.kind, self._start, self._order = kind, start, order
 
-    def opening(self, flat: bool) -> tuple[np.ndarray, int]:
+    def training_sample(self, flat: bool) -> tuple[np.ndarray, int]:
         """The order and the start, chosen as for a PyMC model. `flat` is whether the coefficients' prior is."""
         (n, p), timeline = self.X.shape, Timeline({"rows": np.ones(len(self.y), bool)})
         orders = timeline.natural[None] if self._order is None else timeline.given(self._order)

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.symbolic.outcomes import as_numbers
+from pymc_scores.validation import as_numbers
 
 
 def gaussian_score(y: ArrayLike, mean: ArrayLike, precision: Any) -> Any:

@@ -7,12 +7,12 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from pymc_scores.comparison.result import Scored, ScoreResult, build_result
-from pymc_scores.comparison.terms import Terms
 from pymc_scores.errors import ScoreError, warn
 from pymc_scores.exact.design import Design
 from pymc_scores.exact.recursion import joint_terms, prequential_terms
-from pymc_scores.graph.symbolic.outcomes import as_numbers
+from pymc_scores.results.score import Scored, ScoreResult, build_result
+from pymc_scores.results.terms import Terms
+from pymc_scores.validation import as_numbers
 
 
 def linear_score(
@@ -58,7 +58,7 @@ def linear_score(
     """
     design = Design(X, y, kind, sigma, start, order)
     prior = _prior_rows(design, prior_mean, prior_cov)
-    rows, first = design.opening(flat=prior_cov is None)
+    rows, first = design.training_sample(flat=prior_cov is None)
     data, n = np.vstack([prior, np.column_stack([design.X, design.y])[rows]]), len(rows)
     design.require_residual(data if kind == "joint" else data[: len(prior) + first + 1])
     values = np.zeros(n)

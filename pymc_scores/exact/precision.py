@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pymc_scores.errors import ScoreError, warn
-from pymc_scores.graph.symbolic.outcomes import as_numbers
+from pymc_scores.validation import as_numbers
 
 
 def tridiagonal_precision(y: ArrayLike) -> tuple[float, float]:

@@ -13,8 +13,8 @@ from pymc_scores.errors import ScoreError, warn
 from pymc_scores.exact.design import Design
 from pymc_scores.exact.recursion import joint_terms, prequential_terms
 
-MOST_PREDICTORS = 20
-MOST_TERMS = 10**9  # subsets × rows
+MAX_PREDICTORS = 20
+MAX_TERMS = 10**9  # subsets × rows
 
 
 def compare_subsets(
@@ -67,12 +67,12 @@ def compare_subsets(
         )
     kept = [j for j, name in enumerate(design.columns) if name in always or j in constant]
     optional = [j for j in range(len(design.columns)) if j not in kept]
-    if len(optional) > MOST_PREDICTORS or 2 ** len(optional) * len(design.y) > MOST_TERMS:
+    if len(optional) > MAX_PREDICTORS or 2 ** len(optional) * len(design.y) > MAX_TERMS:
         raise ScoreError(
-            f"{len(optional)} predictors make {2 ** len(optional):,} subsets. The limits are {MOST_PREDICTORS} "
-            f"predictors and {MOST_TERMS:,} subsets × rows. Drop some, or keep some in every model with always=."
+            f"{len(optional)} predictors make {2 ** len(optional):,} subsets. The limits are {MAX_PREDICTORS} "
+            f"predictors and {MAX_TERMS:,} subsets × rows. Drop some, or keep some in every model with always=."
         )
-    rows, first = design.opening(flat=True)
+    rows, first = design.training_sample(flat=True)
     data = np.column_stack([design.X, design.y])[rows]
     design.require_residual(data if kind == "joint" else data[: first + 1])
     warn(design.warnings(len(data) - design.X.shape[1]))

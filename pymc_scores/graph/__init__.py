@@ -1,1 +1,1 @@
-"""From PyMC models to batched functions on arrays. Only this package touches PyMC's internals."""
+"""Reading PyMC models: frozen into `Factors` for prediction, and live for estimation."""

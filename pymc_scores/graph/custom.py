@@ -13,17 +13,17 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 from scipy.special import logsumexp
 
+from pymc_scores.backend.compiled import compile_function, evaluate, simplified, vectorised
+from pymc_scores.checks import smoothness as inspection
+from pymc_scores.checks.normaliser import log_volume
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph import inspection
-from pymc_scores.graph.compiled import compile_function, evaluate, simplified, vectorised
 from pymc_scores.graph.factors import depends_on
+from pymc_scores.graph.families import CONSTRAINED, POSITIVE, UNIT, Space
 from pymc_scores.graph.rows import RowGraph, Term
-from pymc_scores.graph.scales import Unbounded
-from pymc_scores.graph.supports import CONSTRAINED, POSITIVE, UNIT, Support
-from pymc_scores.graph.volume import log_volume
+from pymc_scores.spaces.scales import Unbounded
 
-MOST_COORDINATES = 50  # of a multivariate density whose normaliser is checked
-MOST_STATES = 2**16  # likewise, of a discrete one
+MAX_COORDINATES = 50  # of a multivariate density whose normaliser is checked
+MAX_STATES = 2**16  # likewise, of a discrete one
 
 _NOT_SMOOTH = (
     ps.Abs,
@@ -102,7 +102,7 @@ class CustomDensity:
 
         return curves
 
-    def support(self, thetas: np.ndarray) -> Support:
+    def support(self, thetas: np.ndarray) -> Space:
         """The usual support that the density keeps to. Any other edge is later found as an obstacle."""
         support, y = self.observed.support, self.observed.data.ravel()
 
@@ -119,7 +119,7 @@ class CustomDensity:
             return replace(support, lower=bounded.lower, upper=bounded.upper)
         return support
 
-    def obstacle(self, thetas: np.ndarray, support: Support) -> str | None:
+    def obstacle(self, thetas: np.ndarray, support: Space) -> str | None:
         if self._has_tied_coordinates():
             return CONSTRAINED
         if support.discrete:
@@ -139,7 +139,7 @@ class CustomDensity:
             return False
         return any(np.ptp(part.sum(axis=1)) < 1e-5 * np.ptp(part) for part in (rows, rows**2))
 
-    def require_normalised(self, thetas: np.ndarray, support: Support, exactly: bool) -> None:
+    def require_normalised(self, thetas: np.ndarray, support: Space, exactly: bool) -> None:
         """Refuse a density whose integral changes with the parameters or, if `exactly`, is not 1."""
         name = self.observed.name
         if self.univariate:
@@ -162,7 +162,7 @@ class CustomDensity:
                 'need. Add the missing constant, or use rule="hyvarinen".'
             )
 
-    def _element_masses(self, thetas: np.ndarray, support: Support) -> np.ndarray:
+    def _element_masses(self, thetas: np.ndarray, support: Space) -> np.ndarray:
         centres, spread = self._centres(support)
         if support.discrete:
             lower, upper = (self.observed.like_data(b).ravel()[self.elements] for b in (support.lower, support.upper))
@@ -180,12 +180,12 @@ class CustomDensity:
 
         return np.array([inspection.log_mass(partial(density, t), centres, spread, support.discrete) for t in thetas])
 
-    def _row_masses(self, thetas: np.ndarray, support: Support, exactly: bool) -> tuple[np.ndarray, float]:
+    def _row_masses(self, thetas: np.ndarray, support: Space, exactly: bool) -> tuple[np.ndarray, float]:
         """The log integral of a few rows' densities at each theta, and how far off it may be."""
         data = self._rows
         chosen, size = np.unique([len(data) // 3, len(data) - 1]), data.shape[1]
         unknown = np.full((len(thetas), len(chosen)), np.nan), 0.0
-        if size > MOST_COORDINATES or np.ndim(support.lower) or np.ndim(support.upper):
+        if size > MAX_COORDINATES or np.ndim(support.lower) or np.ndim(support.upper):
             return unknown
         row, z = pt.lscalar(), pt.tensor(dtype="float64", shape=(size,))
         points = pt.tensor(dtype="float64", shape=(None, size))
@@ -197,7 +197,7 @@ class CustomDensity:
         surfaces = [[partial(function, theta, np.int64(i)) for i in chosen] for theta in thetas]
 
         if support.discrete:
-            if not (support.upper - support.lower + 1) ** size <= MOST_STATES:
+            if not (support.upper - support.lower + 1) ** size <= MAX_STATES:
                 return unknown
             states = np.array(list(product(np.arange(support.lower, support.upper + 1), repeat=size)))
             return np.array([[logsumexp(surface(states)[0]) for surface in line] for line in surfaces]), 1e-3
@@ -213,7 +213,7 @@ class CustomDensity:
                 break
         return masses, slack
 
-    def _unbounded(self, support: Support) -> Unbounded:
+    def _unbounded(self, support: Space) -> Unbounded:
         lower, upper = (-np.pi, np.pi) if support.kind == "circular" else (support.lower, support.upper)
         return Unbounded(*(self.observed.like_data(b).ravel() if np.ndim(b) else b for b in (lower, upper)))
 
@@ -221,7 +221,7 @@ class CustomDensity:
         y = transform.backward(z)
         return (y[self._element] if y.ndim else y).astype(self._y.dtype)
 
-    def _centres(self, support: Support) -> tuple[np.ndarray, float]:
+    def _centres(self, support: Space) -> tuple[np.ndarray, float]:
         y = self.observed.data.ravel().astype(float)
         if not support.discrete:
             y = np.nan_to_num(evaluate([self._unbounded(support).forward(pt.constant(y))])[0], posinf=30, neginf=-30)

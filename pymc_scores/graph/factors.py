@@ -10,8 +10,8 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors
 
-from pymc_scores.graph.compiled import evaluate
-from pymc_scores.graph.supports import Support
+from pymc_scores.backend.compiled import evaluate
+from pymc_scores.graph.families import Space
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class Observed:
     data: np.ndarray
     logp: Variable  # its shape is a leading part of the shape of `data`
     dist: Variable | None
-    support: Support
+    support: Space
     layout: xr.DataArray  # the user's shape, dims and coords
     positions: np.ndarray  # where each element of `data` lies in the flattened `layout`
     dim: str | None = None  # the leading dimension, if the user named it

@@ -21,12 +21,12 @@ from pytensor.tensor.math import Sum
 from pytensor.xtensor.basic import xtensor_from_tensor
 from pytensor.xtensor.type import XTensorType
 
+from pymc_scores.backend.compiled import evaluate, frozen, simplified
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.compiled import evaluate, frozen, simplified
 from pymc_scores.graph.dense import with_dense
 from pymc_scores.graph.factors import DenseNormal, Factors, Observed, Parameter, depends_on
+from pymc_scores.graph.families import Space, family, parameters, support_of, unwrap
 from pymc_scores.graph.potentials import potential_roles
-from pymc_scores.graph.supports import Support, family, parameters, support_of, unwrap
 
 
 def read_model(model: BaseModel, potentials: Mapping[str, str] | None, longest_dense: int) -> Factors:
@@ -137,9 +137,7 @@ class _Reader:
                 f"The log density of '{name}' ignores the value that it is given, as that of a state-space "
                 "model does, so it cannot be scored. Write the model with latent states, or as one pm.MvNormal."
             )
-        support = (
-            self.supports[source] if is_random else Support("counts" if data.dtype.kind in "biu" else "continuous")
-        )
+        support = self.supports[source] if is_random else Space("counts" if data.dtype.kind in "biu" else "continuous")
         dist = self._whole(source) if is_random and not extra else None
         dims = self.model.named_vars_to_dims.get(name) or ()
         lagged = (is_random and _reads_values(source, held, self.model)) or _has_lag(logp, data)

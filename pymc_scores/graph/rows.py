@@ -7,11 +7,11 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 
+from pymc_scores.backend.compiled import NumPyFunction, evaluate, simplified
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.compiled import NumPyFunction, evaluate, simplified
+from pymc_scores.graph.centring import with_optional_centring
 from pymc_scores.graph.dense import dense_conditionals
 from pymc_scores.graph.factors import Factors, Observed, ParameterVector, depends_on
-from pymc_scores.graph.latents import with_optional_centring
 from pymc_scores.graph.series import one_step_conditionals, whole_density
 from pymc_scores.graph.slicing import Slicer
 

@@ -14,7 +14,7 @@ from pytensor.tensor.random.op import RandomVariable
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.dense import dense_curvature
 from pymc_scores.graph.factors import DenseNormal, Observed
-from pymc_scores.graph.supports import family, parameters
+from pymc_scores.graph.families import family, parameters
 
 type Conditionals = Callable[..., Variable]
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from pymc_scores.comparison.pairing import Results, paired
 from pymc_scores.errors import ScoreError
 from pymc_scores.plots.canvas import LINE, Canvas, Panel, Visuals, around, most_lines
-from pymc_scores.plots.contest import FLAG, as_text, flagged
-from pymc_scores.predictive.draws import LEAST_ESS, WORST_R_HAT
+from pymc_scores.plots.paired import FLAG, as_text, flagged
+from pymc_scores.predictive.draws import MAX_R_HAT, MIN_ESS
 from pymc_scores.predictive.tails import HEAVY
+from pymc_scores.results.pairing import Results, paired
 
 if TYPE_CHECKING:
     from arviz_plots import PlotCollection
@@ -24,7 +24,7 @@ _OF_DRAWS = {
     "divergences": "divergences",
     "pareto_k": "Pareto k",
 }
-_THRESHOLDS = {"pareto_k": HEAVY, "r_hat": WORST_R_HAT, "ess_bulk": LEAST_ESS}
+_THRESHOLDS = {"pareto_k": HEAVY, "r_hat": MAX_R_HAT, "ess_bulk": MIN_ESS}
 
 
 def plot_diagnostics(

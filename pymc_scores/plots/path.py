@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from pymc_scores.comparison.pairing import Results
 from pymc_scores.errors import ScoreError
 from pymc_scores.plots.canvas import LINE, Canvas, Visuals, most_lines
-from pymc_scores.plots.contest import Contest, as_text, wrapping
+from pymc_scores.plots.paired import PairedComparison, as_text, wrapping
+from pymc_scores.results.pairing import Results
 
 if TYPE_CHECKING:
     from arviz_plots import PlotCollection
@@ -57,16 +57,16 @@ def plot_score_path(
     >>> bool(np.isclose(path.sel(model="level", seen=100), pms.score_factor(level, line).value))
     True
     """
-    contest = Contest(results, reference)
-    if contest.first.kind != "prequential":
+    comparison = PairedComparison(results, reference)
+    if comparison.first.kind != "prequential":
         raise ScoreError(
             "A joint score predicts each observation from all the others, so it has no path. Use "
             'pms.plot_pointwise, or score with kind="prequential".'
         )
-    shown, models = contest.shown, as_text(contest.shown)
+    shown, models = comparison.shown, as_text(comparison.shown)
     by_order = np.insert([own.by_step.cumsum(axis=1) for own in shown.values()], 0, 0, axis=2)
     paths, errors = by_order.mean(axis=1), np.insert([own.mcse_path for own in shown.values()], 0, 0, axis=1)
-    seen, orders = contest.start + np.arange(paths.shape[1]), by_order.shape[1]
+    seen, orders = comparison.start + np.arange(paths.shape[1]), by_order.shape[1]
     columns = {
         "path": (("model", "seen"), paths),
         "mcse": (("model", "seen"), errors),
@@ -75,8 +75,8 @@ def plot_score_path(
     keys = ["Band: ±2 Monte Carlo errors"] * bool(errors.any())
     keys += [f"Thin lines: {orders} orders, about their mean"] * (orders > 1)
 
-    canvas = Canvas(backend, visuals, _VISUALS, contest.heading(". ".join(keys)))
-    titles = [contest.label(name) for name in shown]
+    canvas = Canvas(backend, visuals, _VISUALS, comparison.heading(". ".join(keys)))
+    titles = [comparison.label(name) for name in shown]
     n_rows, n_columns = wrapping(len(models), pc_kwargs)
     size = max(720, 340 * n_columns), n_rows * (210 + LINE * most_lines(titles))
     layout = {"cols": ["model"], "col_wrap": n_columns}
@@ -92,6 +92,6 @@ def plot_score_path(
         canvas.draw("ref_line", "hline", panel, 0, color="B3", linestyle="C1", width=1)
         canvas.whole_ticks(panel)
         texts = {"xlabel": "steps seen"} if i + n_columns >= len(models) else {}
-        texts |= {"ylabel": f"running {contest.quantity}"} if i % n_columns == 0 else {}
+        texts |= {"ylabel": f"running {comparison.quantity}"} if i % n_columns == 0 else {}
         canvas.write(panel, title=titles[i], **texts)
     return canvas.finish()

@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_scores.comparison.pairing import Results
 from pymc_scores.errors import ScoreError
 from pymc_scores.plots.canvas import LINE, Canvas, Panel, Visuals, around, most_lines, wrapped
-from pymc_scores.plots.contest import Contest, as_text, wrapping
+from pymc_scores.plots.paired import PairedComparison, as_text, wrapping
+from pymc_scores.results.pairing import Results
 
 if TYPE_CHECKING:
     from arviz_plots import PlotCollection
 
 _VISUALS = ("points", "labels", "ref_line")
-LONGEST_LABEL = 24
+MAX_LABEL = 24
 
 
 def plot_pointwise(
@@ -69,15 +69,15 @@ def plot_pointwise(
     >>> bool(np.isclose(points.sum(), pms.score_factor(level, line).value))
     True
     """
-    contest = Contest(results, reference)
+    comparison = PairedComparison(results, reference)
     if isinstance(top, bool) or not isinstance(top, Integral) or top < 0:
         raise ScoreError(f"top={top!r} must be a whole number of points to name, such as 3 or 0.")
-    data, summed = _shares(contest, var_names, dim)
-    orders = len(contest.terms[contest.reference].steps)
+    data, summed = _shares(comparison, var_names, dim)
+    orders = len(comparison.terms[comparison.reference].steps)
     notes = [f"Summed over {', '.join(summed)}"] * bool(summed) + [f"Mean of {orders} orders"] * (orders > 1)
 
-    canvas = Canvas(backend, visuals, _VISUALS, contest.heading(". ".join(notes)))
-    titles = [contest.label(name) for name in contest.shown]
+    canvas = Canvas(backend, visuals, _VISUALS, comparison.heading(". ".join(notes)))
+    titles = [comparison.label(name) for name in comparison.shown]
     axes = {str(name): _Axis(data.get_index(values.dims[1])) for name, values in data.items()}
     n_rows, n_columns = wrapping(len(titles) * len(axes), pc_kwargs)
     longest = max(axis.longest for axis in axes.values())
@@ -85,7 +85,7 @@ def plot_pointwise(
     size = max(720, (340 + 6 * longest) * n_columns), n_rows * height
     canvas.open(data, size, {"cols": ["__variable__", "model"], "col_wrap": n_columns}, pc_kwargs)
     for name, axis in axes.items():
-        for model, title, values in zip(as_text(contest.shown), titles, data[name].values):
+        for model, title, values in zip(as_text(comparison.shown), titles, data[name].values):
             panel, kept = (name, model), np.flatnonzero(np.isfinite(values))
             style = {"size": 14, "alpha": 0.8, "width": 0} | canvas.hover([axis.labels[i] for i in kept])
             canvas.draw("points", "scatter", panel, axis.x[kept], values[kept], color="C0", **style)
@@ -93,21 +93,23 @@ def plot_pointwise(
             if len(kept) and canvas.visuals.get("labels") is not False:
                 _name_largest(canvas, panel, axis, values, top)
             axis.mark(canvas, panel, 10 if n_columns == 1 else 6)
-            ylabel = f"{contest.quantity} in {name}" if len(axes) > 1 else contest.quantity
+            ylabel = f"{comparison.quantity} in {name}" if len(axes) > 1 else comparison.quantity
             canvas.write(panel, title=title, xlabel=str(data[name].dims[1]), ylabel=wrapped(ylabel, 26))
     return canvas.finish()
 
 
-def _shares(contest: Contest, var_names: str | Sequence[str] | None, dim: str | None) -> tuple[xr.Dataset, list[str]]:
+def _shares(
+    comparison: PairedComparison, var_names: str | Sequence[str] | None, dim: str | None
+) -> tuple[xr.Dataset, list[str]]:
     """Each variable's points by model and one dimension, and the dimensions summed away."""
-    first, base = contest.first, 0 if contest.alone else contest.terms[contest.reference].by_element
-    by_element = np.array([contest.terms[name].by_element - base for name in contest.shown])
+    first, base = comparison.first, 0 if comparison.alone else comparison.terms[comparison.reference].by_element
+    by_element = np.array([comparison.terms[name].by_element - base for name in comparison.shown])
     variables = {v["name"]: (v, elements) for v, elements in first._variables()}
     names = list(variables if var_names is None else [var_names] if isinstance(var_names, str) else var_names)
     if not names or set(names) - set(variables):
         raise ScoreError(f"var_names={var_names!r} must choose among the scored variables {list(variables)}.")
     positions, layouts = first._datasets["terms"]["position"].values, first.pointwise
-    coords: dict[Hashable, Any] = {"model": as_text(contest.shown)}
+    coords: dict[Hashable, Any] = {"model": as_text(comparison.shown)}
     shares, summed = {}, []
     for name in names:
         variable, elements = variables[name]
@@ -150,12 +152,12 @@ class _Axis:
             self.x = np.asarray((index - index.min()) / pd.Timedelta(days=1))
         else:
             self.x = index.to_numpy(float) if self.numeric else np.arange(len(index), dtype=float)
-        self.longest = 0 if self.numeric else min(LONGEST_LABEL, max(map(len, self.labels)))
+        self.longest = 0 if self.numeric else min(MAX_LABEL, max(map(len, self.labels)))
 
     def short(self, i: int) -> str:
         # The middle goes, since labels often differ only in a final number.
-        label, half = self.labels[i], LONGEST_LABEL // 2
-        return label if len(label) <= LONGEST_LABEL else f"{label[: half - 1]}…{label[-half:]}"
+        label, half = self.labels[i], MAX_LABEL // 2
+        return label if len(label) <= MAX_LABEL else f"{label[: half - 1]}…{label[-half:]}"
 
     def mark(self, canvas: Canvas, panel: Panel, most: int) -> None:
         canvas.limits("x", panel, *around(self.x, 0.03))

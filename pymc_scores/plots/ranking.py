@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from pymc_scores.comparison.pairing import Results
 from pymc_scores.errors import ScoreError
 from pymc_scores.plots.canvas import LINE, Canvas, Visuals, around, most_lines
-from pymc_scores.plots.contest import Contest, as_text
+from pymc_scores.plots.paired import PairedComparison, as_text
+from pymc_scores.results.pairing import Results
 
 if TYPE_CHECKING:
     from arviz_plots import PlotCollection
@@ -49,10 +49,10 @@ def plot_compare(
     >>> pms.plot_compare(fits).data["model"].values.tolist()
     ['degree 1', 'degree 0']
     """
-    contest = Contest(results)
-    if contest.alone:
+    comparison = PairedComparison(results)
+    if comparison.alone:
         raise ScoreError("One model has nothing to be compared with. Add another, or use pms.plot_score_path.")
-    gaps, models = contest.gaps.values(), as_text(contest.gaps)
+    gaps, models = comparison.gaps.values(), as_text(comparison.gaps)
     columns = {
         "score_diff": ("model", [gap.total for gap in gaps]),
         "dse": ("model", [gap.se for gap in gaps]),
@@ -65,8 +65,8 @@ def plot_compare(
     key += ". Bar: ±2 Monte Carlo errors" * bool(data["mcse_diff"].any())
     key += f". Ticks: {orders} orders" * (orders > 1)
 
-    canvas = Canvas(backend, visuals, _VISUALS, contest.heading(key, against=False))
-    labels = [contest.label(name) for name in contest.gaps]
+    canvas = Canvas(backend, visuals, _VISUALS, comparison.heading(key, against=False))
+    labels = [comparison.label(name) for name in comparison.gaps]
     height = len(models) * LINE * (most_lines(labels) + 0.8) + LINE
     canvas.open(data, (760, height), {}, pc_kwargs)
     rows = -np.arange(len(models))

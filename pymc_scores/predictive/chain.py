@@ -5,20 +5,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.predictive.features import Densities, Features
+from pymc_scores.predictive.integrands import Densities, Integrands
 from pymc_scores.predictive.posterior import Posterior
 from pymc_scores.predictive.tails import tail_shape
-from pymc_scores.smc.cloud import Position, efficiency
-from pymc_scores.smc.ellipse import Ellipse
+from pymc_scores.smc.ibis import After, ImpossibleStep, walk
+from pymc_scores.smc.location_scale import LocationScale
+from pymc_scores.smc.particles import Position, efficiency
 from pymc_scores.smc.population import Population
-from pymc_scores.smc.refresh import Refresher
-from pymc_scores.smc.sampler import After, ImpossibleStep, walk
-from pymc_scores.smc.start import first_cloud
+from pymc_scores.smc.rejuvenation import RejuvenationKernel
+from pymc_scores.smc.start import first_particles
 
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    means: list[np.ndarray]  # of each variable's features
+    means: list[np.ndarray]  # of each variable's integrands
     by_step: dict[str, np.ndarray]
     unsettled: int | None  # a coordinate that had not converged at the start
 
@@ -29,13 +29,13 @@ class Job:
 
     posterior: Posterior
     start: int
-    guesses: list[tuple[Ellipse, float]]
-    features: list[Features]
+    guesses: list[tuple[LocationScale, float]]
+    integrands: list[Integrands]
     population: Population
     rows: list[tuple[str, np.ndarray]]  # each variable's name, and the user's row for each of its rows
 
     def __call__(self, seed: np.random.SeedSequence) -> Chain:
-        refresher = Refresher(self.posterior, self.guesses[0][0], self.population, np.random.default_rng(seed))
+        refresher = RejuvenationKernel(self.posterior, self.guesses[0][0], self.population, np.random.default_rng(seed))
         try:
             with np.errstate(all="ignore"):
                 return self._run(refresher)
@@ -58,19 +58,19 @@ class Job:
             if bounds[step + 1] > bounds[step]
         )
 
-    def _run(self, refresher: Refresher) -> Chain:
+    def _run(self, refresher: RejuvenationKernel) -> Chain:
         schedule, data = self.posterior.schedule, self.posterior.likelihood.data
-        means = [np.zeros((f.count, len(data[f.index]), data[f.index][0].size)) for f in self.features]
+        means = [np.zeros((f.count, len(data[f.index]), data[f.index][0].size)) for f in self.integrands]
         names = ("log_predictive", "ess", "moves", "memory", "stickiest", "collapsed", "pareto_k")
         by_step = {name: np.full(schedule.n_steps, np.nan) for name in names}
-        cloud, unsettled = first_cloud(refresher, self.guesses, Position(self.start))
+        cloud, unsettled = first_particles(refresher, self.guesses, Position(self.start))
         checked, shape = None, np.nan
         for block in walk(refresher, cloud, self.start, schedule.n_steps):
             steps = range(block.start, block.start + block.weights.shape[1])
             likelihood = refresher.target.likelihood  # type: ignore[attr-defined]
             statistics = [
                 f.accumulate(own, likelihood, schedule, block.theta, block.weights, steps)
-                for f, own in zip(self.features, means)
+                for f, own in zip(self.integrands, means)
                 if isinstance(block, After) != isinstance(f, Densities)
             ]
             if not isinstance(block, After):

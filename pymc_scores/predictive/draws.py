@@ -4,16 +4,16 @@ import arviz_stats
 import numpy as np
 import xarray as xr
 
-from pymc_scores.comparison.pairing import same_values
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.batched import Likelihood, Schedule
 from pymc_scores.graph.factors import Parameter
+from pymc_scores.graph.families import family, support_of
+from pymc_scores.graph.likelihood import Likelihood, Schedule
 from pymc_scores.graph.model import as_pymc_model, posterior_of
-from pymc_scores.graph.supports import family, support_of
-from pymc_scores.predictive.candidate import Candidate
+from pymc_scores.predictive.prepared import PreparedModel
+from pymc_scores.validation import same_values
 
-LEAST_DRAWS = 32
-WORST_R_HAT, LEAST_ESS = 1.05, 100
+MIN_DRAWS = 32
+MAX_R_HAT, MIN_ESS = 1.05, 100
 _OWN_DRAWS = "Pass the draws that pm.sample gave for this model and these data."
 
 
@@ -36,17 +36,17 @@ def convergence(posterior: xr.Dataset, idata: xr.DataTree) -> dict[str, float]:
 class Draws:
     """`theta` has one unconstrained row for each draw, one chain after another."""
 
-    def __init__(self, candidate: Candidate, idata: xr.DataTree) -> None:
-        self.candidate, posterior = candidate, posterior_of(idata, candidate.model)
-        parameters = candidate.graph.vector.parameters
+    def __init__(self, prepared: PreparedModel, idata: xr.DataTree) -> None:
+        self.prepared, posterior = prepared, posterior_of(idata, prepared.model)
+        parameters = prepared.graph.vector.parameters
         count = posterior.sizes["chain"] * posterior.sizes["draw"]
-        if count < LEAST_DRAWS:
-            raise ScoreError(f"There are {count} draws, and a score needs at least {LEAST_DRAWS}. Sample more.")
-        _require_same_data(candidate, idata)
+        if count < MIN_DRAWS:
+            raise ScoreError(f"There are {count} draws, and a score needs at least {MIN_DRAWS}. Sample more.")
+        _require_same_data(prepared, idata)
         with np.errstate(all="ignore"):
-            self.theta = candidate.graph.vector.unconstrain([_draws_of(p, posterior) for p in parameters], count)
+            self.theta = prepared.graph.vector.unconstrain([_draws_of(p, posterior) for p in parameters], count)
         if not (finite := np.isfinite(self.theta).all(axis=0)).all():
-            label = candidate.graph.vector.labels[finite.argmin()]
+            label = prepared.graph.vector.labels[finite.argmin()]
             raise ScoreError(f"Some draws of '{label}' are missing, or outside its support. {_OWN_DRAWS}")
         self.convergence = convergence(posterior[[p.name for p in parameters]], idata)
 
@@ -56,7 +56,7 @@ class Draws:
     def warnings(self) -> list[str]:
         r_hat, ess, divergences = self.convergence.values()
         messages = []
-        if r_hat > WORST_R_HAT or ess < LEAST_ESS:
+        if r_hat > MAX_R_HAT or ess < MIN_ESS:
             messages.append(
                 f"The draws have not converged (largest r_hat {r_hat:.3g}, smallest bulk ESS {ess:.0f}). Sample for "
                 "longer, or reparametrise the model."
@@ -70,17 +70,17 @@ class Draws:
 
     def stationarity_warnings(self, likelihood: Likelihood, schedule: Schedule) -> list[str]:
         """Under the model's own posterior, the gradient of its log density has mean zero."""
-        candidate, theta = self.candidate, self.spread_out(100)
+        prepared, theta = self.prepared, self.spread_out(100)
         can_test = likelihood.has_gradient and theta.shape[1] > 0
         density, gradient = likelihood.log_density(schedule, theta, schedule.n_steps, gradient=can_test)
         if not np.isfinite(density).all():
             raise ScoreError(
-                f"The log density of the model of {candidate.names} is not finite at some of these draws. Check the "
+                f"The log density of the model of {prepared.names} is not finite at some of these draws. Check the "
                 f"predictors for missing values. {_OWN_DRAWS}"
             )
         if not can_test:
             return []
-        parameters = candidate.graph.vector.parameters
+        parameters = prepared.graph.vector.parameters
         free = np.repeat(
             [not _has_walls(p) for p in parameters],
             [np.prod(p.unconstrained.type.shape, dtype=int) for p in parameters],
@@ -94,7 +94,7 @@ class Draws:
             f"The draws of '{likelihood.labels[offset.argmax()]}' do not follow this model's posterior: they come from "
             f"another model, prior or data set, or from an approximation. {_OWN_DRAWS}"
         )
-        if offset.max() > 10 and not self.warnings() and not candidate.factors.potentials:
+        if offset.max() > 10 and not self.warnings() and not prepared.factors.potentials:
             raise ScoreError(message)
         return [message]
 
@@ -122,15 +122,15 @@ def _draws_of(parameter: Parameter, posterior: xr.Dataset) -> np.ndarray:
     return values.reshape(-1, *shape)
 
 
-def _require_same_data(candidate: Candidate, idata: xr.DataTree) -> None:
+def _require_same_data(prepared: PreparedModel, idata: xr.DataTree) -> None:
     def stored(group: str) -> xr.Dataset:
         return idata[group].to_dataset() if group in idata.children else xr.Dataset()
 
     observed, constant = stored("observed_data"), stored("constant_data")
-    pairs = [(o.name, observed.get(o.name, observed.get(f"{o.name}_observed")), o.data) for o in candidate.observed]
+    pairs = [(o.name, observed.get(o.name, observed.get(f"{o.name}_observed")), o.data) for o in prepared.observed]
     pairs += [
         (v.name, constant.get(v.name), v.get_value())
-        for v in as_pymc_model(candidate.model).data_vars
+        for v in as_pymc_model(prepared.model).data_vars
         if hasattr(v, "get_value")
     ]
     for name, theirs, ours in pairs:

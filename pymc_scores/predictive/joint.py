@@ -6,21 +6,21 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_scores.comparison.result import ScoreResult, build_result
-from pymc_scores.comparison.terms import Terms
-from pymc_scores.graph.batched import Likelihood, Schedule
-from pymc_scores.predictive.candidate import Candidate
+from pymc_scores.graph.likelihood import Likelihood, Schedule
 from pymc_scores.predictive.draws import Draws
+from pymc_scores.predictive.estimators import estimator_for
 from pymc_scores.predictive.outcomes import Outcome
-from pymc_scores.predictive.recipes import recipe
+from pymc_scores.predictive.prepared import PreparedModel
 from pymc_scores.predictive.tails import HEAVY, tail_shape, vanishing_noise
+from pymc_scores.results.score import ScoreResult, build_result
+from pymc_scores.results.terms import Terms
 from pymc_scores.rules import DerivativeRule
 
 BATCHES = 16  # runs of consecutive draws, long enough to be nearly independent
 
 
 def score_jointly(
-    candidate: Candidate,
+    prepared: PreparedModel,
     outcomes: list[Outcome],
     draws: Draws,
     groups: Any,
@@ -28,34 +28,34 @@ def score_jointly(
     advance: Callable[[], None],
 ) -> ScoreResult:
     """`advance` is called once for each of the BATCHES."""
-    timeline, graph = candidate.timeline(groups), candidate.graph
+    timeline, graph = prepared.timeline(groups), prepared.graph
     smooth = [o.index for o in outcomes if isinstance(o.rule, DerivativeRule)]
-    likelihood = Likelihood(graph, smooth, backend, gradient="never" if candidate.discrete_latents else "if possible")
-    length = 1 if graph.whole else max(o.n_rows for o in candidate.observed)
-    schedule = Schedule([o.rows * length // o.n_rows for o in candidate.observed], length)
-    warnings = candidate.warnings + draws.warnings() + draws.stationarity_warnings(likelihood, schedule)
-    recipes = [recipe(candidate, outcome, likelihood, candidate.probes) for outcome in outcomes]
+    likelihood = Likelihood(graph, smooth, backend, gradient="never" if prepared.discrete_latents else "if possible")
+    length = 1 if graph.whole else max(o.n_rows for o in prepared.observed)
+    schedule = Schedule([o.rows * length // o.n_rows for o in prepared.observed], length)
+    warnings = prepared.warnings + draws.warnings() + draws.stationarity_warnings(likelihood, schedule)
+    estimators = [estimator_for(prepared, outcome, likelihood, prepared.probes) for outcome in outcomes]
 
-    means = [np.zeros((BATCHES, *r.empty_means().shape)) for r in recipes]
-    statistics = np.zeros((len(recipes), len(draws.theta)))
+    means = [np.zeros((BATCHES, *r.empty_means().shape)) for r in estimators]
+    statistics = np.zeros((len(estimators), len(draws.theta)))
     with np.errstate(all="ignore"):
         for b, batch in enumerate(np.array_split(np.arange(len(draws.theta)), BATCHES)):
             theta, weights = draws.theta[batch], np.full(len(batch), 1 / len(batch))
-            for r, own, statistic in zip(recipes, means, statistics):
-                statistic[batch] = r.features.accumulate(own[b], likelihood, schedule, theta, weights, range(length))
+            for r, own, statistic in zip(estimators, means, statistics):
+                statistic[batch] = r.integrands.accumulate(own[b], likelihood, schedule, theta, weights, range(length))
             advance()
-    values = np.concatenate([r.terms(own) for r, own in zip(recipes, means)], axis=1)
+    values = np.concatenate([r.terms(own) for r, own in zip(estimators, means)], axis=1)
 
     shapes = [tail_shape(statistic, np.full(len(statistic), 1 / len(statistic))) for statistic in statistics]
     for outcome, shape in zip(outcomes, shapes):
-        warnings += vanishing_noise(candidate, outcome, likelihood, draws.theta[-1])
+        warnings += vanishing_noise(prepared, outcome, likelihood, draws.theta[-1])
         if shape > HEAVY:
             warnings.append(
                 f"The features of '{outcome.observed.name}' are heavy-tailed over the draws (Pareto k {shape:.2f}), so "
                 "the score and its mcse are unreliable. Look for a scale near zero or an influential observation, and "
                 "use a firmer prior or the prequential score."
             )
-    steps = candidate.steps(timeline, timeline.natural)
+    steps = prepared.steps(timeline, timeline.natural)
     by_element = np.concatenate([np.repeat(steps[o.index], o.z[0].size) for o in outcomes])
     return build_result(
         "joint", [o.scored() for o in outcomes], Terms(values[None], by_element[None], 0), timeline.natural[None],

@@ -9,22 +9,17 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.logprob.transforms import Transform
 
-from pymc_scores.comparison.pairing import (
-    different_data,
-    different_spaces,
-    incomparable,
-    matching,
-    same_values,
-)
-from pymc_scores.comparison.result import Scored
+from pymc_scores.backend.compiled import evaluate
 from pymc_scores.errors import ScoreError, about
-from pymc_scores.graph.compiled import evaluate
 from pymc_scores.graph.factors import Observed
-from pymc_scores.graph.scales import SquareRoot, choose_transform
-from pymc_scores.graph.supports import Support, narrowest, parse_support
-from pymc_scores.predictive.candidate import Candidate, for_variable, require_known
+from pymc_scores.graph.families import Space, narrowest, parse_support
+from pymc_scores.predictive.prepared import PreparedModel
+from pymc_scores.results.pairing import different_data, different_spaces, incomparable, matching
+from pymc_scores.results.score import Scored
 from pymc_scores.rules import Brier, DerivativeRule, Log, RatioRule, Rule
 from pymc_scores.rules.choice import choose_rule
+from pymc_scores.spaces.scales import SquareRoot, choose_transform
+from pymc_scores.validation import for_variable, require_known, same_values
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +29,7 @@ class Outcome:
     index: int
     observed: Observed
     rule: Rule
-    support: Support  # of y, with bounds in the shape of the data
+    support: Space  # of y, with bounds in the shape of the data
     scale: str  # the name of the map from y to z
     z: np.ndarray
     slopes: np.ndarray  # the first three derivatives of v in z
@@ -59,14 +54,14 @@ def fingerprint(mask: np.ndarray, what: str) -> str:
 
 
 def agree(
-    candidates: dict[Hashable, Candidate], rule: Any, transform: Any, support: Any
+    models_read: dict[Hashable, PreparedModel], rule: Any, transform: Any, support: Any
 ) -> dict[Hashable, list[Outcome]]:
     """The outcomes of each model, once all score the same data in the same way."""
-    require_known(transform, "transform", (name for c in candidates.values() for name in c.names))
-    require_known(support, "support", (o.name for c in candidates.values() for o in c.observed))
-    first, reference = next(iter(candidates.items()))
-    columns: list[dict[Hashable, tuple[int, np.ndarray, Support]]] = [{} for _ in reference.scored]
-    for name, c in candidates.items():
+    require_known(transform, "transform", (name for c in models_read.values() for name in c.names))
+    require_known(support, "support", (o.name for c in models_read.values() for o in c.observed))
+    first, reference = next(iter(models_read.items()))
+    columns: list[dict[Hashable, tuple[int, np.ndarray, Space]]] = [{} for _ in reference.scored]
+    for name, c in models_read.items():
         if len(c.scored) != len(columns):
             raise incomparable(first, name, "they observe different numbers of variables. Choose with var_names=.")
         with about(name):
@@ -75,10 +70,10 @@ def agree(
             for column, k in zip(columns, matching(*names)):
                 column[name] = (c.scored[k], *_common_response(c, c.scored[k], support))
 
-    outcomes: dict[Hashable, list[Outcome]] = {name: [] for name in candidates}
+    outcomes: dict[Hashable, list[Outcome]] = {name: [] for name in models_read}
     for column in columns:
         for name, (index, y, own) in column.items():
-            c, variable = candidates[name], candidates[name].observed[index].name
+            c, variable = models_read[name], models_read[name].observed[index].name
             peers = {other: s for other, (_, data, s) in column.items() if same_values(y, data)}
             for other, s in peers.items():
                 if s.discrete != own.discrete:
@@ -87,7 +82,7 @@ def agree(
             # A transform given under one model's name for the variable holds for the others too.
             scale = "auto"
             for other in [*peers, name]:
-                scale = for_variable(transform, candidates[other].observed[column[other][0]].name, scale)
+                scale = for_variable(transform, models_read[other].observed[column[other][0]].name, scale)
             with about(name):
                 outcomes[name].append(_outcome(c, index, y, own, list(peers.values()), rule, scale))
             ours, theirs = outcomes[first][-1], outcomes[name][-1]
@@ -96,7 +91,7 @@ def agree(
             if ours.space != theirs.space:
                 raise incomparable(first, name, different_spaces(variable, ours.space, theirs.space))
 
-    for name, c in candidates.items():
+    for name, c in models_read.items():
         with about(name):
             c.audit({o.index: o.rule for o in outcomes[name]}, c.probes)
             for outcome in outcomes[name]:
@@ -109,9 +104,9 @@ def _apply(function: Any, values: np.ndarray) -> np.ndarray:
     return evaluate([function(pt.constant(np.asarray(values, float)))])[0]
 
 
-def _common_response(candidate: Candidate, index: int, given: Any) -> tuple[np.ndarray, Support]:
+def _common_response(prepared: PreparedModel, index: int, given: Any) -> tuple[np.ndarray, Space]:
     """The data y of which the model observes a function, and their support under this model."""
-    o, support, response = candidate.observed[index], candidate.supports[index], candidate.responses[index]
+    o, support, response = prepared.observed[index], prepared.supports[index], prepared.responses[index]
     y, lower, upper = o.data, o.like_data(support.lower), o.like_data(support.upper)
     if response is not None:
         y = _apply(response.backward, y)
@@ -131,23 +126,23 @@ def _common_response(candidate: Candidate, index: int, given: Any) -> tuple[np.n
 
 
 def _outcome(
-    candidate: Candidate, index: int, y: np.ndarray, own: Support, peers: list[Support], rule: Any, scale: Any
+    prepared: PreparedModel, index: int, y: np.ndarray, own: Space, peers: list[Space], rule: Any, scale: Any
 ) -> Outcome:
-    o, response, common = candidate.observed[index], candidate.responses[index], narrowest(peers)
+    o, response, common = prepared.observed[index], prepared.responses[index], narrowest(peers)
     chosen = choose_rule(rule, common.kind, o.name, binary=common.binary)
     if isinstance(chosen, Log | Brier):
-        _require_normalised_rule_applies(candidate, index, chosen, own, scale)
+        _require_normalised_rule_applies(prepared, index, chosen, own, scale)
     # A normalised rule judges each model on its own sample space.
     support = own if isinstance(chosen, Log | Brier) or own.kind == "circular" else common
     support = replace(support, lower=support.lower.reshape(y.shape), upper=support.upper.reshape(y.shape))
     transform = None if isinstance(chosen, Log | Brier) else choose_transform(scale, support, o.name)
     if isinstance(chosen, DerivativeRule):
-        candidate.warnings += _edge_warnings(o.name, support, transform)
+        prepared.warnings += _edge_warnings(o.name, support, transform)
     z = y if transform is None else _apply(transform.forward, y)
     slopes, log_jacobian = _slopes(z, transform, response)
     outcome = Outcome(index, o, chosen, support, getattr(transform, "name", ""), z, slopes, log_jacobian)
     if not np.isfinite(z).all():
-        candidate.audit({index: chosen}, candidate.probes)  # an atom at an end is the better explanation
+        prepared.audit({index: chosen}, prepared.probes)  # an atom at an end is the better explanation
         _require_inside(outcome, response)
     return outcome
 
@@ -164,21 +159,21 @@ def _slopes(z: np.ndarray, transform: Transform | None, response: Transform | No
     return np.array(slopes), float(log_slope.sum())
 
 
-def _require_normalised_rule_applies(candidate: Candidate, index: int, rule: Rule, own: Support, scale: Any) -> None:
-    term, name = candidate.graph.terms[index], candidate.observed[index].name
-    if candidate.kind == "joint" and isinstance(rule, Log):
+def _require_normalised_rule_applies(prepared: PreparedModel, index: int, rule: Rule, own: Space, scale: Any) -> None:
+    term, name = prepared.graph.terms[index], prepared.observed[index].name
+    if prepared.kind == "joint" and isinstance(rule, Log):
         raise ScoreError(
             'The joint log score is leave-one-out cross-validation: use az.loo, or rule="log" in pms.prequential_score.'
         )
     if isinstance(rule, Log):
         return  # it is on the scale of y, whatever the transform
-    if candidate.kind == "joint" and not (own.discrete and np.isfinite(own.upper - own.lower).all()):
+    if prepared.kind == "joint" and not (own.discrete and np.isfinite(own.upper - own.lower).all()):
         raise ScoreError(
             f"A joint Brier score exists for finite supports only, and '{name}' lives on {own}. Use "
             'rule="hyvarinen", or the prequential score.'
         )
-    multivariate = candidate.kind == "prequential" and term.logp.ndim < term.observed.data.ndim
-    if multivariate or candidate.responses[index] is not None or scale not in ("auto", None):
+    multivariate = prepared.kind == "prequential" and term.logp.ndim < term.observed.data.ndim
+    if multivariate or prepared.responses[index] is not None or scale not in ("auto", None):
         raise ScoreError(
             f"The Brier score is taken one number at a time and on the data's own scale, but '{name}' is "
             'multivariate or transformed. Use rule="hyvarinen" or rule="log".'
@@ -200,7 +195,7 @@ def _require_inside(outcome: Outcome, response: Transform | None) -> None:
         )
 
 
-def _edge_warnings(name: str, support: Support, transform: Transform | None) -> list[str]:
+def _edge_warnings(name: str, support: Space, transform: Transform | None) -> list[str]:
     ends = [end if transform is None else _apply(transform.forward, end) for end in (support.lower, support.upper)]
     if not np.isfinite(ends).any():
         return []

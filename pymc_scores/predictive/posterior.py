@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 from scipy.stats import iqr
 
-from pymc_scores.graph.batched import Likelihood, Schedule
-from pymc_scores.smc.cloud import Position
+from pymc_scores.graph.likelihood import Likelihood, Schedule
+from pymc_scores.smc.particles import Position
 
 
 @dataclass(frozen=True, eq=False)

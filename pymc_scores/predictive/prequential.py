@@ -10,22 +10,18 @@ from typing import Any
 import numpy as np
 from pymc.util import get_random_generator
 
-from pymc_scores.comparison.pairing import incomparable
-from pymc_scores.comparison.result import ScoreResult
 from pymc_scores.errors import ScoreError, about
 from pymc_scores.graph.series import initial_rows
 from pymc_scores.predictive.chain import Chain, Job
-from pymc_scores.predictive.opening import Opening, find_opening
-from pymc_scores.predictive.sequence import Sequence
-from pymc_scores.predictive.timeline import (
-    checked_start,
-    default_start,
-    sorted_warnings,
-    whole_number,
-)
+from pymc_scores.predictive.problem import PrequentialProblem
+from pymc_scores.predictive.training import TrainingSample, find_training_sample
 from pymc_scores.predictive.workers import Task, run_all
+from pymc_scores.results.pairing import incomparable
+from pymc_scores.results.score import ScoreResult
+from pymc_scores.results.timeline import checked_start, default_start, sorted_warnings
+from pymc_scores.validation import whole_number
 
-type Sequences = dict[Hashable, Sequence]
+type Problems = dict[Hashable, PrequentialProblem]
 
 
 @dataclass(frozen=True)
@@ -50,34 +46,34 @@ class Settings:
 
 
 def score_in_sequence(
-    sequences: Sequences, settings: Settings, backend: str | None, progressbar: bool
+    problems: Problems, settings: Settings, backend: str | None, progressbar: bool
 ) -> dict[Hashable, ScoreResult]:
     for_orders, *for_models = np.random.SeedSequence(
         get_random_generator(settings.random_seed).integers(2**63, size=2).tolist()
-    ).spawn(1 + len(sequences))
-    in_time_order = _require_compatible(sequences, settings)
-    orders = _orders(sequences, settings, np.random.default_rng(for_orders))
+    ).spawn(1 + len(problems))
+    in_time_order = _require_compatible(problems, settings)
+    orders = _orders(problems, settings, np.random.default_rng(for_orders))
     shuffled = bool(settings.shuffles) or np.ndim(settings.order) == 2
     may_reorder = not in_time_order and settings.order is None and (settings.start is None or shuffled)
-    start = _first_start(sequences, settings.start)
+    start = _first_start(problems, settings.start)
     if not shuffled and settings.order is None and not in_time_order:
-        for s in sequences.values():
+        for s in problems.values():
             for outcome in (o for o in s.outcomes if o.z.ndim == 1):
-                s.candidate.warnings += sorted_warnings(outcome.observed.name, outcome.z)
+                s.prepared.warnings += sorted_warnings(outcome.observed.name, outcome.z)
 
-    openings: list[Opening] = []
-    while len(openings) < len(orders):
-        opening = find_opening(sequences, orders[len(openings)], start, may_reorder, settings.start is None)
+    samples: list[TrainingSample] = []
+    while len(samples) < len(orders):
+        sample = find_training_sample(problems, orders[len(samples)], start, may_reorder, settings.start is None)
         # All orders share one start, so those before a longer one are opened again.
-        openings = [*openings, opening] if opening.start == start or not openings else []
-        start = opening.start
-    orders = np.array([opening.order for opening in openings])
+        samples = [*samples, sample] if sample.start == start or not samples else []
+        start = sample.start
+    orders = np.array([sample.order for sample in samples])
 
     jobs: dict[Hashable, list[Job]] = {}
     tasks: list[Task] = []
-    for (name, s), seed in zip(sequences.items(), for_models):
+    for (name, s), seed in zip(problems.items(), for_models):
         with about(name):
-            jobs[name] = [s.job(o.order, start, o.guesses[name], settings.particles) for o in openings]
+            jobs[name] = [s.job(o.order, start, o.guesses[name], settings.particles) for o in samples]
         for job, own in zip(jobs[name], seed.spawn(len(orders))):
             function = partial(_run_chain, name, job)
             tasks += [(function, child) for child in own.spawn(settings.chains)]
@@ -86,15 +82,15 @@ def score_in_sequence(
     chains = iter(run_all(tasks, cores, settings.executor, progressbar))
 
     results = {}
-    for name, s in sequences.items():
+    for name, s in problems.items():
         runs = [[next(chains) for _ in range(settings.chains)] for _ in orders]
         if (scored := s.timeline.n_steps - start) < 3 and settings.start is None:
-            s.candidate.warnings.append(
+            s.prepared.warnings.append(
                 f"The default start leaves only {scored} of the steps to score. A step is one index of the data's "
                 "leading axis, or one group: put the longest axis first, or choose start= yourself."
             )
         if settings.chains < 8:
-            s.candidate.warnings.append(f"An mcse from {settings.chains} chains is itself uncertain. Use at least 8.")
+            s.prepared.warnings.append(f"An mcse from {settings.chains} chains is itself uncertain. Use at least 8.")
         with about(name):
             results[name] = s.result(orders, start, jobs[name], runs, shuffled)
     return results
@@ -105,11 +101,11 @@ def _run_chain(name: Hashable, job: Job, seed: np.random.SeedSequence) -> Chain:
         return job(seed)
 
 
-def _require_compatible(sequences: Sequences, settings: Settings) -> bool:
+def _require_compatible(problems: Problems, settings: Settings) -> bool:
     """Refuse what would break the order of a series. Returns whether there is one."""
-    first, reference = next(iter(sequences.items()))
+    first, reference = next(iter(problems.items()))
     in_time_order = False
-    for name, s in sequences.items():
+    for name, s in problems.items():
         timeline = s.timeline
         if not all(np.array_equal(getattr(timeline, a), getattr(reference.timeline, a)) for a in ("present", "labels")):
             raise incomparable(
@@ -117,7 +113,7 @@ def _require_compatible(sequences: Sequences, settings: Settings) -> bool:
                 name,
                 "their rows make different steps. Give both the same dims, shapes, missing rows and groups.",
             )
-        for term in (term for term in s.candidate.graph.terms if term.observed.in_time_order):
+        for term in (term for term in s.prepared.graph.terms if term.observed.in_time_order):
             in_time_order = True
             orders = timeline.natural[None] if settings.order is None else timeline.given(settings.order)
             if settings.shuffles or (orders != timeline.natural).any():
@@ -125,7 +121,7 @@ def _require_compatible(sequences: Sequences, settings: Settings) -> bool:
                     f"'{term.observed.name}' is a time series: each row is predicted from those before it, so they "
                     "cannot be reordered. Leave out order= and shuffles=."
                 )
-        for term in (term for term in s.candidate.graph.terms if term.is_series and timeline.grouped):
+        for term in (term for term in s.prepared.graph.terms if term.is_series and timeline.grouped):
             interleaved = (timeline.arranged(timeline.natural) != timeline.natural).any()
             if not s.by_rows or (interleaved and term.observed.in_time_order):
                 raise ScoreError(
@@ -135,8 +131,8 @@ def _require_compatible(sequences: Sequences, settings: Settings) -> bool:
     return in_time_order
 
 
-def _orders(sequences: Sequences, settings: Settings, rng: np.random.Generator) -> np.ndarray:
-    timeline = next(iter(sequences.values())).timeline
+def _orders(problems: Problems, settings: Settings, rng: np.random.Generator) -> np.ndarray:
+    timeline = next(iter(problems.values())).timeline
     if settings.order is not None:
         return timeline.given(settings.order)
     if settings.shuffles:
@@ -144,13 +140,13 @@ def _orders(sequences: Sequences, settings: Settings, rng: np.random.Generator) 
     return timeline.arranged(timeline.natural)[None]
 
 
-def _first_start(sequences: Sequences, given: int | None) -> int:
-    candidates, steps = (
-        [s.candidate for s in sequences.values()],
-        next(iter(sequences.values())).timeline.n_steps,
+def _first_start(problems: Problems, given: int | None) -> int:
+    models_read, steps = (
+        [s.prepared for s in problems.values()],
+        next(iter(problems.values())).timeline.n_steps,
     )
-    least, name = max((initial_rows(o), o.name) for c in candidates for o in c.as_written.observed)
+    least, name = max((initial_rows(o), o.name) for c in models_read for o in c.as_written.observed)
     if given is not None and given < least:
         raise ScoreError(f"The first {least} values of '{name}' have no predictive density. Use start={least} or more.")
-    default = max(default_start(max(c.n_parameters for c in candidates), steps), least)
+    default = max(default_start(max(c.n_parameters for c in models_read), steps), least)
     return checked_start(default if given is None else given, steps)

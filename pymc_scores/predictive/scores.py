@@ -7,16 +7,17 @@ from typing import Any
 
 import xarray as xr
 
-from pymc_scores.comparison.result import ScoreResult
+from pymc_scores.backend.compiled import check_backend
 from pymc_scores.errors import UNNAMED, ScoreError, about, warn
-from pymc_scores.graph.compiled import check_backend
-from pymc_scores.predictive.candidate import Candidate, require_known
 from pymc_scores.predictive.draws import Draws
 from pymc_scores.predictive.joint import BATCHES, score_jointly
 from pymc_scores.predictive.outcomes import agree
+from pymc_scores.predictive.prepared import PreparedModel
 from pymc_scores.predictive.prequential import Settings, score_in_sequence
-from pymc_scores.predictive.sequence import Sequence
+from pymc_scores.predictive.problem import PrequentialProblem
 from pymc_scores.predictive.workers import one_blas_thread, progress_bar
+from pymc_scores.results.score import ScoreResult
+from pymc_scores.validation import require_known
 
 HOW_TO_RUN = {"cores", "executor", "random_seed", "progressbar", "backend"}  # these do not define the score
 
@@ -225,29 +226,31 @@ def score_models(
         require_known(option, argument, entries)
 
     with one_blas_thread():
-        candidates, draws = {}, {}
+        models_read, draws = {}, {}
         for name, (model, idata) in entries.items():
             with about(name):
                 if kind == "joint" and idata is None:
                     raise ScoreError("The joint score needs posterior draws. Pass (model, idata).")
-                candidate = Candidate(model, kind, var_names, (response or {}).get(name), (potentials or {}).get(name))
+                prepared = PreparedModel(
+                    model, kind, var_names, (response or {}).get(name), (potentials or {}).get(name)
+                )
                 if kind == "joint":
-                    draws[name] = Draws(candidate, idata)
-                    candidate.probes = draws[name].spread_out(3)
-            candidates[name] = candidate
-        outcomes = agree(candidates, rule, transform, support)
+                    draws[name] = Draws(prepared, idata)
+                    prepared.probes = draws[name].spread_out(3)
+            models_read[name] = prepared
+        outcomes = agree(models_read, rule, transform, support)
 
-        results, sequences = {}, {}
+        results, problems = {}, {}
         if kind == "joint":
-            with progress_bar(progressbar, "Scoring", BATCHES * len(candidates)) as advance:
-                for name, candidate in candidates.items():
+            with progress_bar(progressbar, "Scoring", BATCHES * len(models_read)) as advance:
+                for name, prepared in models_read.items():
                     with about(name):
-                        results[name] = score_jointly(candidate, outcomes[name], draws[name], groups, backend, advance)
+                        results[name] = score_jointly(prepared, outcomes[name], draws[name], groups, backend, advance)
         else:
-            for name, candidate in candidates.items():
+            for name, prepared in models_read.items():
                 with about(name):
-                    sequences[name] = Sequence(candidate, outcomes[name], groups, backend)
-            results = score_in_sequence(sequences, settings, backend, progressbar)
+                    problems[name] = PrequentialProblem(prepared, outcomes[name], groups, backend)
+            results = score_in_sequence(problems, settings, backend, progressbar)
     for name, result in results.items():
         warn(text if name is UNNAMED else f"Model '{name}': {text}" for text in result.warnings)
     return results

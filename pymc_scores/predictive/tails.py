@@ -1,11 +1,11 @@
-"""Whether the features have a posterior mean that draws can find."""
+"""Whether the integrands have a posterior mean that draws can find."""
 
 import numpy as np
 from arviz_stats.base import array_stats
 
-from pymc_scores.graph.batched import Likelihood
-from pymc_scores.predictive.candidate import Candidate
+from pymc_scores.graph.likelihood import Likelihood
 from pymc_scores.predictive.outcomes import Outcome
+from pymc_scores.predictive.prepared import PreparedModel
 from pymc_scores.rules import DerivativeRule
 
 HEAVY = 0.7
@@ -25,13 +25,13 @@ def tail_shape(statistic: np.ndarray, weights: np.ndarray) -> float:
     return float(np.fmin(hill, array_stats.pareto_khat(contributions[None], r_eff=1.0, tail="right")))
 
 
-def vanishing_noise(candidate: Candidate, outcome: Outcome, likelihood: Likelihood, theta: np.ndarray) -> list[str]:
+def vanishing_noise(prepared: PreparedModel, outcome: Outcome, likelihood: Likelihood, theta: np.ndarray) -> list[str]:
     """Warn of a noise scale that the latents can drive to zero faster than its prior holds it back.
 
-    The features then grow like 1/σ², and a sampler that avoids the funnel never shows their infinite variance.
+    The integrands then grow like 1/σ², and a sampler that avoids the funnel never shows their infinite variance.
     """
     y, index = outcome.observed.data, outcome.index
-    parameters = candidate.graph.vector.parameters
+    parameters = prepared.graph.vector.parameters
     sizes = np.array([int(np.prod(p.unconstrained.type.shape)) for p in parameters], int)
     is_latent = np.repeat(sizes > min(8, y.size // 4), sizes)
     dense = outcome.observed.dense is not None

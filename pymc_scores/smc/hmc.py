@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_scores.smc.ellipse import Ellipse
+from pymc_scores.smc.location_scale import LocationScale
 
 type Gradient = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 TRAVEL_TIME = 1.7  # a little over the quarter period that makes a standard Normal draw independent
-MOST_LEAPFROGS = 24
+MAX_LEAPFROGS = 24
 TARGET_ACCEPTANCE = 0.75
 
 
@@ -24,7 +24,7 @@ class State(NamedTuple):
 
 
 def transition(
-    state: State, gradient: Gradient, metric: Ellipse, step_size: float, rng: np.random.Generator
+    state: State, gradient: Gradient, metric: LocationScale, step_size: float, rng: np.random.Generator
 ) -> tuple[State, np.ndarray]:
     """Move each particle once. Also returns which of them moved."""
     count = len(state.theta)
@@ -35,7 +35,7 @@ def transition(
     theta, log_density, slope = state
     with np.errstate(all="ignore"):
         kick = 0.5 * steps * (slope @ metric.root.T)
-        for _ in range(int(np.clip(np.round(TRAVEL_TIME / step_size), 2, MOST_LEAPFROGS))):
+        for _ in range(int(np.clip(np.round(TRAVEL_TIME / step_size), 2, MAX_LEAPFROGS))):
             momentum = momentum + kick
             theta = theta + (steps * momentum) @ metric.root
             log_density, slope = gradient(theta)

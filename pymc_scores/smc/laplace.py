@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import logsumexp
 
-from pymc_scores.smc.ellipse import Ellipse
 from pymc_scores.smc.hmc import Gradient
+from pymc_scores.smc.location_scale import LocationScale
 
 type LogDensity = Callable[[np.ndarray], np.ndarray]
 
@@ -29,9 +29,9 @@ def coordinate_scales(log_density: LogDensity, point: np.ndarray) -> np.ndarray:
 
 def approximations(
     log_density: LogDensity, gradient: Gradient, points: np.ndarray, rng: np.random.Generator
-) -> list[tuple[Ellipse, float]]:
+) -> list[tuple[LocationScale, float]]:
     """An ellipse and a rough log evidence for each distinct mode that a search from `points` finds."""
-    found: list[tuple[Ellipse, float]] = []
+    found: list[tuple[LocationScale, float]] = []
     for point in points:
         path = _newton_path(log_density, gradient, point)
         # In a funnel the highest point holds no mass, so judge the points on the way by their evidence.
@@ -53,16 +53,16 @@ def student_draws(rng: np.random.Generator, count: int, dimension: int) -> np.nd
     return rng.standard_normal((count, dimension)) / np.sqrt(rng.chisquare(TAILS, (count, 1)) / TAILS)
 
 
-def _log_evidence(log_density: LogDensity, ellipse: Ellipse, z: np.ndarray) -> float:
+def _log_evidence(log_density: LogDensity, ellipse: LocationScale, z: np.ndarray) -> float:
     theta = ellipse.centre + z @ ellipse.root
     log_weights = log_density(theta) - ellipse.log_density(theta, TAILS)
     return float(np.nan_to_num(logsumexp(log_weights) - np.log(len(z)), nan=-1e300, neginf=-1e300))
 
 
-def _newton_path(log_density: LogDensity, gradient: Gradient, point: np.ndarray) -> list[Ellipse]:
+def _newton_path(log_density: LogDensity, gradient: Gradient, point: np.ndarray) -> list[LocationScale]:
     """Climb by Newton's method, measuring each Hessian in the coordinates that the last one whitened."""
     d, lengths = len(point), np.concatenate([[0], 2.0 ** np.arange(-24, 7)])
-    ellipse = Ellipse.diagonal(point, coordinate_scales(log_density, point))
+    ellipse = LocationScale.diagonal(point, coordinate_scales(log_density, point))
     path = [ellipse]
     for _ in range(150 if d <= 100 else 40):
         offsets = 1e-3 * np.concatenate([np.zeros((1, d)), ellipse.root, -ellipse.root])
@@ -83,6 +83,6 @@ def _newton_path(log_density: LogDensity, gradient: Gradient, point: np.ndarray)
     return path
 
 
-def _runs_away(path: list[Ellipse]) -> bool:
+def _runs_away(path: list[LocationScale]) -> bool:
     """Whether the ellipse keeps growing, as it does where the density has no curvature."""
     return len(path) > 8 and path[-1].log_volume - path[-7].log_volume > 18

@@ -4,17 +4,17 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from pymc_scores.smc import hmc
-from pymc_scores.smc.cloud import Cloud, Position, tempering_step
-from pymc_scores.smc.ellipse import Ellipse
 from pymc_scores.smc.laplace import TAILS, student_draws
-from pymc_scores.smc.refresh import Refresher
+from pymc_scores.smc.location_scale import LocationScale
+from pymc_scores.smc.particles import Particles, Position, tempering_step
+from pymc_scores.smc.rejuvenation import RejuvenationKernel
 
 WINDOWS = (3, 4, 6, 9, 13, 20, 30, 45)
 
 
-def first_cloud(
-    refresher: Refresher, guesses: list[tuple[Ellipse, float]], position: Position
-) -> tuple[Cloud, int | None]:
+def first_particles(
+    refresher: RejuvenationKernel, guesses: list[tuple[LocationScale, float]], position: Position
+) -> tuple[Particles, int | None]:
     """Weight draws from the guesses, then move them until they settle.
 
     Also returns the coordinate that had not settled by the end, if there is one.
@@ -28,17 +28,17 @@ def first_cloud(
     if not np.isfinite(log_density).any():  # the guess is far too wide for a support with walls
         theta = np.tile(guesses[0][0].centre, (count, 1))
         log_density, proposal = refresher.target.log_density(theta, position), np.zeros(count)
-    cloud = Cloud(theta, log_density, log_density - proposal)
+    cloud = Particles(theta, log_density, log_density - proposal)
     if d == 0:
         return cloud, None
     power = tempering_step(np.zeros(count), cloud.log_weights, 1.0, 0.05)
-    chosen = Cloud(theta, log_density, power * cloud.log_weights).resample(refresher.walkers(position), rng)
+    chosen = Particles(theta, log_density, power * cloud.log_weights).resample(refresher.walkers(position), rng)
     state, unsettled = settle(refresher, refresher.evaluated(theta[chosen], position), position)
-    cloud = Cloud(state.theta, state.log_density, np.zeros(len(state.theta)))
+    cloud = Particles(state.theta, state.log_density, np.zeros(len(state.theta)))
     return refresher.refresh(cloud, position), unsettled
 
 
-def settle(refresher: Refresher, state: hmc.State, position: Position) -> tuple[hmc.State, int | None]:
+def settle(refresher: RejuvenationKernel, state: hmc.State, position: Position) -> tuple[hmc.State, int | None]:
     """Move in ever longer windows, until one both forgets where it began and leaves the spread as it was."""
     count = len(state.theta)
     for window in WINDOWS:

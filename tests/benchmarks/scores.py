@@ -24,8 +24,8 @@ import reference as ref
 from scipy import special
 
 import pymc_scores as pms
-from pymc_scores.graph.batched import Likelihood, Schedule
-from pymc_scores.predictive.candidate import Candidate
+from pymc_scores.graph.likelihood import Likelihood, Schedule
+from pymc_scores.predictive.prepared import PreparedModel
 from pymc_scores.predictive.workers import one_blas_thread
 
 CORES = min(4, os.cpu_count())
@@ -119,7 +119,7 @@ def peer_problems():
 
 def gradient():
     X, y = ref.regression_data(5000, 10)
-    graph = Candidate(ref.regression(X, y), "prequential", None, None, None).graph
+    graph = PreparedModel(ref.regression(X, y), "prequential", None, None, None).graph
     likelihood, schedule = Likelihood(graph, [], None, "always"), Schedule([np.arange(5000)], 5000)
     theta = np.random.default_rng(0).normal(size=(1024, 11))
 

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import pymc_scores as pms
-from pymc_scores.graph.compiled import compile_function
+from pymc_scores.backend.compiled import compile_function
 
 X, NOISE = np.random.default_rng(0).standard_t(8, (2, 200))
 Y = 2 * X + NOISE

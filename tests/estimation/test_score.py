@@ -10,8 +10,8 @@ import pytest
 from scipy import integrate, sparse, special, stats
 
 import pymc_scores as pms
-from pymc_scores.graph.compiled import compile_function
-from pymc_scores.graph.symbolic.scoring import symbolic_score
+from pymc_scores.backend.compiled import compile_function
+from pymc_scores.estimation.scoring import symbolic_score
 from pymc_scores.rules import CentralDifference, Conditional
 
 Y = np.array([-1.0, 0.5, 3.0])

@@ -9,7 +9,7 @@ from scipy import stats
 from scipy.special import logsumexp, softmax
 
 import pymc_scores as pms
-from pymc_scores.graph.volume import log_volume
+from pymc_scores.checks.normaliser import log_volume
 
 ROWS = np.random.default_rng(0).normal(size=(40, 3))
 SHARES, BITS = softmax(ROWS, axis=1), (ROWS > 0).astype(int)

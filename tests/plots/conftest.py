@@ -10,8 +10,8 @@ import pytest
 import xarray as xr
 
 import pymc_scores as pms
-from pymc_scores.comparison.result import Scored, build_result
-from pymc_scores.comparison.terms import Terms
+from pymc_scores.results.score import Scored, build_result
+from pymc_scores.results.terms import Terms
 
 matplotlib.use("agg")
 

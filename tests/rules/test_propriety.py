@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import pymc_scores as pms
-from pymc_scores.graph.compiled import compile_function
+from pymc_scores.backend.compiled import compile_function
 
 seeded = settings(derandomize=True, max_examples=15, deadline=None, database=None)
 pairs = st.tuples(st.floats(1.0, 3.0), st.floats(1.0, 3.0))

@@ -1,0 +1,1 @@
+"""Running a PyTensor graph on a batch of inputs."""

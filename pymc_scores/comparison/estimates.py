@@ -1,0 +1,88 @@
+"""Ranking minimum-score fits by their information criterion."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr
+
+from pymc_scores.errors import ScoreError, warn
+from pymc_scores.results.estimate import ScoreEstimate
+
+
+def compare_estimates(estimates: Mapping[str, ScoreEstimate]) -> pd.DataFrame:
+    """The table of `compare`, best first: ΣS + tr(K⁻¹J), with errors paired over independent units."""
+    terms = criterion_terms(estimates)
+    names = sorted(terms, key=lambda name: terms[name].sum())
+    rows = []
+    for rank, name in enumerate(names):
+        difference = terms[name] - terms[names[0]]
+        gap, error = difference.sum(), _error_of_sum(difference)
+        chance = ndtr(gap / error) if error > 0 else 0.5 if gap == 0 else 1.0
+        rows.append(
+            {
+                "rank": rank,
+                "score": estimates[name].information_criterion,
+                "score_diff": gap,
+                "dse": error,
+                "mcse_diff": 0.0,
+                "p_worse": chance if rank else np.nan,
+                "se": _error_of_sum(terms[name]),
+                "mcse": 0.0,
+                "warning": bool(estimates[name].warnings),
+            }
+        )
+    warn(f"'{name}': {text}" for name in names for text in estimates[name].warnings)
+    return pd.DataFrame(rows, pd.Index(names, tupleize_cols=False))
+
+
+def criterion_terms(estimates: Mapping[str, ScoreEstimate]) -> dict[str, np.ndarray]:
+    """Each fit's criterion by unit, in one order, once it is certain that they measure the same thing."""
+    if not estimates:
+        raise ScoreError("There are no fits to compare. Pass a dict of pms.minimum_score results by name.")
+    for name, estimate in estimates.items():
+        if np.isnan(estimate.penalty):
+            raise ScoreError(
+                f"'{name}' cannot be ranked, since the raw score favours the larger model. {estimate.warnings[-1]}"
+            )
+    first = next(iter(estimates))
+    return {name: fit.pointwise[_matching_units(first, estimates[first], name, fit)] for name, fit in estimates.items()}
+
+
+def _matching_units(first: str, reference: ScoreEstimate, name: str, other: ScoreEstimate) -> np.ndarray:
+    """For each unit of the reference, the same unit of the other fit."""
+    ours, theirs = reference._pieces(), other._pieces()
+    if sorted(p["name"] for p, _ in ours) == sorted(p["name"] for p, _ in theirs):
+        ours, theirs = (sorted(pieces, key=lambda piece: piece[0]["name"]) for pieces in (ours, theirs))
+
+    def refuse(cause: str, remedy: str) -> ScoreError:
+        return ScoreError(f"'{first}' and '{name}' cannot be compared: {cause}. {remedy}.")
+
+    if len(ours) != len(theirs):
+        raise refuse("they score different data, in different numbers of pieces", "Use the same pieces in both")
+    for (a, a_data), (b, b_data) in zip(ours, theirs):
+        variable, x, y = a["name"], a_data["data"].values, b_data["data"].values
+        if a["rule"] != b["rule"]:
+            raise refuse(f"'{variable}' has different rules, {a['rule']} and {b['rule']}", "Use one rule")
+        if a["space"] != b["space"]:
+            raise refuse(
+                f"'{variable}' has different sample spaces, {a['space']} and {b['space']}",
+                "Give both the narrower one as support=",
+            )
+        if x.shape != y.shape or not np.allclose(x, y, rtol=2e-7, atol=1e-6 * np.std(x)):
+            raise refuse(
+                f"'{variable}' has different data, or is scored on different scales",
+                "Fit the same rows in the same order and units, and give both the narrower support=",
+            )
+        if not np.allclose(a_data["weight"], b_data["weight"], atol=0):
+            raise refuse(f"'{variable}' has different weights", "Use the same weight= in both")
+    a_units, b_units = (np.concatenate([data["unit"].values for _, data in pieces]) for pieces in (ours, theirs))
+    match = np.zeros(reference.pointwise.size, int)
+    match[a_units] = b_units
+    if other.pointwise.size != match.size or not np.array_equal(match[a_units], b_units):
+        raise refuse("their terms fall in different units", "Give both the same groups= or block_size=")
+    return match
+
+
+def _error_of_sum(terms: np.ndarray) -> float:
+    return float(np.sqrt(terms.size * terms.var(ddof=1)))

@@ -1,0 +1,203 @@
+"""Sums and integrals over one coordinate, as graphs that are differentiable in the parameters."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.distributions.distribution import support_point
+from pymc.logprob.utils import CheckParameterValue
+from pytensor.gradient import disconnected_grad
+from pytensor.tensor import TensorVariable
+
+from pymc_scores.errors import ScoreError
+from pymc_scores.estimation.conditionals import Density
+from pymc_scores.graph.distributions import log_density_of
+from pymc_scores.graph.families import Space, family, parameters
+from pymc_scores.spaces.scales import Unbounded
+
+type LogDensity = Callable[[TensorVariable], TensorVariable]
+
+CONDITIONAL_NODES = 257
+BRIER_NODES = 1025
+_REACH = 11.0  # the nodes span ±sinh(11), or 30,000 widths
+_FEWER = "Use a local rule, such as the default, which needs no sum or integral."
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A log density at the nodes of a sum or quadrature rule, which run along the first axis."""
+
+    log_density: TensorVariable
+    log_weight: TensorVariable
+    usable: TensorVariable
+
+    @classmethod
+    def of(cls, log_density: LogDensity, nodes: TensorVariable, log_weight: TensorVariable) -> "Grid":
+        # Nodes that carry no mass are swapped for one that does, or their gradient would be 0 × inf.
+        mass = disconnected_grad(_or_minus_infinity(log_density(nodes) + log_weight))
+        peak = mass.max(axis=0)
+        usable = mass > peak - 300
+        safe = pt.where(pt.eq(mass, peak), nodes, nodes.min(axis=0)).max(axis=0)
+        return cls(log_density(pt.where(usable, nodes, safe)), log_weight, usable)
+
+    def log_integral(self, power: int = 1, step: int = 1) -> TensorVariable:
+        """log ∫ q^power, from every `step`-th node."""
+        usable = self.usable[::step]
+        terms = (power * self.log_density + self.log_weight)[::step]
+        peak = disconnected_grad(pt.where(usable, terms, -np.inf).max(axis=0))
+        return peak + pt.log(step * (usable * pt.exp(pt.where(usable, terms - peak, 0))).sum(axis=0))
+
+    def tails_vanish(self, power: int = 1) -> TensorVariable:
+        """Whether the outermost usable nodes add next to nothing, as they do unless the integral diverges."""
+        terms = power * self.log_density + self.log_weight
+        inner = self.usable[1:-1] & self.usable[:-2] & self.usable[2:]
+        outermost = self.usable & ~pt.zeros_like(self.usable)[1:-1].set(inner)
+        return pt.where(outermost, terms, -np.inf).max(axis=0) < self.log_integral(power) - 9
+
+
+def quadrature(log_density: LogDensity, support: Space, start: TensorVariable, count: int) -> Grid:
+    """The trapezoid rule on nodes that find the density's bulk, from a `start` inside the support."""
+
+    def along_first_axis(values: np.ndarray) -> np.ndarray:
+        return values.reshape(-1, *[1] * start.ndim)
+
+    if support.kind == "circular":
+        angles = along_first_axis((np.arange(count - 1) + 0.5) * 2 * np.pi / (count - 1) - np.pi)
+        return Grid.of(log_density, pt.constant(angles), pt.constant(np.log(2 * np.pi / (count - 1))))
+
+    scale = Unbounded(support.lower, support.upper)
+    centre = scale.forward(pt.cast(start, "float64"))
+    width = pt.switch(centre.std() > 0, centre.std(), 1.0)
+
+    def lay_out(count: int) -> tuple[TensorVariable, TensorVariable, TensorVariable]:
+        steps = along_first_axis(np.linspace(-_REACH, _REACH, count))
+        z, spacing = centre + width * np.sinh(steps), width * np.cosh(steps) * (2 * _REACH / (count - 1))
+        return z, spacing, pt.log(spacing) + scale.log_jac_det(z)
+
+    for _ in range(3):
+        z, spacing, log_weight = lay_out(129)
+        share = pt.special.softmax(_or_minus_infinity(log_density(scale.backward(z)) + log_weight), axis=0)
+        centre = (share * z).sum(axis=0)
+        width = pt.maximum((share * pt.abs(z - centre)).sum(axis=0), 0.05 * (share * spacing).sum(axis=0))
+        centre, width = disconnected_grad(centre), disconnected_grad(width)
+    z, _, log_weight = lay_out(count)
+    return Grid.of(log_density, scale.backward(z), log_weight)
+
+
+def infinite_unless(condition: TensorVariable, message: str) -> TensorVariable:
+    """Zero, or a failed parameter check: an error when evaluated, and an infinite loss to a sampler."""
+    return -CheckParameterValue(message, can_be_replaced_by_ninf=True)(
+        pt.constant(0.0, dtype="float64"), pt.all(condition)
+    )
+
+
+def normalised_conditionals(
+    density: Density, states: np.ndarray | None, squared: bool
+) -> tuple[TensorVariable, TensorVariable | None, TensorVariable]:
+    """Each coordinate's conditional log density, its ∫q² if asked for, and a penalty if quadrature fails."""
+    count = CONDITIONAL_NODES if states is None else len(states)
+    density.require_room(count * (4 if states is None else 1), "Normalising its conditionals", _FEWER)
+    penalty = pt.constant(0.0, dtype="float64")
+    if states is not None:
+        nodes = pt.constant(states.reshape(-1, *[1] * density.value.ndim))
+        grid = Grid.of(density.conditionals, nodes, penalty)
+    else:
+        grid = quadrature(density.conditionals, density.support, density.value, count)
+        settled = pt.abs(grid.log_integral() - grid.log_integral(step=2)) < 1e-3
+        if density.support.kind != "circular":
+            settled &= grid.tails_vanish(1) & grid.tails_vanish(1 + squared)
+        penalty = infinite_unless(
+            settled,
+            f"A conditional of '{density.name}' has no finite integral, or one that quadrature cannot find. "
+            "Check support=, or use a local rule.",
+        )
+    log_mass = grid.log_integral()
+    squared_norm = pt.exp(grid.log_integral(2) - 2 * log_mass) if squared else None
+    return density.conditional(density.value) - log_mass, squared_norm, penalty
+
+
+def squared_norm(rv: TensorVariable, density: Density) -> TensorVariable:
+    """∫q², or Σq², of a PyMC distribution."""
+    support, value = density.support, density.value
+    if family(rv) in _CLOSED_FORMS:
+        return _CLOSED_FORMS[family(rv)](*(pt.cast(p, "float64") for p in parameters(rv)))
+    if density.event_axes:
+        raise ScoreError(
+            f"The Brier score of '{density.name}' needs an integral over all its coordinates at once. "
+            'Use pms.rules.Conditional("brier"), which takes them one at a time.'
+        )
+
+    def log_density(nodes: TensorVariable) -> TensorVariable:
+        return log_density_of(rv, nodes.astype(value.dtype))
+
+    try:
+        start = pt.atleast_Nd(support_point(rv), n=value.ndim)
+        start = pt.where(pt.isfinite(start), start, value.mean())
+    except NotImplementedError:
+        start = value
+    if support.discrete:
+        nodes, count = _summation_window(density, start)
+        grid = Grid.of(log_density, pt.shape_padright(nodes, value.ndim), pt.constant(0.0))
+    else:
+        grid, count = quadrature(log_density, support, start, BRIER_NODES), BRIER_NODES
+    if not all(grid.usable.type.broadcastable[1:]):
+        density.require_room(3 * count, "The Brier score, with parameters that vary between them,", _FEWER)
+    settled = pt.abs(grid.log_integral()) < (1e-4 if support.discrete else 1e-3)
+    if support.kind == "continuous" and support.obstacle is None:
+        settled &= grid.tails_vanish(2)
+    message = f"The Brier score of '{density.name}' is infinite, or its density is too wide or spiked to sum."
+    return pt.exp(grid.log_integral(2)) + infinite_unless(settled, f"{message} Use another rule.")
+
+
+def _summation_window(density: Density, start: TensorVariable) -> tuple[TensorVariable, int]:
+    """The counts that hold all but a trace of the probability, and about how many they are."""
+    lower, upper = float(np.min(density.support.lower)), float(np.max(density.support.upper))
+    if upper - lower < 2000 and not density.support.sources:
+        return pt.constant(np.arange(lower, upper + 1)), int(upper - lower + 1)
+    largest = 0 if density.data is None else np.abs(density.data).max()
+    # The cap keeps a sampler's wild proposal from asking for all the memory there is.
+    centre = pt.minimum(disconnected_grad(pt.abs(start).max()), 10 * largest + 1000)
+    reach = 200 + 10 * pt.maximum(pt.abs(density.value).max(), centre)
+    first = -reach if np.isinf(lower) else pt.constant(lower)
+    return pt.arange(first.astype("int64"), reach.astype("int64")), int(200 + 10 * largest)
+
+
+def _or_minus_infinity(x: TensorVariable) -> TensorVariable:
+    return pt.where(pt.isfinite(x), x, -np.inf)
+
+
+def _gamma(shape: TensorVariable, scale: TensorVariable) -> TensorVariable:
+    log_norm = pt.gammaln(2 * shape - 1) - 2 * pt.gammaln(shape) - (2 * shape - 1) * np.log(2)
+    return pt.where(shape > 0.5, pt.exp(log_norm) / scale, np.inf)
+
+
+def _beta(a: TensorVariable, b: TensorVariable) -> TensorVariable:
+    log_norm = pt.special.betaln(2 * a - 1, 2 * b - 1) - 2 * pt.special.betaln(a, b)
+    return pt.where((a > 0.5) & (b > 0.5), pt.exp(log_norm), np.inf)
+
+
+def _student_t(nu: TensorVariable, mu: TensorVariable, sigma: TensorVariable) -> TensorVariable:
+    log_norm = pt.special.betaln(0.5, nu + 0.5) - 2 * pt.special.betaln(0.5, nu / 2)
+    return pt.exp(log_norm) / (sigma * pt.sqrt(nu))
+
+
+def _multivariate_normal(mu: TensorVariable, cov: TensorVariable) -> TensorVariable:
+    diagonal = pt.diagonal(pt.linalg.cholesky(cov), axis1=-2, axis2=-1)
+    return pt.exp(-pt.log(2 * np.sqrt(np.pi) * diagonal).sum(axis=-1))
+
+
+_CLOSED_FORMS: dict[str, Callable[..., TensorVariable]] = {
+    "Bernoulli": lambda p: p**2 + (1 - p) ** 2,
+    "Beta": _beta,
+    "Categorical": lambda p: (p**2).sum(axis=-1),
+    "Cauchy": lambda loc, scale: 1 / (2 * np.pi * scale),
+    "Exponential": lambda scale: 1 / (2 * scale),
+    "Gamma": _gamma,
+    "Laplace": lambda loc, scale: 1 / (4 * scale),
+    "LogNormal": lambda mu, sigma: pt.exp(sigma**2 / 4 - mu) / (2 * np.sqrt(np.pi) * sigma),
+    "MvNormal": _multivariate_normal,
+    "Normal": lambda mu, sigma: 1 / (2 * np.sqrt(np.pi) * sigma),
+    "StudentT": _student_t,
+    "Uniform": lambda lower, upper: 1 / (upper - lower),
+}

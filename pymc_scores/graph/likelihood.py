@@ -1,0 +1,275 @@
+"""The likelihood of any range of steps, for a batch of parameter vectors, in pieces that fit the cache."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.gradient import NullTypeGradError
+from pytensor.graph.basic import Variable
+
+from pymc_scores.backend.compiled import ArrayFunction, NumPyFunction, compile_function, simplified, vectorised
+from pymc_scores.errors import ScoreError
+from pymc_scores.graph.factors import depends_on
+from pymc_scores.graph.rows import RowGraph
+
+TILE_ELEMENTS = 2**16  # 512 kB an array: less is lost to Python than with smaller ones, and to the cache
+TILE_ROWS = 1024
+SHORT_GRAPH = 64  # calls; so few keep so few arrays alive that these can be twice as large
+
+
+class Schedule:
+    """The step at which each row of each observed variable arrives."""
+
+    def __init__(self, steps: list[np.ndarray], n_steps: int) -> None:
+        self.n_steps = n_steps
+        self.rows = [np.argsort(s, kind="stable") for s in steps]
+        self.steps = [s[rows] for s, rows in zip(steps, self.rows)]
+        self.bounds = [np.searchsorted(s, np.arange(n_steps + 1)) for s in self.steps]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The arguments for a range of steps. For each variable, `own` picks the rows that are in the range."""
+
+    rows: list[np.ndarray]
+    values: list[np.ndarray]
+    steps: list[np.ndarray]
+    own: list[slice]
+    batch_size: int
+
+    def arguments(self, changed: int | None = None, value: np.ndarray | None = None) -> list[np.ndarray]:
+        values = [value if i == changed else y for i, y in enumerate(self.values)]
+        return [array for pair in zip(self.rows, values) for array in pair]  # type: ignore[misc]
+
+    def batches(self, count: int) -> Iterator[slice]:
+        return (slice(i, i + self.batch_size) for i in range(0, count, self.batch_size))
+
+
+class Likelihood:
+    """Compiled functions of a model. It holds no graph, and can be sent to another process."""
+
+    def __init__(
+        self,
+        graph: RowGraph,
+        differentiated: list[int],
+        backend: str | None,
+        gradient: Literal["always", "if possible", "never"],
+    ) -> None:
+        self.labels, self.initial = graph.vector.labels, graph.vector.initial
+        self.centred, self.can_uncentre = np.ones(graph.vector.size, bool), graph.vector.can_uncentre
+        self.data = [term.observed.data for term in graph.terms]
+        self.needs_history = [term.needs_history for term in graph.terms]
+        self.whole, self.fixed_shapes = graph.whole, backend == "jax"
+        theta, logps = graph.vector.theta, [simplified(term.logp) for term in graph.terms]
+        prior = simplified(graph.prior)
+
+        def compiled(outputs: list[Variable], extra: list[Variable], backend: str | None = backend) -> ArrayFunction:
+            batch = pt.tensor("theta", shape=(None, graph.vector.size), dtype="float64")
+            batched = vectorised(outputs, {theta: batch})
+            batched = [b if b.ndim > o.ndim else b[None] for b, o in zip(batched, outputs)]
+            return compile_function([batch, graph.vector.centred, *graph.inputs, *extra], batched, backend)
+
+        self._pointwise = compiled([prior, *logps], [])
+        weights = [pt.dvector() for _ in logps]
+        has_idle_rows = len(logps) > 1 or any(self.needs_history)
+        total = sum(_weighted_sum(logp, w, has_idle_rows) for logp, w in zip(logps, weights))
+        self.has_gradient, outputs = gradient != "never", [[prior], [total]]
+        if self.has_gradient:
+            try:
+                failure = "The model's log density has no gradient in its parameters"
+                outputs = [[part, _gradient(part, theta, failure)] for part in (prior, total)]
+            except ScoreError:
+                if gradient == "always":
+                    raise
+                self.has_gradient = False
+        # Each is a pair of functions, without and with the gradient.
+        self._prior, self._total = (
+            (f.pruned() if isinstance(f, NumPyFunction) else f, f) for f in (compiled(o, weights) for o in outputs)
+        )
+        if self.can_uncentre.any():
+            self._standardisation = compiled(graph.vector.standardisation(), [])
+        self._slopes = {}
+        for i in differentiated:
+            probe = graph.terms[i].value.type()
+            self._slopes[i] = compiled(_slopes(graph, [prior, *logps], i, probe), [probe])
+        self._fixed_size, self._row_size = self._footprint()
+        is_short = isinstance(self._total[1], NumPyFunction) and len(self._total[1].calls) <= SHORT_GRAPH
+        self._tile_elements = TILE_ELEMENTS * (1 + is_short)
+
+    def _footprint(self) -> tuple[int, float]:
+        """The largest intermediate array for one particle: its size for any rows, and for each further row."""
+        longest = max(len(y) for y in self.data)
+        if not isinstance(self._pointwise, NumPyFunction):
+            return (longest**2 if any(self.needs_history) else len(self.initial)), max(y[0].size for y in self.data)
+        function, particles, sizes = self._pointwise, np.tile(self.initial, (3, 1)), list[int]()
+
+        def largest(count: int) -> int:
+            sizes.clear()
+            arguments = [a for y in self.data for a in (np.arange(len(y))[:count], y[:count])]
+            function(
+                particles,
+                self.centred,
+                *arguments,
+                watch=lambda a: sizes.append(a.size if _is_batch(a) else 0),
+            )
+            return max([3, *sizes]) // 3
+
+        if self.whole or any(self.needs_history):
+            return largest(longest), 1.0
+        count = min(longest, TILE_ROWS)
+        fixed, for_count = largest(min(longest, 2)), largest(count)
+        return fixed, for_count / count if for_count > fixed else 1.0
+
+    def tile(self, schedule: Schedule, start: int, stop: int) -> Tile:
+        rows, steps, own = [], [], []
+        for i, (order, bounds) in enumerate(zip(schedule.rows, schedule.bounds)):
+            first, last = bounds[start], bounds[stop]
+            taken = slice(0 if self.needs_history[i] else first, last) if last > first else slice(0, 1)
+            rows.append(order[taken])  # never empty, since some Ops cannot cope with that
+            own.append(slice(first - taken.start, last - taken.start) if last > first else slice(0, 0))
+            steps.append(schedule.steps[i][first:last])
+        size = max(self._fixed_size, self._row_size * max(map(len, rows)))
+        return Tile(
+            rows,
+            [y[r] for y, r in zip(self.data, rows)],
+            steps,
+            own,
+            max(1, int(self._tile_elements // size)),
+        )
+
+    def tiles(self, schedule: Schedule, start: int, stop: int) -> Iterator[Tile]:
+        if self.whole or any(self.needs_history):
+            yield self.tile(schedule, start, stop)
+            return
+        rows_per_step = max(map(len, self.data)) / schedule.n_steps
+        length = max(1, int(max(TILE_ROWS, 4 * self._fixed_size) / (self._row_size * rows_per_step)))
+        while start < stop:
+            count = min(length, stop - start)
+            if self.fixed_shapes and count < length:  # JAX compiles once for each shape
+                count = 8 ** ((count.bit_length() - 1) // 3)
+            yield self.tile(schedule, start, start + count)
+            start += count
+
+    def _call(self, function: Callable, theta: np.ndarray, *arguments: np.ndarray | float) -> list[np.ndarray]:
+        count = len(theta)
+        if self.fixed_shapes:
+            theta = np.resize(theta, (8 ** -(-(count - 1).bit_length() // 3), theta.shape[1]))
+        results = function(theta, self.centred, *arguments)
+        return [r[:count] if len(r) >= count else np.broadcast_to(r, (count, *r.shape[1:])) for r in results]
+
+    def with_centring(self, centred: np.ndarray) -> "Likelihood":
+        """The same model, with the latents that are not `centred` in units of their prior."""
+        other = copy.copy(self)
+        other.centred = centred
+        return other
+
+    def standardisation(self, theta: np.ndarray) -> list[np.ndarray]:
+        """The prior location and scale of each coordinate that can be uncentred; 0 and 1 for the others."""
+        arguments = [a for y in self.data for a in (np.arange(1), y[:1])]
+        return self._call(self._standardisation, theta, *arguments)
+
+    def pointwise(self, theta: np.ndarray, arguments: list[np.ndarray]) -> list[np.ndarray]:
+        """The log prior, then each variable's log densities, for one batch and one tile."""
+        return self._call(self._pointwise, theta, *arguments)
+
+    def slopes(self, index: int, theta: np.ndarray, arguments: list[np.ndarray], probe: np.ndarray) -> list[np.ndarray]:
+        """The gradient in one variable's values, and the Hessian times `probe`."""
+        return self._call(self._slopes[index], theta, *arguments, probe)
+
+    def log_density(
+        self,
+        schedule: Schedule,
+        theta: np.ndarray,
+        stop: int,
+        fraction: float = 0.0,
+        *,
+        gradient: bool = False,
+        start: int | None = None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The log posterior given the steps before `stop`, and `fraction` of the next.
+
+        With `start`, it is the log likelihood of the steps from there, without the prior.
+        """
+        total, slope = np.zeros(len(theta)), np.zeros(theta.shape if gradient else 0)
+
+        def add(functions: tuple[ArrayFunction, ArrayFunction], tile: Tile) -> None:
+            arguments, weights = tile.arguments(), [np.zeros(len(rows)) for rows in tile.rows]
+            for w, own, steps in zip(weights, tile.own, tile.steps):
+                w[own] = np.where(steps < stop, 1.0, fraction)
+            for batch in tile.batches(len(theta)):
+                parts = self._call(functions[gradient], theta[batch], *arguments, *weights)
+                total[batch] += parts[0]
+                if gradient:
+                    slope[batch] += parts[1]
+
+        first, end = start or 0, stop + (fraction > 0)
+        with np.errstate(all="ignore"):
+            if start is None:
+                add(self._prior, self.tile(schedule, 0, int(self.whole)))
+            for tile in self.tiles(schedule, first, end) if first < end else ():
+                add(self._total, tile)
+        total[~np.isfinite(total)] = -np.inf
+        return total, slope
+
+    def increments(self, schedule: Schedule, theta: np.ndarray, start: int, stop: int) -> np.ndarray:
+        """The log likelihood of each step, with shape (particles, steps)."""
+        result = np.zeros((len(theta), stop - start))
+        with np.errstate(all="ignore"):
+            for tile in self.tiles(schedule, start, stop):
+                arguments = tile.arguments()
+                for batch in tile.batches(len(theta)):
+                    for logp, own, steps in zip(self.pointwise(theta[batch], arguments)[1:], tile.own, tile.steps):
+                        add_by_step(result[batch], _by_row(logp)[:, own], steps - start)
+        result[~np.isfinite(result)] = -np.inf
+        return result
+
+
+def add_by_step(totals: np.ndarray, by_row: np.ndarray, steps: np.ndarray) -> None:
+    """Add each column of `by_row` to the column of `totals` for its step. `steps` is sorted."""
+    if len(steps) == 0:
+        return
+    firsts = np.flatnonzero(np.diff(steps, prepend=-1))
+    if len(firsts) == len(steps) == steps[-1] - steps[0] + 1:
+        totals[:, steps[0] : steps[-1] + 1] += by_row
+    else:
+        totals[:, steps[firsts]] += np.add.reduceat(by_row, firsts, axis=1)
+
+
+def _by_row(logp: np.ndarray) -> np.ndarray:
+    return logp if logp.ndim == 2 else logp.reshape(*logp.shape[:2], -1).sum(axis=2)
+
+
+def _is_batch(result: object) -> bool:
+    return isinstance(result, np.ndarray) and result.shape[:1] == (3,)
+
+
+def _weighted_sum(logp: Variable, weights: Variable, has_idle_rows: bool) -> Variable:
+    """Idle rows have weight zero, and perhaps an infinite log density."""
+    if logp.ndim == 0:
+        return logp
+    by_row = logp.sum(axis=list(range(1, logp.ndim))) if logp.ndim > 1 else logp
+    return pt.dot(pt.where(weights > 0, by_row, 0) if has_idle_rows else by_row, weights)
+
+
+def _gradient(cost: Variable, wrt: Variable, failure: str) -> Variable:
+    try:
+        return pt.grad(cost, wrt, disconnected_inputs="ignore")
+    except (NullTypeGradError, NotImplementedError) as error:
+        advice = 'use rule="log"' if wrt.name != "theta" else "use the joint score"
+        raise ScoreError(
+            f"{failure} ({error}). Write it with differentiable PyTensor operations, or {advice}."
+        ) from error
+
+
+def _slopes(graph: RowGraph, factors: list[Variable], index: int, probe: Variable) -> list[Variable]:
+    term = graph.terms[index]
+    value, failure = term.value, f"The log density has no second derivative in '{term.observed.name}'"
+    parts = {i - 1: _gradient(f.sum(), value, failure) for i, f in enumerate(factors) if depends_on([f], value)}
+    slope = sum(parts.values(), pt.zeros_like(value)) if len(parts) != 1 else next(iter(parts.values()))
+    probed = [part for i, part in parts.items() if i != index or term.curvature is None]
+    products = [_gradient((part * probe).sum(), value, failure) for part in probed]
+    products += [] if term.curvature is None else [term.curvature * probe]
+    return [slope, sum(products[1:], products[0])]

@@ -1,0 +1,92 @@
+"""Integrate out Gaussian latents that enter the mean of a Normal likelihood linearly."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.graph.replace import clone_replace, vectorize_graph
+from pytensor.tensor.linalg import cholesky, solve_triangular
+
+from pymc_scores.backend.compiled import evaluate, simplified
+from pymc_scores.graph.centring import is_gaussian
+from pymc_scores.graph.dense import with_dense
+from pymc_scores.graph.factors import DenseNormal, Factors, Observed, ParameterVector, depends_on
+from pymc_scores.graph.families import family, parameters
+
+MAX_MARGINAL = 500  # its cost is cubic in the length
+
+
+def without_gaussian_latents(factors: Factors) -> Factors:
+    """The marginal model, where there is about one latent for each observation and that model is Normal.
+
+    With one latent for each observation, the score's features grow like 1/σ² as the noise σ vanishes, and
+    their posterior mean may not exist. The marginal model has the same score and no such trouble.
+    """
+    (observed, *others) = factors.observed
+    if others or observed.dist is None or family(observed.dist) not in ("Normal", "LogNormal"):
+        return factors
+    n = observed.data.size
+    if observed.data.ndim != 1 or n > MAX_MARGINAL or observed.dist.ndim != 1:
+        return factors
+    latents = [p for p in factors.parameters if is_gaussian(p) and 2 * p.initial.size >= n > 8]
+    if not latents:
+        return factors
+    mean, noise = (simplified(_per_observation(p, observed)) for p in parameters(observed.dist))
+    latents = [p for p in latents if depends_on([mean], p.value) and not depends_on([noise], p.value)]
+    rest = replace(factors, parameters=[p for p in factors.parameters if p not in latents])
+    size = sum(p.initial.size for p in latents)
+    if not latents or size > 4 * MAX_MARGINAL or depends_on(rest.prior_terms, *(p.value for p in latents)):
+        return factors
+
+    state = pt.tensor("state", shape=(size,), dtype="float64")
+    ends = np.cumsum([0, *(p.initial.size for p in latents)])
+    # A walk is held as its steps, which are independent and so need no Cholesky factor.
+    walks = [p for p in latents if family(p.dist) == "RandomWalk" and p.dist.ndim == 1]
+    in_state = {
+        p.value: state[a:b].cumsum() if p in walks else state[a:b].reshape(p.initial.shape)
+        for p, a, b in zip(latents, ends, ends[1:])
+    }
+    mean, prior = map(simplified, clone_replace([mean, pt.add(0.0, *(p.logp for p in latents))], in_state))
+    pull = pt.grad(prior, state)
+    (level, loadings), (shift, precision) = _affine(mean, state), _affine(pull, state)
+    independent = not depends_on([q for p in latents for q in p.dist.owner.inputs], *in_state)
+    if independent and all(family(p.dist) == "Normal" or p in walks for p in latents):
+        root = pt.sqrt(shift - clone_replace(pull, {state: pt.ones(size)}))
+        loadings_white, shift_white = loadings / root[:, None], shift / root
+    else:
+        root = cholesky(-precision, lower=True)
+        loadings_white = solve_triangular(root, loadings, lower=True, b_ndim=2)
+        shift_white = solve_triangular(root, shift, lower=True, b_ndim=1)
+    scale = loadings_white.T @ loadings_white + np.eye(n) * noise[:, None] ** 2
+
+    claims = [(mean, level + state @ loadings), (pull, shift + state @ precision), (scale, scale)]
+    if not _hold(claims, factors, state):
+        return factors
+    dense = DenseNormal(level + shift_white @ loadings_white, scale, logged=family(observed.dist) == "LogNormal")
+    return replace(rest, observed=[with_dense(observed, dense)])
+
+
+def _per_observation(parameter: Variable, observed: Observed) -> Variable:
+    return pt.broadcast_to(parameter, observed.data.shape)
+
+
+def _affine(graph: Variable, state: Variable) -> tuple[Variable, Variable]:
+    """The value at zero, and the change for each unit vector as the rows of a matrix."""
+    size = state.type.shape[0]
+    at_zero = clone_replace(graph, {state: pt.zeros(size)})
+    return at_zero, vectorize_graph(graph, {state: pt.constant(np.eye(size))}) - at_zero
+
+
+def _hold(claims: list[tuple[Variable, Variable]], factors: Factors, state: Variable) -> bool:
+    """Whether each pair of graphs is finite and equal at arbitrary parameters and states."""
+    vector, rng = ParameterVector(factors), np.random.default_rng(0)
+    graphs = vector.bind([graph for pair in claims for graph in pair])
+    for spread in (0.1, 3.0, 100.0):
+        point = {vector.theta: vector.initial + rng.uniform(-0.3, 0.3, vector.size)}
+        point |= {state: rng.normal(0, spread, state.type.shape)} | {o.value: o.data for o in factors.observed}
+        values = evaluate(graphs, point)
+        for actual, claimed in zip(values[::2], values[1::2]):
+            if not np.abs(actual - claimed).max() <= 1e-8 * np.abs(actual).max():
+                return False
+    return True

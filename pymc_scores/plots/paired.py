@@ -1,0 +1,75 @@
+"""What the plots share: the models' names, their order, and their differences from a reference."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from pymc_scores.errors import ScoreError
+from pymc_scores.plots.canvas import wrapped
+from pymc_scores.results.pairing import Difference, Results, paired
+from pymc_scores.results.terms import Terms
+
+FLAG = "†"
+
+
+def as_text(names: Iterable[Hashable]) -> list[str]:
+    texts = [str(name) for name in names]
+    if len(set(texts)) < len(texts):
+        raise ScoreError(f"Two of the models {texts} have names that print alike. Rename one.")
+    return texts
+
+
+def flagged(name: Hashable, doubtful: bool) -> str:
+    return wrapped(f"{name} {FLAG}" if doubtful else str(name))
+
+
+def wrapping(panels: int, options: dict[str, Any]) -> tuple[int, int]:
+    """The numbers of rows and columns."""
+    columns = min(panels, max(1, options.get("col_wrap") or (2 if panels == 4 else 3)))
+    return -(-panels // columns), columns
+
+
+class PairedComparison:
+    """Comparable results, best first. The reference is the best unless one is named."""
+
+    def __init__(self, results: Results, reference: Hashable = None) -> None:
+        terms = paired(results)
+        as_text(terms)
+        if reference is not None and not (isinstance(reference, Hashable) and reference in terms):
+            raise ScoreError(f"reference={reference!r} is none of the models {list(terms)}.")
+        self.terms = dict(sorted(terms.items(), key=lambda item: item[1].total))
+        self.reference = next(iter(self.terms)) if reference is None else reference
+        self.first, self.start = next(iter(results.values())), terms[self.reference].start
+        self.gaps = {name: Difference(own, terms[self.reference]) for name, own in self.terms.items()}
+        ties = {name for name, gap in self.gaps.items() if gap.doubts(name, self.reference)}
+        ties |= {self.reference} if ties else set()
+        self.doubtful = {name for name in terms if results[name].warnings or name in ties}
+
+    @property
+    def alone(self) -> bool:
+        return len(self.terms) == 1
+
+    @property
+    def shown(self) -> dict[Hashable, Terms | Difference]:
+        """Each other model against the reference; a single model by itself."""
+        if self.alone:
+            return dict(self.terms)
+        return {name: gap for name, gap in self.gaps.items() if name != self.reference}
+
+    @property
+    def quantity(self) -> str:
+        return "score" if self.alone else "score difference"
+
+    def label(self, name: Hashable) -> str:
+        return flagged(name, name in self.doubtful)
+
+    def heading(self, *notes: str, against: bool = True) -> list[str]:
+        after = f" after a start of {self.start}" if self.start else ""
+        lines = [f"{self.first.kind.capitalize()} {self.first.rule} score{after}: lower is better"]
+        if against and not self.alone:
+            flag = f" {FLAG}" if self.reference in self.doubtful else ""
+            lines.append(f"Above zero favours the reference, '{self.reference}'{flag}")
+        return [
+            *lines,
+            *notes,
+            f"{FLAG} has a warning: read it before you rely on this" * bool(self.doubtful),
+        ]

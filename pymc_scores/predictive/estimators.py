@@ -1,0 +1,191 @@
+"""For each kind of rule: which integrands to average, and how their means become a score."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pymc_scores.backend.colouring import find_colours
+from pymc_scores.backend.compiled import NumPyFunction, evaluate
+from pymc_scores.errors import ScoreError
+from pymc_scores.graph.factors import depends_on
+from pymc_scores.graph.likelihood import Likelihood
+from pymc_scores.predictive.integrands import Densities, Integrands, Ratios, Slopes
+from pymc_scores.predictive.outcomes import Outcome
+from pymc_scores.predictive.prepared import PreparedModel
+from pymc_scores.rules import Brier, DerivativeRule, RatioRule
+from pymc_scores.spaces.scales import Unbounded
+
+MAX_ALTERNATIVES = 2 * 10**7  # outcomes × observations of a Brier score
+MAX_COUPLED = 2000  # values that can only be varied one at a time
+QUADRATURE_NODES = 401
+SLAB = 2**15  # observations to which a rule is applied at once
+
+
+@dataclass(frozen=True, eq=False)
+class Estimator:
+    """`formula` maps the integrands' means, and the `constants`, all with observations last, to the scores."""
+
+    outcome: Outcome
+    integrands: Integrands
+    formula: Callable[..., Variable]
+    constants: list[np.ndarray] = field(default_factory=list)
+
+    def empty_means(self) -> np.ndarray:
+        data = self.outcome.observed.data
+        return np.zeros((self.integrands.count, len(data), data[0].size))
+
+    def terms(self, means: np.ndarray, scored: np.ndarray | None = None) -> np.ndarray:
+        """Jackknife pseudo-values of each observation's score, from the means of each replicate.
+
+        Their mean is the score of the pooled integrands, less the bias that a nonlinear rule would add.
+        """
+        count, size = len(means), self.outcome.z.size
+        means = means.reshape(count, -1, size)
+        constants = [c.reshape(-1, size) for c in self.constants]
+        inputs = [pt.dtensor3(), *(pt.matrix(dtype=c.dtype.name) for c in constants)]
+        function = NumPyFunction(inputs, [self.formula(*inputs)])
+        terms = np.zeros((count, size))
+        elements = np.arange(size) if scored is None else np.flatnonzero(scored)
+        for slab in np.array_split(elements, 1 + len(elements) * means.shape[1] // SLAB):
+            own = means[:, :, slab].swapaxes(0, 1)
+            pooled = own.mean(axis=1, keepdims=True)
+            left_out = np.concatenate([pooled, (count * pooled - own) / (count - 1)], axis=1)
+            (scores,) = function(left_out, *(c[:, slab] for c in constants))
+            terms[:, slab] = count * scores[0] - (count - 1) * scores[1:]
+        if not (finite := np.isfinite(terms).all(axis=0)).all():
+            o = self.outcome.observed
+            raise ScoreError(
+                f"The score of '{o.name}' is not finite in row {o.rows[finite.argmin() // o.data[0].size]}: the "
+                "predictive density is zero or not smooth at or beside that value. Check the row, name the sample "
+                'space with support=, or use rule="log".'
+            )
+        return terms
+
+    def warnings(self, means: np.ndarray, scored: np.ndarray) -> list[str]:
+        """For a Brier score, whether the grid of outcomes held all of the predictive distribution."""
+        if not isinstance(self.integrands, Densities):
+            return []
+        pooled = means.mean(axis=0).reshape(self.integrands.count, -1)
+        miss = np.abs((pooled[1:] * self.constants[0].reshape(len(pooled) - 1, -1)).sum(axis=0) - 1)[scored].max()
+        if miss < 0.01:
+            return []
+        return [
+            f"The Brier score of '{self.outcome.observed.name}' sums over a grid that misses {miss:.0%} of a "
+            'predictive distribution. Use a later start, or rule="log".'
+        ]
+
+
+def estimator_for(
+    prepared: PreparedModel,
+    outcome: Outcome,
+    likelihood: Likelihood,
+    thetas: np.ndarray,
+    *,
+    before: bool = False,
+) -> Estimator:
+    """The estimator_for for any rule but the log. `before` is whether the posterior leaves the observation out."""
+    rule, z = outcome.rule, outcome.z
+    if isinstance(rule, DerivativeRule):
+        stretch = outcome.slopes[0] ** 2 if np.ptp(outcome.slopes[0]) else None
+        slopes = Slopes(outcome.index, _colours(likelihood, outcome.index, thetas), stretch)
+
+        def on_scale(means: Variable, z: Variable, w: Variable) -> Variable:
+            u, du, bend = means[0], means[1] - means[0] ** 2, w[1] / w[0]
+            return rule.score(z, u * w[0] + bend, du * w[0] ** 2 + u * w[1] + w[2] / w[0] - bend**2)
+
+        return Estimator(outcome, slopes, on_scale, [z.astype(float), outcome.slopes])
+
+    if isinstance(rule, RatioRule):
+        others = np.array([z + k for k in rule.offsets])
+        inside = outcome.support.contains(others)
+
+        def from_ratios(means: Variable, y: Variable, inside: Variable) -> Variable:
+            ratio, within = ({k: v[i] for i, k in enumerate(rule.offsets)} for v in (means, inside))
+            return rule.score(y, ratio, within)
+
+        return Estimator(outcome, _ratios(prepared, outcome, np.where(inside, others, z)), from_ratios, [z, inside])
+
+    assert isinstance(rule, Brier)
+    others, widths = _states(outcome) if outcome.support.discrete else _nodes(outcome)
+
+    def from_densities(means: Variable, widths: Variable) -> Variable:
+        return rule.score(pt.log(means[0]), (means[1:] ** 2 * widths[:, None]).sum(axis=0))
+
+    def from_all_ratios(means: Variable, widths: Variable) -> Variable:
+        total = (means * widths[:, None]).sum(axis=0)
+        return rule.score(-pt.log(total), ((means / total) ** 2 * widths[:, None]).sum(axis=0))
+
+    if before:
+        return Estimator(outcome, Densities(outcome.index, np.concatenate([z[None], others])), from_densities, [widths])
+    return Estimator(outcome, _ratios(prepared, outcome, others), from_all_ratios, [widths])
+
+
+def _colours(likelihood: Likelihood, index: int, thetas: np.ndarray) -> np.ndarray:
+    y = likelihood.data[index]
+    shape = y.shape if likelihood.whole else y.shape[1:]
+    if np.prod(shape) == 1:
+        return np.zeros(shape, int)
+    every = 1 if likelihood.whole else 1 + len(y) // 64
+    arguments = [a for data in likelihood.data for a in (np.arange(len(data))[::every], data[::every])]
+
+    def product(probe: np.ndarray) -> np.ndarray:
+        return likelihood.slopes(index, thetas, arguments, np.broadcast_to(probe * 1.0, y[::every].shape))[1]
+
+    return find_colours(product, shape)
+
+
+def _ratios(prepared: PreparedModel, outcome: Outcome, alternatives: np.ndarray) -> Ratios:
+    o, graph = outcome.observed, prepared.graph
+    readers = {
+        i: pd.Index(o.rows).get_indexer(other.rows)
+        for i, other in enumerate(prepared.observed)
+        if not graph.whole and depends_on([other.logp], o.value)
+    }
+    own_density = o.logp.ndim == o.data.ndim and (o.support.declared or o.data.ndim == 1)
+    elementwise = own_density and len(readers) == 1
+    if not elementwise and (size := o.data.size if graph.whole else o.data[0].size) > MAX_COUPLED:
+        raise ScoreError(
+            f"'{o.name}' has {size:,} discrete values that depend on each other, and the limit is {MAX_COUPLED:,}. "
+            "Return one log density for each independent observation."
+        )
+    return Ratios(outcome.index, alternatives.astype(o.data.dtype), readers, elementwise, prepared.discrete_latents)
+
+
+def _require_room(outcome: Outcome, count: float) -> None:
+    if count * outcome.z.size > MAX_ALTERNATIVES:
+        raise ScoreError(
+            f"The Brier score of '{outcome.observed.name}' needs {count:,.0f} outcomes for each of {outcome.z.size:,} "
+            f'observations, and the limit is {MAX_ALTERNATIVES:,} in all. Use rule="hyvarinen" or rule="log".'
+        )
+
+
+def _states(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
+    """Every outcome that matters, and 1 where it is in an observation's support."""
+    y, support = outcome.z, outcome.support
+    reach = 30 + 2 * np.ptp(y) + 10 * np.sqrt(np.abs(y).max())
+    low, high = support.lower.min(), support.upper.max()
+    if not np.isfinite(high - low):
+        low, high = max(low, np.floor(y.min() - reach)), min(high, y.max() + reach)
+    _require_room(outcome, high - low + 1)
+    states = np.arange(low, high + 1).reshape(-1, *(1,) * y.ndim)
+    inside = support.contains(states)
+    return np.where(inside, states, y).astype(y.dtype), inside.astype(float)
+
+
+def _nodes(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
+    """Quadrature nodes and weights that resolve a predictive density of any width near each observation."""
+    _require_room(outcome, QUADRATURE_NODES)
+    support = outcome.support
+    scale = Unbounded(*((-np.pi, np.pi) if support.kind == "circular" else (support.lower, support.upper)))
+    centre = np.nan_to_num(evaluate([scale.forward(pt.constant(outcome.z))])[0], posinf=20, neginf=-20)
+    t, spacing = np.linspace(-16, 16, QUADRATURE_NODES, retstep=True)
+    t, unit = t.reshape(-1, *(1,) * centre.ndim), 1e-4 * (centre.std() or 1.0)
+    z = pt.constant(centre + unit * np.sinh(t))
+    nodes, log_slope = evaluate([scale.backward(z), scale.log_jac_det(z)])
+    usable = support.contains(nodes) & (log_slope < 200)
+    widths = np.exp(np.where(usable, log_slope, -np.inf)) * unit * np.cosh(t) * spacing
+    return np.where(usable, nodes, outcome.z), widths

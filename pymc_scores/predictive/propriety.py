@@ -1,0 +1,186 @@
+"""Whether the start makes the posterior proper, and which further steps would."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+from scipy.linalg import null_space
+
+from pymc_scores.errors import ScoreError
+from pymc_scores.predictive.posterior import Posterior
+from pymc_scores.smc.laplace import approximations, coordinate_scales
+from pymc_scores.smc.location_scale import LocationScale
+from pymc_scores.smc.particles import Position
+from pymc_scores.smc.propriety import escapes
+
+VAGUE = 1e-6  # the precision below which a prior identifies nothing in practice
+
+
+@dataclass
+class Finding:
+    """`needed` are steps that must be in the start; `improper` are parameters that it leaves improper."""
+
+    needed: set[int] = field(default_factory=set)
+    improper: list[str] = field(default_factory=list)
+    hopeless: bool = False  # whether they stay improper given all the data
+    guesses: list[tuple[LocationScale, float]] = field(default_factory=list)
+
+
+class ProprietyCheck:
+    """Works in non-centred coordinates, where a flat hyperprior shows as a flat coordinate."""
+
+    def __init__(self, centred: Posterior, start: int, names: list[str]) -> None:
+        self.posterior, self.start = centred.with_centring(False), start
+        self.labels, self.rng = centred.likelihood.labels, np.random.default_rng(0)
+        initial = self.posterior.converted(centred.likelihood.initial[None], centred)[0]
+        self.point = self._finite_point(initial, names)
+        scales = coordinate_scales(partial(self.posterior.log_density, position=Position(start)), self.point)
+        self.jitter = 0.5 * np.minimum(scales, 1)
+        points = self.point + self.rng.uniform(-1, 1, (8, len(initial)))
+        with np.errstate(invalid="ignore"):
+            pull = self.posterior.gradient(points, Position(0))[1]
+            bend = np.ptp(pull, axis=0)
+            self.vague = bend <= 2 * VAGUE
+            self.flat = bend <= 1e-12 * np.abs(pull).max(axis=0, initial=0)
+
+    def _finite_point(self, initial: np.ndarray, names: list[str]) -> np.ndarray:
+        spreads = np.repeat([0, 1e-3, 0.3, 1, 3, 10], [1, 1, 8, 16, 32, 64])[:, None]
+        points = initial + spreads * self.rng.normal(size=(len(spreads), len(initial)))
+        finite = np.isfinite(self.posterior.log_density(points, Position(self.start)))
+        if not finite.any():
+            raise ScoreError(
+                f"The log density of the model of {names} is not finite at or near its initial point. Look for the "
+                "cause with model.debug(), and set initval= where the data are possible."
+            )
+        return points[finite.argmax()]
+
+    def by_count(self) -> Finding:
+        """Flat parameters that outnumber the values in the start."""
+        likelihood, schedule = self.posterior.likelihood, self.posterior.schedule
+        values = sum(bounds * y[0].size for bounds, y in zip(schedule.bounds, likelihood.data))
+        enough = int(np.searchsorted(values, self.flat.sum()))
+        if enough <= self.start:
+            return Finding()
+        return Finding({enough - 1}, list(np.array(self.labels)[self.flat]), hopeless=enough > schedule.n_steps)
+
+    def by_rank(self, which: np.ndarray, near: np.ndarray | None = None) -> Finding:
+        """The steps that first bear on each direction among the coordinates `which`."""
+        size, n_steps = int(which.sum()), self.posterior.schedule.n_steps
+        if size == 0:
+            return Finding()
+        count = 3 + 2 * size // max(self.start, 1)
+        widths = np.where(np.arange(count)[:, None] % 2, 1.0, self.jitter)
+        points = (self.point if near is None else near) + widths * self.rng.uniform(-1, 1, (count, len(self.point)))
+
+        def gradient(first: int, stop: int) -> np.ndarray:
+            likelihood, schedule = self.posterior.likelihood, self.posterior.schedule
+            rows = likelihood.log_density(schedule, points, stop, gradient=True, start=first)[1][:, which]
+            return np.where(np.isfinite(rows).all(axis=1, keepdims=True), rows, 0)
+
+        # Each point has its own magnitude, and each coordinate its own units.
+        whole = np.abs([gradient(0, stop) for stop in {max(self.start, 1), n_steps}]).max(axis=0)
+        units = np.median(_unit_rows(whole), axis=0)
+        units = np.where(units > 0, units, 1.0)
+        unseen, finding = np.eye(size), Finding()
+
+        def news(first: int, stop: int) -> np.ndarray:
+            """What these steps say about the directions not yet seen."""
+            rows = _unit_rows(gradient(first, stop) / units) @ unseen
+            return rows[np.abs(rows).max(axis=1) > 1e-9]
+
+        def next_step(first: int, stop: int) -> int:
+            while stop - first > 1:
+                middle = (first + stop) // 2
+                first, stop = (first, middle) if len(news(first, middle)) else (middle, stop)
+            return first
+
+        step, at_start = 0, None
+        while unseen.shape[1] and step < n_steps:
+            if step >= self.start:
+                at_start = unseen if at_start is None else at_start
+                if not len(news(step, n_steps)):
+                    break
+                step = next_step(step, n_steps)
+            if len(rows := news(step, step + 1)):
+                finding.needed.add(step)
+                unseen = unseen @ null_space(rows, rcond=1e-9 / np.abs(rows).max() / 2)
+            step += 1
+        finding.hopeless = bool(unseen.shape[1])
+        if (loose := unseen if finding.hopeless else at_start) is not None:
+            weights = np.linalg.norm(loose, axis=1)
+            finding.improper = list(np.array(self.labels)[which][weights > 1e-3 * weights.max()])
+        return finding
+
+    def by_search(self, flattened: bool = False) -> Finding:
+        """Find the modes, and the first step that stops each way out to infinity, as under separation.
+
+        If `flattened`, vague priors are taken as flat, so that they lead to the same order.
+        """
+        position, posterior = Position(self.start), self.posterior
+        if len(self.point) == 0:
+            return Finding(guesses=[(LocationScale.diagonal(self.point, self.point), 0.0)])
+
+        def gradient(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            if not flattened:
+                return posterior.gradient(theta, position)
+            value, slope = posterior.likelihood.log_density(
+                posterior.schedule, theta, self.start, gradient=True, start=0
+            )
+            prior, pull = posterior.gradient(np.where(self.vague & ~self.flat, self.point, theta), Position(0))
+            return value + prior, slope + pull * (self.flat | ~self.vague)
+
+        def log_density(theta: np.ndarray) -> np.ndarray:
+            return gradient(theta)[0] if flattened else posterior.log_density(theta, position)
+
+        points = self.point + self.jitter * self.rng.uniform(
+            -2, 2, (3 if len(self.point) <= 50 else 1, len(self.point))
+        )
+        points = np.array([p if np.isfinite(log_density(p[None])[0]) else self.point for p in points])
+        with np.errstate(all="ignore"):
+            finding = Finding(guesses=approximations(log_density, gradient, points, self.rng))
+            best = finding.guesses[0][0]
+            axes = np.linalg.svd(best.root / self.jitter)
+            slanted = (axes.S[:, None] * axes.Vh * self.jitter)[:8]
+            travelled = best.centre - self.point
+            slanted = np.vstack([slanted, travelled]) if np.abs(travelled / self.jitter).max() > 10 else slanted
+            found = escapes(log_density, best.centre, coordinate_scales(log_density, best.centre), slanted)
+        for escape in found:
+            near, far = posterior.increments(
+                np.array([escape.near, escape.far]), self.start, posterior.schedule.n_steps
+            )
+            stops = np.flatnonzero((far < near - 3) | np.isneginf(far))
+            finding.needed.update(self.start + stops[:1])
+            finding.hopeless |= len(stops) == 0
+        finding.improper = list(dict.fromkeys(self.labels[escape.coordinate] for escape in found))
+        return finding
+
+    def by_profile(self, guess: LocationScale) -> Finding:
+        """Find a flat scale that the other parameters can absorb, as when they outnumber the start's rows.
+
+        The way out is then a funnel, which no straight ray follows. The evidence along it does not fall.
+        """
+        d, position, finding = len(self.point), Position(self.start), Finding()
+        if not (self.start < d <= 200 and d > 1 and self.flat.sum() <= 6):
+            return finding
+
+        def evidence(coordinate: int, value: float) -> float:
+            def log_density(rest: np.ndarray) -> np.ndarray:
+                return self.posterior.log_density(np.insert(rest, coordinate, value, axis=1), position)
+
+            def gradient(rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+                level, slope = self.posterior.gradient(np.insert(rest, coordinate, value, axis=1), position)
+                return level, np.delete(slope, coordinate, axis=1)
+
+            return approximations(log_density, gradient, np.delete(guess.centre, coordinate)[None], self.rng)[0][1]
+
+        for j in np.flatnonzero(self.flat).tolist():
+            for width in np.linalg.norm(guess.root[:, j]) * np.array([-1, 1]):
+                with np.errstate(all="ignore"):
+                    near, far = (evidence(j, guess.centre[j] + distance * width) for distance in (6, 18))
+                if far > near - 0.7 > -1e299 and near > evidence(j, guess.centre[j]) - 30:
+                    finding.needed, finding.improper = {d}, [*finding.improper, self.labels[j]]
+        return finding
+
+
+def _unit_rows(rows: np.ndarray) -> np.ndarray:
+    return rows / np.maximum(np.abs(rows).max(axis=1, keepdims=True), 1e-300)

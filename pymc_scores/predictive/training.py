@@ -1,0 +1,94 @@
+"""A start, and an order of the rows, that leave every compared model with a proper posterior."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_scores.errors import ScoreError, about
+from pymc_scores.predictive.problem import PrequentialProblem
+from pymc_scores.predictive.propriety import Finding, ProprietyCheck
+from pymc_scores.results.timeline import start_after
+from pymc_scores.smc.location_scale import LocationScale
+
+MAX_REORDERINGS = 40
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingSample:
+    order: np.ndarray
+    start: int
+    guesses: dict[Hashable, list[tuple[LocationScale, float]]]  # at each model's posterior given the start
+
+
+def find_training_sample(
+    problems: dict[Hashable, PrequentialProblem], order: np.ndarray, start: int, may_reorder: bool, may_extend: bool
+) -> TrainingSample:
+    timeline, moved = next(iter(problems.values())).timeline, 0
+
+    def extended(needed: int) -> int:
+        """A start with room for this many steps, if one is allowed and leaves something to score."""
+        crowded = may_extend and start - 3 < needed < timeline.n_steps - 1
+        return max(start, start_after(needed, timeline.n_steps)) if crowded else start
+
+    for attempt in range(MAX_REORDERINGS + 1):
+        probes, searches = {}, dict[Hashable, Finding]()
+        for name, s in problems.items():
+            with about(name):
+                probes[name] = s.identification(order, start)
+        if not may_reorder or attempt == MAX_REORDERINGS:
+            break
+        needed = set(range(moved)).union(*(p.by_rank(p.vague).needed for p in probes.values()))
+        if max(needed, default=-1) < start:
+            for name, p in probes.items():
+                flattened = bool((p.vague & ~p.flat).any())
+                found = p.by_search(flattened)
+                needed |= found.needed
+                searches |= {} if flattened else {name: found}
+        if max(needed, default=-1) < start or len(needed) > extended(len(needed)):
+            break
+        order, moved, start = timeline.arranged(order, sorted(needed)), len(needed), extended(len(needed))
+
+    for name, p in probes.items():
+        searches[name] = searches.get(name) or p.by_search()
+        finding, is_too_short = _first_fault(p, searches[name])
+        if is_too_short and (longer := extended(max(finding.needed) + 1)) > start:
+            return find_training_sample(problems, order, longer, may_reorder, may_extend)
+        with about(name):
+            _require_proper(finding, start, timeline.n_steps)
+    return TrainingSample(order, start, {name: search.guesses for name, search in searches.items()})
+
+
+def _first_fault(probe: ProprietyCheck, search: Finding) -> tuple[Finding, bool]:
+    """Why the posterior is improper, if it is, and whether any longer start would help, whatever its rows."""
+    best = search.guesses[0][0]
+    if (count := probe.by_count()).improper:
+        return count, True
+    rank = probe.by_rank(probe.flat)
+    if rank.improper and not search.improper:  # far from the data, rounding can hide a direction
+        rank = probe.by_rank(probe.flat, near=best.centre)
+    if rank.improper or search.improper:
+        return rank if rank.improper else search, False
+    profile = probe.by_profile(best)
+    return profile, bool(profile.improper)
+
+
+def _require_proper(finding: Finding, start: int, n_steps: int) -> None:
+    if not finding.improper:
+        return
+    names = ", ".join(f"'{label}'" for label in finding.improper[:6]) + ", …" * (len(finding.improper) > 6)
+    if finding.hopeless:
+        raise ScoreError(
+            f"The posterior of {names} is improper or unidentified even given all the data. Use a proper prior, "
+            "remove a redundant parameter, or centre and scale very large data."
+        )
+    if (enough := max(finding.needed) + 1) >= n_steps:
+        raise ScoreError(
+            f"The posterior of {names} is still improper or unidentified until the last of the {n_steps} steps, as "
+            "when each group has a flat effect of its own. Use a proper prior, smaller steps, or the joint score."
+        )
+    raise ScoreError(
+        f"The posterior of {names} is still improper or unidentified after the start of {start} steps. Use "
+        f"start={enough} or later, an order= that brings the rows bearing on it forward, or a proper prior. Without "
+        "start= and order=, independent rows are moved for you."
+    )

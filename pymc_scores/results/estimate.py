@@ -1,0 +1,135 @@
+"""The result of `minimum_score`."""
+
+from dataclasses import dataclass
+from html import escape
+from itertools import product
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.special import ndtri
+
+from pymc_scores.errors import ScoreError
+from pymc_scores.results.storage import pack, unpack
+
+_KIND = "ScoreEstimate"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScoreEstimate:
+    """A minimum-score estimate, with Godambe standard errors. Immutable: each attribute is a copy.
+
+    Where no variance is available, `se`, `covariance`, `penalty` and `information_criterion` are NaN, and
+    `warnings` says why.
+
+    Examples
+    --------
+    >>> import numpy as np, pymc as pm, pymc_scores as pms
+    >>> with pm.Model():
+    ...     _ = pm.Normal("y", pm.Flat("mu"), observed=np.random.default_rng(0).normal(size=50))
+    ...     fit = pms.minimum_score()
+    >>> list(fit.summary().columns)
+    ['estimate', 'se', 'lower', 'upper']
+    """
+
+    _datasets: dict[str, xr.Dataset]
+    _attrs: dict[str, Any]
+
+    @property
+    def estimate(self) -> xr.Dataset:
+        """Each parameter on its own scale, under the model's dims and coords."""
+        return self._datasets["estimate"].copy(deep=True)
+
+    @property
+    def se(self) -> xr.Dataset:
+        """The standard errors, laid out like `estimate`."""
+        return self._datasets["se"].copy(deep=True)
+
+    @property
+    def covariance(self) -> pd.DataFrame:
+        """K⁻¹JK⁻¹ on the parameters' own scale, labelled like the rows of `summary`."""
+        labels = self._labels()
+        return pd.DataFrame(self._datasets["covariance"]["covariance"].values, labels, labels, copy=True)
+
+    @property
+    def score(self) -> float:
+        """The total score ΣS at the estimate."""
+        return float(self._datasets["units"]["score"].values.sum())
+
+    @property
+    def penalty(self) -> float:
+        """tr(K⁻¹J): by how much `score` is expected to flatter the fit."""
+        return float(self._datasets["units"]["penalty"].values.sum())
+
+    @property
+    def information_criterion(self) -> float:
+        """ΣS + tr(K⁻¹J), an estimate of the total score on new data. Lower is better."""
+        return self.score + self.penalty
+
+    @property
+    def pointwise(self) -> np.ndarray:
+        """Each independent unit's share of `information_criterion`."""
+        units = self._datasets["units"]
+        return units["score"].values + units["penalty"].values
+
+    @property
+    def rule(self) -> str:
+        """The name of the rule, or of each distinct rule in a composite score."""
+        return " + ".join(dict.fromkeys(piece["rule"] for piece in self._attrs["pieces"]))
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """The text of each ScoreWarning that bears on this estimate."""
+        return tuple(self._attrs["warnings"])
+
+    def summary(self, ci_prob: float = 0.95) -> pd.DataFrame:
+        """One row for each scalar parameter, with the Wald interval estimate ± z·se of coverage `ci_prob`."""
+        if not 0 < ci_prob < 1:
+            raise ScoreError(f"ci_prob={ci_prob!r} must lie between 0 and 1, such as 0.95.")
+        estimate, se = (
+            np.concatenate([v.values.ravel() for v in self._datasets[part].data_vars.values()])
+            for part in ("estimate", "se")
+        )
+        margin = ndtri((1 + ci_prob) / 2) * se
+        columns = {"estimate": estimate, "se": se, "lower": estimate - margin, "upper": estimate + margin}
+        return pd.DataFrame(columns, self._labels())
+
+    def to_datatree(self) -> xr.DataTree:
+        """The whole result, in a form that xarray writes to NetCDF or Zarr."""
+        return pack(_KIND, self._datasets, self._attrs)
+
+    @classmethod
+    def from_datatree(cls, tree: xr.DataTree) -> Self:
+        """The inverse of `to_datatree`. `tree` may also be a parent of one stored estimate."""
+        return cls(*unpack(tree, _KIND))
+
+    def _pieces(self) -> list[tuple[dict[str, str], xr.Dataset]]:
+        """Each scored variable's description and data."""
+        return [(p, self._datasets[f"data_{i}"]) for i, p in enumerate(self._attrs["pieces"])]
+
+    def _labels(self) -> list[str]:
+        return [
+            f"{name}[{', '.join(map(str, labels))}]" if labels else str(name)
+            for name, values in self._datasets["estimate"].data_vars.items()
+            for labels in product(*(values.get_index(dim) for dim in values.dims))
+        ]
+
+    def _headline(self) -> list[str]:
+        names = ", ".join(piece["name"] for piece in self._attrs["pieces"])
+        criterion = f"{self.information_criterion:.6g} (lower is better), from {self.pointwise.size} units"
+        criterion = "not available" if np.isnan(self.penalty) else criterion
+        return [
+            f"Minimum-score estimate for {names} ({self.rule}), with 95% intervals",
+            f"Score {self.score:.6g}; information criterion {criterion}",
+        ]
+
+    def __repr__(self) -> str:
+        table = self.summary().to_string(max_rows=40, float_format="{:.5g}".format)
+        return "\n".join([*self._headline(), table, *(f"Warning: {text}" for text in self.warnings)])
+
+    def _repr_html_(self) -> str:
+        table = self.summary().to_html(max_rows=40, float_format="{:.5g}".format, escape=True)
+        headline = "<br>".join(escape(line) for line in self._headline())
+        warnings = "".join(f"<p><strong>Warning:</strong> {escape(text)}</p>" for text in self.warnings)
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{headline}</p>{table}{warnings}</div>'

@@ -1,0 +1,216 @@
+"""The result of a predictive score."""
+
+from dataclasses import dataclass
+from html import escape
+from typing import Any, Self
+
+import numpy as np
+import xarray as xr
+from arviz_stats.utils import ELPDDataLFO
+
+from pymc_scores.errors import ScoreError
+from pymc_scores.results.storage import pack, unpack
+from pymc_scores.results.terms import Terms
+
+_KIND = "ScoreResult"
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    """What a result remembers of one variable."""
+
+    layout: xr.DataArray  # the user's name, shape, dims and coords
+    positions: np.ndarray  # of each element of `data` in the flattened layout
+    data: np.ndarray  # on the scale scored
+    rule: str
+    space: str = "continuous"  # equal for results whose terms measure the same thing
+    scale: str = ""  # the name of the transform, if any
+    # Σ log|dv/dz| and Σ log|dy/dz|, for the model's variable v, the common response y and the scale scored z
+    log_jacobians: tuple[float, float] = (0.0, 0.0)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScoreResult:
+    """A model's predictive score: a loss, so lower is better. Immutable: each attribute is a copy.
+
+    Examples
+    --------
+    >>> import numpy as np, pymc_scores as pms
+    >>> y = np.random.default_rng(0).normal(size=50)
+    >>> result = pms.exact.linear_score(np.ones((50, 1)), y)
+    >>> result.kind, result.rule, result.start, result.mcse
+    ('prequential', 'hyvarinen', 12, 0.0)
+    """
+
+    _datasets: dict[str, xr.Dataset]
+    _attrs: dict[str, Any]
+
+    @property
+    def score(self) -> float:
+        """The sum of the terms; under `shuffles`, its mean over the orders."""
+        return self._terms().total
+
+    @property
+    def se(self) -> float:
+        """The standard error due to the data: √(steps × variance of the steps' terms)."""
+        return self._terms().se
+
+    @property
+    def mcse(self) -> float:
+        """The Monte Carlo standard error, from independent chains or batches of draws."""
+        return self._terms().mcse
+
+    @property
+    def shuffle_scores(self) -> np.ndarray:
+        """The score under each order."""
+        return self._terms().by_order
+
+    @property
+    def shuffle_sd(self) -> float:
+        """The standard deviation of `shuffle_scores`; NaN for a single order."""
+        return self._terms().shuffle_sd
+
+    @property
+    def kind(self) -> str:
+        """Which score this is: prequential or joint."""
+        return self._attrs["kind"]
+
+    @property
+    def rule(self) -> str:
+        """The name of the rule, or of each distinct rule if the variables have several."""
+        return " + ".join(dict.fromkeys(v["rule"] for v in self._attrs["variables"]))
+
+    @property
+    def start(self) -> int:
+        """How many first steps were conditioned on and not scored."""
+        return self._attrs["start"]
+
+    @property
+    def order(self) -> np.ndarray:
+        """The row indices in the order used; under `shuffles`, one such row for each order."""
+        rows = self._datasets["terms"]["rows"].values
+        return rows.copy() if self._attrs["shuffled"] else rows[0].copy()
+
+    @property
+    def pointwise(self) -> xr.Dataset:
+        """Each observation's term under the user's names, dims and coords, with NaN where not scored."""
+        return self._datasets["pointwise"].copy(deep=True)
+
+    @property
+    def diagnostics(self) -> xr.Dataset:
+        """The sampler's `ess`, `moves` and `pareto_k` by step, or the draws' convergence and `pareto_k`."""
+        return self._datasets["diagnostics"].copy(deep=True)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """The text of each ScoreWarning that bears on this result."""
+        return tuple(self._attrs["warnings"])
+
+    def to_datatree(self) -> xr.DataTree:
+        """The whole result, in a form that xarray writes to NetCDF or Zarr."""
+        return pack(_KIND, self._datasets, self._attrs)
+
+    @classmethod
+    def from_datatree(cls, tree: xr.DataTree) -> Self:
+        """The inverse of `to_datatree`. `tree` may also be a parent of one stored result."""
+        return cls(*unpack(tree, _KIND))
+
+    def to_elpd(self) -> ELPDDataLFO:
+        """A log score as one-step-ahead cross-validation, elpd = −score, for ``az.compare``."""
+        if self.rule != "log":
+            raise ScoreError(
+                f"A {self.rule} score is no log density: ArviZ would rank it backwards, and its weights would "
+                'change with the units of the data. Use pms.compare, or score with rule="log".'
+            )
+        if self._attrs["shuffled"]:
+            raise ScoreError("A mean over shuffles has no single sequence of steps. Score without shuffles=.")
+        elpd_i = -self._terms().by_step[0]
+        steps = np.arange(self.start, self.start + len(elpd_i))
+        return ELPDDataLFO(
+            elpd=-self.score, se=self.se, p=np.nan, n_samples=self._attrs["draws"], n_data_points=len(steps),
+            scale="log", warning=bool(self.warnings), good_k=0.7, pareto_k=None,
+            elpd_i=xr.DataArray(elpd_i, {"step": steps}, ["step"]),
+            forecast_horizon=1, min_observations=self.start, refits=np.array([], int), n_refits=0,
+        )  # fmt: skip
+
+    def _terms(self) -> Terms:
+        stored = self._datasets["terms"]
+        return Terms(stored["terms"].values, stored["step"].values, self.start)
+
+    def _variables(self) -> list[tuple[dict[str, Any], np.ndarray]]:
+        """Each variable's description, and the indices of its elements among the terms."""
+        variables = self._attrs["variables"]
+        ends = np.cumsum([0, *(v["size"] for v in variables)])
+        return [(v, np.arange(a, b)) for v, a, b in zip(variables, ends, ends[1:])]
+
+    def _summary(self) -> tuple[str, dict[str, str]]:
+        terms, names = (
+            self._terms(),
+            ", ".join(v["name"] + f" (on the {v['scale']} scale)" * bool(v["scale"]) for v in self._attrs["variables"]),
+        )
+        rows = {
+            "score": f"{terms.total:.6g} (lower is better)",
+            "se": f"{rounded(terms.se, 3)} (data)",
+            "mcse": f"{rounded(terms.mcse, 2)} (Monte Carlo)",
+            "steps": f"{terms.by_step.shape[1]} scored" + f", after a start of {self.start}" * bool(self.start),
+        }
+        if not self._attrs["shuffled"] and (np.diff(self.order) < 0).any():
+            rows["order"] = "not that of the rows: see .order"
+        if self._attrs["shuffled"]:
+            rows["orders"] = f"{len(terms.by_order)} random, with standard deviation {rounded(terms.shuffle_sd, 3)}"
+        return f"{self.kind.capitalize()} {self.rule} score of {names}", rows
+
+    def __repr__(self) -> str:
+        title, rows = self._summary()
+        lines = [f"  {label:<7}{text}" for label, text in rows.items()]
+        return "\n".join([title, *lines, *(f"Warning: {text}" for text in self.warnings)])
+
+    def _repr_html_(self) -> str:
+        title, rows = self._summary()
+        cells = "".join(f"<tr><th>{label}</th><td>{escape(text)}</td></tr>" for label, text in rows.items())
+        notes = "".join(f"<p><strong>Warning:</strong> {escape(text)}</p>" for text in self.warnings)
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{escape(title)}</p><table>{cells}</table>{notes}</div>'
+
+
+def rounded(value: float, digits: int) -> str:
+    """A few significant digits, without an exponent for numbers in the thousands."""
+    return f"{float(f'{value:.{digits}g}'):g}"
+
+
+def build_result(
+    kind: str,
+    variables: list[Scored],
+    terms: Terms,
+    orders: np.ndarray,
+    *,
+    shuffled: bool = False,
+    draws: int = 0,
+    diagnostics: xr.Dataset | None = None,
+    warnings: list[str] | None = None,
+) -> ScoreResult:
+    """A result from the terms of all the variables' elements, one variable after another."""
+    ends = np.cumsum([v.data.size for v in variables])
+    pointwise = {}
+    for v, values in zip(variables, np.split(terms.by_element, ends[:-1])):
+        laid_out = np.full(v.layout.shape, np.nan)
+        laid_out.flat[v.positions.ravel()] = values
+        pointwise[v.layout.name] = v.layout.copy(data=laid_out)
+    stored = {
+        "terms": (("order", "replicate", "element"), terms.values),
+        "step": (("order", "element"), terms.steps),
+        "data": ("element", np.concatenate([v.data.ravel() for v in variables]).astype(float)),
+        "position": ("element", np.concatenate([v.positions.ravel() for v in variables])),
+        "rows": (("order", "row"), np.array(orders)),
+    }
+    described = [
+        {"name": v.layout.name, "size": v.data.size, "rule": v.rule, "space": v.space, "scale": v.scale}
+        | {"log_jacobians": list(v.log_jacobians)}
+        for v in variables
+    ]
+    datasets = {
+        "pointwise": xr.Dataset(pointwise),
+        "terms": xr.Dataset(stored),
+        "diagnostics": xr.Dataset() if diagnostics is None else diagnostics,
+    }
+    attrs = {"kind": kind, "start": int(terms.start), "shuffled": shuffled, "draws": int(draws)}
+    return ScoreResult(datasets, attrs | {"variables": described, "warnings": list(dict.fromkeys(warnings or []))})

@@ -1,0 +1,99 @@
+"""A location and a scale matrix: the metric of the moves, and the shape of an importance proposal."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special, stats
+from scipy.linalg import lapack
+
+RIDGE = 1e-5  # directions in which the particles do not vary keep their earlier scale
+
+
+@dataclass(frozen=True)
+class LocationScale:
+    """θ = centre + z @ root, for a standardised z."""
+
+    centre: np.ndarray
+    root: np.ndarray
+    inverse: np.ndarray
+    log_volume: float
+
+    @classmethod
+    def diagonal(cls, centre: np.ndarray, scales: np.ndarray) -> "LocationScale":
+        return cls(centre, np.diag(scales), np.diag(1 / scales), float(np.log(scales).sum()))
+
+    def standardise(self, theta: np.ndarray) -> np.ndarray:
+        return (theta - self.centre) @ self.inverse
+
+    def reshaped(self, shift: np.ndarray, covariance: np.ndarray) -> "LocationScale":
+        """The ellipse with this mean and covariance in the present z.
+
+        Composing small changes keeps the accuracy that raw predictors would cost a covariance matrix.
+        """
+        factor = np.linalg.cholesky(covariance + 1e-13 * np.diag(np.diag(covariance)), upper=True)
+        return LocationScale(
+            self.centre + shift @ self.root,
+            factor @ self.root,
+            self.inverse @ lapack.dtrtri(factor)[0],
+            self.log_volume + float(np.log(np.diag(factor)).sum()),
+        )
+
+    def matching_moments(self, theta: np.ndarray, weights: np.ndarray) -> "LocationScale":
+        z = self.standardise(theta)
+        mean = weights @ z
+        z = z - mean
+        return self.reshaped(mean, (z.T * weights) @ z + RIDGE * np.eye(len(mean)))
+
+    def matching_gradients(self, theta: np.ndarray, gradient: np.ndarray) -> "LocationScale":
+        """The covariance Σ with Σ·Cov(∇)·Σ = Cov(θ).
+
+        For a Normal target this is exact whichever points are given. So, unlike their sample covariance,
+        it hardly depends on the particles that it is about to move, which would bias them.
+        """
+        z, pull = self.standardise(theta), _trimmed(np.nan_to_num(gradient, posinf=0, neginf=0) @ self.root.T)
+        spread, steepness = (_covariance(x) for x in (z, pull))
+        lower = np.linalg.cholesky(spread)
+        values, vectors = np.linalg.eigh(lower.T @ steepness @ lower)
+        # Hard walls confine a density without any gradient, so never go far beyond the particles' spread.
+        half = lower @ vectors * np.maximum(values, 0.1 * (1 - min(1, 2 * z.shape[1] / len(z))) ** 8 + 1e-10) ** -0.25
+        covariance = half @ half.T
+        return self.reshaped(z.mean(axis=0) + pull.mean(axis=0) @ covariance, covariance)
+
+    def log_density(self, theta: np.ndarray, nu: np.ndarray | float) -> np.ndarray:
+        """The log density of the Student t with this scale matrix; for an array of `nu`, one row each."""
+        z, d, nu = self.standardise(theta), len(self.centre), np.asarray(nu)[..., None]
+        constant = special.gammaln((nu + d) / 2) - special.gammaln(nu / 2) - d / 2 * np.log(nu * np.pi)
+        return constant - self.log_volume - (nu + d) / 2 * np.log1p(np.einsum("ij,ij->i", z, z) / nu)
+
+
+def _covariance(x: np.ndarray) -> np.ndarray:
+    x = x - x.mean(axis=0)
+    covariance = x.T @ x / len(x)
+    return covariance + np.diag(RIDGE + 1e-10 * np.diag(covariance))
+
+
+def _trimmed(rows: np.ndarray) -> np.ndarray:
+    """Shorten the rare huge gradients of a funnel's neck."""
+    with np.errstate(over="ignore"):
+        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+    return rows * np.minimum(1, (8 * np.median(lengths) + 1e-300) / np.maximum(lengths, 1e-300))
+
+
+class EvenDraws:
+    """Standard Student t draws that cover the space more evenly than independent ones, without bias.
+
+    They are antithetic pairs from one Sobol sequence, which gets a new random digital shift each time.
+    """
+
+    BITS = 30
+
+    def __init__(self, count: int, dimension: int, rng: np.random.Generator) -> None:
+        self.rng = rng
+        sobol = stats.qmc.Sobol(dimension, bits=self.BITS, rng=rng)
+        self.points = (sobol.random_base2(max(0, (count - 1).bit_length() - 1)) * 2**self.BITS).astype(np.int64)
+
+    def __call__(self, count: int, nu: float) -> np.ndarray:
+        shifted = self.points[: (count + 1) // 2] ^ self.rng.integers(2**self.BITS, size=self.points.shape[1])
+        uniform = (shifted + 0.5) / 2**self.BITS
+        draws = special.ndtri(uniform) / np.sqrt(self.rng.chisquare(nu, (len(uniform), 1)) / nu)
+        return np.stack([draws, -draws], axis=1).reshape(-1, draws.shape[1])[:count]

@@ -1,0 +1,56 @@
+"""Reading arguments and arrays as users hold them."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_scores.errors import ScoreError
+
+
+def as_numbers(values: Any, subject: str) -> np.ndarray:
+    """A copy of array-like input as finite floats."""
+    try:
+        if isinstance(values, pd.Series | pd.DataFrame | pd.Index):
+            values = values.to_numpy(dtype=float, na_value=np.nan)
+        if np.iscomplexobj(values):
+            raise TypeError("they are complex")
+        numbers = np.array(np.ma.asarray(values, dtype=float).filled(np.nan))
+    except (TypeError, ValueError) as error:
+        raise ScoreError(f"{subject} must be an array of real numbers: {error}.") from error
+    if numbers.size == 0:
+        raise ScoreError(f"{subject} is empty. Pass at least one value.")
+    if not np.isfinite(numbers).all():
+        raise ScoreError(
+            f"{subject} has {np.sum(~np.isfinite(numbers))} missing, masked or infinite values. A score "
+            "cannot impute them: drop those observations, and the same rows of any predictors."
+        )
+    return numbers
+
+
+def whole_number(value: Any, argument: str, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise ScoreError(f"{argument}={value!r} must be a whole number of at least {least}.")
+    return int(value)
+
+
+def for_variable(option: Any, name: str, default: Any) -> Any:
+    return option.get(name, default) if isinstance(option, Mapping) else option
+
+
+def require_known(option: Any, argument: str, names: Iterable[Any]) -> None:
+    """Refuse a dict with a key that nothing would read."""
+    names = list(dict.fromkeys(names))
+    if isinstance(option, Mapping) and (unknown := [key for key in option if key not in names]):
+        raise ScoreError(f"{argument}= has entries for {unknown}, but the names to choose from are {names}.")
+
+
+def same_values(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether two data sets differ by no more than rounding, that of float32 included."""
+    if a.size != b.size:
+        return False
+    a, b = a.ravel().astype(float), b.ravel().astype(float)
+    scale = a.std() or np.abs(a).max()
+    return bool((np.abs(a - b) <= np.minimum(1e-5 * scale + 2e-7 * np.abs(a), 1e-2 * scale)).all())
