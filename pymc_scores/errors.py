@@ -1,7 +1,7 @@
 """The one error and the one warning that the package raises."""
 
 import warnings
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -31,3 +31,12 @@ def about(model: Hashable) -> Iterator[None]:
         if model is not UNNAMED:
             error.args = (f"Model '{model}': {error}",)
         raise
+
+
+def for_each[T, U](models: Mapping[Hashable, T], function: Callable[[Hashable, T], U]) -> dict[Hashable, U]:
+    """Apply a function to each model's name and entry, naming the model in any refusal."""
+    results = {}
+    for name, entry in models.items():
+        with about(name):
+            results[name] = function(name, entry)
+    return results

@@ -1,21 +1,24 @@
 """Reading arguments and arrays as users hold them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from pymc_scores.errors import ScoreError
 
+type RandomSeed = int | np.random.Generator | None
+type ByName[T] = T | Mapping[str, T]  # one value for all variables, or one for each
 
-def as_numbers(values: Any, subject: str) -> np.ndarray:
+
+def as_numbers(values: ArrayLike | None, subject: str) -> np.ndarray:
     """A copy of array-like input as finite floats."""
     try:
         if isinstance(values, pd.Series | pd.DataFrame | pd.Index):
             values = values.to_numpy(dtype=float, na_value=np.nan)
-        if np.iscomplexobj(values):
+        if np.iscomplexobj(np.asarray(values)):
             raise TypeError("they are complex")
         numbers = np.array(np.ma.asarray(values, dtype=float).filled(np.nan))
     except (TypeError, ValueError) as error:
@@ -30,17 +33,17 @@ def as_numbers(values: Any, subject: str) -> np.ndarray:
     return numbers
 
 
-def whole_number(value: Any, argument: str, least: int) -> int:
+def whole_number(value: object, argument: str, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
         raise ScoreError(f"{argument}={value!r} must be a whole number of at least {least}.")
     return int(value)
 
 
-def for_variable(option: Any, name: str, default: Any) -> Any:
+def for_variable[T](option: ByName[T], name: str, default: T) -> T:
     return option.get(name, default) if isinstance(option, Mapping) else option
 
 
-def require_known(option: Any, argument: str, names: Iterable[Any]) -> None:
+def require_known(option: object, argument: str, names: Iterable[Hashable]) -> None:
     """Refuse a dict with a key that nothing would read."""
     names = list(dict.fromkeys(names))
     if isinstance(option, Mapping) and (unknown := [key for key in option if key not in names]):

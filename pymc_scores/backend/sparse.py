@@ -8,7 +8,7 @@ from pytensor.sparse import SparseTensorType, csm_properties
 from pytensor.sparse.math import Dot, StructuredDot
 from pytensor.tensor import TensorVariable
 
-from pymc_scores.estimation.locality import dependents
+from pymc_scores.graph.operations import dependents
 
 
 def without_sparse_products(log_density: TensorVariable, value: TensorVariable) -> TensorVariable:

@@ -1,85 +1,99 @@
-"""The integral of a hand-written density over several coordinates, by importance sampling around its modes."""
+"""Whether a hand-written density integrates to one, or at least to the same number for all parameters."""
 
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import numpy as np
-from scipy import optimize, stats
 from scipy.special import logsumexp
 
-from pymc_scores.smc.location_scale import LocationScale
+from pymc_scores.checks.base import Density, Lines, Point, by_observation
+from pymc_scores.checks.integrals import log_mass, log_normaliser
+from pymc_scores.errors import ScoreError
+from pymc_scores.spaces.base import Space
+from pymc_scores.spaces.scales import Unbounded, on_scale
 
-type Surface = Callable[[np.ndarray], Sequence[np.ndarray]]  # points in rows -> log densities, gradients
+MAX_COORDINATES = 50  # of a multivariate density whose normaliser is checked
+MAX_STATES = 2**16  # likewise, of a discrete one
 
-_TAILS = ((100, 1.0), (3, 1.2), (1, 3.0))  # (degrees of freedom, width) of the proposals around each mode
 
+def check_normaliser(density: Density, points: Sequence[Point], space: Space, exactly: bool) -> str | None:
+    """Refuse an integral that changes with the parameters or, if `exactly`, is not 1.
 
-def log_volume(surface: Surface, rows: np.ndarray, spread: np.ndarray, searches: int) -> tuple[float, float]:
-    """The log of the integral and its standard error, or NaN where sampling cannot tell.
-
-    Modes are sought `searches` times, from the observed `rows` and from around the modes found so far.
+    Returns why the check could not be made, if it could not.
     """
-    rng, size = np.random.default_rng(0), rows.shape[1]
-    peaks: list[LocationScale] = []
-    with np.errstate(all="ignore"):
-        for search in range(searches):
-            start = rows[rng.integers(len(rows))]
-            if peaks and search % 2:
-                known = peaks[rng.integers(len(peaks))]
-                start = known.centre + 10 ** rng.uniform(0.3, 2) * rng.normal(size=size) @ known.root
-            mode = _climb(surface, start, spread)
-            if mode is None or any(np.linalg.norm(other.standardise(mode)) < 1 for other in peaks):
-                continue
-            if (peak := _peak(surface, mode, spread)) is not None:
-                peaks.append(_rescaled(surface, peak, rng))
-        return _sampled(surface, peaks, rng) if peaks else (np.nan, np.nan)
+    name, size = density.name, by_observation(density, 0.0).shape[1]
+    if size > MAX_COORDINATES:
+        return f"it has {size:,} coordinates, and the limit is {MAX_COORDINATES}"
+    if size == 1:
+        lines, slack = Lines(density, space), 1e-3
+        measures = (partial(lines.log_measure, point) for point in points)
+        masses = np.array([log_mass(measure, lines.centres, lines.spread, space.discrete) for measure in measures])
+    elif space.discrete:
+        if not (np.max(space.upper) - np.min(space.lower) + 1) ** size <= MAX_STATES:
+            return f"it has more than {MAX_STATES:,} states"
+        masses, slack = _summed(density, points, space), 1e-3
+    else:
+        masses, slack = _sampled(density, points, space, exactly)
+
+    if np.isposinf(masses).all():
+        raise ScoreError(
+            f"The density of '{name}' has no finite integral over {space}. Name its sample space with support=."
+        )
+    if _varies(masses, slack):
+        raise ScoreError(
+            f"The density of '{name}' does not integrate to 1 over {space}, and what it lacks depends on a "
+            "parameter, so it is no likelihood. Add the normaliser, drop any weights, correct support=, or fit it "
+            "with pms.ScorePotential under a local rule, which needs none."
+        )
+    if exactly and _misses_one(masses, slack):
+        raise ScoreError(
+            f"The density of '{name}' does not integrate to 1 over {space}, which the log and Brier rules "
+            'need. Add the missing constant, pass support=, or use rule="hyvarinen".'
+        )
+    settled = np.isfinite(masses).sum(axis=0).max() >= (1 if exactly else 2)
+    return None if settled else "its integral could not be found, as happens with very heavy tails or a funnel"
 
 
-def _climb(surface: Surface, start: np.ndarray, spread: np.ndarray) -> np.ndarray | None:
-    def depth(step: np.ndarray) -> tuple[float, np.ndarray]:
-        level, slope = surface((start + spread * step)[None])
-        return -level[0], -slope[0] * spread
-
-    found = optimize.minimize(depth, np.zeros(len(start)), jac=True, method="BFGS", options={"maxiter": 300})
-    return start + spread * found.x if np.isfinite(found.fun) and np.abs(found.x).max() < 1e8 else None
+def _observations(density: Density, space: Space) -> Iterator[tuple[int, Space]]:
+    """Two observations, each with its own bounds."""
+    lower, upper = by_observation(density, space.lower), by_observation(density, space.upper)
+    return ((i, replace(space, lower=lower[i], upper=upper[i])) for i in sorted({len(lower) // 3, len(lower) - 1}))
 
 
-def _peak(surface: Surface, mode: np.ndarray, spread: np.ndarray) -> LocationScale | None:
-    """Curvature over steps as wide as the peak itself. A kink at the mode spoils the Hessian of `smc.laplace`."""
-    peak = LocationScale.diagonal(mode, 1e-3 * spread)
-    for _ in range(30):
-        secant = (surface(mode - peak.root)[1] - surface(mode + peak.root)[1]) @ peak.root.T / 2
-        if not np.isfinite(secant).all():
-            return None
-        curvatures, axes = np.linalg.eigh(secant + secant.T)
-        stretch = np.clip(np.abs(curvatures / 2) ** -0.5, 0.1, 10)
-        peak = peak.reshaped(np.zeros(len(mode)), axes * stretch**2 @ axes.T)
-        if np.abs(np.log(stretch)).max() < 0.05:
+def _summed(density: Density, points: Sequence[Point], space: Space) -> np.ndarray:
+    masses = []
+    for index, own in _observations(density, space):
+        states = np.array(list(product(*map(np.arange, np.ravel(own.lower), np.ravel(own.upper) + 1))))
+        masses.append([logsumexp(density.observation(point, index, states)[0]) for point in points])
+    return np.transpose(masses)
+
+
+def _sampled(density: Density, points: Sequence[Point], space: Space, exactly: bool) -> tuple[np.ndarray, float]:
+    """The log integrals, by point and observation, and how far off they may be."""
+
+    def surface(point: Point, index: int, scale: Unbounded, z: np.ndarray) -> list[np.ndarray]:
+        y, slope, bend = scale.inverse(z)
+        log_q, gradient = density.observation(point, index, y, 1)
+        return [log_q + np.log(slope).sum(axis=1), gradient * slope + bend / slope]
+
+    rows = by_observation(density, on_scale(space.canonical(density.data), space.scale)).clip(-1e300, 1e300)
+    spread = np.where(rows.std(axis=0) > 0, rows.std(axis=0), rows.std() or 1.0)
+    surfaces = [[partial(surface, p, i, own.scale) for i, own in _observations(density, space)] for p in points]
+    # A mode that was overlooked looks like a missing normaliser, so search harder before refusing.
+    for searches in (6, 120):
+        found = np.array([[log_normaliser(s, rows, spread, searches) for s in line] for line in surfaces])
+        masses, slack = found[..., 0], 0.01 + 6 * np.nan_to_num(found[..., 1]).max()
+        unsettled = np.isnan(masses).any() and rows.shape[1] <= 10  # with more, modes are seldom the cause
+        if not (unsettled or _varies(masses, slack) or (exactly and _misses_one(masses, slack))):
             break
-    return peak if np.linalg.cond(peak.root / spread) < 1e7 else None
+    return masses, slack
 
 
-def _rescaled(surface: Surface, peak: LocationScale, rng: np.random.Generator) -> LocationScale:
-    """In many dimensions the mass lies far from the mode. Stein's identity gives the width that reaches it."""
-    steps, scale = rng.normal(size=(64, len(peak.centre))) @ peak.root, 1.0
-    for _ in range(6):
-        pull = -scale * np.mean(steps * surface(peak.centre + scale * steps)[1])
-        scale = np.clip(scale / np.sqrt(pull), 1, 2) if pull > 0 else scale
-    return _widened(peak, scale)
+def _varies(log_masses: np.ndarray, slack: float) -> bool:
+    return bool((np.ma.ptp(np.ma.masked_invalid(log_masses), axis=0) > slack).filled(False).any())
 
 
-def _widened(peak: LocationScale, factor: float) -> LocationScale:
-    return peak.reshaped(np.zeros(len(peak.centre)), factor**2 * np.eye(len(peak.centre)))
-
-
-def _sampled(surface: Surface, peaks: list[LocationScale], rng: np.random.Generator) -> tuple[float, float]:
-    origin, each = np.zeros(len(peaks[0].centre)), max(2**13 // len(peaks), 256)
-    parts = [(_widened(peak, width), df) for peak in peaks for df, width in _TAILS]
-    draws = [stats.multivariate_t(origin, df=df).rvs(each, rng).reshape(each, -1) for _, df in parts]
-    points = np.vstack([part.centre + z @ part.root for (part, _), z in zip(parts, draws)])
-    proposal = reduce(np.logaddexp, (part.log_density(points, df) for part, df in parts)) - np.log(len(parts))
-    levels = np.concatenate([surface(chunk)[0] for chunk in np.array_split(points, len(points) // 512)])
-    log_weights = np.where(np.isnan(levels), -np.inf, levels) - proposal
-    total = logsumexp(log_weights)
-    error = float(np.exp(log_weights - total).std() * np.sqrt(len(points)))
-    return (total - np.log(len(points)), error) if error < 0.03 else (np.nan, np.nan)
+def _misses_one(log_masses: np.ndarray, slack: float) -> bool:
+    return bool((np.abs(log_masses[np.isfinite(log_masses)]) > slack).any())

@@ -1,46 +1,76 @@
-"""Numerical checks on a hand-written density, which no table can vouch for.
-
-Each takes a function of a grid with shape (points, curves), where each column is one observation's density
-as that observation alone varies.
-"""
+"""Kinks, jumps, atoms, edges and tied coordinates, which no table can rule out in a hand-written density."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
-from scipy.special import logsumexp
 
-from pymc_scores.graph.families import ATOM, KINK, MOVING
+from pymc_scores.checks.base import Density, Lines, Point, wide_grid
+from pymc_scores.errors import ScoreError
+from pymc_scores.spaces.base import ATOM, CONSTRAINED, JUMP, KINK, MOVING, Space
+from pymc_scores.spaces.circle import Circle
 
-type Curves = Callable[[np.ndarray], np.ndarray]
-type CurvesWithSlopes = Callable[[np.ndarray], Sequence[np.ndarray]]
-
-JUMP = "has a jump in its density"
-
-
-def wide_grid(centre: np.ndarray, scale: np.ndarray | float, reach: float, points: int) -> np.ndarray:
-    """Points that are dense near `centre` and thin out to `centre ± scale·sinh(reach)`."""
-    return centre + scale * np.sinh(np.linspace(-reach, reach, points))[:, None]
+type Curves = Callable[[np.ndarray], Sequence[np.ndarray]]  # from a grid to log q, u and u′
 
 
-def find_obstacle(curves: CurvesWithSlopes, observed: np.ndarray, spread: float) -> str | None:
-    """Look for an atom, an edge, a jump or a kink. `curves` gives log q, u and u′ on the scale scored."""
+def find_obstacle(density: Density, points: Sequence[Point], space: Space) -> str | None:
+    """Why a local rule is not proper for this density, if it is not."""
+    if _has_tied_coordinates(density):
+        return CONSTRAINED
+    if space.discrete or not (density.may_be_rough or isinstance(space, Circle)):
+        return None
+    lines = Lines(density, space)
     with np.errstate(all="ignore"):
-        nudge = 1e-9 * (spread + np.abs(observed))
-        log_q, u, _ = curves(observed + nudge * np.array([[0.0], [1.0], [-1.0]]))
-        gaps = np.abs(log_q[1:] - log_q[0]) - 10 * nudge * np.abs(u[1:])
-        if (np.isfinite(log_q[0]) & ~(gaps.min(axis=0) <= 1e-6 * (1 + np.abs(log_q[0])))).any():
-            return ATOM
-
-        grid = wide_grid(observed + 0.0137 * spread, 0.3 * spread, 4.5, 257)  # off any round number
-        log_q = curves(grid)[0]
-        finite = np.isfinite(log_q)
-        beside_edge = np.where(finite[1:] != finite[:-1], np.fmax(log_q[1:], log_q[:-1]), -np.inf)
-        if (beside_edge > np.where(finite, log_q, -np.inf).max(axis=0) - 25).any():
-            return MOVING
-        return next((cause for order, cause in enumerate([JUMP, KINK]) if _breaks(curves, grid, order)), None)
+        return next(filter(None, (_trace(lines, point) for point in points)), None)
 
 
-def _breaks(curves: CurvesWithSlopes, grid: np.ndarray, order: int) -> bool:
+def require_periodic(density: Density, points: Sequence[Point], space: Circle) -> None:
+    """Refuse a circular density that does not meet itself after one turn."""
+    lines = Lines(density, space)
+    ends = np.outer([-1, 1], np.full(len(lines.elements), np.pi - 1e-12))
+    for point in points:
+        log_q, u = lines.at_values(point, ends, 1)
+        if not (
+            np.allclose(log_q[0], log_q[1], rtol=1e-7, atol=1e-6) and np.allclose(u[0], u[1], rtol=1e-6, atol=1e-5)
+        ):
+            raise ScoreError(
+                f"'{density.name}' is circular, but its log density or its slope differs at −π and π. Write it in "
+                "sines and cosines of angles in radians, or give the bounds of an interval as support=(lower, upper)."
+            )
+
+
+def _has_tied_coordinates(density: Density) -> bool:
+    """Whether every row has one sum or one length, as shares and directions do."""
+    if density.batch_ndim == density.data.ndim or len(density.data) < 5 or density.data[0].size < 2:
+        return False
+    rows = density.data.reshape(len(density.data), -1).astype(float)
+    return any(np.ptp(part.sum(axis=1)) < 1e-5 * np.ptp(part) for part in (rows, rows**2))
+
+
+def _trace(lines: Lines, point: Point) -> str | None:
+    curves, observed, spread = partial(lines.with_slopes, point), lines.centres, lines.spread
+    nudge = 1e-9 * (spread + np.abs(observed))
+    log_q, u, _ = curves(observed + nudge * np.array([[0.0], [1.0], [-1.0]]))
+    gaps = np.abs(log_q[1:] - log_q[0]) - 10 * nudge * np.abs(u[1:])
+    if (np.isfinite(log_q[0]) & ~(gaps.min(axis=0) <= 1e-6 * (1 + np.abs(log_q[0])))).any():
+        return ATOM
+
+    centres, unit = observed + 0.0137 * spread, 0.3 * spread  # off any round number
+    grid = wide_grid(centres, unit, 4.5, 257)
+    if lines.space.scale.below.any() or lines.space.scale.above.any():
+        # Far beyond the data, rounding would pin a value to the end of its support.
+        low, high = np.maximum(grid[0], lines.ends[0] - 6), np.minimum(grid[-1], lines.ends[1] + 6)
+        first, last = np.arcsinh((np.array([low, high]) - centres) / unit)
+        grid = centres + unit * np.sinh(np.linspace(first, last, 257))
+    log_q = curves(grid)[0]
+    finite = np.isfinite(log_q)
+    beside_edge = np.where(finite[1:] != finite[:-1], np.fmax(log_q[1:], log_q[:-1]), -np.inf)
+    if (beside_edge > np.where(finite, log_q, -np.inf).max(axis=0) - 25).any():
+        return MOVING
+    return next((cause for order, cause in enumerate([JUMP, KINK]) if _breaks(curves, grid, order)), None)
+
+
+def _breaks(curves: Curves, grid: np.ndarray, order: int) -> bool:
     """Whether derivative `order` changes by more than the next one integrates to, however close one looks."""
     columns = np.arange(grid.shape[1])
     for zoom in range(4):
@@ -48,8 +78,8 @@ def _breaks(curves: CurvesWithSlopes, grid: np.ndarray, order: int) -> bool:
         level, slope, width = evaluated[order], evaluated[order + 1], np.diff(grid, axis=0)
         miss = np.abs(np.diff(level, axis=0) - width * (slope[1:] + slope[:-1]) / 2)
         size = np.abs(level[1:]) + np.abs(level[:-1]) + (order == 0)  # a log density's zero is arbitrary
-        if zoom == 0:
-            typical = np.nan_to_num(np.ma.median(np.ma.masked_invalid(size), axis=0).filled(0.0))
+        if zoom == 0:  # where the density is flat, it says nothing of a slope's size
+            typical = np.ma.median(np.ma.masked_equal(np.ma.masked_invalid(size), 0), axis=0).filled(0.0)
         relative = np.nan_to_num(miss / (size + 1e-3 * typical + 1e-300), posinf=0.0)
         # A break stands out from its neighbours; the error of the trapezoid rule does not.
         padded = np.pad(np.nan_to_num(miss, posinf=0.0), ((2, 2), (0, 0)), mode="reflect")
@@ -61,30 +91,3 @@ def _breaks(curves: CurvesWithSlopes, grid: np.ndarray, order: int) -> bool:
         )
         grid = np.linspace(low, high, 129)
     return bool((relative[worst, columns] * isolated[worst, columns] > 1e-5).any())
-
-
-def log_mass(log_density: Curves, observed: np.ndarray, spread: float, discrete: bool) -> np.ndarray:
-    """The log of each curve's integral or sum: +inf if it diverges, NaN where quadrature cannot tell."""
-
-    def evaluate(grid: np.ndarray) -> np.ndarray:
-        return np.nan_to_num(log_density(grid), nan=-np.inf, neginf=-np.inf, posinf=np.inf)
-
-    with np.errstate(all="ignore"):
-        if discrete:
-            values = evaluate(observed + np.arange(-2048.0, 2049.0)[:, None])
-            total = logsumexp(values, axis=0)
-            return np.where(np.maximum(values[0], values[-1]) < total - 25, total, np.nan)
-
-        centre, columns = observed, np.arange(len(observed))
-        for scale in (spread, 1e-3 * spread, 1e-6 * spread):
-            grid = wide_grid(centre, scale, 12.0, 513)
-            values = evaluate(grid)
-            centre = grid[values.argmax(axis=0), columns]
-        near_peak = values > values.max(axis=0) - 0.5
-        width = np.maximum(np.where(near_peak, np.abs(grid - centre), 0).max(axis=0), scale)
-        steps = np.linspace(-16, 16, 4097)[:, None]
-        terms = evaluate(centre + width * np.sinh(steps)) + np.log(width * np.cosh(steps) * (32 / 4096))
-        fine, coarse = logsumexp(terms, axis=0), logsumexp(terms[::2], axis=0) + np.log(2)
-        ends = np.maximum(terms[0], terms[-1])
-        settled = (np.abs(fine - coarse) < 1e-4) & (ends < fine - 14)
-        return np.where(settled, fine, np.where(ends >= terms.max(axis=0), np.inf, np.nan))

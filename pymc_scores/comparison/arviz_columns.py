@@ -6,18 +6,19 @@ from typing import Any
 import arviz_stats
 import pymc as pm
 import xarray as xr
+from arviz_stats.utils import ELPDData
 
 from pymc_scores.errors import ScoreError, about
-from pymc_scores.graph.model import as_pymc_model, is_bambi, posterior_group
+from pymc_scores.graph.model import Model, as_pymc_model, is_bambi, posterior_group
 from pymc_scores.predictive.draws import convergence
 from pymc_scores.results.score import ScoreResult
 
 
-def convergence_columns(idata: xr.DataTree) -> dict[str, float]:
-    return convergence(posterior_group(idata), idata)
+def convergence_columns(idata: xr.DataTree | None) -> dict[str, float]:
+    return {} if idata is None else convergence(posterior_group(idata), idata)
 
 
-def loo_columns(entries: dict[Hashable, tuple[Any, xr.DataTree, ScoreResult]]) -> dict[str, list[float]]:
+def loo_columns(entries: dict[Hashable, tuple[Model | ScoreResult, Any, ScoreResult]]) -> dict[str, list[float]]:
     """PSIS-LOO of the scored variables, with the Jacobians that put all models on one response's scale."""
     columns: dict[str, list[float]] = {"elpd_loo": [], "loo_bad_k": []}
     jacobians = {
@@ -33,7 +34,7 @@ def loo_columns(entries: dict[Hashable, tuple[Any, xr.DataTree, ScoreResult]]) -
     return columns
 
 
-def _loo(model: Any, idata: xr.DataTree, names: list[str]) -> list[Any]:
+def _loo(model: Any, idata: xr.DataTree, names: list[str]) -> list[ELPDData]:
     if "log_likelihood" not in idata.children:
         if isinstance(model, ScoreResult):
             raise ScoreError("loo=True needs the log likelihood. Call pm.compute_log_likelihood(idata) first.")

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from html import escape
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,8 @@ from pymc_scores.errors import ScoreError, warn
 from pymc_scores.predictive.scores import HOW_TO_RUN, entries_of, score_models
 from pymc_scores.results.estimate import ScoreEstimate
 from pymc_scores.results.pairing import Difference, paired
-from pymc_scores.results.score import ScoreResult, rounded
+from pymc_scores.results.score import ScoreResult
+from pymc_scores.results.text import as_html, rounded
 
 
 def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> pd.DataFrame:
@@ -80,7 +80,7 @@ def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> p
             "warning": bool(results[name].warnings or doubts[name]),
         }
         | ({"shuffle_sd_diff": gap.shuffle_sd} if len(gap.by_step) > 1 else {})
-        | ({} if entries[name][1] is None else convergence_columns(entries[name][1]))
+        | convergence_columns(entries[name][1])
         for rank, (name, gap) in enumerate(gaps.items())
     ]
     table = pd.DataFrame(rows, pd.Index(names, tupleize_cols=False))
@@ -115,8 +115,7 @@ class ScoreFactor:
         return "\n".join([headline, *(f"Warning: {text}" for text in self.warnings)])
 
     def _repr_html_(self) -> str:
-        lines = "<br>".join(escape(line) for line in repr(self).splitlines())
-        return f'<p class="tex2jax_ignore mathjax_ignore">{lines}</p>'
+        return as_html(repr(self).splitlines())
 
 
 def score_factor(a: Any, b: Any, *, names: tuple[str, str] = ("a", "b"), **kwargs: Any) -> ScoreFactor:

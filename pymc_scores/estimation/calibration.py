@@ -1,22 +1,26 @@
 """A score posterior whose spread is that of the estimate's sampling error."""
 
-from typing import Any
-
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace
 
 from pymc_scores.errors import ScoreError, warn
+from pymc_scores.estimation.clusters import BlockSize
 from pymc_scores.estimation.conditionals import require_unchanged
 from pymc_scores.estimation.losses import CALIBRATED
 from pymc_scores.estimation.sandwich import Sandwich, fit_sandwich
 from pymc_scores.graph.copies import copy_without, shared_inputs
+from pymc_scores.graph.model import Model
+from pymc_scores.results.timeline import Groups
+from pymc_scores.validation import ByName
 
 _REACH = 6.0  # standard errors beyond the posterior's bulk
 
 
-def calibrate(model: Any = None, *, groups: Any = None, block_size: Any = None) -> pm.Model:
+def calibrate(
+    model: Model = None, *, groups: ByName[Groups] = None, block_size: ByName[BlockSize] | None = None
+) -> pm.Model:
     """A copy of the model whose posterior intervals have their nominal coverage, whatever the data's units.
 
     With p parameters, the learning rate becomes w = p/tr(K⁻¹J). The score, and not the prior, is then read

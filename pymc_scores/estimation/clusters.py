@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.estimation.losses import Loss
+from pymc_scores.results.timeline import Groups
+from pymc_scores.validation import ByName
 
 type BlockSize = int | tuple[int, ...]
 
@@ -34,7 +35,9 @@ class Clusters:
         return np.sum([np.bincount(i.ravel(), np.ravel(t), self.count) for i, t in pairs], axis=0)
 
 
-def find_clusters(losses: list[Loss], groups: Any, block_size: BlockSize | Mapping[str, BlockSize] | None) -> Clusters:
+def find_clusters(
+    losses: list[Loss], groups: ByName[Groups], block_size: BlockSize | Mapping[str, BlockSize] | None
+) -> Clusters:
     """Losses that share a leading dimension share its units, which `groups` and `block_size` widen."""
     if groups is not None and block_size is not None:
         raise ScoreError("Pass groups= or block_size=, not both. To block within clusters, label the blocks.")
@@ -54,7 +57,7 @@ def _spread(index: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return np.broadcast_to(index.reshape(index.shape + (1,) * (len(shape) - index.ndim)), shape)
 
 
-def _by_group(losses: list[Loss], shapes: list[tuple[int, ...]], groups: Any) -> list[np.ndarray]:
+def _by_group(losses: list[Loss], shapes: list[tuple[int, ...]], groups: ByName[Groups]) -> list[np.ndarray]:
     labels = []
     for loss, shape in zip(losses, shapes):
         given = groups[loss.name] if isinstance(groups, Mapping) else groups
@@ -74,7 +77,9 @@ def _by_group(losses: list[Loss], shapes: list[tuple[int, ...]], groups: Any) ->
     return [piece.reshape(own.shape) for piece, own in zip(pieces, labels)]
 
 
-def _by_block(losses: list[Loss], shapes: list[tuple[int, ...]], block_size: Any) -> list[np.ndarray]:
+def _by_block(
+    losses: list[Loss], shapes: list[tuple[int, ...]], block_size: ByName[BlockSize] | None
+) -> list[np.ndarray]:
     index: list[np.ndarray] = []
     count = 0
     for position, (loss, shape) in enumerate(zip(losses, shapes)):
@@ -100,7 +105,7 @@ def _same_tiles(own: np.ndarray, other: np.ndarray) -> bool:
     return np.array_equal(own[common], other[common] - other.min())
 
 
-def _sides(loss: Loss, shape: tuple[int, ...], size: Any) -> tuple[int, ...]:
+def _sides(loss: Loss, shape: tuple[int, ...], size: BlockSize | None) -> tuple[int, ...]:
     if size is None:
         return (1,) * min(loss.density.batch_ndim, 1)
     sides = tuple(size) if isinstance(size, tuple | list) else (size,)

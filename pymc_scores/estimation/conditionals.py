@@ -1,11 +1,11 @@
 """A log density as a graph, and what it says about each coordinate given the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.gradient import DisconnectedInputError
 from pytensor.graph.basic import Variable
@@ -14,17 +14,20 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import TensorVariable
 
 from pymc_scores.backend.colouring import find_colours, is_isolated
+from pymc_scores.checks.base import NO_DERIVATIVE
 from pymc_scores.errors import ScoreError
-from pymc_scores.estimation.locality import LocalTerms, operation
-from pymc_scores.graph.families import Space
-from pymc_scores.graph.probing import NO_DERIVATIVE, Probe, find_probe, leaves, stabilised
+from pymc_scores.estimation.locality import LocalTerms
+from pymc_scores.graph.density import DensityGraph
+from pymc_scores.graph.operations import operation
+from pymc_scores.graph.probing import Probe, find_probe, leaves, stabilised
+from pymc_scores.spaces.base import Space
 
 MAX_ARRAY = 30_000_000  # elements in one intermediate array; a second derivative holds several
 SMALL_EVENT = 8  # up to this many coordinates, looking for sparsity saves nothing
 MAX_UNROLLED = 3
 
 
-class Density:
+class SymbolicDensity:
     """The log density of `value`, with one entry for each independent observation.
 
     The leading `batch_ndim` axes of `value` run over observations, and the others over their coordinates.
@@ -49,6 +52,10 @@ class Density:
     @cached_property
     def probe(self) -> Probe:
         return find_probe(self.log_density, self.value, self.data, self.support, self.name)
+
+    @cached_property
+    def graph(self) -> DensityGraph:
+        return DensityGraph(self.name, self.log_density, self.value, self.probe.data, self.probe.parameters)
 
     def per_coordinate(self, var: TensorVariable) -> TensorVariable:
         """Give something known for each observation an axis of length one for each axis of coordinates."""
@@ -161,7 +168,7 @@ class Density:
             du = require_unchanged(du, self._sparsity_sources(), f"the pattern of dependence in '{self.name}'")
         return self._gradient, du
 
-    def _sparsity_sources(self) -> list[tuple[Variable, Any]]:
+    def _sparsity_sources(self) -> Sequence[tuple[Variable, ArrayLike]]:
         """What pm.set_data could change so as to link other coordinates: shape, indices and zeros."""
         sources = [(self.value.shape[self.batch_ndim :], self.probe.data.shape[self.batch_ndim :])]
         for var in leaves([self.log_density], [self.value]):
@@ -187,7 +194,7 @@ def ignores_its_argument(name: str) -> ScoreError:
     )
 
 
-def over_leading_axis(function: Callable[[TensorVariable], TensorVariable], stack: TensorVariable) -> Any:
+def over_leading_axis(function: Callable[[TensorVariable], TensorVariable], stack: TensorVariable) -> TensorVariable:
     """Apply `function` to each entry of the first axis."""
     length = stack.type.shape[0]
     if length is not None and length <= MAX_UNROLLED:
@@ -196,7 +203,9 @@ def over_leading_axis(function: Callable[[TensorVariable], TensorVariable], stac
     return vectorize_graph(function(entry), {entry: stack})
 
 
-def require_unchanged(var: TensorVariable, sources: Any, subject: str) -> TensorVariable:
+def require_unchanged(
+    var: TensorVariable, sources: Iterable[tuple[Variable, ArrayLike]], subject: str
+) -> TensorVariable:
     """Make `var` raise once pm.set_data has changed something that was read when the graph was built."""
     message = f"New data changed {subject}, which was fixed when the model was built. Build the model again."
     conditions = []
@@ -209,3 +218,11 @@ def require_unchanged(var: TensorVariable, sources: Any, subject: str) -> Tensor
             cycled = pt.constant(then.ravel())[pt.arange(source.size) % then.size]
             conditions.append(pt.eq(source.size, then.size) & pt.all(pt.eq(source.ravel(), cycled)))
     return CheckAndRaise(ScoreError, message)(var, *conditions) if conditions else var
+
+
+def wrong_shape(name: str, returned: tuple, expected: tuple) -> ScoreError:
+    return ScoreError(
+        f"The log density of '{name}' has shape {returned} for data of shape {expected}. It must give one "
+        "value for each independent observation, along the data's leading axes, or a scalar if the whole "
+        "array is one observation. Check how its parameters broadcast, or sum its terms with pt.sum."
+    )

@@ -7,10 +7,10 @@ import numpy as np
 
 from pymc_scores.backend.compiled import compile_function
 from pymc_scores.errors import ScoreError
-from pymc_scores.estimation import audit
+from pymc_scores.estimation.growth import grows_without_bound
 from pymc_scores.estimation.losses import Loss
 from pymc_scores.estimation.optimiser import SearchResult, minimise
-from pymc_scores.estimation.scoring import audit_density
+from pymc_scores.estimation.scoring import check_scoring
 from pymc_scores.estimation.starts import starts
 from pymc_scores.graph.parameters import Parameters, SmoothFunction
 from pymc_scores.graph.probing import Probe, unknowns
@@ -91,10 +91,8 @@ def _inspect(parameters: Parameters, losses: list[Loss], theta: np.ndarray) -> I
                 "values, so its score is wrong. Give the parameters an initval of realistic size, and build "
                 "the model again."
             )
-        if scoring.hand_written:
-            audit.require_independent(density)
-            audit_density(density, scoring)
-        if not scoring.normalised and audit.grows_without_bound(density):
+        check_scoring(density, scoring, [point])
+        if not scoring.normalised and grows_without_bound(density):
             yield (
                 f"At the estimate, the density of '{loss.name}' grows without bound, so it is no "
                 "distribution: for a Gaussian, the precision is outside the positive definite region. The "

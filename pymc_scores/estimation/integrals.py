@@ -11,10 +11,10 @@ from pytensor.gradient import disconnected_grad
 from pytensor.tensor import TensorVariable
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.estimation.conditionals import Density
+from pymc_scores.estimation.conditionals import SymbolicDensity
 from pymc_scores.graph.distributions import log_density_of
-from pymc_scores.graph.families import Space, family, parameters
-from pymc_scores.spaces.scales import Unbounded
+from pymc_scores.graph.families import family, parameters
+from pymc_scores.spaces.base import Space
 
 type LogDensity = Callable[[TensorVariable], TensorVariable]
 
@@ -66,7 +66,7 @@ def quadrature(log_density: LogDensity, support: Space, start: TensorVariable, c
         angles = along_first_axis((np.arange(count - 1) + 0.5) * 2 * np.pi / (count - 1) - np.pi)
         return Grid.of(log_density, pt.constant(angles), pt.constant(np.log(2 * np.pi / (count - 1))))
 
-    scale = Unbounded(support.lower, support.upper)
+    scale = support.scale
     centre = scale.forward(pt.cast(start, "float64"))
     width = pt.switch(centre.std() > 0, centre.std(), 1.0)
 
@@ -93,7 +93,7 @@ def infinite_unless(condition: TensorVariable, message: str) -> TensorVariable:
 
 
 def normalised_conditionals(
-    density: Density, states: np.ndarray | None, squared: bool
+    density: SymbolicDensity, states: np.ndarray | None, squared: bool
 ) -> tuple[TensorVariable, TensorVariable | None, TensorVariable]:
     """Each coordinate's conditional log density, its ∫q² if asked for, and a penalty if quadrature fails."""
     count = CONDITIONAL_NODES if states is None else len(states)
@@ -117,7 +117,7 @@ def normalised_conditionals(
     return density.conditional(density.value) - log_mass, squared_norm, penalty
 
 
-def squared_norm(rv: TensorVariable, density: Density) -> TensorVariable:
+def squared_norm(rv: TensorVariable, density: SymbolicDensity) -> TensorVariable:
     """∫q², or Σq², of a PyMC distribution."""
     support, value = density.support, density.value
     if family(rv) in _CLOSED_FORMS:
@@ -150,7 +150,7 @@ def squared_norm(rv: TensorVariable, density: Density) -> TensorVariable:
     return pt.exp(grid.log_integral(2)) + infinite_unless(settled, f"{message} Use another rule.")
 
 
-def _summation_window(density: Density, start: TensorVariable) -> tuple[TensorVariable, int]:
+def _summation_window(density: SymbolicDensity, start: TensorVariable) -> tuple[TensorVariable, int]:
     """The counts that hold all but a trace of the probability, and about how many they are."""
     lower, upper = float(np.min(density.support.lower)), float(np.max(density.support.upper))
     if upper - lower < 2000 and not density.support.sources:

@@ -15,43 +15,19 @@ from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.basic import Alloc, Join, MakeVector
-from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.pad import Pad
-from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor, IncSubtensor, Subtensor
+
+from pymc_scores.graph.operations import dependents, operation, read_inputs
 
 MAX_SLOTS = 16  # the cost of a term grows with the square of its slots
 
 
 class _NotLocal(Exception):
     pass
-
-
-def operation(node: Apply) -> object:
-    """What a node does to each element or core block."""
-    op = node.op
-    return op.scalar_op if isinstance(op, Elemwise) else op.core_op if isinstance(op, Blockwise) else op
-
-
-def read_inputs(node: Apply) -> list[Variable]:
-    """The inputs whose values, and not merely whose shapes, reach the output."""
-    op = operation(node)
-    if isinstance(op, Shape | Shape_i):
-        return []
-    if isinstance(op, CheckAndRaise):
-        return node.inputs[:1]
-    return node.inputs[1:] if isinstance(op, ps.Second) else node.inputs
-
-
-def dependents(output: Variable, *sources: Variable) -> set[Variable]:
-    """The variables on the way to `output` that change with the values of `sources`."""
-    found = set(sources)
-    for node in toposort([output], blockers=sources):
-        if not found.isdisjoint(read_inputs(node)):
-            found.update(node.outputs)
-    return found
 
 
 class LocalTerms:

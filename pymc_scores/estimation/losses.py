@@ -5,18 +5,19 @@ stored reference to a variable would go stale.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
+from pymc.model.core import BaseModel
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.estimation.conditionals import Density
-from pymc_scores.estimation.data import require_inside
+from pymc_scores.estimation.conditionals import SymbolicDensity
+from pymc_scores.estimation.data import require_scorable
 from pymc_scores.estimation.scoring import Scoring, SymbolicScore, symbolic_score
 from pymc_scores.graph.potentials import may_hold_data
 from pymc_scores.graph.probing import concrete
@@ -32,7 +33,7 @@ class Loss:
     source: Variable  # the Potential or the observed variable
     terms: TensorVariable
     weight: np.ndarray
-    density: Density
+    density: SymbolicDensity
     data: np.ndarray
     scoring: Scoring
     dims: tuple[str | None, ...]
@@ -43,7 +44,7 @@ class Loss:
 
 
 def register_score(
-    model: Any, score: SymbolicScore, weight: TensorVariable, learning_rate: float, dims: tuple | None
+    model: BaseModel, score: SymbolicScore, weight: TensorVariable, learning_rate: float, dims: tuple | None
 ) -> TensorVariable:
     """Add −learning_rate × weight × score to the model's log density."""
     density, name = score.density, score.scoring.name
@@ -62,7 +63,7 @@ def register_score(
     return pm.Potential(name, potential, model=model, dims=dims and dims[: potential.ndim])
 
 
-def read_losses(model: Any) -> list[Loss]:
+def read_losses(model: BaseModel) -> list[Loss]:
     """Every ScorePotential of the model, and the log score of every observed variable."""
     scores = [p for p in model.potentials if getattr(p.tag, "score_potential", None)]
     if any(p.tag.score_potential == CALIBRATED for p in scores):
@@ -76,7 +77,7 @@ def read_losses(model: Any) -> list[Loss]:
     return losses
 
 
-def require_fixed_parameters(model: Any, losses: list[Loss]) -> None:
+def require_fixed_parameters(model: BaseModel, losses: list[Loss]) -> None:
     """Refuse a model with no parameter, or with one that only its prior can pin down."""
     free = model.free_RVs
     if not free:
@@ -95,7 +96,7 @@ def require_fixed_parameters(model: Any, losses: list[Loss]) -> None:
             )
 
 
-def require_priors_only(model: Any, shapes: dict[Variable, tuple[int, ...]]) -> None:
+def require_priors_only(model: BaseModel, shapes: dict[Variable, tuple[int, ...]]) -> None:
     """Refuse a plain Potential that may be part of the likelihood, since the estimate would leave it out."""
     for potential in model.potentials:
         if not getattr(potential.tag, "score_potential", None) and may_hold_data(model, potential, shapes):
@@ -106,7 +107,7 @@ def require_priors_only(model: Any, shapes: dict[Variable, tuple[int, ...]]) -> 
             )
 
 
-def observed_data(model: Any, rv: Variable) -> Variable:
+def observed_data(model: BaseModel, rv: Variable) -> Variable:
     """The data of an observed variable, which must be complete."""
     if rv.name.endswith("_observed") and f"{rv.name.removesuffix('observed')}unobserved" in model.named_vars:
         raise ScoreError(
@@ -116,7 +117,7 @@ def observed_data(model: Any, rv: Variable) -> Variable:
     return model.rvs_to_values[rv]
 
 
-def _from_potential(model: Any, potential: Variable) -> Loss:
+def _from_potential(model: BaseModel, potential: Variable) -> Loss:
     scoring = potential.tag.score_potential
     parts: dict[str, TensorVariable] = {}
     for var in ancestors([potential], blockers=model.basic_RVs):
@@ -127,14 +128,14 @@ def _from_potential(model: Any, potential: Variable) -> Loss:
         raise ScoreError(f"The graph of '{potential.name}' was rewritten after it was built. Pass the original model.")
     data = as_numbers(concrete(parts["value"]), f"'{potential.name}'")
     if not scoring.live_bounds:
-        require_inside(potential.name, data, scoring.support, scoring.states, scoring.rule)
-    density = Density(potential.name, parts["value"], parts["log_density"], scoring.support, data)
+        require_scorable(potential.name, data, scoring.support, scoring.states, scoring.rule)
+    density = SymbolicDensity(potential.name, parts["value"], parts["log_density"], scoring.support, data)
     weight = checked_weight(potential.name, parts["weight"])
     dims = model.named_vars_to_dims.get(potential.name, ())
     return Loss(potential, parts["terms"], weight, density, data, scoring, dims)
 
 
-def _from_observed(model: Any, rv: Variable) -> Loss:
+def _from_observed(model: BaseModel, rv: Variable) -> Loss:
     with model:
         score = symbolic_score(rv.name, rv, observed_data(model, rv), "log", "auto", None)
     data = score.density.data
@@ -144,7 +145,7 @@ def _from_observed(model: Any, rv: Variable) -> Loss:
     return Loss(rv, score.terms, np.ones(()), score.density, data, score.scoring, dims)
 
 
-def checked_weight(name: str, weight: Any) -> np.ndarray:
+def checked_weight(name: str, weight: ArrayLike | Variable) -> np.ndarray:
     """The present values of a weight, which must keep the score proper."""
     values = concrete(weight) if isinstance(weight, Variable) else weight
     if values is None:

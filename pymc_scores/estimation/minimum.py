@@ -1,19 +1,23 @@
 """The minimum-score estimate."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
 
 from pymc_scores.errors import warn
-from pymc_scores.estimation.audit import on_scale
+from pymc_scores.estimation.clusters import BlockSize
 from pymc_scores.estimation.losses import Loss
 from pymc_scores.estimation.sandwich import Sandwich, fit_sandwich
+from pymc_scores.graph.model import Model
 from pymc_scores.results.estimate import ScoreEstimate
+from pymc_scores.results.timeline import Groups
 from pymc_scores.rules import RatioRule
+from pymc_scores.spaces.scales import on_scale
+from pymc_scores.validation import ByName
 
 
-def minimum_score(model: Any = None, *, groups: Any = None, block_size: Any = None) -> ScoreEstimate:
+def minimum_score(
+    model: Model = None, *, groups: ByName[Groups] = None, block_size: ByName[BlockSize] | None = None
+) -> ScoreEstimate:
     """Estimate the parameters by minimising the total score Σᵢ S(yᵢ, P_θ). Priors play no part.
 
     The covariance is K⁻¹JK⁻¹, with K the Hessian of the total score and J the sum over independent units
@@ -61,7 +65,8 @@ def minimum_score(model: Any = None, *, groups: Any = None, block_size: Any = No
     for position, (loss, index) in enumerate(zip(fit.losses, fit.clusters.index)):
         datasets[f"data_{position}"] = _scored_data(loss, index)
     pieces = [{"name": loss.name, "rule": loss.scoring.rule_name, "space": _space(loss)} for loss in fit.losses]
-    estimate = ScoreEstimate(datasets, {"pieces": pieces, "warnings": list(fit.warnings())})
+    notes = [note for loss in fit.losses for note in loss.scoring.notes]
+    estimate = ScoreEstimate(datasets, {"pieces": pieces, "warnings": list(fit.warnings()), "notes": notes})
     warn(estimate.warnings)
     return estimate
 

@@ -1,31 +1,40 @@
 """Scores as graphs, and as terms of a model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
+from pymc.model.core import BaseModel
 from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 
 from pymc_scores.errors import ScoreError, warn
-from pymc_scores.estimation.audit import on_scale, wrong_shape
+from pymc_scores.estimation.conditionals import wrong_shape
 from pymc_scores.estimation.losses import checked_weight, observed_data, register_score
-from pymc_scores.estimation.scoring import SymbolicScore, symbolic_score
+from pymc_scores.estimation.scoring import Dist, SymbolicScore, symbolic_score
 from pymc_scores.graph.copies import copy_without
 from pymc_scores.graph.intercepts import with_own_intercepts
-from pymc_scores.graph.model import as_pymc_model
+from pymc_scores.graph.model import Model, as_pymc_model
 from pymc_scores.graph.probing import concrete
 from pymc_scores.rules import DerivativeRule, Rule
-
-type Dist = TensorVariable | Callable[[TensorVariable], TensorVariable]
+from pymc_scores.rules.choice import RuleLike
+from pymc_scores.spaces.choice import SupportLike
+from pymc_scores.spaces.scales import ScaleLike, on_scale
+from pymc_scores.validation import ByName, for_variable, require_known
 
 _ORDINARY_SPREAD = (0.02, 20.0)  # beyond this, a learning rate of 1 is out by a factor of hundreds
 
 
 def score(
-    dist: Dist, value: Any, *, rule: str | Rule = "auto", transform: Any = "auto", support: Any = None
+    dist: Dist,
+    value: ArrayLike | Variable,
+    *,
+    rule: str | Rule = "auto",
+    transform: ByName[ScaleLike] = "auto",
+    support: ByName[SupportLike | None] = None,
 ) -> TensorVariable:
     """The score S(y, Q) of each observation, as a graph: the counterpart of ``pm.logp``. Lower is better.
 
@@ -67,12 +76,12 @@ def score(
 def ScorePotential(
     name: str,
     dist: Dist,
-    observed: Any,
+    observed: ArrayLike | Variable,
     *,
     rule: str | Rule = "auto",
-    transform: Any = "auto",
-    support: Any = None,
-    weight: Any = 1.0,
+    transform: ByName[ScaleLike] = "auto",
+    support: ByName[SupportLike | None] = None,
+    weight: ArrayLike | Variable = 1.0,
     learning_rate: float = 1.0,
     dims: str | Sequence[str | None] | None = None,
     model: pm.Model | None = None,
@@ -136,12 +145,12 @@ def ScorePotential(
 
 
 def replace_likelihood(
-    model: Any,
+    model: Model,
     *,
     var_names: str | Sequence[str] | None = None,
-    rule: Any = "auto",
-    transform: Any = "auto",
-    support: Any = None,
+    rule: ByName[RuleLike] = "auto",
+    transform: ByName[ScaleLike] = "auto",
+    support: ByName[SupportLike | None] = None,
     learning_rate: float = 1.0,
 ) -> pm.Model:
     """A copy of a model in which each observed variable's log likelihood is −learning_rate × Σᵢ S(yᵢ, P_θ).
@@ -175,15 +184,12 @@ def replace_likelihood(
         raise ScoreError(f"There is no observed variable to replace among {names}. The model's are {list(observed)}.")
     options = {"rule": rule, "transform": transform, "support": support}
     for option, given in options.items():
-        if isinstance(given, Mapping) and set(given) - set(names):
-            raise ScoreError(f"{option}= names {list(given)}, but the variables to replace are {names}.")
+        require_known(given, option, names)
 
     new, copies = copy_without(model, [observed[name] for name in names])
     for name in names:
-        own = {
-            option: given[name] if isinstance(given, Mapping) else given
-            for option, given in options.items()
-            if not isinstance(given, Mapping) or name in given
+        own: dict[str, Any] = {
+            key: for_variable(given, name, None if key == "support" else "auto") for key, given in options.items()
         }
         dist, data = copies[observed[name]], copies[observed_data(model, observed[name])]
         dims = model.named_vars_to_dims.get(name)
@@ -200,7 +206,7 @@ def _require_weight_shape(name: str, weight: tuple, data: tuple, built: Symbolic
         )
 
 
-def _require_dims(model: Any, name: str, dims: tuple | None, shape: tuple, batch_ndim: int) -> None:
+def _require_dims(model: BaseModel, name: str, dims: tuple | None, shape: tuple, batch_ndim: int) -> None:
     if dims is not None and len(dims) not in (len(shape), batch_ndim):
         raise ScoreError(f"'{name}' has data of shape {shape} and dims={dims}. Name one dimension for each axis.")
     for dim, length in zip(dims or (), shape):

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.ndimage import convolve1d
 from scipy.special import ndtri
 
-from pymc_scores.estimation.clusters import Clusters, find_clusters
+from pymc_scores.estimation.clusters import BlockSize, Clusters, find_clusters
 from pymc_scores.estimation.fitting import Minimum, find_minimum, require_smooth
 from pymc_scores.estimation.losses import Loss, read_losses, require_fixed_parameters, require_priors_only
 from pymc_scores.estimation.optimiser import inverse_root, loaded_on
 from pymc_scores.graph.intercepts import with_own_intercepts
-from pymc_scores.graph.model import named_column
+from pymc_scores.graph.model import Model, named_column
 from pymc_scores.graph.parameters import Parameters
+from pymc_scores.results.timeline import Groups
+from pymc_scores.validation import ByName
 
 FEW_UNITS = 20
 _FALSE_ALARMS = 5e-4  # how often independent rows are taken for correlated ones
@@ -89,10 +90,10 @@ def serially_correlated(gradients: np.ndarray) -> bool:
     return bool((total > np.maximum(chance, 0.1 * (weights * squares[1:]).sum(axis=0))).any())
 
 
-def fit_sandwich(model: Any, groups: Any, block_size: Any) -> Sandwich:
+def fit_sandwich(model: Model, groups: ByName[Groups], block_size: ByName[BlockSize] | None) -> Sandwich:
     """Check the model, minimise its score, and take the gradient of each unit."""
 
-    def labels(given: Any) -> Any:
+    def labels(given: Groups) -> Groups:
         return named_column(model, given) if isinstance(given, str) else given
 
     groups = {k: labels(v) for k, v in groups.items()} if isinstance(groups, Mapping) else labels(groups)

@@ -1,12 +1,12 @@
 """The score of a distribution, or of an unnormalised density, as a graph."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 from pymc.logprob.transforms import Transform
 from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
@@ -15,18 +15,26 @@ from pytensor.tensor import TensorVariable
 from pytensor.xtensor.type import XTensorVariable
 
 from pymc_scores.backend.sparse import without_sparse_products
+from pymc_scores.checks.base import Point
+from pymc_scores.checks.density import check_density
+from pymc_scores.checks.independence import is_coupled
+from pymc_scores.checks.support import edge_warnings, find_support, guess_warnings
 from pymc_scores.errors import ScoreError
-from pymc_scores.estimation import audit
-from pymc_scores.estimation.conditionals import Density, ignores_its_argument, require_unchanged
-from pymc_scores.estimation.data import as_outcomes, read_support, require_inside, support_warnings
+from pymc_scores.estimation.conditionals import SymbolicDensity, ignores_its_argument, require_unchanged, wrong_shape
+from pymc_scores.estimation.data import as_outcomes, read_support, require_scorable
 from pymc_scores.estimation.integrals import normalised_conditionals, squared_norm
-from pymc_scores.estimation.locality import dependents
 from pymc_scores.graph.distributions import log_density_of, lowered
-from pymc_scores.graph.families import KINK, MOVING, Space, family, unwrap
+from pymc_scores.graph.families import family, unwrap
+from pymc_scores.graph.operations import dependents
 from pymc_scores.graph.probing import concrete
 from pymc_scores.rules import Brier, Conditional, DerivativeRule, Hyvarinen, Log, RatioRule, Rule
-from pymc_scores.rules.choice import choose_rule
-from pymc_scores.spaces.scales import Unbounded, choose_transform
+from pymc_scores.rules.choice import RuleLike, choose_rule
+from pymc_scores.spaces.base import Space, require_inside
+from pymc_scores.spaces.choice import SupportLike, choose_transform
+from pymc_scores.spaces.scales import ScaleLike, change_scale, derivatives, on_scale
+from pymc_scores.validation import ByName, for_variable, require_known
+
+type Dist = TensorVariable | Callable[[TensorVariable], TensorVariable]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +43,7 @@ class Scoring:
 
     name: str
     rule: Rule
+    conditional: bool  # whether a normalised rule is applied to each coordinate given the rest
     rule_name: str
     support: Space
     states: np.ndarray | None
@@ -45,6 +54,7 @@ class Scoring:
     colours: np.ndarray | None = None  # if the Hessian's sparsity was found numerically
     dense: bool = False
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,7 +62,7 @@ class SymbolicScore:
     """`terms` has an entry for each coordinate where the rule has one, and else for each observation."""
 
     terms: TensorVariable
-    density: Density
+    density: SymbolicDensity
     scoring: Scoring
 
     @property
@@ -60,9 +70,19 @@ class SymbolicScore:
         return self.terms.sum(tuple(range(self.density.batch_ndim, self.terms.ndim)))
 
 
-def symbolic_score(name: str, dist: Any, value: Any, rule: Any, transform: Any, support: Any) -> SymbolicScore:
+def symbolic_score(
+    name: str,
+    dist: Dist,
+    value: ArrayLike | Variable,
+    rules: ByName[RuleLike],
+    transforms: ByName[ScaleLike],
+    support: ByName[SupportLike | None],
+) -> SymbolicScore:
     """Check the pairing of density, data and rule, and build the score."""
-    rule, transform = option_for(name, "rule", rule, "auto"), option_for(name, "transform", transform, "auto")
+    for argument, option in {"rule": rules, "transform": transforms, "support": support}.items():
+        require_known(option, argument, [name])
+    rule = rules.get(name, "auto") if isinstance(rules, Mapping) else rules
+    transform = for_variable(transforms, name, "auto")
     is_distribution = isinstance(dist, Variable)
     if isinstance(dist, type) or not (callable(dist) or (is_distribution and dist.owner is not None)):
         raise ScoreError(
@@ -70,32 +90,41 @@ def symbolic_score(name: str, dist: Any, value: Any, rule: Any, transform: Any, 
             f"function from a value to its unnormalised log density; got {dist!r}."
         )
     conditional = isinstance(rule, Conditional)
-    states = np.array(rule.states) if conditional and rule.states is not None else None
+    states = np.array(rule.states) if isinstance(rule, Conditional) and rule.states is not None else None
     rv = unwrap(lowered(dist)) if is_distribution else None
     if isinstance(dist, XTensorVariable) and isinstance(value, XTensorVariable):
         value = value.transpose(*dist.dims, missing_dims="ignore")
-    space, hand_written = read_support(name, rv, option_for(name, "support", support, None), states)
+    space, hand_written = read_support(name, rv, for_variable(support, name, None), states)
     value, data = as_outcomes(name, value, space, states)
     density = _density(name, dist if rv is None else rv, value, data, space)
+    if hand_written:
+        _require_one_for_each(density)
+    if guessed := not space.declared and data is not None:
+        density.support = space = find_support(density.graph, density.probe.points[:2], space)
 
     binary = space.binary or (states is not None and len(states) == 2)
-    chosen = choose_rule(rule.rule if conditional else rule, space.kind, name, binary=binary)
+    chosen = choose_rule(rule.rule if isinstance(rule, Conditional) else rule, space.kind, name, binary=binary)
     if space.discrete and isinstance(chosen, Log | Brier):
         # A finite sum is no obstacle, for a single coordinate; for several, the default goes through each.
         simple = not density.event_axes or rule == "auto"
         conditional = conditional or (simple and not is_distribution)
         states = _states(name, space) if conditional and states is None else states
     if density.data is not None:
-        require_inside(name, density.data, space, states, chosen)
+        require_scorable(name, density.data, space, states, chosen)
     scale = _scale(name, chosen, transform, space, density.data)
     joint_rule = isinstance(chosen, Log | Brier) and not conditional
-    _require_valid(density, chosen, joint_rule, rv)
-    if hand_written:
-        audit.require_shape(density)
-        audit.require_independent(density)
+    if joint_rule and rv is None:
+        raise ScoreError(
+            f"The {chosen.name} score needs the normalising constant of '{name}', and a callable has none. "
+            f'Use rule="hyvarinen", or pms.rules.Conditional("{chosen.name}"), which normalises each '
+            "coordinate given the rest. If it is normalised, wrap it in pm.CustomDist.dist(logp=...)."
+        )
+    if joint_rule and family(rv) == "Uniform":  # its ∫q² is known wherever its ends are
+        space = replace(space, obstacle=None)
     scoring = Scoring(
         name=name,
         rule=chosen,
+        conditional=isinstance(chosen, Log | Brier) and conditional,
         rule_name=f"conditional {chosen.name}"
         if conditional and density.event_axes and isinstance(chosen, Log | Brier)
         else chosen.name,
@@ -106,9 +135,10 @@ def symbolic_score(name: str, dist: Any, value: Any, rule: Any, transform: Any, 
         hand_written=hand_written,
         live_bounds=bool(space.sources),
     )
-    audit_density(density, scoring)
-    if hand_written and joint_rule:
-        audit.require_normalised(density)
+    notes = check_scoring(density, scoring, density.probe.points[:2] if hand_written else [])
+    warnings = edge_warnings(name, space, scale, chosen)
+    if guessed and (rv is None or family(rv) == "CustomDist") and (scale is None or space.bounded):
+        warnings += guess_warnings(name, density.probe.data, space, chosen)
 
     if isinstance(chosen, DerivativeRule):
         terms = _derivative_terms(density, chosen, scale)
@@ -121,12 +151,13 @@ def symbolic_score(name: str, dist: Any, value: Any, rule: Any, transform: Any, 
         scoring,
         colours=density.colours,
         dense=density.dense,
-        warnings=tuple(support_warnings(name, space, density.data, scale, chosen)),
+        warnings=tuple(warnings),
+        notes=tuple(notes),
     )
     return SymbolicScore(_guarded(pt.as_tensor(terms), density, scoring, joint_rule), density, scoring)
 
 
-def pilot_terms(density: Density, scoring: Scoring) -> TensorVariable | None:
+def pilot_terms(density: SymbolicDensity, scoring: Scoring) -> TensorVariable | None:
     """A score that is easier to minimise from afar, and has its minimum nearby, if there is one."""
     if scoring.normalised:
         return None if isinstance(scoring.rule, Log) else -density.log_density
@@ -135,32 +166,27 @@ def pilot_terms(density: Density, scoring: Scoring) -> TensorVariable | None:
     return _derivative_terms(density, Hyvarinen(), choose_transform("auto", scoring.support, scoring.name))
 
 
-def option_for(name: str, option: str, given: Any, default: Any) -> Any:
-    """Read an option that may be a dict by variable name."""
-    if not isinstance(given, Mapping):
-        return given
-    if set(given) - {name}:
-        raise ScoreError(f"{option}= names {list(given)}, but the only variable here is '{name}'.")
-    return given.get(name, default)
+def check_scoring(density: SymbolicDensity, scoring: Scoring, points: Sequence[Point]) -> list[str]:
+    """Refuse a density that does not suit its rule at these `points`. Returns notes on what went unchecked."""
+    graph = density.graph if scoring.hand_written else None
+    if graph and not density.local.elementwise and is_coupled(graph, points[0], scoring.support):
+        raise ScoreError(
+            f"The observations of '{density.name}' are coupled: the log density of one changes with "
+            "the value of another. If they are one dependent series or field, pass a callable that "
+            "sums the terms to a scalar. To condition on neighbours, read them from the data array."
+        )
+    rule = Conditional(scoring.rule) if scoring.conditional else scoring.rule
+    return check_density(scoring.name, scoring.support, rule, graph, points)
 
 
-def audit_density(density: Density, scoring: Scoring) -> None:
-    """Refuse a hand-written density on which the derivatives would give a plausible wrong number."""
-    if not (scoring.hand_written and isinstance(scoring.rule, DerivativeRule)):
-        return
-    support, scale = scoring.support, scoring.transform
-    if support.kind == "circular":
-        audit.require_periodic(density)
-        scale = Unbounded(-np.pi, np.pi) if np.abs(density.probe.data).max() < np.pi else None
-    elif scale is None and not support.declared and (density.probe.data > 0).all():
-        scale = choose_transform("log", support, scoring.name)  # its edge at zero has a warning of its own
-    if obstacle := audit.obstacle_to_derivatives(density, scale):
-        if obstacle == MOVING:
-            obstacle = f"has a density that ends inside {support}: pass its fixed bounds as support=, or it {MOVING}"
-        raise _not_smooth(scoring.name, obstacle, scoring.rule)
+def _require_one_for_each(density: SymbolicDensity) -> None:
+    probe = density.probe
+    shape = np.shape(density.graph.whole(probe.points[0], probe.data))
+    if shape != probe.data.shape[: density.batch_ndim]:
+        raise wrong_shape(density.name, shape, probe.data.shape)
 
 
-def _density(name: str, dist: Any, value: TensorVariable, data: np.ndarray | None, space: Space) -> Density:
+def _density(name: str, dist: Dist, value: TensorVariable, data: np.ndarray | None, space: Space) -> SymbolicDensity:
     if isinstance(dist, Variable):
         given, value = value, _broadcast_like_logp(dist, value)
         data = data if data is None or value is given else concrete(value)
@@ -180,9 +206,9 @@ def _density(name: str, dist: Any, value: TensorVariable, data: np.ndarray | Non
     if log_density not in dependents(log_density, value):
         raise ignores_its_argument(name)
     if log_density.ndim > value.ndim:
-        raise audit.wrong_shape(name, log_density.type.shape, value.type.shape)
+        raise wrong_shape(name, log_density.type.shape, value.type.shape)
     log_density = without_sparse_products(log_density, value)
-    return Density(name, value, pt.cast(log_density, "float64").copy(), space, data)
+    return SymbolicDensity(name, value, pt.cast(log_density, "float64").copy(), space, data)
 
 
 def _broadcast_like_logp(rv: TensorVariable, value: TensorVariable) -> TensorVariable:
@@ -210,7 +236,7 @@ def _states(name: str, space: Space) -> np.ndarray:
     return np.arange(int(lower), int(upper) + 1)
 
 
-def _scale(name: str, rule: Rule, transform: Any, space: Space, data: np.ndarray | None) -> Transform | None:
+def _scale(name: str, rule: Rule, transform: ScaleLike, space: Space, data: np.ndarray | None) -> Transform | None:
     scale = choose_transform(transform, space, name)
     automatic = isinstance(transform, str) and transform == "auto"
     if not isinstance(rule, DerivativeRule):
@@ -219,53 +245,22 @@ def _scale(name: str, rule: Rule, transform: Any, space: Space, data: np.ndarray
         return None
     if getattr(scale, "ndim_supp", None):
         raise ScoreError(f"The transform of '{name}' mixes its coordinates. Use one that acts on each alone.")
-    if data is not None and not np.isfinite(audit.on_scale(data, scale)).all():
-        raise ScoreError(f"'{name}' has values outside the domain of its transform. Use transform=\"auto\".")
+    if data is not None:
+        require_inside(name, data, np.isfinite(on_scale(data, scale)), space)
     return scale
 
 
-def _require_valid(density: Density, rule: Rule, joint_rule: bool, rv: Variable | None) -> None:
-    name, obstacle = density.name, density.support.obstacle
-    if joint_rule and rv is None:
-        raise ScoreError(
-            f"The {rule.name} score needs the normalising constant of '{name}', and a callable has none. "
-            f'Use rule="hyvarinen", or pms.rules.Conditional("{rule.name}"), which normalises each '
-            "coordinate given the rest. If it is normalised, wrap it in pm.CustomDist.dist(logp=...)."
-        )
-    if obstacle is None or (joint_rule and isinstance(rule, Log)):
-        return
-    closed_form = obstacle == MOVING and joint_rule and family(rv) == "Uniform"
-    if not closed_form and (obstacle != KINK or isinstance(rule, DerivativeRule)):
-        raise _not_smooth(name, obstacle, rule)
-
-
-def _not_smooth(name: str, obstacle: str, rule: Rule) -> ScoreError:
-    return ScoreError(
-        f"'{name}' {obstacle}, so the rule {rule.name} would give a wrong number. Use rule=\"log\" with a "
-        "normalised distribution, or a smooth density on a fixed support."
-    )
-
-
-def _derivative_terms(density: Density, rule: DerivativeRule, scale: Transform | None) -> TensorVariable:
+def _derivative_terms(density: SymbolicDensity, rule: DerivativeRule, scale: Transform | None) -> TensorVariable:
     u, du = density.derivatives()
     if scale is None:
         return rule.score(density.value, u, du)
-    # The chain rule for log q(y(z)) + log |y′(z)|.
     scaled = scale.forward(density.value)
     z = scaled.type()
-
-    def derivative(f: TensorVariable) -> TensorVariable:
-        return pt.grad(f.sum(), z, disconnected_inputs="ignore")
-
-    slope = derivative(scale.backward(z))
-    jacobian_slope = derivative(scale.log_jac_det(z))
-    u_z = u * slope + jacobian_slope
-    du_z = (du * slope + u * jacobian_slope) * slope + derivative(jacobian_slope)
-    return rule.score(scaled, *graph_replace([u_z, du_z], {z: scaled}))
+    return rule.score(scaled, *graph_replace(change_scale(u, du, derivatives(scale.backward(z), z)), {z: scaled}))
 
 
 def _normalised_terms(
-    density: Density, rule: Log | Brier, joint: Variable | None, states: np.ndarray | None
+    density: SymbolicDensity, rule: Log | Brier, joint: Variable | None, states: np.ndarray | None
 ) -> TensorVariable:
     """The score of the `joint` distribution, or without one, of each coordinate's conditional."""
     if joint is None:
@@ -276,7 +271,7 @@ def _normalised_terms(
     return rule.score(density.log_density)
 
 
-def _ratio_terms(density: Density, rule: RatioRule, states: np.ndarray | None) -> TensorVariable:
+def _ratio_terms(density: SymbolicDensity, rule: RatioRule, states: np.ndarray | None) -> TensorVariable:
     y, support = density.value, density.support
     here = density.conditional(y)
     ratio, inside = {}, {}
@@ -293,7 +288,7 @@ def _ratio_terms(density: Density, rule: RatioRule, states: np.ndarray | None) -
     return rule.score(y, ratio, inside)
 
 
-def _guarded(terms: TensorVariable, density: Density, scoring: Scoring, joint_rule: bool) -> TensorVariable:
+def _guarded(terms: TensorVariable, density: SymbolicDensity, scoring: Scoring, joint_rule: bool) -> TensorVariable:
     """Derivatives forget a density's checks, so restore them: invalid parameters or data cost infinity."""
     y, support = density.value, density.support
     if terms.ndim not in (y.ndim, density.batch_ndim):

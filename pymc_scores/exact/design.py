@@ -1,9 +1,10 @@
 """A regression's arrays as users hold them, and a start that identifies its coefficients."""
 
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy.linalg import null_space
 
 from pymc_scores.errors import ScoreError
@@ -20,7 +21,9 @@ TOLERANCE = 1e-11  # of a direction's size, relative to the row, with all column
 
 
 class Design:
-    def __init__(self, X: Any, y: Any, kind: str, sigma: Any, start: Any, order: Any) -> None:
+    def __init__(
+        self, X: ArrayLike, y: ArrayLike, kind: str, sigma: float | None, start: int | None, order: ArrayLike | None
+    ) -> None:
         if kind not in ("prequential", "joint"):
             raise ScoreError(f'kind={kind!r} is unknown. Use "prequential" or "joint".')
         if kind == "joint" and (start is not None or order is not None):
@@ -88,7 +91,7 @@ class Design:
         sizes = np.abs(self.X).max(axis=0)
         return X / np.where(sizes > 0, sizes, 1)
 
-    def _loose(self, X: np.ndarray) -> list[Any]:
+    def _loose(self, X: np.ndarray) -> list[Hashable]:
         factor = np.linalg.qr(np.vstack([np.zeros(X.shape[1]), self._scaled(X)]), "r")
         weights = np.linalg.norm(null_space(factor, 10 * TOLERANCE), axis=1)
         return [name for name, weight in zip(self.columns, weights) if weight >= 1e-3 * weights.max()]

@@ -1,7 +1,5 @@
 """The Hyvärinen score of a multivariate Normal."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
@@ -10,7 +8,9 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.validation import as_numbers
 
 
-def gaussian_score(y: ArrayLike, mean: ArrayLike, precision: Any) -> Any:
+def gaussian_score(
+    y: ArrayLike, mean: ArrayLike, precision: ArrayLike | sparse.sparray | sparse.spmatrix
+) -> float | np.ndarray:
     """The Hyvärinen score −2 tr Φ + ‖Φ(y − μ)‖² of y under N(μ, Φ⁻¹).
 
     Parameters

@@ -1,7 +1,5 @@
 """The Hyvärinen score of a normal linear model."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -75,7 +73,7 @@ def linear_score(
     return build_result(kind, [scored], terms, rows[None], warnings=warnings)
 
 
-def _prior_rows(design: Design, mean: Any, covariance: Any) -> np.ndarray:
+def _prior_rows(design: Design, mean: ArrayLike | None, covariance: ArrayLike | None) -> np.ndarray:
     """A Normal prior as p further observations."""
     p = design.X.shape[1]
     if covariance is None:

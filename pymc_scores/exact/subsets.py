@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import batched, combinations
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +17,7 @@ MAX_TERMS = 10**9  # subsets × rows
 
 
 def compare_subsets(
-    X: Any,
+    X: ArrayLike,
     y: ArrayLike,
     *,
     kind: str = "prequential",

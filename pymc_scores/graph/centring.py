@@ -6,8 +6,9 @@ import numpy as np
 import pytensor.tensor as pt
 
 from pymc_scores.backend.compiled import simplified
-from pymc_scores.graph.factors import Factors, Parameter, depends_on
+from pymc_scores.graph.factors import Factors, Parameter
 from pymc_scores.graph.families import family, parameters
+from pymc_scores.graph.operations import depends_on
 
 
 def with_optional_centring(factors: Factors) -> Factors:

@@ -1,9 +1,9 @@
 """Copies of a model with some of its parts left out."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import pymc as pm
+from pymc.model.core import BaseModel
 from pymc.model.fgraph import deepcopy_shared_variable
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
@@ -12,7 +12,7 @@ from pytensor.tensor import TensorVariable
 
 
 def copy_without(
-    model: Any,
+    model: BaseModel,
     omitted: Collection[Variable],
     extra: Sequence[Variable] = (),
     renamed: Mapping[str, str] | None = None,

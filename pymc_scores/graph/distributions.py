@@ -1,6 +1,9 @@
 """PyMC's log densities, as graphs of the user's own variables."""
 
+from collections.abc import Sequence
+
 import pymc as pm
+import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace, graph_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
@@ -25,8 +28,7 @@ def lowered(var: Variable) -> TensorVariable:
     if not hasattr(var.type, "dims"):
         return var
     detached, originals = _detached(var)
-    tensor = rewrite_graph(clone_replace(detached.values), include=("lower_xtensor",))
-    return graph_replace(tensor, originals, strict=False)
+    return graph_replace(as_tensors([detached])[0], originals, strict=False)
 
 
 def _detached(graph: Variable) -> tuple[Variable, dict[Variable, Variable]]:
@@ -39,3 +41,11 @@ def _detached(graph: Variable) -> tuple[Variable, dict[Variable, Variable]]:
 
 def _is_drawn(var: Variable) -> bool:
     return any(isinstance(v.type, RandomType) for v in ancestors([var])) and hasattr(var, "dtype")
+
+
+def as_tensors(graphs: Sequence[Variable]) -> list[TensorVariable]:
+    """Lower the labelled tensors of pymc.dims, which have no gradients of their own."""
+    tensors = [pt.as_tensor(graph, allow_xtensor_conversion=True) for graph in graphs]
+    if not any(hasattr(v.type, "dims") for v in ancestors(tensors)):
+        return tensors
+    return rewrite_graph(clone_replace(tensors), include=("lower_xtensor",))

@@ -1,6 +1,5 @@
 """A model as the factors of its joint density, in plain tensors that share nothing with the user's graph."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,10 +7,9 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace, vectorize_graph
-from pytensor.graph.traversal import ancestors
 
 from pymc_scores.backend.compiled import evaluate
-from pymc_scores.graph.families import Space
+from pymc_scores.spaces.base import Space
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +28,11 @@ class Parameter:
     transformed: bool
     location: Variable | None = None  # with `scale`: the Normal prior of `unconstrained`, in a hierarchy
     scale: Variable | None = None
+
+    @property
+    def size(self) -> int:
+        """The number of unconstrained coordinates."""
+        return int(np.prod(self.unconstrained.type.shape))
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +72,14 @@ class Observed:
         """The user's row for each leading index of `data`."""
         return self.positions.reshape(len(self.data), -1)[:, 0] // (self.layout.size // self.n_rows)
 
+    @property
+    def space(self) -> Space:
+        """The support, with bounds in the shape of `data`."""
+        return self.shaped(self.support)
+
+    def shaped(self, space: Space) -> Space:
+        return replace(space, lower=self.like_data(space.lower), upper=self.like_data(space.upper))
+
     def like_data(self, values: np.ndarray | float) -> np.ndarray:
         """Values that broadcast against the user's array, for the elements in `data`."""
         if np.ndim(values) == 0 or np.shape(values) == self.data.shape:
@@ -103,10 +114,6 @@ class Factors:
         return Factors(*([apply(item) for item in part] for part in vars(self).values()))
 
 
-def depends_on(outputs: Iterable[Variable], *inputs: Variable) -> bool:
-    return not set(inputs).isdisjoint(ancestors(outputs))
-
-
 class ParameterVector:
     """All parameters as one unconstrained vector, `theta`."""
 
@@ -114,7 +121,7 @@ class ParameterVector:
         self.parameters = factors.parameters
         self._data = {o.value: o.data for o in factors.observed}
         shapes = [p.unconstrained.type.shape for p in self.parameters]
-        ends = np.cumsum([0, *(int(np.prod(shape)) for shape in shapes)])
+        ends = np.cumsum([0, *(p.size for p in self.parameters)])
         self.size = int(ends[-1])
         self.theta = pt.tensor("theta", shape=(self.size,), dtype="float64")
         self.labels = [

@@ -1,15 +1,19 @@
 """Bambi's graph centres the predictors, so its intercept is not the one that Bambi reports."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.model.core import BaseModel
 
 from pymc_scores.graph.copies import copy_without
-from pymc_scores.graph.model import as_pymc_model, built_bambi, is_bambi
+from pymc_scores.graph.model import Model, as_pymc_model, built_bambi, is_bambi
+
+if TYPE_CHECKING:
+    from bambi.terms.base import BaseTerm as Term
 
 
-def with_own_intercepts(model: Any) -> Any:
+def with_own_intercepts(model: Model) -> BaseModel:
     """The PyMC model behind `model`. In a copy of Bambi's, "Intercept" means what it does in Bambi's output.
 
     The free variable becomes "Intercept_centered", and its tag `reported_as` names the Deterministic.
@@ -30,5 +34,5 @@ def with_own_intercepts(model: Any) -> Any:
     return new
 
 
-def _name(term: Any) -> str:
+def _name(term: "Term") -> str:
     return term.alias or term.name

@@ -12,12 +12,12 @@ from pytensor.graph.basic import Variable
 
 from pymc_scores.backend.compiled import ArrayFunction, NumPyFunction, compile_function, simplified, vectorised
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.factors import depends_on
+from pymc_scores.graph.operations import depends_on
 from pymc_scores.graph.rows import RowGraph
 
-TILE_ELEMENTS = 2**16  # 512 kB an array: less is lost to Python than with smaller ones, and to the cache
+TILE_ELEMENTS = 2**16  # 512 kB an array: smaller ones waste time in Python, and larger ones miss the cache
 TILE_ROWS = 1024
-SHORT_GRAPH = 64  # calls; so few keep so few arrays alive that these can be twice as large
+SHORT_GRAPH = 64  # calls; a shorter graph holds few arrays at once, so each can be twice as large
 
 
 class Schedule:

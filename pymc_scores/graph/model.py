@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
@@ -10,12 +10,17 @@ from pymc.model.core import BaseModel
 
 from pymc_scores.errors import ScoreError
 
+if TYPE_CHECKING:
+    import bambi
 
-def is_bambi(model: Any) -> bool:
+type Model = BaseModel | bambi.Model | None  # None is the one on the context stack
+
+
+def is_bambi(model: Model) -> bool:
     return any(cls.__module__.startswith("bambi.") and cls.__name__ == "Model" for cls in type(model).__mro__)
 
 
-def built_bambi(model: Any) -> Any:
+def built_bambi(model: "bambi.Model") -> "bambi.Model":
     """A Bambi model with its PyMC graph. An unbuilt one is copied, so that the user's stays as it was."""
     if not model.built:
         model = copy.copy(model)
@@ -23,8 +28,7 @@ def built_bambi(model: Any) -> Any:
     return model
 
 
-def as_pymc_model(model: Any) -> BaseModel:
-    """The PyMC model behind `model`; None is the one on the context stack."""
+def as_pymc_model(model: Model) -> BaseModel:
     if model is None:
         model = BaseModel.get_context(error_if_none=False)
         if model is None:
@@ -36,7 +40,7 @@ def as_pymc_model(model: Any) -> BaseModel:
     return model
 
 
-def posterior_group(idata: Any) -> xr.Dataset:
+def posterior_group(idata: xr.DataTree | None) -> xr.Dataset:
     if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
         raise ScoreError("The draws have no posterior group. Pass the DataTree that pm.sample returns.")
     posterior = idata["posterior"].to_dataset()
@@ -45,7 +49,7 @@ def posterior_group(idata: Any) -> xr.Dataset:
     return posterior
 
 
-def posterior_of(idata: Any, model: Any) -> xr.Dataset:
+def posterior_of(idata: xr.DataTree, model: Model) -> xr.Dataset:
     """The draws, in the parametrisation of the PyMC model's graph."""
     if posterior_group(idata).attrs.get("modeling_interface") == "bambi":
         if not is_bambi(model):
@@ -61,9 +65,9 @@ def posterior_of(idata: Any, model: Any) -> xr.Dataset:
     return idata["posterior"].to_dataset()
 
 
-def named_column(model: Any, name: str) -> np.ndarray:
+def named_column(model: Model, name: str) -> np.ndarray:
     """The values of a pm.Data, a coordinate, or a column of a Bambi model's data."""
-    if is_bambi(model) and name in model.data:
+    if model is not None and is_bambi(model) and name in model.data:
         return model.data[name].to_numpy()
     pymc_model = as_pymc_model(model)
     if name in pymc_model.named_vars and pymc_model[name] in pymc_model.data_vars:

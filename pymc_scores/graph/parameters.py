@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,10 +10,10 @@ import pytensor.tensor as pt
 import xarray as xr
 from pymc.initial_point import make_initial_point_expression
 from pymc.logprob.transforms import CircularTransform, LogTransform, Transform
+from pymc.model.core import BaseModel
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
-from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
@@ -22,9 +21,11 @@ from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from pymc_scores.backend.compiled import compile_function, evaluate, frozen
+from pymc_scores.checks.base import NO_DERIVATIVE
 from pymc_scores.errors import ScoreError
-from pymc_scores.estimation.locality import operation
-from pymc_scores.graph.probing import NO_DERIVATIVE, stabilised
+from pymc_scores.graph.distributions import as_tensors
+from pymc_scores.graph.operations import operation
+from pymc_scores.graph.probing import stabilised
 
 MAX_PARAMETERS = 2000  # the Hessian is dense, and each of its columns costs a pass over the data
 
@@ -32,7 +33,7 @@ MAX_PARAMETERS = 2000  # the Hessian is dense, and each of its columns costs a p
 class Parameters:
     """The free variables of a model, laid end to end in the vector `theta`."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: BaseModel) -> None:
         self.model, self.variables = model, list(model.free_RVs)
         self.reported = [model[getattr(rv.tag, "reported_as", rv.name)] for rv in self.variables]
         starts = make_initial_point_expression(
@@ -41,7 +42,7 @@ class Parameters:
             initval_strategies={rv: None if isinstance(v, str) else v for rv, v in model.rvs_to_initial_values.items()},
             return_transformed=True,
         )
-        starts = evaluate(_as_tensors(starts))
+        starts = evaluate(as_tensors(starts))
         self.sizes = [np.size(start) for start in starts]
         if sum(self.sizes) > MAX_PARAMETERS:
             largest = self.variables[int(np.argmax(self.sizes))].name
@@ -63,7 +64,7 @@ class Parameters:
 
     def in_theta(self, graphs: Sequence[Variable]) -> list[TensorVariable]:
         """Rewrite graphs of the model's variables as graphs of `theta`."""
-        tensors = _as_tensors(clone_replace(self.model.replace_rvs_by_values(graphs), self._pieces))
+        tensors = as_tensors(clone_replace(self.model.replace_rvs_by_values(graphs), self._pieces))
         return _in_double(tensors) if any(value.dtype == "float32" for value in self._pieces) else tensors
 
     def unconstrained(self) -> TensorVariable:
@@ -163,14 +164,6 @@ class SmoothFunction:
             return [(above - below) / (2 * step) for above, below in pairs]
 
         return central_difference
-
-
-def _as_tensors(graphs: Sequence[Variable]) -> list[TensorVariable]:
-    """Lower the labelled tensors of pymc.dims, which have no gradients of their own."""
-    tensors = [pt.as_tensor(graph, allow_xtensor_conversion=True) for graph in graphs]
-    if not any(hasattr(v.type, "dims") for v in ancestors(tensors)):
-        return tensors
-    return rewrite_graph(clone_replace(tensors), include=("lower_xtensor",))
 
 
 def _in_double(graphs: list[TensorVariable]) -> list[TensorVariable]:

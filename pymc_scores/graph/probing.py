@@ -1,37 +1,35 @@
 """Numerical values for a graph whose parameters are still symbolic, so that it can be inspected."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 from pymc.distributions.distribution import support_point
 from pymc.distributions.transforms import _default_transform
 from pymc.logprob.abstract import MeasurableOp
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import clone_replace, graph_replace
 from pytensor.graph.traversal import ancestors, toposort
-from pytensor.graph.utils import MethodNotDefined
 from pytensor.tensor import TensorVariable
 
 from pymc_scores.backend.compiled import compile_function
+from pymc_scores.checks.base import Point
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.families import Space
-
-NO_DERIVATIVE = (MethodNotDefined, NotImplementedError, NullTypeGradError)
+from pymc_scores.spaces.base import Space
 
 # How far parameters are moved from their initial values: as far as leaves the density finite.
 _JITTERS = (1.0, 1.0, 0.5, 0.3, 0.1, 0.03, 1e-3, 1e-5, 0.0)
 _WIDE_JITTERS = (1.0, 5.0, -5.0, 15.0, -15.0)
 
 
-def without_c() -> Any:
+def without_c() -> AbstractContextManager:
     """A context for rewriting graphs, where folding a constant would otherwise start a C compiler."""
     return pytensor.config.change_flags(cxx="")
 
@@ -75,7 +73,7 @@ class Probe:
     value: TensorVariable
     data: np.ndarray
     parameters: list[Variable]
-    points: list[list[np.ndarray]]
+    points: list[Point]
 
     def compile(self, outputs: Sequence[Variable], *extra: Variable) -> Callable[..., list[np.ndarray]]:
         """A function of the data and of `extra`, at the point chosen."""
@@ -173,7 +171,7 @@ def _centre(rv: Variable) -> Variable:
         return _filled(0.5, rv)
 
 
-def _filled(values: Any, rv: Variable) -> TensorVariable:
+def _filled(values: ArrayLike | Variable, rv: Variable) -> TensorVariable:
     return pt.broadcast_to(pt.as_tensor(values), pm.pytensorf.resolve_shapes([*rv.shape]))
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +14,6 @@ from pymc.logprob.basic import conditional_logp
 from pymc.model.core import BaseModel
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import clone_replace
-from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.math import Sum
 from pytensor.xtensor.basic import xtensor_from_tensor
@@ -24,9 +22,13 @@ from pytensor.xtensor.type import XTensorType
 from pymc_scores.backend.compiled import evaluate, frozen, simplified
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.dense import with_dense
-from pymc_scores.graph.factors import DenseNormal, Factors, Observed, Parameter, depends_on
-from pymc_scores.graph.families import Space, family, parameters, support_of, unwrap
+from pymc_scores.graph.distributions import as_tensors
+from pymc_scores.graph.factors import DenseNormal, Factors, Observed, Parameter
+from pymc_scores.graph.families import family, parameters, support_of, unwrap
+from pymc_scores.graph.operations import depends_on
 from pymc_scores.graph.potentials import potential_roles
+from pymc_scores.spaces.integers import Integers
+from pymc_scores.spaces.interval import REAL
 
 
 def read_model(model: BaseModel, potentials: Mapping[str, str] | None, longest_dense: int) -> Factors:
@@ -137,7 +139,7 @@ class _Reader:
                 f"The log density of '{name}' ignores the value that it is given, as that of a state-space "
                 "model does, so it cannot be scored. Write the model with latent states, or as one pm.MvNormal."
             )
-        support = self.supports[source] if is_random else Space("counts" if data.dtype.kind in "biu" else "continuous")
+        support = self.supports[source] if is_random else Integers() if data.dtype.kind in "biu" else REAL
         dist = self._whole(source) if is_random and not extra else None
         dims = self.model.named_vars_to_dims.get(name) or ()
         lagged = (is_random and _reads_values(source, held, self.model)) or _has_lag(logp, data)
@@ -175,7 +177,7 @@ class _Reader:
         return pt.add(*unsummed) if len(unsummed) > 1 else unsummed[0]
 
 
-def _dense_normal(dist: Variable, kept: Any) -> DenseNormal:
+def _dense_normal(dist: Variable, kept: np.ndarray | slice) -> DenseNormal:
     *nu, mean, scale = parameters(dist)
     if not isinstance(kept, slice):  # leaving out rows and columns integrates the missing values out
         mean, scale = mean[kept], scale[kept][:, kept]
@@ -277,7 +279,5 @@ def _in_order_of(rv: Variable, graph: Variable) -> Variable:
 
 def _plain(graphs: list[Variable], replacements: dict[Variable, Variable] | None = None) -> list[Variable]:
     """A private copy of the graphs, with no named dimensions and no shared data."""
-    graphs = frozen(clone_replace([g.values if isinstance(g.type, XTensorType) else g for g in graphs], replacements))
-    if any(isinstance(v.type, XTensorType) for v in ancestors(graphs)):
-        graphs = rewrite_graph(graphs, include=("lower_xtensor",))
-    return graphs
+    tensors = [g.values if isinstance(g.type, XTensorType) else g for g in graphs]
+    return as_tensors(frozen(clone_replace(tensors, replacements)))

@@ -1,6 +1,8 @@
 """The likelihood as a graph of any chosen rows, and of the values in those rows."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pytensor.tensor as pt
@@ -8,10 +10,12 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 
 from pymc_scores.backend.compiled import NumPyFunction, evaluate, simplified
+from pymc_scores.checks.independence import reads_other_rows
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.centring import with_optional_centring
 from pymc_scores.graph.dense import dense_conditionals
-from pymc_scores.graph.factors import Factors, Observed, ParameterVector, depends_on
+from pymc_scores.graph.factors import Factors, Observed, ParameterVector
+from pymc_scores.graph.operations import depends_on
 from pymc_scores.graph.series import one_step_conditionals, whole_density
 from pymc_scores.graph.slicing import Slicer
 
@@ -34,7 +38,7 @@ class RowGraph:
     vector: ParameterVector
     terms: list[Term]
     prior: Variable
-    dimensions: list[object]  # for each term, a key that is equal for terms whose rows advance together
+    dimensions: list[Hashable]  # for each term, a key that is equal for terms whose rows advance together
     whole: bool = False  # whether the rows depend on each other, and are only ever taken all at once
 
     @property
@@ -128,18 +132,17 @@ def _entangled(factors: Factors) -> tuple[Observed, Observed] | None:
                 slicer = Slicer(pt.lvector(), len(child.data), {parent.value: _rows_of(parent)})
                 if not depends_on([slicer.take(child.logp)], parent.value):
                     continue
-            values = [o.value for o in factors.observed]
-            density = NumPyFunction([vector.theta, *values], vector.bind([child.logp]))
-            # Any two rows differ in some bit of their index.
-            for bit, side in np.ndindex(max(parent.n_rows - 1, 1).bit_length(), 2):
-                theta = vector.initial + rng.uniform(-0.2, 0.2, vector.size)
-                moved = _nudged(parent, (parent.rows >> bit) % 2 == side)
-                (before,) = density(theta, *(o.data for o in factors.observed))
-                (after,) = density(theta, *(moved if o is parent else o.data for o in factors.observed))
-                still = (child.rows >> bit) % 2 != side
-                if not np.allclose(before[still], after[still], rtol=1e-13, atol=0, equal_nan=True):
+            others = {o.value: pt.constant(o.data) for o in factors.observed if o is not parent}
+            density = NumPyFunction([vector.theta, parent.value], clone_replace(vector.bind([child.logp]), others))
+            for theta in vector.initial + rng.uniform(-0.2, 0.2, (2, vector.size)):
+                log_density = partial(_first_output, density, theta)
+                if reads_other_rows(log_density, parent.data, parent.space, parent.rows, child.rows):
                     return parent, child
     return None
+
+
+def _first_output(function: NumPyFunction, *arguments: np.ndarray) -> np.ndarray:
+    return function(*arguments)[0]
 
 
 def _needs_no_probe(o: Observed) -> bool:
@@ -149,15 +152,6 @@ def _needs_no_probe(o: Observed) -> bool:
     if o.dist is None or o.gaps or not o.support.declared:
         return False
     return getattr(o.dist.owner.op, "ndim_supp", o.dist.ndim) < o.dist.ndim  # a transposed distribution has none
-
-
-def _nudged(observed: Observed, chosen: np.ndarray) -> np.ndarray:
-    y = observed.data.copy()
-    if y.dtype.kind == "f":
-        y[chosen] += 0.01 * (y.mean() - y[chosen]) + 1e-9 * y[chosen]
-    else:
-        y[chosen] = np.where(y[chosen] > y.min(), y[chosen] - 1, y[chosen] + 1)
-    return y
 
 
 def _require_same_density(observed: Observed, conditionals: Variable, factors: Factors) -> None:
@@ -208,10 +202,10 @@ def _prior(factors: Factors, vector: ParameterVector) -> Variable:
     return sum(vector.bind(factors.prior_terms), vector.log_jacobian)
 
 
-def _dimensions(observed: list[Observed]) -> list[object]:
+def _dimensions(observed: list[Observed]) -> list[Hashable]:
     """Variables advance together if their leading axes are equally long and not named differently."""
 
-    def key(o: Observed) -> object:
+    def key(o: Observed) -> Hashable:
         names = {other.dim for other in observed if other.n_rows == o.n_rows} - {None}
         return o.n_rows, o.dim if len(names) > 1 else None
 

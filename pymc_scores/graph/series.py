@@ -1,7 +1,6 @@
 """Dependent observations: one-step conditionals for the prequential score, curvatures for the joint one."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -21,7 +20,7 @@ type Conditionals = Callable[..., Variable]
 _REGISTERED: dict[type, Conditionals] = {}
 
 
-def register_conditionals(distribution: Any, conditionals: Conditionals) -> None:
+def register_conditionals(distribution: Variable | type, conditionals: Conditionals) -> None:
     """Teach the prequential score the one-step conditionals of a series.
 
     Parameters
@@ -75,7 +74,9 @@ def initial_rows(observed: Observed) -> int:
     return 0
 
 
-def _autoregression(op: Any, value: Variable, history: Variable, rho: Any, sigma: Any, first: Any, *_: Any) -> Variable:
+def _autoregression(
+    op: Op, value: Variable, history: Variable, rho: Variable, sigma: Variable, first: Variable, *_: Variable
+) -> Variable:
     order, data = op.ar_order, history.data
     lags = [data[order - k : -k] for k in range(1, order + 1)]
     design = np.column_stack([np.ones(len(data) - order)] * op.constant_term + lags)
@@ -98,20 +99,22 @@ def _each(dist: Variable, value: Variable) -> Variable:
     return pm.logp(change_dist_size(dist, value.type.shape), value)
 
 
-def _random_walk(op: Any, value: Variable, history: Variable, first: Any, step: Any, *_: Any) -> Variable:
+def _random_walk(op: Op, value: Variable, history: Variable, first: Variable, step: Variable, *_: Variable) -> Variable:
     if _is_one_for_all(first) and _is_one_for_all(step):
         steps = pt.specify_shape(value - np.append(history.data[0], history.data[:-1]), value.type.shape)
         return pt.where(np.arange(len(history.data)) < 1, _each(first, value), _each(step, steps))
     return pt.concatenate([pm.logp(first, value[:1]), pm.logp(step, value[1:] - history[:-1])])
 
 
-def _euler_maruyama(op: Any, value: Variable, history: Variable, first: Any, _: Any, *rest: Any) -> Variable:
+def _euler_maruyama(
+    op: Op, value: Variable, history: Variable, first: Variable, _: Variable, *rest: Variable
+) -> Variable:
     drift, diffusion = op.sde_fn(history[:-1], *(p[..., None] for p in rest[:-1]))
     later = pm.Normal.dist(history[:-1] + op.dt * drift, pt.sqrt(op.dt) * diffusion)
     return pt.concatenate([pm.logp(first, value[0])[None], pm.logp(later, value[1:])])
 
 
-def _garch(op: Any, value: Variable, history: Variable, *inputs: Any) -> Variable:
+def _garch(op: Op, value: Variable, history: Variable, *inputs: Variable) -> Variable:
     return pm.logp(pm.Normal.dist(0, pt.sqrt(_garch_variance(history, *inputs[:4]))), value)
 
 
@@ -123,7 +126,7 @@ _SERIES: dict[str, Callable[..., Variable]] = {
 }
 
 
-def _garch_variance(y: Variable, omega: Any, alpha: Any, beta: Any, initial: Any) -> Variable:
+def _garch_variance(y: Variable, omega: Variable, alpha: Variable, beta: Variable, initial: Variable) -> Variable:
     shocks = pt.concatenate([initial[None] ** 2, omega + alpha * y[:-1] ** 2])
     return _discounted_sums(shocks, beta, y.type.shape[0])
 

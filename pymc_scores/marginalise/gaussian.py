@@ -11,8 +11,9 @@ from pytensor.tensor.linalg import cholesky, solve_triangular
 from pymc_scores.backend.compiled import evaluate, simplified
 from pymc_scores.graph.centring import is_gaussian
 from pymc_scores.graph.dense import with_dense
-from pymc_scores.graph.factors import DenseNormal, Factors, Observed, ParameterVector, depends_on
+from pymc_scores.graph.factors import DenseNormal, Factors, Observed, ParameterVector
 from pymc_scores.graph.families import family, parameters
+from pymc_scores.graph.operations import depends_on
 
 MAX_MARGINAL = 500  # its cost is cubic in the length
 

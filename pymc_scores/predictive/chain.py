@@ -1,6 +1,7 @@
 """One independent run of the particle sampler through the data."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -8,12 +9,11 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.predictive.integrands import Densities, Integrands
 from pymc_scores.predictive.posterior import Posterior
 from pymc_scores.predictive.tails import tail_shape
-from pymc_scores.smc.ibis import After, ImpossibleStep, walk
-from pymc_scores.smc.location_scale import LocationScale
+from pymc_scores.smc.ibis import After, ImpossibleStep, ibis
+from pymc_scores.smc.laplace import Guess
 from pymc_scores.smc.particles import Position, efficiency
 from pymc_scores.smc.population import Population
-from pymc_scores.smc.rejuvenation import RejuvenationKernel
-from pymc_scores.smc.start import first_particles
+from pymc_scores.smc.start import initialise
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,16 +29,15 @@ class Job:
 
     posterior: Posterior
     start: int
-    guesses: list[tuple[LocationScale, float]]
+    guesses: list[Guess]
     integrands: list[Integrands]
     population: Population
     rows: list[tuple[str, np.ndarray]]  # each variable's name, and the user's row for each of its rows
 
     def __call__(self, seed: np.random.SeedSequence) -> Chain:
-        refresher = RejuvenationKernel(self.posterior, self.guesses[0][0], self.population, np.random.default_rng(seed))
         try:
             with np.errstate(all="ignore"):
-                return self._run(refresher)
+                return self._run(np.random.default_rng(seed))
         except ImpossibleStep as error:
             raise ScoreError(
                 f"No particle gives {self.describe(error.step)} a finite log density. Check that row and its "
@@ -58,37 +57,28 @@ class Job:
             if bounds[step + 1] > bounds[step]
         )
 
-    def _run(self, refresher: RejuvenationKernel) -> Chain:
+    def _run(self, rng: np.random.Generator) -> Chain:
         schedule, data = self.posterior.schedule, self.posterior.likelihood.data
         means = [np.zeros((f.count, len(data[f.index]), data[f.index][0].size)) for f in self.integrands]
         names = ("log_predictive", "ess", "moves", "memory", "stickiest", "collapsed", "pareto_k")
         by_step = {name: np.full(schedule.n_steps, np.nan) for name in names}
-        cloud, unsettled = first_particles(refresher, self.guesses, Position(self.start))
+        state, unsettled = initialise(self.posterior, self.guesses, self.population, Position(self.start), rng)
         checked, shape = None, np.nan
-        for block in walk(refresher, cloud, self.start, schedule.n_steps):
-            steps = range(block.start, block.start + block.weights.shape[1])
-            likelihood = refresher.target.likelihood  # type: ignore[attr-defined]
+        for block in ibis(state, schedule.n_steps, rng):
+            theta, mixing = block.state.particles.theta, block.state.mixing
+            likelihood = cast(Posterior, block.state.kernel.target).likelihood
             statistics = [
-                f.accumulate(own, likelihood, schedule, block.theta, block.weights, steps)
+                f.accumulate(own, likelihood, schedule, theta, block.weights, block.steps)
                 for f, own in zip(self.integrands, means)
                 if isinstance(block, After) != isinstance(f, Densities)
             ]
             if not isinstance(block, After):
                 continue
-            if block.theta is not checked:  # once for each set of particles
-                checked = block.theta
+            if theta is not checked:  # once for each set of particles
+                checked = theta
                 shape = np.fmax.reduce([np.nan, *(tail_shape(s, block.weights[:, -1]) for s in statistics)])
-            ess, stages = len(block.theta) * efficiency(block.weights), block.stages
-            moves = stages * max(refresher.moves, 1)
-            row = (
-                block.log_predictive,
-                ess,
-                moves,
-                refresher.memory,
-                refresher.stickiest,
-                block.collapsed,
-                shape,
-            )
+            ess, moves = len(theta) * efficiency(block.weights), block.stages * max(mixing.moves, 1)
+            row = (block.log_predictive, ess, moves, mixing.memory, mixing.stickiest, block.collapsed, shape)
             for name, value in zip(names, row):
-                by_step[name][steps.start : steps.stop] = value
+                by_step[name][block.start : block.steps.stop] = value
         return Chain(means, by_step, unsettled)

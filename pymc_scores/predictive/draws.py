@@ -81,10 +81,7 @@ class Draws:
         if not can_test:
             return []
         parameters = prepared.graph.vector.parameters
-        free = np.repeat(
-            [not _has_walls(p) for p in parameters],
-            [np.prod(p.unconstrained.type.shape, dtype=int) for p in parameters],
-        )
+        free = np.repeat([not _has_walls(p) for p in parameters], [p.size for p in parameters])
         with np.errstate(all="ignore"):
             offset = np.abs(gradient.mean(axis=0)) / gradient.std(axis=0)
         offset = np.nan_to_num(offset * free) * np.sqrt(np.fmin(len(theta), self.convergence["ess_bulk"]))
@@ -107,9 +104,7 @@ def _has_walls(parameter: Parameter) -> bool:
         support = support_of(parameter.dist, parameter.name)
     except ScoreError:
         return True
-    return not support.declared or bool(
-        support.obstacle or np.isfinite([np.max(support.lower), np.min(support.upper)]).any()
-    )
+    return not support.declared or bool(support.obstacle) or support.bounded
 
 
 def _draws_of(parameter: Parameter, posterior: xr.Dataset) -> np.ndarray:

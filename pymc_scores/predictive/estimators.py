@@ -9,15 +9,15 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_scores.backend.colouring import find_colours
-from pymc_scores.backend.compiled import NumPyFunction, evaluate
+from pymc_scores.backend.compiled import NumPyFunction
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.factors import depends_on
 from pymc_scores.graph.likelihood import Likelihood
+from pymc_scores.graph.operations import depends_on
 from pymc_scores.predictive.integrands import Densities, Integrands, Ratios, Slopes
 from pymc_scores.predictive.outcomes import Outcome
 from pymc_scores.predictive.prepared import PreparedModel
 from pymc_scores.rules import Brier, DerivativeRule, RatioRule
-from pymc_scores.spaces.scales import Unbounded
+from pymc_scores.spaces.scales import change_scale, on_scale
 
 MAX_ALTERNATIVES = 2 * 10**7  # outcomes × observations of a Brier score
 MAX_COUPLED = 2000  # values that can only be varied one at a time
@@ -87,17 +87,16 @@ def estimator_for(
     *,
     before: bool = False,
 ) -> Estimator:
-    """The estimator_for for any rule but the log. `before` is whether the posterior leaves the observation out."""
+    """The estimator for any rule but the log. `before` is whether the posterior leaves the observation out."""
     rule, z = outcome.rule, outcome.z
     if isinstance(rule, DerivativeRule):
         stretch = outcome.slopes[0] ** 2 if np.ptp(outcome.slopes[0]) else None
         slopes = Slopes(outcome.index, _colours(likelihood, outcome.index, thetas), stretch)
 
-        def on_scale(means: Variable, z: Variable, w: Variable) -> Variable:
-            u, du, bend = means[0], means[1] - means[0] ** 2, w[1] / w[0]
-            return rule.score(z, u * w[0] + bend, du * w[0] ** 2 + u * w[1] + w[2] / w[0] - bend**2)
+        def from_slopes(means: Variable, z: Variable, dv: Variable) -> Variable:
+            return rule.score(z, *change_scale(means[0], means[1] - means[0] ** 2, dv))
 
-        return Estimator(outcome, slopes, on_scale, [z.astype(float), outcome.slopes])
+        return Estimator(outcome, slopes, from_slopes, [z.astype(float), outcome.slopes])
 
     if isinstance(rule, RatioRule):
         others = np.array([z + k for k in rule.offsets])
@@ -167,7 +166,7 @@ def _states(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
     """Every outcome that matters, and 1 where it is in an observation's support."""
     y, support = outcome.z, outcome.support
     reach = 30 + 2 * np.ptp(y) + 10 * np.sqrt(np.abs(y).max())
-    low, high = support.lower.min(), support.upper.max()
+    low, high = np.min(support.lower), np.max(support.upper)
     if not np.isfinite(high - low):
         low, high = max(low, np.floor(y.min() - reach)), min(high, y.max() + reach)
     _require_room(outcome, high - low + 1)
@@ -180,12 +179,10 @@ def _nodes(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
     """Quadrature nodes and weights that resolve a predictive density of any width near each observation."""
     _require_room(outcome, QUADRATURE_NODES)
     support = outcome.support
-    scale = Unbounded(*((-np.pi, np.pi) if support.kind == "circular" else (support.lower, support.upper)))
-    centre = np.nan_to_num(evaluate([scale.forward(pt.constant(outcome.z))])[0], posinf=20, neginf=-20)
+    centre = np.nan_to_num(on_scale(support.canonical(outcome.z), support.scale), posinf=20, neginf=-20)
     t, spacing = np.linspace(-16, 16, QUADRATURE_NODES, retstep=True)
     t, unit = t.reshape(-1, *(1,) * centre.ndim), 1e-4 * (centre.std() or 1.0)
-    z = pt.constant(centre + unit * np.sinh(t))
-    nodes, log_slope = evaluate([scale.backward(z), scale.log_jac_det(z)])
-    usable = support.contains(nodes) & (log_slope < 200)
-    widths = np.exp(np.where(usable, log_slope, -np.inf)) * unit * np.cosh(t) * spacing
+    nodes, slope, _ = support.scale.inverse(centre + unit * np.sinh(t))
+    usable = support.contains(nodes) & (slope < 1e87)
+    widths = np.where(usable, slope, 0) * unit * np.cosh(t) * spacing
     return np.where(usable, nodes, outcome.z), widths

@@ -1,4 +1,4 @@
-"""Per-draw integrands whose posterior means describe the predictive density near each observation.
+"""Functions of the parameters whose posterior means describe the predictive density near each observation.
 
 The integrands are averaged first and the rule is applied afterwards: a mean of per-draw scores is another number.
 These objects hold arrays only, and are sent to workers.
@@ -24,10 +24,10 @@ class Integrands(ABC):
 
     @abstractmethod
     def evaluate(self, likelihood: Likelihood, theta: np.ndarray, tile: Tile) -> Iterator[np.ndarray]:
-        """Each feature, with the shape (draws, *values in the tile)."""
+        """Each integrand, with the shape (draws, *values in the tile)."""
 
-    def size(self, k: int, feature: np.ndarray, rows: np.ndarray) -> np.ndarray | float:
-        """For each draw, what feature k adds to the positive statistic whose tail is checked."""
+    def size(self, k: int, integrand: np.ndarray, rows: np.ndarray) -> np.ndarray | float:
+        """For each draw, what integrand k adds to the positive statistic whose tail is checked."""
         return 0.0
 
     def accumulate(
@@ -52,21 +52,21 @@ class Integrands(ABC):
             sums = np.zeros((self.count, len(rows), means.shape[2]))
             for batch in tile.batches(len(theta)):
                 w = weights[batch] if weights.ndim == 1 else weights[batch, columns]
-                for k, feature in enumerate(self.evaluate(likelihood, theta[batch], tile)):
-                    feature = feature[:, own].reshape(len(w), *sums.shape[1:])
-                    sums[k] += _weighted(w, feature)
-                    statistic[batch] += self.size(k, feature.reshape(len(w), -1), rows)
+                for k, integrand in enumerate(self.evaluate(likelihood, theta[batch], tile)):
+                    integrand = integrand[:, own].reshape(len(w), *sums.shape[1:])
+                    sums[k] += _weighted(w, integrand)
+                    statistic[batch] += self.size(k, integrand.reshape(len(w), -1), rows)
             means[:, rows] += sums
         return statistic
 
 
-def _weighted(weights: np.ndarray, feature: np.ndarray) -> np.ndarray:
+def _weighted(weights: np.ndarray, integrand: np.ndarray) -> np.ndarray:
     if weights.ndim == 1:
-        return (weights @ feature.reshape(len(weights), -1)).reshape(feature.shape[1:])
-    total = np.einsum("br,bre->re", weights, feature)
+        return (weights @ integrand.reshape(len(weights), -1)).reshape(integrand.shape[1:])
+    total = np.einsum("br,bre->re", weights, integrand)
     if np.isfinite(total).all():
         return total
-    return np.einsum("br,bre->re", weights, np.where(weights[..., None] > 0, feature, 0))
+    return np.einsum("br,bre->re", weights, np.where(weights[..., None] > 0, integrand, 0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,10 +92,10 @@ class Slopes(Integrands):
         second += curvature
         yield second
 
-    def size(self, k: int, feature: np.ndarray, rows: np.ndarray) -> np.ndarray | float:
+    def size(self, k: int, integrand: np.ndarray, rows: np.ndarray) -> np.ndarray | float:
         if k > 0:
             return 0.0
-        return np.vecdot(feature, feature if self.stretch is None else feature * self.stretch[rows].ravel())
+        return np.vecdot(integrand, integrand if self.stretch is None else integrand * self.stretch[rows].ravel())
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,8 +152,8 @@ class Ratios(Integrands):
             total[:, places[found]] += parts[reader].reshape(len(total), len(wanted), -1).sum(axis=2)[:, found]
         return total
 
-    def size(self, k: int, feature: np.ndarray, rows: np.ndarray) -> np.ndarray | float:
-        return feature.sum(axis=1)
+    def size(self, k: int, integrand: np.ndarray, rows: np.ndarray) -> np.ndarray | float:
+        return integrand.sum(axis=1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,6 @@
 """The joint score: each observation predicted from all the others, from the draws of one fit."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -9,31 +8,31 @@ import xarray as xr
 from pymc_scores.graph.likelihood import Likelihood, Schedule
 from pymc_scores.predictive.draws import Draws
 from pymc_scores.predictive.estimators import estimator_for
-from pymc_scores.predictive.outcomes import Outcome
-from pymc_scores.predictive.prepared import PreparedModel
+from pymc_scores.predictive.outcomes import ScoredModel
 from pymc_scores.predictive.tails import HEAVY, tail_shape, vanishing_noise
 from pymc_scores.results.score import ScoreResult, build_result
 from pymc_scores.results.terms import Terms
-from pymc_scores.rules import DerivativeRule
+from pymc_scores.results.timeline import Groups
 
 BATCHES = 16  # runs of consecutive draws, long enough to be nearly independent
 
 
 def score_jointly(
-    prepared: PreparedModel,
-    outcomes: list[Outcome],
+    model: ScoredModel,
     draws: Draws,
-    groups: Any,
+    groups: Groups,
     backend: str | None,
     advance: Callable[[], None],
 ) -> ScoreResult:
     """`advance` is called once for each of the BATCHES."""
+    prepared, outcomes = model.prepared, model.outcomes
     timeline, graph = prepared.timeline(groups), prepared.graph
-    smooth = [o.index for o in outcomes if isinstance(o.rule, DerivativeRule)]
-    likelihood = Likelihood(graph, smooth, backend, gradient="never" if prepared.discrete_latents else "if possible")
+    likelihood = Likelihood(
+        graph, model.differentiated, backend, "never" if prepared.discrete_latents else "if possible"
+    )
     length = 1 if graph.whole else max(o.n_rows for o in prepared.observed)
     schedule = Schedule([o.rows * length // o.n_rows for o in prepared.observed], length)
-    warnings = prepared.warnings + draws.warnings() + draws.stationarity_warnings(likelihood, schedule)
+    warnings = model.warnings + draws.warnings() + draws.stationarity_warnings(likelihood, schedule)
     estimators = [estimator_for(prepared, outcome, likelihood, prepared.probes) for outcome in outcomes]
 
     means = [np.zeros((BATCHES, *r.empty_means().shape)) for r in estimators]
@@ -59,6 +58,6 @@ def score_jointly(
     by_element = np.concatenate([np.repeat(steps[o.index], o.z[0].size) for o in outcomes])
     return build_result(
         "joint", [o.scored() for o in outcomes], Terms(values[None], by_element[None], 0), timeline.natural[None],
-        draws=len(draws.theta), warnings=warnings,
+        draws=len(draws.theta), warnings=warnings, notes=model.notes,
         diagnostics=xr.Dataset(draws.convergence | {"pareto_k": np.fmax.reduce(shapes)}),
     )  # fmt: skip

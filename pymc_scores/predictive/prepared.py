@@ -1,119 +1,117 @@
-"""One model, read and vetted for one kind of predictive score."""
+"""One model, read for one kind of predictive score."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
+import pytensor.tensor as pt
+from pymc.logprob.transforms import Transform
+from pytensor.graph.replace import clone_replace
 
-from pymc_scores.checks.smoothness import JUMP
+from pymc_scores.backend.compiled import simplified
+from pymc_scores.checks.density import check_density, require_proper
+from pymc_scores.checks.independence import is_coupled
+from pymc_scores.checks.support import find_support
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.custom import CustomDensity, unsmooth_child
-from pymc_scores.graph.factors import Observed
-from pymc_scores.graph.families import ATOM, CONSTRAINED, Space, family, parse_support
-from pymc_scores.graph.model import as_pymc_model, named_column
+from pymc_scores.graph.density import DensityGraph
+from pymc_scores.graph.factors import Factors, Observed
+from pymc_scores.graph.model import Model, as_pymc_model, named_column
+from pymc_scores.graph.operations import depends_on, has_break
 from pymc_scores.graph.reading import read_model
-from pymc_scores.graph.rows import joint_graph, sequential_graph
+from pymc_scores.graph.rows import RowGraph, joint_graph, sequential_graph
 from pymc_scores.marginalise.gaussian import without_gaussian_latents
-from pymc_scores.results.timeline import Timeline
-from pymc_scores.rules import Brier, Log, Rule
-from pymc_scores.spaces.scales import named_transform
-from pymc_scores.validation import for_variable, require_known
+from pymc_scores.results.timeline import Groups, Timeline
+from pymc_scores.rules import Brier, Rule
+from pymc_scores.spaces.base import Space
+from pymc_scores.spaces.choice import SupportLike, parse_support
+from pymc_scores.spaces.scales import ScaleLike, named_transform
+from pymc_scores.validation import ByName, for_variable, require_known
 
 MAX_PARAMETERS = 2000  # of the prequential score, whose moves use a dense metric
 MAX_DENSE = {"prequential": 2000, "joint": 5000}
 
+type Names = str | Sequence[str] | None
 
+
+@dataclass(frozen=True, eq=False)
 class PreparedModel:
-    """`scored` indexes the graph's terms. `probes` are parameter vectors at which to inspect densities."""
+    model: Model
+    kind: str
+    names: list[str]  # of the variables scored
+    as_written: Factors
+    factors: Factors  # with latents integrated out
+    graph: RowGraph
+    responses: dict[str, Transform | None]
+    stated: dict[str, Space]  # from support=, for the variables that are not a function of the response
+    probes: np.ndarray  # parameter vectors at which to inspect the densities
 
-    def __init__(
-        self, model: Any, kind: str, var_names: Any, response: Any, potentials: Mapping[str, str] | None
-    ) -> None:
-        self.model, self.kind, self.warnings = model, kind, list[str]()
-        self.as_written = read_model(as_pymc_model(model), potentials, MAX_DENSE[kind])
-        self.names = _scored_names([o.name for o in self.as_written.observed], var_names)
-        self.factors = without_gaussian_latents(self.as_written)
-        self.discrete_latents = [p.name for p in self.factors.parameters if p.initial.dtype.kind != "f"]
-        if kind == "prequential":
-            self._require_samplable()
-        self.graph = joint_graph(self.factors) if kind == "joint" else sequential_graph(self.factors, self.names)
-        self.observed = [term.observed for term in self.graph.terms]
-        self.scored = [i for i, o in enumerate(self.observed) if o.name in self.names]
-        require_known(response, "response", self.names)
-        self.responses = {
-            i: named_transform(for_variable(response, self.observed[i].name, None), "response") for i in self.scored
-        }
-        initial = self.graph.vector.initial
-        self.probes = initial + np.random.default_rng(0).uniform(-0.3, 0.3, (3, len(initial)))
-        self._custom = {
-            i: CustomDensity(self.graph, term)
-            for i, term in enumerate(self.graph.terms)
-            if not term.observed.support.declared
-        }
-        self.supports: list[Space] = []
+    @property
+    def observed(self) -> list[Observed]:
+        return [term.observed for term in self.graph.terms]
+
+    @property
+    def scored(self) -> list[int]:
+        return [i for i, o in enumerate(self.observed) if o.name in self.names]
 
     @property
     def n_parameters(self) -> int:
-        return sum(int(np.prod(p.unconstrained.type.shape)) for p in self.as_written.parameters)
+        return sum(p.size for p in self.as_written.parameters)
 
-    def _require_samplable(self) -> None:
-        if self.discrete_latents:
-            raise ScoreError(
-                f"The prequential sampler moves by gradients, and {self.discrete_latents} are discrete. Marginalise "
-                "them, with pm.Mixture or pymc_extras.marginalize, or use the joint score."
-            )
-        if (size := sum(p.initial.size for p in self.factors.parameters)) > MAX_PARAMETERS:
-            raise ScoreError(
-                f"The model has {size:,} parameters, and the prequential score takes up to {MAX_PARAMETERS:,}. "
-                "Marginalise the latent variables, or use the joint score."
-            )
+    @property
+    def discrete_latents(self) -> list[str]:
+        return _discrete(self.factors)
 
-    def find_supports(self, given: Any, warn: bool) -> None:
-        """Settle the sample space of each observed variable, as the model itself sees it."""
-        self.supports = []
-        for i, o in enumerate(self.observed):
-            stated = for_variable(given, o.name, None) if i in self.scored or isinstance(given, Mapping) else None
-            stated = None if stated is None or self.responses.get(i) else parse_support(stated)
-            support = o.support
-            if i in self._custom and stated is not None:
-                if o.data.dtype.kind != "f" and not stated.discrete:
-                    raise ScoreError(
-                        f"'{o.name}' is stored as integers, so its density has no derivative in it. Pass the data "
-                        "as floats."
-                    )
-                support = replace(stated, obstacle=support.obstacle)
-            elif i in self._custom:
-                support = self._custom[i].support(self.probes)
-                self.warnings += _guessed_support(o, support) if warn and i in self.scored else []
-            elif stated is not None and _contradicts(stated, support):
-                raise ScoreError(
-                    f"support= contradicts the distribution of '{o.name}', which lives on {support}. Drop it, or "
-                    "change the likelihood."
-                )
-            self.supports.append(support)
+    @cached_property
+    def densities(self) -> dict[int, DensityGraph]:
+        """Each hand-written density, split into the smallest observations that are independent."""
+        vector, found = self.graph.vector, {}
+        for i, o in ((i, o) for i, o in enumerate(self.observed) if not o.support.declared):
+            fixed = {other.value: pt.constant(other.data) for other in self.observed if other is not o}
+            fixed[vector.centred] = pt.constant(np.ones(vector.size, bool))
+            logp = clone_replace(vector.bind([o.logp])[0], fixed)
+            for ndim in range(logp.ndim, -1, -1):
+                summed = logp.sum(axis=list(range(ndim, logp.ndim))) if ndim < logp.ndim else logp
+                found[i] = DensityGraph(o.name, summed, o.value, o.data, [vector.theta])
+                if not is_coupled(found[i], [self.probes[0]], o.space):
+                    break
+        return found
 
-    def audit(self, rules: dict[int, Rule], thetas: np.ndarray) -> None:
-        """Refuse a density on which its rule is not proper, or whose normaliser is missing."""
+    @cached_property
+    def supports(self) -> list[Space]:
+        """The sample space of each observed variable, as the model itself sees it."""
+        supports = [o.space for o in self.observed]
+        for i, density in self.densities.items():
+            o = self.observed[i]
+            if o.name in self.stated:
+                supports[i] = o.shaped(replace(self.stated[o.name], obstacle=o.support.obstacle))
+            else:
+                supports[i] = o.shaped(find_support(density, list(self.probes[:, None]), o.space))
+        return supports
+
+    def check(self, rules: dict[int, Rule], thetas: np.ndarray) -> list[str]:
+        """Refuse a density on which its rule is not proper, or whose normaliser is missing. Returns notes."""
+        notes = []
         for i, (o, support) in enumerate(zip(self.observed, self.supports)):
-            rule, custom = rules.get(i), self._custom.get(i)
-            obstacle = support.obstacle or (custom.obstacle(thetas, support) if custom else None)
-            if rule is not None and not isinstance(rule, Log):
-                smooth_children = isinstance(rule, Brier) and self.kind == "prequential"
-                cause = obstacle or (None if smooth_children else unsmooth_child(self.graph, self.graph.terms[i]))
-                if cause:
-                    where = "" if self.kind == "prequential" else " in pms.prequential_score, or az.loo"
-                    raise ScoreError(
-                        f"'{o.name}' {cause}, so the {rule.name} score would not be proper, or not right. "
-                        f'Use rule="log"{where}.'
-                    )
-            # Tied values at a jump are censored ones, whose probability no integral would count.
-            has_atom = obstacle == ATOM or (obstacle == JUMP and len(np.unique(o.data)) < o.data.size)
-            if custom and not has_atom and obstacle != CONSTRAINED:
-                custom.require_normalised(thetas, support, exactly=isinstance(rule, Log | Brier))
+            rule, points = rules.get(i), list(thetas[:, None])
+            notes += check_density(o.name, support, rule, self.densities.get(i), points, is_likelihood=True)
+            if not (isinstance(rule, Brier) and self.kind == "prequential"):  # which predicts it before its children
+                require_proper(o.name, self._obstacle_in_children(o), rule)
+        return notes
 
-    def timeline(self, groups: Any) -> Timeline:
-        present: dict[Any, np.ndarray] = {}
+    def _obstacle_in_children(self, parent: Observed) -> str | None:
+        """Why another variable's density is not smooth in this one, if it is not."""
+        for child in (o for o in self.observed if o is not parent and depends_on([o.logp], parent.value)):
+            if child.support.obstacle and not child.support.discrete:
+                return f"is a parent of '{child.name}', which {child.support.obstacle}"
+            inputs = child.dist.owner.inputs if child.dist is not None and child.support.declared else [child.logp]
+            tensors = [simplified(v) for v in inputs if hasattr(v.type, "broadcastable")]
+            if not parent.support.discrete and has_break(tensors, parent.value):
+                return f"enters the density of '{child.name}' through a kink or a jump"
+        return None
+
+    def timeline(self, groups: Groups) -> Timeline:
+        present: dict[Hashable, np.ndarray] = {}
         for i in self.scored:
             o = self.observed[i]
             present.setdefault(self.graph.dimensions[i], np.zeros(o.n_rows, bool))[o.rows] = True
@@ -130,24 +128,77 @@ class PreparedModel:
         ]
 
 
-def _contradicts(stated: Space, own: Space) -> bool:
-    return stated.discrete != own.discrete or (stated.kind == "circular" and own.kind != "circular")
+def prepare(
+    model: Model,
+    kind: str = "prequential",
+    var_names: Names = None,
+    support: ByName[SupportLike | None] = None,
+    response: ByName[ScaleLike] = None,
+    potentials: Mapping[str, str] | None = None,
+) -> PreparedModel:
+    """Read a model into a private copy, integrate out what latents allow it, and make its likelihood one of rows."""
+    as_written = read_model(as_pymc_model(model), potentials, MAX_DENSE[kind])
+    names = _scored_names([o.name for o in as_written.observed], var_names)
+    require_known(response, "response", names)
+    responses = {name: named_transform(for_variable(response, name, None), "response") for name in names}
+    stated = {}
+    for o in as_written.observed:
+        given = for_variable(support, o.name, None) if o.name in names or isinstance(support, Mapping) else None
+        if given is not None and not responses.get(o.name):
+            stated[o.name] = _checked_against(o, parse_support(given))
+    observed = [_reading_canonical(o, stated.get(o.name, o.support)) for o in as_written.observed]
+    factors = without_gaussian_latents(replace(as_written, observed=observed))
+    if kind == "prequential":
+        _require_samplable(factors)
+    graph = joint_graph(factors) if kind == "joint" else sequential_graph(factors, names)
+    probes = graph.vector.initial + np.random.default_rng(0).uniform(-0.3, 0.3, (3, graph.vector.size))
+    return PreparedModel(model, kind, names, as_written, factors, graph, responses, stated, probes)
 
 
-def _scored_names(observed: list[str], var_names: Any) -> list[str]:
+def _checked_against(observed: Observed, stated: Space) -> Space:
+    own = observed.support
+    if not own.declared and observed.data.dtype.kind != "f" and not stated.discrete:
+        raise ScoreError(
+            f"'{observed.name}' is stored as integers, so its density has no derivative in it. Pass the data as floats."
+        )
+    if own.declared and (stated.discrete != own.discrete or (stated.kind == "circular" != own.kind)):
+        raise ScoreError(
+            f"support= contradicts the distribution of '{observed.name}', which lives on {own}. Drop it, or "
+            "change the likelihood."
+        )
+    return stated
+
+
+def _reading_canonical(observed: Observed, space: Space) -> Observed:
+    """The variable with a density that takes the data as the user holds them, such as angles from 0 to 2π."""
+    if np.array_equal(space.canonical(observed.data), observed.data):
+        return observed
+    fresh = observed.value.type()
+    logp = clone_replace(
+        clone_replace(observed.logp, {observed.value: fresh}), {fresh: space.canonical(observed.value)}
+    )
+    return replace(observed, logp=logp)
+
+
+def _discrete(factors: Factors) -> list[str]:
+    return [p.name for p in factors.parameters if p.initial.dtype.kind != "f"]
+
+
+def _require_samplable(factors: Factors) -> None:
+    if discrete := _discrete(factors):
+        raise ScoreError(
+            f"The prequential sampler moves by gradients, and {discrete} are discrete. Marginalise "
+            "them with pm.Mixture, or use the joint score."
+        )
+    if (size := sum(p.initial.size for p in factors.parameters)) > MAX_PARAMETERS:
+        raise ScoreError(
+            f"The model has {size:,} parameters, and the prequential score takes up to {MAX_PARAMETERS:,}. "
+            "Marginalise the latent variables, or use the joint score."
+        )
+
+
+def _scored_names(observed: list[str], var_names: Names) -> list[str]:
     names = observed if var_names is None else [var_names] if isinstance(var_names, str) else list(var_names)
     if not names or not all(isinstance(name, str) and name in observed for name in names):
         raise ScoreError(f"var_names={var_names!r} must name some of the observed variables, {observed}.")
     return names
-
-
-def _guessed_support(observed: Observed, support: Space) -> list[str]:
-    y = observed.data
-    hand_written = observed.dist is None or family(observed.dist) == "CustomDist"
-    trait = "integers" if (y == np.round(y)).all() else "positive" if (y > 0).all() else None
-    if not hand_written or trait is None:
-        return []
-    return [
-        f"The support of '{observed.name}' is not declared and its data are all {trait}; it was taken to be "
-        f'{support}. The score depends on it, so pass support="real", "positive", "unit", "counts" or the bounds.'
-    ]

@@ -5,12 +5,12 @@ from collections.abc import Hashable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pymc.util import get_random_generator
 
-from pymc_scores.errors import ScoreError, about
+from pymc_scores.errors import ScoreError, about, for_each
 from pymc_scores.graph.series import initial_rows
 from pymc_scores.predictive.chain import Chain, Job
 from pymc_scores.predictive.problem import PrequentialProblem
@@ -19,7 +19,7 @@ from pymc_scores.predictive.workers import Task, run_all
 from pymc_scores.results.pairing import incomparable
 from pymc_scores.results.score import ScoreResult
 from pymc_scores.results.timeline import checked_start, default_start, sorted_warnings
-from pymc_scores.validation import whole_number
+from pymc_scores.validation import RandomSeed, whole_number
 
 type Problems = dict[Hashable, PrequentialProblem]
 
@@ -27,13 +27,13 @@ type Problems = dict[Hashable, PrequentialProblem]
 @dataclass(frozen=True)
 class Settings:
     start: int | None = None
-    order: Any = None
+    order: ArrayLike | None = None
     shuffles: int = 0
     particles: int | None = None
     chains: int = 8
     cores: int | None = None
     executor: Executor | None = None
-    random_seed: Any = None
+    random_seed: RandomSeed = None
 
     def __post_init__(self) -> None:
         for argument, least in {"start": 0, "shuffles": 0, "particles": 32, "chains": 2, "cores": 1}.items():
@@ -53,13 +53,10 @@ def score_in_sequence(
     ).spawn(1 + len(problems))
     in_time_order = _require_compatible(problems, settings)
     orders = _orders(problems, settings, np.random.default_rng(for_orders))
-    shuffled = bool(settings.shuffles) or np.ndim(settings.order) == 2
+    shuffled = bool(settings.shuffles) or np.asarray(settings.order).ndim == 2
     may_reorder = not in_time_order and settings.order is None and (settings.start is None or shuffled)
     start = _first_start(problems, settings.start)
-    if not shuffled and settings.order is None and not in_time_order:
-        for s in problems.values():
-            for outcome in (o for o in s.outcomes if o.z.ndim == 1):
-                s.prepared.warnings += sorted_warnings(outcome.observed.name, outcome.z)
+    as_held = not shuffled and settings.order is None and not in_time_order
 
     samples: list[TrainingSample] = []
     while len(samples) < len(orders):
@@ -69,11 +66,11 @@ def score_in_sequence(
         start = sample.start
     orders = np.array([sample.order for sample in samples])
 
+    plans = for_each(problems, lambda name, problem: problem.plan(samples[0].guesses[name][0][0]))
     jobs: dict[Hashable, list[Job]] = {}
     tasks: list[Task] = []
     for (name, s), seed in zip(problems.items(), for_models):
-        with about(name):
-            jobs[name] = [s.job(o.order, start, o.guesses[name], settings.particles) for o in samples]
+        jobs[name] = [s.job(plans[name], o.order, start, o.guesses[name], settings.particles) for o in samples]
         for job, own in zip(jobs[name], seed.spawn(len(orders))):
             function = partial(_run_chain, name, job)
             tasks += [(function, child) for child in own.spawn(settings.chains)]
@@ -84,15 +81,16 @@ def score_in_sequence(
     results = {}
     for name, s in problems.items():
         runs = [[next(chains) for _ in range(settings.chains)] for _ in orders]
+        doubts = [w for o in s.outcomes if as_held and o.z.ndim == 1 for w in sorted_warnings(o.observed.name, o.z)]
         if (scored := s.timeline.n_steps - start) < 3 and settings.start is None:
-            s.prepared.warnings.append(
+            doubts.append(
                 f"The default start leaves only {scored} of the steps to score. A step is one index of the data's "
                 "leading axis, or one group: put the longest axis first, or choose start= yourself."
             )
         if settings.chains < 8:
-            s.prepared.warnings.append(f"An mcse from {settings.chains} chains is itself uncertain. Use at least 8.")
+            doubts.append(f"An mcse from {settings.chains} chains is itself uncertain. Use at least 8.")
         with about(name):
-            results[name] = s.result(orders, start, jobs[name], runs, shuffled)
+            results[name] = s.result(plans[name], orders, start, jobs[name], runs, shuffled, doubts)
     return results
 
 

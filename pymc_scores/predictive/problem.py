@@ -1,43 +1,52 @@
 """One model on its way through the data: from an order of the rows to a job, and from chains to a result."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import xarray as xr
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.factors import depends_on
-from pymc_scores.graph.families import MOVING
 from pymc_scores.graph.likelihood import Likelihood, Schedule
+from pymc_scores.graph.operations import depends_on
 from pymc_scores.graph.rows import sequential_graph
 from pymc_scores.predictive.chain import Chain, Job
 from pymc_scores.predictive.estimators import Estimator, estimator_for
-from pymc_scores.predictive.outcomes import Outcome, fingerprint
+from pymc_scores.predictive.outcomes import Outcome, ScoredModel, fingerprint
 from pymc_scores.predictive.posterior import Posterior
-from pymc_scores.predictive.prepared import PreparedModel
 from pymc_scores.predictive.propriety import ProprietyCheck
 from pymc_scores.predictive.tails import HEAVY, vanishing_noise
 from pymc_scores.results.score import ScoreResult, build_result
 from pymc_scores.results.terms import Terms
-from pymc_scores.rules import Brier, DerivativeRule, Log
+from pymc_scores.results.timeline import Groups
+from pymc_scores.rules import Brier, Log
+from pymc_scores.smc.laplace import Guess
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.population import Population
+from pymc_scores.spaces.base import MOVING
 
 PARTICLES, DENSE_PARTICLES = 1024, 256
 STUCK = 0.8  # the correlation of particles with their ancestors after the most moves allowed
 
 
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """How each variable's score is estimated, and what a look at typical parameters found."""
+
+    estimators: list[Estimator]
+    warnings: list[str]
+    notes: list[str]
+
+
 class PrequentialProblem:
-    def __init__(self, prepared: PreparedModel, outcomes: list[Outcome], groups: Any, backend: str | None) -> None:
-        self.prepared, self.outcomes, self.timeline = prepared, outcomes, prepared.timeline(groups)
+    def __init__(self, model: ScoredModel, groups: Groups, backend: str | None) -> None:
+        prepared, outcomes = model.prepared, model.outcomes
+        self.model, self.prepared, self.outcomes, self.timeline = model, prepared, outcomes, prepared.timeline(groups)
         # A normalised rule predicts one row of one variable at a time; a local one varies a whole step.
         self.by_rows = all(isinstance(o.rule, Log | Brier) for o in outcomes)
         graph = prepared.graph
         if self.by_rows and len(graph.terms) > 1:
             graph = sequential_graph(prepared.factors, prepared.names, together=False)
-        smooth = [o.index for o in outcomes if isinstance(o.rule, DerivativeRule)]
-        self.likelihood = Likelihood(graph, smooth, backend, gradient="always")
-        self.estimators: list[Estimator] = []
+        self.likelihood = Likelihood(graph, model.differentiated, backend, gradient="always")
         self._require_finite_rows()
 
     def _whole_data(self) -> list[np.ndarray]:
@@ -59,12 +68,17 @@ class PrequentialProblem:
                     "initial point. Look there for a missing predictor or an impossible value, or set initval=."
                 )
 
-    def identification(self, order: np.ndarray, start: int) -> ProprietyCheck:
-        schedule = Schedule(self.prepared.steps(self.timeline, order), self.timeline.n_steps)
-        return ProprietyCheck(Posterior(self.likelihood, schedule), start, self.prepared.names)
+    def propriety_check(self, order: np.ndarray, start: int) -> ProprietyCheck:
+        return ProprietyCheck(Posterior(self.likelihood, self._schedule(order)), start, self.prepared.names)
+
+    def _schedule(self, order: np.ndarray) -> Schedule:
+        return Schedule(self.prepared.steps(self.timeline, order), self.timeline.n_steps)
 
     def _ticks(self, order: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-        """The sampler's own step for each row, and the user's step for each of the sampler's."""
+        """The sampler's step (a tick) for each row, and the user's step for each tick.
+
+        They differ under a normalised rule, which takes the rows and variables of a step one at a time.
+        """
         steps, observed = self.prepared.steps(self.timeline, order), self.prepared.observed
         if not self.by_rows:
             return steps, np.arange(self.timeline.n_steps)
@@ -82,31 +96,38 @@ class PrequentialProblem:
         ranking = np.lexsort(keys)
         return np.split(np.argsort(ranking), np.cumsum(lengths)[:-1]), keys[-1][ranking]
 
-    def job(
-        self, order: np.ndarray, start: int, guesses: list[tuple[LocationScale, float]], particles: int | None
-    ) -> Job:
-        prepared, likelihood = self.prepared, self.likelihood
+    def plan(self, guess: LocationScale) -> Plan:
+        """Check the model again where its posterior is: the first checks saw only the initial point."""
+        z = np.random.default_rng(0).uniform(-1, 1, (3, len(guess.centre)))
+        centred = Posterior(self.likelihood, self._schedule(self.timeline.natural))
+        typical = centred.converted(guess.centre + z @ guess.root, centred.with_centring(False))
+        notes, arguments = self.prepared.check(self.model.rules, typical), (self.likelihood, typical)
+        warnings = [w for o in self.outcomes for w in vanishing_noise(self.prepared, o, self.likelihood, typical[0])]
+        estimated = [o for o in self.outcomes if not isinstance(o.rule, Log)]
+        return Plan(
+            [estimator_for(self.prepared, o, *arguments, before=self.by_rows) for o in estimated], warnings, notes
+        )
+
+    def job(self, plan: Plan, order: np.ndarray, start: int, guesses: list[Guess], particles: int | None) -> Job:
         ticks, steps = self._ticks(order)
-        centred = Posterior(likelihood, Schedule(ticks, len(steps)))
-        posterior, best = centred.with_centring(False), guesses[0][0]
-        if not self.estimators:
-            z = np.random.default_rng(0).uniform(-1, 1, (3, len(best.centre)))
-            typical = centred.converted(best.centre + z @ best.root, posterior)
-            prepared.audit({o.index: o.rule for o in self.outcomes}, typical)
-            for outcome in self.outcomes:
-                prepared.warnings += vanishing_noise(prepared, outcome, likelihood, typical[0])
-                if not isinstance(outcome.rule, Log):
-                    self.estimators.append(estimator_for(prepared, outcome, likelihood, typical, before=self.by_rows))
-        default = DENSE_PARTICLES if any(likelihood.needs_history) else PARTICLES
-        population = Population(particles or default, len(best.centre), tapered=particles is None)
-        rows = [(o.name, o.rows) for o in prepared.observed]
-        integrands = [r.integrands for r in self.estimators]
+        posterior = Posterior(self.likelihood, Schedule(ticks, len(steps))).with_centring(False)
+        default = DENSE_PARTICLES if any(self.likelihood.needs_history) else PARTICLES
+        population = Population(particles or default, len(self.likelihood.initial), tapered=particles is None)
+        rows = [(o.name, o.rows) for o in self.prepared.observed]
+        integrands = [estimator.integrands for estimator in plan.estimators]
         return Job(posterior, int(np.searchsorted(steps, start)), guesses, integrands, population, rows)
 
     def result(
-        self, orders: np.ndarray, start: int, jobs: list[Job], runs: list[list[Chain]], shuffled: bool
+        self,
+        plan: Plan,
+        orders: np.ndarray,
+        start: int,
+        jobs: list[Job],
+        runs: list[list[Chain]],
+        shuffled: bool,
+        doubts: list[str],
     ) -> ScoreResult:
-        warnings, values, element_steps, diagnostics = list(self.prepared.warnings), [], [], []
+        warnings, values, element_steps, diagnostics = [*self.model.warnings, *plan.warnings, *doubts], [], [], []
         for order, job, chains in zip(orders, jobs, runs):
             ticks, steps = self._ticks(order)
             by_element = [np.repeat(steps[ticks[o.index]], o.z[0].size) for o in self.outcomes]
@@ -119,8 +140,8 @@ class PrequentialProblem:
                     parts.append(np.where(own >= start, -shares - np.log(np.abs(outcome.slopes[0])).ravel(), 0))
                 else:
                     means = np.array([chain.means[k] for chain in chains])
-                    parts.append(self.estimators[k].terms(means, own >= start))
-                    warnings += self.estimators[k].warnings(means, own >= start)
+                    parts.append(plan.estimators[k].terms(means, own >= start))
+                    warnings += plan.estimators[k].warnings(means, own >= start)
             values.append(np.concatenate(parts, axis=1))
             element_steps.append(np.concatenate(by_element))
             diagnostics.append(_diagnostics(by_tick, steps, start))
@@ -129,7 +150,7 @@ class PrequentialProblem:
         return build_result(
             "prequential", [o.scored(self._atoms(o)) for o in self.outcomes],
             Terms(np.array(values), np.array(element_steps), start), orders, shuffled=shuffled,
-            draws=jobs[0].population.base * len(runs[0]), diagnostics=joined, warnings=warnings,
+            draws=jobs[0].population.base * len(runs[0]), diagnostics=joined, warnings=warnings, notes=plan.notes,
         )  # fmt: skip
 
     def _atoms(self, outcome: Outcome) -> str:

@@ -8,7 +8,7 @@ from scipy.linalg import null_space
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.predictive.posterior import Posterior
-from pymc_scores.smc.laplace import approximations, coordinate_scales
+from pymc_scores.smc.laplace import Guess, approximations, coordinate_scales
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.particles import Position
 from pymc_scores.smc.propriety import escapes
@@ -23,11 +23,15 @@ class Finding:
     needed: set[int] = field(default_factory=set)
     improper: list[str] = field(default_factory=list)
     hopeless: bool = False  # whether they stay improper given all the data
-    guesses: list[tuple[LocationScale, float]] = field(default_factory=list)
+    guesses: list[Guess] = field(default_factory=list)
 
 
 class ProprietyCheck:
-    """Works in non-centred coordinates, where a flat hyperprior shows as a flat coordinate."""
+    """Four ways in which the posterior given the start can be improper.
+
+    It works in non-centred coordinates, where a flat hyperprior shows as a flat coordinate. `flat` marks the
+    coordinates whose log prior is linear, and `vague` those where it is nearly so.
+    """
 
     def __init__(self, centred: Posterior, start: int, names: list[str]) -> None:
         self.posterior, self.start = centred.with_centring(False), start
@@ -84,7 +88,7 @@ class ProprietyCheck:
         unseen, finding = np.eye(size), Finding()
 
         def news(first: int, stop: int) -> np.ndarray:
-            """What these steps say about the directions not yet seen."""
+            """These steps' gradients, projected on the directions that no earlier step bears on."""
             rows = _unit_rows(gradient(first, stop) / units) @ unseen
             return rows[np.abs(rows).max(axis=1) > 1e-9]
 
@@ -112,7 +116,7 @@ class ProprietyCheck:
         return finding
 
     def by_search(self, flattened: bool = False) -> Finding:
-        """Find the modes, and the first step that stops each way out to infinity, as under separation.
+        """Find the modes, any ray along which the density does not fall, and the first step that makes it fall.
 
         If `flattened`, vague priors are taken as flat, so that they lead to the same order.
         """
@@ -157,7 +161,7 @@ class ProprietyCheck:
     def by_profile(self, guess: LocationScale) -> Finding:
         """Find a flat scale that the other parameters can absorb, as when they outnumber the start's rows.
 
-        The way out is then a funnel, which no straight ray follows. The evidence along it does not fall.
+        The mass then escapes along a funnel, which no straight ray follows, so the marginal density is examined.
         """
         d, position, finding = len(self.point), Position(self.start), Finding()
         if not (self.start < d <= 200 and d > 1 and self.flat.sum() <= 6):

@@ -2,44 +2,53 @@
 
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Executor
-from dataclasses import fields
-from typing import Any
+from dataclasses import fields, replace
+from typing import Any, cast
 
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from pymc_scores.backend.compiled import check_backend
-from pymc_scores.errors import UNNAMED, ScoreError, about, warn
+from pymc_scores.errors import UNNAMED, ScoreError, for_each, warn
+from pymc_scores.graph.model import Model
 from pymc_scores.predictive.draws import Draws
 from pymc_scores.predictive.joint import BATCHES, score_jointly
 from pymc_scores.predictive.outcomes import agree
-from pymc_scores.predictive.prepared import PreparedModel
+from pymc_scores.predictive.prepared import Names, PreparedModel, prepare
 from pymc_scores.predictive.prequential import Settings, score_in_sequence
 from pymc_scores.predictive.problem import PrequentialProblem
 from pymc_scores.predictive.workers import one_blas_thread, progress_bar
 from pymc_scores.results.score import ScoreResult
-from pymc_scores.validation import require_known
+from pymc_scores.results.timeline import Groups
+from pymc_scores.rules.choice import RuleLike
+from pymc_scores.spaces.choice import SupportLike
+from pymc_scores.spaces.scales import ScaleLike
+from pymc_scores.validation import ByName, RandomSeed, require_known
+
+type Entry = tuple[Model, xr.DataTree | None]
+type Models = Mapping[Hashable, Model | Entry]
 
 HOW_TO_RUN = {"cores", "executor", "random_seed", "progressbar", "backend"}  # these do not define the score
 
 
 def prequential_score(
-    model: Any = None,
+    model: Model = None,
     *,
-    var_names: str | list[str] | None = None,
-    rule: Any = "auto",
-    transform: Any = "auto",
-    support: Any = None,
-    response: Any = None,
+    var_names: Names = None,
+    rule: RuleLike = "auto",
+    transform: ByName[ScaleLike] = "auto",
+    support: ByName[SupportLike | None] = None,
+    response: ByName[ScaleLike] = None,
     potentials: Mapping[str, str] | None = None,
-    groups: Any = None,
+    groups: Groups = None,
     start: int | None = None,
-    order: Any = None,
+    order: ArrayLike | None = None,
     shuffles: int = 0,
     particles: int | None = None,
     chains: int = 8,
     cores: int | None = None,
     executor: Executor | None = None,
-    random_seed: Any = None,
+    random_seed: RandomSeed = None,
     progressbar: bool = True,
     backend: str | None = None,
 ) -> ScoreResult:
@@ -116,14 +125,14 @@ def prequential_score(
 def joint_score(
     idata: xr.DataTree,
     *,
-    model: Any = None,
-    var_names: str | list[str] | None = None,
-    rule: Any = "auto",
-    transform: Any = "auto",
-    support: Any = None,
-    response: Any = None,
+    model: Model = None,
+    var_names: Names = None,
+    rule: RuleLike = "auto",
+    transform: ByName[ScaleLike] = "auto",
+    support: ByName[SupportLike | None] = None,
+    response: ByName[ScaleLike] = None,
     potentials: Mapping[str, str] | None = None,
-    groups: Any = None,
+    groups: Groups = None,
     progressbar: bool = True,
     backend: str | None = None,
 ) -> ScoreResult:
@@ -165,20 +174,20 @@ def joint_score(
 
 
 def score_models(
-    models: Mapping[Any, Any],
+    models: Models,
     *,
     kind: str = "prequential",
-    var_names: str | list[str] | None = None,
-    rule: Any = "auto",
-    transform: Any = "auto",
-    support: Any = None,
-    response: Any = None,
-    potentials: Mapping[Any, Any] | None = None,
-    groups: Any = None,
+    var_names: Names = None,
+    rule: RuleLike = "auto",
+    transform: ByName[ScaleLike] = "auto",
+    support: ByName[SupportLike | None] = None,
+    response: Mapping[Hashable, ByName[ScaleLike]] | None = None,
+    potentials: Mapping[Hashable, Mapping[str, str] | None] | None = None,
+    groups: Groups = None,
     progressbar: bool = True,
     backend: str | None = None,
     **kwargs: Any,
-) -> dict[Any, ScoreResult]:
+) -> dict[Hashable, ScoreResult]:
     """Score several models of the same data on one start, order, rule and scale, so that S(a) − S(b) is fair.
 
     Parameters
@@ -225,38 +234,29 @@ def score_models(
             )
         require_known(option, argument, entries)
 
-    with one_blas_thread():
-        models_read, draws = {}, {}
-        for name, (model, idata) in entries.items():
-            with about(name):
-                if kind == "joint" and idata is None:
-                    raise ScoreError("The joint score needs posterior draws. Pass (model, idata).")
-                prepared = PreparedModel(
-                    model, kind, var_names, (response or {}).get(name), (potentials or {}).get(name)
-                )
-                if kind == "joint":
-                    draws[name] = Draws(prepared, idata)
-                    prepared.probes = draws[name].spread_out(3)
-            models_read[name] = prepared
-        outcomes = agree(models_read, rule, transform, support)
+    def read(name: Hashable, entry: Entry) -> PreparedModel:
+        if kind == "joint" and entry[1] is None:
+            raise ScoreError("The joint score needs posterior draws. Pass (model, idata).")
+        return prepare(entry[0], kind, var_names, support, (response or {}).get(name), (potentials or {}).get(name))
 
-        results, problems = {}, {}
+    with one_blas_thread():
+        prepared = for_each(entries, read)
         if kind == "joint":
-            with progress_bar(progressbar, "Scoring", BATCHES * len(models_read)) as advance:
-                for name, prepared in models_read.items():
-                    with about(name):
-                        results[name] = score_jointly(prepared, outcomes[name], draws[name], groups, backend, advance)
+            draws = for_each(prepared, lambda name, model: Draws(model, cast(xr.DataTree, entries[name][1])))
+            prepared = {name: replace(model, probes=draws[name].spread_out(3)) for name, model in prepared.items()}
+        scored = agree(prepared, rule, transform, support)
+        if kind == "joint":
+            with progress_bar(progressbar, "Scoring", BATCHES * len(scored)) as advance:
+                results = for_each(scored, lambda name, m: score_jointly(m, draws[name], groups, backend, advance))
         else:
-            for name, prepared in models_read.items():
-                with about(name):
-                    problems[name] = PrequentialProblem(prepared, outcomes[name], groups, backend)
+            problems = for_each(scored, lambda _, model: PrequentialProblem(model, groups, backend))
             results = score_in_sequence(problems, settings, backend, progressbar)
     for name, result in results.items():
         warn(text if name is UNNAMED else f"Model '{name}': {text}" for text in result.warnings)
     return results
 
 
-def entries_of(models: Any) -> dict[Hashable, tuple[Any, Any]]:
+def entries_of(models: Models) -> dict[Hashable, Entry]:
     """Each entry as a pair of a model and its draws, or None."""
     if not isinstance(models, Mapping) or not models:
         raise ScoreError('Expected a dict of models by name, such as {"pooled": pooled, "varying": varying}.')

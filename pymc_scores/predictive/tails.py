@@ -32,7 +32,7 @@ def vanishing_noise(prepared: PreparedModel, outcome: Outcome, likelihood: Likel
     """
     y, index = outcome.observed.data, outcome.index
     parameters = prepared.graph.vector.parameters
-    sizes = np.array([int(np.prod(p.unconstrained.type.shape)) for p in parameters], int)
+    sizes = np.array([p.size for p in parameters], int)
     is_latent = np.repeat(sizes > min(8, y.size // 4), sizes)
     dense = outcome.observed.dense is not None
     if dense or not isinstance(outcome.rule, DerivativeRule) or is_latent.sum() < 0.9 * y.size:

@@ -9,7 +9,7 @@ from pymc_scores.errors import ScoreError, about
 from pymc_scores.predictive.problem import PrequentialProblem
 from pymc_scores.predictive.propriety import Finding, ProprietyCheck
 from pymc_scores.results.timeline import start_after
-from pymc_scores.smc.location_scale import LocationScale
+from pymc_scores.smc.laplace import Guess
 
 MAX_REORDERINGS = 40
 
@@ -18,7 +18,7 @@ MAX_REORDERINGS = 40
 class TrainingSample:
     order: np.ndarray
     start: int
-    guesses: dict[Hashable, list[tuple[LocationScale, float]]]  # at each model's posterior given the start
+    guesses: dict[Hashable, list[Guess]]  # at each model's posterior given the start
 
 
 def find_training_sample(
@@ -27,7 +27,7 @@ def find_training_sample(
     timeline, moved = next(iter(problems.values())).timeline, 0
 
     def extended(needed: int) -> int:
-        """A start with room for this many steps, if one is allowed and leaves something to score."""
+        """A longer start if this many steps would nearly fill it, provided that leaves something to score."""
         crowded = may_extend and start - 3 < needed < timeline.n_steps - 1
         return max(start, start_after(needed, timeline.n_steps)) if crowded else start
 
@@ -35,7 +35,7 @@ def find_training_sample(
         probes, searches = {}, dict[Hashable, Finding]()
         for name, s in problems.items():
             with about(name):
-                probes[name] = s.identification(order, start)
+                probes[name] = s.propriety_check(order, start)
         if not may_reorder or attempt == MAX_REORDERINGS:
             break
         needed = set(range(moved)).union(*(p.by_rank(p.vague).needed for p in probes.values()))

@@ -5,18 +5,19 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Executor, ProcessPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache
 from typing import Any
 
 import cloudpickle
+import numpy as np
 from pymc.progress_bar import create_simple_progress
 from pymc.sampling.parallel import _initialize_multiprocessing_context
 from threadpoolctl import ThreadpoolController
 
 from pymc_scores.errors import ScoreError
 
-type Task = tuple[Callable[[Any], Any], Any]
+type Task[T] = tuple[Callable[[np.random.SeedSequence], T], np.random.SeedSequence]
 
 
 @contextmanager
@@ -27,7 +28,7 @@ def progress_bar(show: bool, description: str, total: int) -> Iterator[Callable[
         yield lambda: progress.advance(task)
 
 
-def one_blas_thread() -> Any:
+def one_blas_thread() -> AbstractContextManager:
     """Threads gain nothing on arrays that fit the cache, and would make rounding depend on their number."""
     return _controller().limit(limits=1)
 
@@ -37,7 +38,7 @@ def _controller() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def run_all(tasks: list[Task], cores: int, executor: Executor | None, progressbar: bool) -> list[Any]:
+def run_all[T](tasks: list[Task[T]], cores: int, executor: Executor | None, progressbar: bool) -> list[T]:
     """Call each function on its argument. The results do not depend on where they were computed."""
     if executor is not None:
         return _submitted(tasks, executor, progressbar)
@@ -65,7 +66,7 @@ def _local_pool(workers: int) -> Iterator[Executor]:
             raise
 
 
-def _submitted(tasks: list[Task], executor: Executor, progressbar: bool) -> list[Any]:
+def _submitted[T](tasks: list[Task[T]], executor: Executor, progressbar: bool) -> list[T]:
     distinct = {id(function): function for function, _ in tasks}
     pickled = {key: cloudpickle.dumps(function) for key, function in distinct.items()}
     futures = []
@@ -89,12 +90,12 @@ def _submitted(tasks: list[Task], executor: Executor, progressbar: bool) -> list
             future.cancel()
 
 
-def _call(pickled: bytes, argument: Any) -> Any:
+def _call(pickled: bytes, argument: np.random.SeedSequence) -> Any:
     with one_blas_thread():
         return _loaded(pickled, threading.get_ident())(argument)
 
 
 @lru_cache(maxsize=4)
-def _loaded(pickled: bytes, thread: int) -> Callable[[Any], Any]:
+def _loaded(pickled: bytes, thread: int) -> Callable:
     """A compiled function serves all the chains of one thread; it is not safe to share between threads."""
     return cloudpickle.loads(pickled)

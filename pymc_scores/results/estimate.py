@@ -1,9 +1,6 @@
 """The result of `minimum_score`."""
 
-from dataclasses import dataclass
-from html import escape
 from itertools import product
-from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -11,13 +8,11 @@ import xarray as xr
 from scipy.special import ndtri
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.results.storage import pack, unpack
+from pymc_scores.results.storage import Stored
+from pymc_scores.results.text import as_html, remarks
 
-_KIND = "ScoreEstimate"
 
-
-@dataclass(frozen=True, eq=False, repr=False)
-class ScoreEstimate:
+class ScoreEstimate(Stored):
     """A minimum-score estimate, with Godambe standard errors. Immutable: each attribute is a copy.
 
     Where no variance is available, `se`, `covariance`, `penalty` and `information_criterion` are NaN, and
@@ -33,8 +28,7 @@ class ScoreEstimate:
     ['estimate', 'se', 'lower', 'upper']
     """
 
-    _datasets: dict[str, xr.Dataset]
-    _attrs: dict[str, Any]
+    _KIND = "ScoreEstimate"
 
     @property
     def estimate(self) -> xr.Dataset:
@@ -78,11 +72,6 @@ class ScoreEstimate:
         """The name of the rule, or of each distinct rule in a composite score."""
         return " + ".join(dict.fromkeys(piece["rule"] for piece in self._attrs["pieces"]))
 
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        """The text of each ScoreWarning that bears on this estimate."""
-        return tuple(self._attrs["warnings"])
-
     def summary(self, ci_prob: float = 0.95) -> pd.DataFrame:
         """One row for each scalar parameter, with the Wald interval estimate ± z·se of coverage `ci_prob`."""
         if not 0 < ci_prob < 1:
@@ -94,15 +83,6 @@ class ScoreEstimate:
         margin = ndtri((1 + ci_prob) / 2) * se
         columns = {"estimate": estimate, "se": se, "lower": estimate - margin, "upper": estimate + margin}
         return pd.DataFrame(columns, self._labels())
-
-    def to_datatree(self) -> xr.DataTree:
-        """The whole result, in a form that xarray writes to NetCDF or Zarr."""
-        return pack(_KIND, self._datasets, self._attrs)
-
-    @classmethod
-    def from_datatree(cls, tree: xr.DataTree) -> Self:
-        """The inverse of `to_datatree`. `tree` may also be a parent of one stored estimate."""
-        return cls(*unpack(tree, _KIND))
 
     def _pieces(self) -> list[tuple[dict[str, str], xr.Dataset]]:
         """Each scored variable's description and data."""
@@ -126,10 +106,8 @@ class ScoreEstimate:
 
     def __repr__(self) -> str:
         table = self.summary().to_string(max_rows=40, float_format="{:.5g}".format)
-        return "\n".join([*self._headline(), table, *(f"Warning: {text}" for text in self.warnings)])
+        return "\n".join([*self._headline(), table, *remarks(self.warnings, self.notes)])
 
     def _repr_html_(self) -> str:
         table = self.summary().to_html(max_rows=40, float_format="{:.5g}".format, escape=True)
-        headline = "<br>".join(escape(line) for line in self._headline())
-        warnings = "".join(f"<p><strong>Warning:</strong> {escape(text)}</p>" for text in self.warnings)
-        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{headline}</p>{table}{warnings}</div>'
+        return as_html(self._headline(), table, self.warnings, self.notes)

@@ -1,18 +1,29 @@
 """The result of a predictive score."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Any, Self
+from typing import TypedDict
 
 import numpy as np
 import xarray as xr
 from arviz_stats.utils import ELPDDataLFO
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.results.storage import pack, unpack
+from pymc_scores.results.storage import Stored
 from pymc_scores.results.terms import Terms
+from pymc_scores.results.text import as_html, remarks, rounded
 
-_KIND = "ScoreResult"
+
+class Description(TypedDict):
+    """The stored attributes of one variable; see `Scored`."""
+
+    name: str
+    size: int
+    rule: str
+    space: str
+    scale: str
+    log_jacobians: list[float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +40,7 @@ class Scored:
     log_jacobians: tuple[float, float] = (0.0, 0.0)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class ScoreResult:
+class ScoreResult(Stored):
     """A model's predictive score: a loss, so lower is better. Immutable: each attribute is a copy.
 
     Examples
@@ -42,8 +52,7 @@ class ScoreResult:
     ('prequential', 'hyvarinen', 12, 0.0)
     """
 
-    _datasets: dict[str, xr.Dataset]
-    _attrs: dict[str, Any]
+    _KIND = "ScoreResult"
 
     @property
     def score(self) -> float:
@@ -101,20 +110,6 @@ class ScoreResult:
         """The sampler's `ess`, `moves` and `pareto_k` by step, or the draws' convergence and `pareto_k`."""
         return self._datasets["diagnostics"].copy(deep=True)
 
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        """The text of each ScoreWarning that bears on this result."""
-        return tuple(self._attrs["warnings"])
-
-    def to_datatree(self) -> xr.DataTree:
-        """The whole result, in a form that xarray writes to NetCDF or Zarr."""
-        return pack(_KIND, self._datasets, self._attrs)
-
-    @classmethod
-    def from_datatree(cls, tree: xr.DataTree) -> Self:
-        """The inverse of `to_datatree`. `tree` may also be a parent of one stored result."""
-        return cls(*unpack(tree, _KIND))
-
     def to_elpd(self) -> ELPDDataLFO:
         """A log score as one-step-ahead cross-validation, elpd = −score, for ``az.compare``."""
         if self.rule != "log":
@@ -137,7 +132,7 @@ class ScoreResult:
         stored = self._datasets["terms"]
         return Terms(stored["terms"].values, stored["step"].values, self.start)
 
-    def _variables(self) -> list[tuple[dict[str, Any], np.ndarray]]:
+    def _variables(self) -> list[tuple[Description, np.ndarray]]:
         """Each variable's description, and the indices of its elements among the terms."""
         variables = self._attrs["variables"]
         ends = np.cumsum([0, *(v["size"] for v in variables)])
@@ -163,18 +158,12 @@ class ScoreResult:
     def __repr__(self) -> str:
         title, rows = self._summary()
         lines = [f"  {label:<7}{text}" for label, text in rows.items()]
-        return "\n".join([title, *lines, *(f"Warning: {text}" for text in self.warnings)])
+        return "\n".join([title, *lines, *remarks(self.warnings, self.notes)])
 
     def _repr_html_(self) -> str:
         title, rows = self._summary()
         cells = "".join(f"<tr><th>{label}</th><td>{escape(text)}</td></tr>" for label, text in rows.items())
-        notes = "".join(f"<p><strong>Warning:</strong> {escape(text)}</p>" for text in self.warnings)
-        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{escape(title)}</p><table>{cells}</table>{notes}</div>'
-
-
-def rounded(value: float, digits: int) -> str:
-    """A few significant digits, without an exponent for numbers in the thousands."""
-    return f"{float(f'{value:.{digits}g}'):g}"
+        return as_html([title], f"<table>{cells}</table>", self.warnings, self.notes)
 
 
 def build_result(
@@ -186,7 +175,8 @@ def build_result(
     shuffled: bool = False,
     draws: int = 0,
     diagnostics: xr.Dataset | None = None,
-    warnings: list[str] | None = None,
+    warnings: Sequence[str] = (),
+    notes: Sequence[str] = (),
 ) -> ScoreResult:
     """A result from the terms of all the variables' elements, one variable after another."""
     ends = np.cumsum([v.data.size for v in variables])
@@ -212,5 +202,6 @@ def build_result(
         "terms": xr.Dataset(stored),
         "diagnostics": xr.Dataset() if diagnostics is None else diagnostics,
     }
-    attrs = {"kind": kind, "start": int(terms.start), "shuffled": shuffled, "draws": int(draws)}
-    return ScoreResult(datasets, attrs | {"variables": described, "warnings": list(dict.fromkeys(warnings or []))})
+    attrs: dict[str, object] = {"kind": kind, "start": int(terms.start), "shuffled": shuffled, "draws": int(draws)}
+    attrs |= {"variables": described, "warnings": list(dict.fromkeys(warnings)), "notes": list(dict.fromkeys(notes))}
+    return ScoreResult(datasets, attrs)

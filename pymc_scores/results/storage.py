@@ -6,8 +6,10 @@ So arrays are stored under numbered names, and a JSON attribute describes them.
 
 import hashlib
 import json
+from collections.abc import Hashable
+from dataclasses import dataclass
 from datetime import date
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -16,6 +18,35 @@ import xarray as xr
 from pymc_scores.errors import ScoreError
 
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stored:
+    """A result that is nothing but datasets and attributes, and so is stored whole."""
+
+    _KIND: ClassVar[str]
+
+    _datasets: dict[str, xr.Dataset]
+    _attrs: dict[str, Any]
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """The text of each ScoreWarning that bears on this result."""
+        return tuple(self._attrs["warnings"])
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What is worth knowing and is no warning, such as a check that could not be made."""
+        return tuple(self._attrs.get("notes", ()))
+
+    def to_datatree(self) -> xr.DataTree:
+        """The whole result, in a form that xarray writes to NetCDF or Zarr."""
+        return pack(self._KIND, self._datasets, self._attrs)
+
+    @classmethod
+    def from_datatree(cls, tree: xr.DataTree) -> Self:
+        """The inverse of `to_datatree`. `tree` may also be a parent of one stored result."""
+        return cls(*unpack(tree, cls._KIND))
 
 
 def pack(kind: str, groups: dict[str, xr.Dataset], attrs: dict[str, Any]) -> xr.DataTree:
@@ -101,7 +132,7 @@ def _checksum(contents: str, arrays: dict[str, xr.Variable]) -> str:
     return digest.hexdigest()
 
 
-def _encode(label: Any) -> Any:
+def _encode(label: Hashable) -> object:
     match label:
         case tuple():
             return {"tuple": [_encode(part) for part in label]}
@@ -120,7 +151,7 @@ def _encode(label: Any) -> Any:
     return label if label is None or isinstance(label, str | int | float) else str(label)
 
 
-def _decode(label: Any) -> Any:
+def _decode(label: Any) -> Hashable:
     match label:
         case {"tuple": parts}:
             return tuple(_decode(part) for part in parts)

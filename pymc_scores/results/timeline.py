@@ -1,13 +1,15 @@
 """Which rows make a step, in which order the steps arrive, and how many make the start."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.validation import whole_number
+
+type Groups = str | ArrayLike | None  # a label for each row, or the name of such labels in the model
 
 SPARE_STEPS = 10  # the first terms after the posterior becomes proper are heavy-tailed
 
@@ -18,13 +20,13 @@ class Timeline:
     `present` maps each dimension to a mask of its rows that are not missing.
     """
 
-    def __init__(self, present: dict[Hashable, np.ndarray], groups: Any = None) -> None:
+    def __init__(self, present: dict[Hashable, np.ndarray], groups: Groups = None) -> None:
         lengths = [len(mask) for mask in present.values()]
         self.offsets = dict(zip(present, np.cumsum([0, *lengths])))
         self.present = np.concatenate(list(present.values()))
         self.natural = np.argsort(np.concatenate([(np.arange(n) + 0.5) / n for n in lengths]), kind="stable")
         self.grouped = groups is not None
-        self.labels = _codes(groups, len(self.present)) if self.grouped else np.arange(len(self.present))
+        self.labels = _codes(groups, len(self.present)) if groups is not None else np.arange(len(self.present))
         self.n_steps = len(np.unique(self.labels[self.present]))
 
     def steps(self, order: np.ndarray) -> np.ndarray:
@@ -42,7 +44,7 @@ class Timeline:
     def shuffled(self, rng: np.random.Generator) -> np.ndarray:
         return np.argsort(rng.permutation(self.labels.max() + 1)[self.labels], kind="stable")
 
-    def given(self, order: Any) -> np.ndarray:
+    def given(self, order: ArrayLike) -> np.ndarray:
         """Read ``order=``: a permutation of the rows or of the groups, or a matrix of such permutations."""
         orders, n_rows, n_groups = np.atleast_2d(np.asarray(order)), len(self.labels), self.labels.max() + 1
         length = orders.shape[-1]
@@ -56,7 +58,7 @@ class Timeline:
         return np.array([self.arranged(row.astype(int)) for row in orders])
 
 
-def _codes(groups: Any, n_rows: int) -> np.ndarray:
+def _codes(groups: ArrayLike, n_rows: int) -> np.ndarray:
     codes = pd.factorize(pd.Series(groups))[0] if np.ndim(groups) == 1 else np.array([])
     if len(codes) != n_rows or (codes < 0).any():
         raise ScoreError(f"groups= needs one label, not missing, for each of the {n_rows} rows scored.")
@@ -72,7 +74,7 @@ def start_after(needed: int, steps: int) -> int:
     return min(needed + SPARE_STEPS, (steps + needed) // 2)
 
 
-def checked_start(start: Any, steps: int) -> int:
+def checked_start(start: int, steps: int) -> int:
     if whole_number(start, "start", 0) >= steps:
         raise ScoreError(f"start={start} leaves none of the {steps} steps to score. Use a smaller start.")
     return int(start)

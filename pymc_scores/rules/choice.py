@@ -9,12 +9,13 @@ from pymc_scores.rules.continuous import Hyvarinen, KeyLocal, LogCosh
 from pymc_scores.rules.counts import ForwardDifference
 from pymc_scores.rules.normalised import Brier, Log
 
+type RuleLike = str | Rule
 type DataKind = Literal["continuous", "circular", "counts", "categories"]
 
 _BY_NAME = {rule.name: rule for rule in (Hyvarinen(), LogCosh(), Brier(), Log())}
 
 
-def choose_rule(rule: str | Rule, kind: DataKind, variable: str, *, binary: bool = False) -> Rule:
+def choose_rule(rule: RuleLike, kind: DataKind, variable: str, *, binary: bool = False) -> Rule:
     """Resolve a name to a rule, and refuse a rule that has no meaning for this kind of data."""
     discrete = kind in ("counts", "categories")
     if rule == "auto":

@@ -14,18 +14,20 @@ MAX_LEAPFROGS = 24
 TARGET_ACCEPTANCE = 0.75
 
 
-class State(NamedTuple):
+class Walkers(NamedTuple):
+    """The present states of parallel Markov chains."""
+
     theta: np.ndarray
     log_density: np.ndarray
     gradient: np.ndarray
 
-    def take(self, index: np.ndarray) -> "State":
-        return State(*(part[index] for part in self))
+    def take(self, index: np.ndarray) -> "Walkers":
+        return Walkers(*(part[index] for part in self))
 
 
 def transition(
-    state: State, gradient: Gradient, metric: LocationScale, step_size: float, rng: np.random.Generator
-) -> tuple[State, np.ndarray]:
+    state: Walkers, gradient: Gradient, metric: LocationScale, step_size: float, rng: np.random.Generator
+) -> tuple[Walkers, np.ndarray]:
     """Move each particle once. Also returns which of them moved."""
     count = len(state.theta)
     # The occasional much smaller step lets a particle into and out of a narrow region.
@@ -44,7 +46,7 @@ def transition(
         gain = energy - (0.5 * (momentum**2).sum(axis=1) - log_density)
     moved = np.log(rng.uniform(size=count)) < gain  # never true of NaN
     proposal = (theta, log_density, slope)
-    return State(*(np.where(moved, new.T, old.T).T for new, old in zip(proposal, state))), moved
+    return Walkers(*(np.where(moved, new.T, old.T).T for new, old in zip(proposal, state))), moved
 
 
 def tuned(step_size: float, acceptance: float) -> float:
@@ -53,7 +55,7 @@ def tuned(step_size: float, acceptance: float) -> float:
     return float(np.clip(step_size * factor, 1e-8, 1.0))
 
 
-def persistence(before: State, after: State) -> np.ndarray:
+def persistence(before: Walkers, after: Walkers) -> np.ndarray:
     """How much each coordinate, and last the log density, remembers: a rank correlation, less its noise."""
     first, second = (
         np.column_stack([state.theta, state.log_density]).argsort(axis=0).argsort(axis=0) for state in (before, after)

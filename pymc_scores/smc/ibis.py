@@ -1,17 +1,20 @@
-"""The main loop: reweight through as many steps as the particles can bear, then refresh them."""
+"""Iterated batch importance sampling (IBIS), with tempering inside a step that is too much for the particles.
+
+Chopin, N. (2002). A sequential particle filter method for static models. Biometrika 89, 539–552.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_scores.smc.particles import Particles, Position, efficiency, log_total, tempering_step
-from pymc_scores.smc.rejuvenation import RejuvenationKernel
+from pymc_scores.smc.particles import Position, efficiency, log_total, tempering_step
+from pymc_scores.smc.rejuvenation import State, rejuvenate, sweep
 from pymc_scores.smc.start import settle
 
-SHARE_KEPT = 0.6  # of the effective sample size, between refreshes
+SHARE_KEPT = 0.6  # of the effective sample size, between rejuvenations
 MAX_STAGES = 400  # of tempering within one step
-MAX_STRETCH = 256
+MAX_BATCH = 256  # steps whose likelihood is evaluated at once
 
 
 class ImpossibleStep(Exception):
@@ -24,11 +27,15 @@ class ImpossibleStep(Exception):
 
 @dataclass(frozen=True)
 class Before:
-    """Particles for the posteriors before each of the steps from `start`: one column of weights a step."""
+    """The posteriors before each step from `start`: the particles of `state`, with a column of weights for each."""
 
     start: int
-    theta: np.ndarray
+    state: State
     weights: np.ndarray
+
+    @property
+    def steps(self) -> range:
+        return range(self.start, self.start + self.weights.shape[1])
 
 
 @dataclass(frozen=True)
@@ -36,66 +43,71 @@ class After(Before):
     """The same for the posteriors that include each step."""
 
     log_predictive: np.ndarray
-    stages: int = 0  # refreshes spent within the step
+    stages: int = 0  # rejuvenations spent within the step
     collapsed: bool = False
 
 
-def walk(refresher: RejuvenationKernel, cloud: Particles, start: int, stop: int) -> Iterator[Before | After]:
-    """Yield weighted particles before and after every step, in the coordinates of `refresher.target`."""
-    step, length, floor = start, 4, SHARE_KEPT * cloud.efficiency
-    while step < stop:
-        increments = refresher.target.increments(cloud.theta, step, min(stop, step + length))
-        gains = np.cumsum(increments, axis=1)
-        weights, log_totals = _normalised(cloud.log_weights[:, None] + gains)
-        taken = int(np.argmin(np.append(efficiency(weights) >= floor, False)))
-        yield Before(step, cloud.theta, np.column_stack([cloud.weights, weights[:, : min(taken, len(gains.T) - 1)]]))
-        if taken:
-            log_predictive = np.diff(log_totals[:taken], prepend=log_total(cloud.log_weights))
-            yield After(step, cloud.theta, weights[:, :taken], log_predictive)
-            cloud, step = cloud.reweighted(gains[:, taken - 1]), step + taken
-        if taken < increments.shape[1]:
-            cloud, after = _temper(refresher, cloud, step, increments[:, taken], floor)
+def ibis(state: State, stop: int, rng: np.random.Generator) -> Iterator[Before | After]:
+    """Follow the posterior up to step `stop`, and yield weighted particles before and after every step."""
+    batch, floor = 4, SHARE_KEPT * state.particles.efficiency
+    while (step := state.position.steps) < stop:
+        # Reweight by the likelihood of the next steps, for as long as the effective sample size holds up.
+        increments = state.kernel.target.increments(state.particles.theta, step, min(stop, step + batch))
+        state, before, after = reweight(state, increments, floor)
+        yield before
+        if taken := len(after.steps):
             yield after
-            step, floor = step + 1, SHARE_KEPT * min(1, max(cloud.efficiency, 0.55))
-            length = max(2, (length + taken) // 2)
-        else:
-            length = min(2 * length, MAX_STRETCH)
+        if taken == increments.shape[1]:
+            batch = min(2 * batch, MAX_BATCH)
+            continue
+        # Resample and move, to take in the step at which it would not.
+        state, after = temper(state, increments[:, taken], floor, rng)
+        yield after
+        batch, floor = max(2, (batch + taken) // 2), SHARE_KEPT * max(state.particles.efficiency, 0.55)
 
 
-def _normalised(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def reweight(state: State, increments: np.ndarray, floor: float) -> tuple[State, Before, After]:
+    """Take in the leading columns of `increments` that leave the particles an efficiency of at least `floor`."""
+    particles, step, gains = state.particles, state.position.steps, np.cumsum(increments, axis=1)
+    log_weights = particles.log_weights[:, None] + gains
     with np.errstate(invalid="ignore"):
         largest = log_weights.max(axis=0)
         weights = np.exp(log_weights - largest)
     totals = np.ones(len(weights)) @ weights
-    return weights / totals, largest + np.log(totals)
+    weights /= totals
+    taken = int(np.argmin(np.append(efficiency(weights) >= floor, False)))
+    before = Before(step, state, np.column_stack([particles.weights, weights[:, : min(taken, len(totals) - 1)]]))
+    log_predictive = np.diff((largest + np.log(totals))[:taken], prepend=log_total(particles.log_weights))
+    after = After(step, state, weights[:, :taken], log_predictive)
+    if taken:
+        state = replace(state, particles=particles.reweighted(gains[:, taken - 1]), position=Position(step + taken))
+    return state, before, after
 
 
-def _temper(
-    refresher: RejuvenationKernel, cloud: Particles, step: int, increment: np.ndarray, floor: float
-) -> tuple[Particles, After]:
-    """Take in one step that is too much for the cloud, with as many refreshes as it needs."""
-    fraction, log_predictive, stages, collapsed = 0.0, 0.0, 0, False
+def temper(state: State, increment: np.ndarray, floor: float, rng: np.random.Generator) -> tuple[State, After]:
+    """Take in the next step by raising the power of its likelihood to 1, rejuvenating at each stage."""
+    (step, fraction), log_predictive, stages, collapsed = state.position, 0.0, 0, False
     while fraction < 1:
-        if not np.isfinite(cloud.log_weights + increment).any():
+        particles = state.particles
+        if not np.isfinite(particles.log_weights + increment).any():
             raise ImpossibleStep(step)
-        share = min(0.9, floor / cloud.efficiency) if stages == 0 else SHARE_KEPT
-        power = tempering_step(cloud.log_weights, increment, 1 - fraction, share)
+        share = min(0.9, floor / particles.efficiency) if stages == 0 else SHARE_KEPT
+        power = tempering_step(particles.log_weights, increment, 1 - fraction, share)
         power = power if stages < MAX_STAGES else 1 - fraction
-        heavier = cloud.reweighted(power * increment)
-        log_predictive += log_total(heavier.log_weights) - log_total(cloud.log_weights)
-        cloud, fraction = heavier, 1.0 if power >= 1 - fraction else fraction + power
-        if fraction == 1 and stages and cloud.efficiency > 0.75:
+        heavier = particles.reweighted(power * increment)
+        log_predictive += log_total(heavier.log_weights) - log_total(particles.log_weights)
+        fraction = 1.0 if power >= 1 - fraction else fraction + power
+        state = replace(state, particles=heavier, position=Position(step, fraction))
+        if fraction == 1 and stages and heavier.efficiency > 0.75:
             break
-        position = Position(step, fraction)
-        if cloud.efficiency * len(cloud.theta) < 10:
-            collapsed = True
-            survivors = refresher.evaluated(
-                cloud.theta[cloud.resample(refresher.walkers(position), refresher.rng)], position
-            )
-            cloud = refresher.sweep(settle(refresher, survivors, position)[0], position)
+        if heavier.efficiency * len(heavier.theta) < 10:
+            survivors, collapsed = state.kernel.walkers_from(heavier, state.position, rng), True
+            kernel, walkers, _ = settle(state.kernel, survivors, state.position, rng)
+            state = sweep(kernel, walkers, state.position, rng)
         else:
-            cloud = refresher.refresh(cloud, position)
+            state = rejuvenate(state, rng)
         stages += 1
         if fraction < 1:
-            increment = refresher.target.increments(cloud.theta, step, step + 1)[:, 0]
-    return cloud, After(step, cloud.theta, cloud.weights[:, None], np.array([log_predictive]), stages, collapsed)
+            increment = state.kernel.target.increments(state.particles.theta, step, step + 1)[:, 0]
+    state = replace(state, position=Position(step + 1))
+    return state, After(step, state, state.particles.weights[:, None], np.array([log_predictive]), stages, collapsed)

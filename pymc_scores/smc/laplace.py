@@ -8,6 +8,7 @@ from scipy.special import logsumexp
 from pymc_scores.smc.hmc import Gradient
 from pymc_scores.smc.location_scale import LocationScale
 
+type Guess = tuple[LocationScale, float]  # a mode, and the log of its mass
 type LogDensity = Callable[[np.ndarray], np.ndarray]
 
 TAILS = 30.0  # degrees of freedom of the guess
@@ -29,9 +30,9 @@ def coordinate_scales(log_density: LogDensity, point: np.ndarray) -> np.ndarray:
 
 def approximations(
     log_density: LogDensity, gradient: Gradient, points: np.ndarray, rng: np.random.Generator
-) -> list[tuple[LocationScale, float]]:
-    """An ellipse and a rough log evidence for each distinct mode that a search from `points` finds."""
-    found: list[tuple[LocationScale, float]] = []
+) -> list[Guess]:
+    """A location and scale, and a rough log evidence for each distinct mode that a search from `points` finds."""
+    found: list[Guess] = []
     for point in points:
         path = _newton_path(log_density, gradient, point)
         # In a funnel the highest point holds no mass, so judge the points on the way by their evidence.
@@ -42,10 +43,10 @@ def approximations(
         found.append((path[picks[best]], float(evidence[best])))
     found.sort(key=lambda pair: -pair[1])
     distinct = found[:1]
-    for ellipse, level in found[1:]:
-        apart = all(np.abs(other.standardise(ellipse.centre)).max() > 3 for other, _ in distinct)
+    for shape, level in found[1:]:
+        apart = all(np.abs(other.standardise(shape.centre)).max() > 3 for other, _ in distinct)
         if apart and level > found[0][1] - 15:
-            distinct.append((ellipse, level))
+            distinct.append((shape, level))
     return distinct
 
 
@@ -53,21 +54,21 @@ def student_draws(rng: np.random.Generator, count: int, dimension: int) -> np.nd
     return rng.standard_normal((count, dimension)) / np.sqrt(rng.chisquare(TAILS, (count, 1)) / TAILS)
 
 
-def _log_evidence(log_density: LogDensity, ellipse: LocationScale, z: np.ndarray) -> float:
-    theta = ellipse.centre + z @ ellipse.root
-    log_weights = log_density(theta) - ellipse.log_density(theta, TAILS)
+def _log_evidence(log_density: LogDensity, shape: LocationScale, z: np.ndarray) -> float:
+    theta = shape.centre + z @ shape.root
+    log_weights = log_density(theta) - shape.log_density(theta, TAILS)
     return float(np.nan_to_num(logsumexp(log_weights) - np.log(len(z)), nan=-1e300, neginf=-1e300))
 
 
 def _newton_path(log_density: LogDensity, gradient: Gradient, point: np.ndarray) -> list[LocationScale]:
     """Climb by Newton's method, measuring each Hessian in the coordinates that the last one whitened."""
     d, lengths = len(point), np.concatenate([[0], 2.0 ** np.arange(-24, 7)])
-    ellipse = LocationScale.diagonal(point, coordinate_scales(log_density, point))
-    path = [ellipse]
+    shape = LocationScale.diagonal(point, coordinate_scales(log_density, point))
+    path = [shape]
     for _ in range(150 if d <= 100 else 40):
-        offsets = 1e-3 * np.concatenate([np.zeros((1, d)), ellipse.root, -ellipse.root])
-        values, slopes = gradient(ellipse.centre + offsets)
-        slopes = slopes @ ellipse.root.T
+        offsets = 1e-3 * np.concatenate([np.zeros((1, d)), shape.root, -shape.root])
+        values, slopes = gradient(shape.centre + offsets)
+        slopes = slopes @ shape.root.T
         if not (np.isfinite(values).all() and np.isfinite(slopes).all()):
             break
         hessian = (slopes[d + 1 :] - slopes[1 : d + 1]) / 2e-3
@@ -75,14 +76,14 @@ def _newton_path(log_density: LogDensity, gradient: Gradient, point: np.ndarray)
         curvatures = np.maximum(np.abs(curvatures), max(1e-3, 1e-10 * np.abs(curvatures).max()))
         covariance = axes / curvatures @ axes.T
         step = covariance @ slopes[0]
-        heights = log_density(ellipse.centre + lengths[:, None] * (step @ ellipse.root))
-        ellipse = ellipse.reshaped(lengths[heights.argmax()] * step, covariance)
-        path.append(ellipse)
+        heights = log_density(shape.centre + lengths[:, None] * (step @ shape.root))
+        shape = shape.reshaped(lengths[heights.argmax()] * step, covariance)
+        path.append(shape)
         if heights.max() - heights[0] < 1e-4 and (np.abs(np.log(curvatures)).max() < 0.5 or _runs_away(path)):
             break
     return path
 
 
 def _runs_away(path: list[LocationScale]) -> bool:
-    """Whether the ellipse keeps growing, as it does where the density has no curvature."""
-    return len(path) > 8 and path[-1].log_volume - path[-7].log_volume > 18
+    """Whether the scale keeps growing, as it does where the density has no curvature."""
+    return len(path) > 8 and path[-1].log_det - path[-7].log_det > 18

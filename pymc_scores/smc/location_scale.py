@@ -1,12 +1,14 @@
 """A location and a scale matrix: the metric of the moves, and the shape of an importance proposal."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from scipy import special, stats
 from scipy.linalg import lapack
 
-RIDGE = 1e-5  # directions in which the particles do not vary keep their earlier scale
+SOBOL_BITS = 30
+RIDGE = 1e-5  # added to a variance, so that it stays positive where the particles do not vary
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class LocationScale:
     centre: np.ndarray
     root: np.ndarray
     inverse: np.ndarray
-    log_volume: float
+    log_det: float
 
     @classmethod
     def diagonal(cls, centre: np.ndarray, scales: np.ndarray) -> "LocationScale":
@@ -26,7 +28,7 @@ class LocationScale:
         return (theta - self.centre) @ self.inverse
 
     def reshaped(self, shift: np.ndarray, covariance: np.ndarray) -> "LocationScale":
-        """The ellipse with this mean and covariance in the present z.
+        """The location and scale with this mean and covariance in the present z.
 
         Composing small changes keeps the accuracy that raw predictors would cost a covariance matrix.
         """
@@ -35,7 +37,7 @@ class LocationScale:
             self.centre + shift @ self.root,
             factor @ self.root,
             self.inverse @ lapack.dtrtri(factor)[0],
-            self.log_volume + float(np.log(np.diag(factor)).sum()),
+            self.log_det + float(np.log(np.diag(factor)).sum()),
         )
 
     def matching_moments(self, theta: np.ndarray, weights: np.ndarray) -> "LocationScale":
@@ -63,7 +65,7 @@ class LocationScale:
         """The log density of the Student t with this scale matrix; for an array of `nu`, one row each."""
         z, d, nu = self.standardise(theta), len(self.centre), np.asarray(nu)[..., None]
         constant = special.gammaln((nu + d) / 2) - special.gammaln(nu / 2) - d / 2 * np.log(nu * np.pi)
-        return constant - self.log_volume - (nu + d) / 2 * np.log1p(np.einsum("ij,ij->i", z, z) / nu)
+        return constant - self.log_det - (nu + d) / 2 * np.log1p(np.einsum("ij,ij->i", z, z) / nu)
 
 
 def _covariance(x: np.ndarray) -> np.ndarray:
@@ -79,21 +81,17 @@ def _trimmed(rows: np.ndarray) -> np.ndarray:
     return rows * np.minimum(1, (8 * np.median(lengths) + 1e-300) / np.maximum(lengths, 1e-300))
 
 
-class EvenDraws:
+def even_student_draws(count: int, dimension: int, nu: float, rng: np.random.Generator) -> np.ndarray:
     """Standard Student t draws that cover the space more evenly than independent ones, without bias.
 
-    They are antithetic pairs from one Sobol sequence, which gets a new random digital shift each time.
+    They are antithetic pairs from a Sobol sequence under a random digital shift.
     """
+    shifted = _sobol((count + 1) // 2, dimension) ^ rng.integers(2**SOBOL_BITS, size=dimension)
+    draws = special.ndtri((shifted + 0.5) / 2**SOBOL_BITS) / np.sqrt(rng.chisquare(nu, (len(shifted), 1)) / nu)
+    return np.stack([draws, -draws], axis=1).reshape(-1, dimension)[:count]
 
-    BITS = 30
 
-    def __init__(self, count: int, dimension: int, rng: np.random.Generator) -> None:
-        self.rng = rng
-        sobol = stats.qmc.Sobol(dimension, bits=self.BITS, rng=rng)
-        self.points = (sobol.random_base2(max(0, (count - 1).bit_length() - 1)) * 2**self.BITS).astype(np.int64)
-
-    def __call__(self, count: int, nu: float) -> np.ndarray:
-        shifted = self.points[: (count + 1) // 2] ^ self.rng.integers(2**self.BITS, size=self.points.shape[1])
-        uniform = (shifted + 0.5) / 2**self.BITS
-        draws = special.ndtri(uniform) / np.sqrt(self.rng.chisquare(nu, (len(uniform), 1)) / nu)
-        return np.stack([draws, -draws], axis=1).reshape(-1, draws.shape[1])[:count]
+@lru_cache(maxsize=16)
+def _sobol(count: int, dimension: int) -> np.ndarray:
+    points = stats.qmc.Sobol(dimension, bits=SOBOL_BITS, rng=0).random_base2((count - 1).bit_length())
+    return (points[:count] * 2**SOBOL_BITS).astype(np.int64)

@@ -45,6 +45,8 @@ class Target(Protocol):
 
 @dataclass(frozen=True)
 class Particles:
+    """One row of `theta` for each particle, with the target's unnormalised log density there."""
+
     theta: np.ndarray
     log_density: np.ndarray
     log_weights: np.ndarray
@@ -57,13 +59,13 @@ class Particles:
     def efficiency(self) -> float:
         return float(efficiency(self.weights))
 
+    def resampled(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """A systematic resample of `theta`."""
+        cumulative = np.cumsum(self.weights)
+        return self.theta[np.searchsorted(cumulative, (np.arange(count) + rng.uniform()) / count * cumulative[-1])]
+
     def reweighted(self, increment: np.ndarray) -> "Particles":
         return Particles(self.theta, self.log_density + increment, self.log_weights + increment)
-
-    def resample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """The indices of a systematic resample."""
-        cumulative = np.cumsum(self.weights)
-        return np.searchsorted(cumulative, (np.arange(count) + rng.uniform()) / count * cumulative[-1])
 
 
 def efficiency(weights: np.ndarray) -> np.ndarray:

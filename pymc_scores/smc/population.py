@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Population:
-    """If `tapered`, the particles go where they are cheap and needed: a refresh costs in proportion to the
-    steps seen, while the first terms vary most. Otherwise their number is always `base`."""
+    """The number of particles is `base`, or if `tapered`, more at first and fewer later.
+
+    The first terms vary most, and a rejuvenation costs in proportion to the steps seen.
+    """
 
     base: int
     dimension: int

@@ -1,29 +1,34 @@
 """The scale on which a continuous response is scored."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 from pymc.logprob.transforms import Transform
 from pytensor.tensor import TensorVariable
+from scipy.special import expit
 
+from pymc_scores.backend.compiled import evaluate
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.families import Space
+
+type Bound = float | np.ndarray
+type ScaleLike = str | Transform | None
 
 
 class Unbounded(Transform):
     """Maps (lower, upper) onto the real line: the log of the distance to one bound, or a logit for two."""
 
-    def __init__(self, lower: Any = -np.inf, upper: Any = np.inf) -> None:
+    def __init__(self, lower: Bound = -np.inf, upper: Bound = np.inf) -> None:
         self.below, self.above = np.isfinite(lower), np.isfinite(upper)
         self.name = "logit" if (self.below & self.above).any() else "log"
         self.lower, self.upper = np.where(self.below, lower, 0.0), np.where(self.above, upper, 1.0)
 
-    def forward(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
+    def forward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         rise, fall = lambda: pt.log(value - self.lower), lambda: pt.log(self.upper - value)
         return self._by_case(lambda: rise() - fall(), rise, lambda: -fall(), lambda: value)
 
-    def backward(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
+    def backward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         return self._by_case(
             lambda: self.lower + (self.upper - self.lower) * pt.sigmoid(value),
             lambda: self.lower + pt.exp(value),
@@ -31,7 +36,7 @@ class Unbounded(Transform):
             lambda: value,
         )
 
-    def log_jac_det(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
+    def log_jac_det(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         return self._by_case(
             lambda: np.log(np.abs(self.upper - self.lower)) - pt.softplus(value) - pt.softplus(-value),
             lambda: value,
@@ -39,7 +44,19 @@ class Unbounded(Transform):
             lambda: pt.zeros_like(value),
         )
 
-    def _by_case(self, *formulas: Any) -> TensorVariable:
+    def inverse(self, z: np.ndarray) -> np.ndarray:
+        """`backward` on an array, stacked on its first two derivatives."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            rise, fall, s, width = np.exp(z), np.exp(-z), expit(z), self.upper - self.lower
+            slope = width * s * expit(-z)
+            cases = [
+                [self.lower + width * s, slope, slope * (1 - 2 * s)],
+                [self.lower + rise, rise, rise],
+                [self.upper - fall, fall, -fall],
+            ]
+        return np.select([self.below & self.above, self.below, self.above], cases, np.array([z, z**0, 0 * z]))
+
+    def _by_case(self, *formulas: Callable[[], TensorVariable]) -> TensorVariable:
         """Pick, for each element, the formula for two bounds, a lower, an upper, or none."""
         below, above = self.below, self.above
         cases = [below & above, below & ~above, ~below & above, ~below & ~above]
@@ -52,17 +69,17 @@ class Unbounded(Transform):
 class SquareRoot(Transform):
     name = "sqrt"
 
-    def forward(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
+    def forward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         return pt.sqrt(value)
 
-    def backward(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
+    def backward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         return value**2
 
 
 _BY_NAME = {"log": Unbounded(0.0), "logit": Unbounded(0.0, 1.0), "sqrt": SquareRoot()}
 
 
-def named_transform(transform: Any, argument: str) -> Transform | None:
+def named_transform(transform: ScaleLike, argument: str) -> Transform | None:
     """Read ``transform=`` or ``response=``. None is the identity."""
     if transform is None or isinstance(transform, Transform):
         return transform
@@ -71,14 +88,23 @@ def named_transform(transform: Any, argument: str) -> Transform | None:
     raise ScoreError(f"{argument}={transform!r} is unknown. Use None, one of {list(_BY_NAME)} or a PyMC transform.")
 
 
-def choose_transform(transform: Any, support: Space, name: str) -> Transform | None:
-    """The map from the response to the scale scored. None is the identity."""
-    automatic = isinstance(transform, str) and transform == "auto"
-    if support.discrete:
-        if not automatic and transform is not None:
-            raise ScoreError(f"'{name}' is discrete, so it has no other scale. Leave transform at 'auto'.")
-        return None
-    if not automatic:
-        return named_transform(transform, "transform")
-    bounded = np.isfinite(support.lower).any() or np.isfinite(support.upper).any()
-    return Unbounded(support.lower, support.upper) if bounded else None
+def on_scale(values: ArrayLike, transform: Transform | None, *, backward: bool = False) -> np.ndarray:
+    """A transform, or its inverse, applied to an array."""
+    values = np.array(values, float)
+    if transform is None:
+        return values
+    return np.array(evaluate([(transform.backward if backward else transform.forward)(pt.constant(values))])[0])
+
+
+def derivatives(y: TensorVariable, z: TensorVariable) -> list[TensorVariable]:
+    """The first three derivatives of an elementwise function y of z."""
+    graphs = [y]
+    for _ in range(3):
+        graphs.append(pt.grad(graphs[-1].sum(), z, disconnected_inputs="ignore"))
+    return graphs[1:]
+
+
+def change_scale(u: TensorVariable, du: TensorVariable, dy: Sequence[TensorVariable]) -> list[TensorVariable]:
+    """From the derivatives of log q in y to those of log q(y(z)) + log |y′(z)| in z, given the `derivatives` of y."""
+    bend = dy[1] / dy[0]
+    return [u * dy[0] + bend, du * dy[0] ** 2 + u * dy[1] + dy[2] / dy[0] - bend**2]

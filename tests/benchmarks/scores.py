@@ -13,6 +13,8 @@ import time
 import warnings
 from pathlib import Path
 
+from pymc_scores.predictive.prepared import prepare
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import arviz as az
@@ -25,7 +27,6 @@ from scipy import special
 
 import pymc_scores as pms
 from pymc_scores.graph.likelihood import Likelihood, Schedule
-from pymc_scores.predictive.prepared import PreparedModel
 from pymc_scores.predictive.workers import one_blas_thread
 
 CORES = min(4, os.cpu_count())
@@ -119,7 +120,7 @@ def peer_problems():
 
 def gradient():
     X, y = ref.regression_data(5000, 10)
-    graph = PreparedModel(ref.regression(X, y), "prequential", None, None, None).graph
+    graph = prepare(ref.regression(X, y)).graph
     likelihood, schedule = Likelihood(graph, [], None, "always"), Schedule([np.arange(5000)], 5000)
     theta = np.random.default_rng(0).normal(size=(1024, 11))
 

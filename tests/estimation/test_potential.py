@@ -68,7 +68,7 @@ def test_only_the_variables_named_are_replaced():
     assert log_density(copy)(0.5) == pytest.approx(stats.norm.logpdf(Y, X / 2).sum() - brier.sum())
     with pytest.raises(pms.ScoreError, match="no observed variable to replace"):
         pms.replace_likelihood(model, var_names=["z"])
-    with pytest.raises(pms.ScoreError, match="rule= names"):
+    with pytest.raises(pms.ScoreError, match="rule= has entries for"):
         pms.replace_likelihood(model, rule={"z": "log"})
 
 

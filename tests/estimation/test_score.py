@@ -259,7 +259,7 @@ def test_a_smooth_density_with_branches_is_accepted():
         (lambda v: -(v**2), Y, {"rule": "log"}, "normalising constant"),
         (lambda v: -(v**2), Y, {"rule": "brier"}, "normalising constant"),
         (lambda v: -v, [1, 2], {"rule": "log", "support": "counts"}, "infinitely many"),
-        (pm.CustomDist.dist(logp=lambda v: -(v**2)), Y, {"rule": "log"}, "integrate to one"),
+        (pm.CustomDist.dist(logp=lambda v: -(v**2)), Y, {"rule": "log"}, "integrate to 1"),
         (pm.Poisson.dist(2), [1, 2], {"rule": "logcosh"}, "discrete"),
         (pm.Normal.dist(), Y, {"rule": CentralDifference()}, "counts"),
         (pm.Normal.dist(), P, {"rule": "brier", "transform": "log"}, "own scale"),

@@ -9,7 +9,7 @@ from pytensor.tensor.elemwise import Elemwise
 
 from pymc_scores.backend.compiled import _Performed
 from pymc_scores.graph.likelihood import Likelihood, Schedule
-from pymc_scores.predictive.prepared import PreparedModel
+from pymc_scores.predictive.prepared import prepare
 
 N = 1500
 RNG = np.random.default_rng(0)
@@ -40,7 +40,7 @@ LIKELIHOODS = {
 def test_value_gradient_and_cost(name):
     with pm.Model() as model:
         LIKELIHOODS[name](X @ pm.Normal("b", shape=3), pm.HalfNormal("s"))
-    likelihood = Likelihood(PreparedModel(model, "prequential", None, None, None).graph, [], None, "always")
+    likelihood = Likelihood(prepare(model).graph, [], None, "always")
     schedule, d = Schedule([np.arange(N)], N), len(likelihood.initial)
     theta = np.random.default_rng(1).normal(0, 0.3, (8, d))
     theta[0, 3] = np.nan  # an invalid scale must not spoil the other particles

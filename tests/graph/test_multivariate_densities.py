@@ -9,7 +9,7 @@ from scipy import stats
 from scipy.special import logsumexp, softmax
 
 import pymc_scores as pms
-from pymc_scores.checks.normaliser import log_volume
+from pymc_scores.checks.integrals import log_normaliser
 
 ROWS = np.random.default_rng(0).normal(size=(40, 3))
 SHARES, BITS = softmax(ROWS, axis=1), (ROWS > 0).astype(int)
@@ -17,7 +17,7 @@ FAST = QUIET | {"particles": 128}
 
 
 def volume(surface, rows, searches=6):
-    return log_volume(surface, rows, rows.std(axis=0), searches)
+    return log_normaliser(surface, rows, rows.std(axis=0), searches)
 
 
 @pytest.mark.parametrize("size", [2, 10, 50])

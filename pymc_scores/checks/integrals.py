@@ -1,0 +1,115 @@
+"""The integral of a density: by quadrature in one coordinate, and by importance sampling in several."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import numpy as np
+from scipy import optimize, stats
+from scipy.special import logsumexp
+
+from pymc_scores.checks.base import wide_grid
+from pymc_scores.smc.location_scale import LocationScale
+
+type Surface = Callable[[np.ndarray], Sequence[np.ndarray]]  # points in rows -> log densities, gradients
+
+_TAILS = ((100, 1.0), (3, 1.2), (1, 3.0))  # (degrees of freedom, width) of the proposals around each mode
+
+
+def log_normaliser(surface: Surface, rows: np.ndarray, spread: np.ndarray, searches: int) -> tuple[float, float]:
+    """The log of the integral and its standard error, or NaN where sampling cannot tell.
+
+    Modes are sought `searches` times, from the observed `rows` and from around the modes found so far.
+    """
+    rng, size = np.random.default_rng(0), rows.shape[1]
+    peaks: list[LocationScale] = []
+    with np.errstate(all="ignore"):
+        for search in range(searches):
+            start = rows[rng.integers(len(rows))]
+            if peaks and search % 2:
+                known = peaks[rng.integers(len(peaks))]
+                start = known.centre + 10 ** rng.uniform(0.3, 2) * rng.normal(size=size) @ known.root
+            mode = _climb(surface, start, spread)
+            if mode is None or any(np.linalg.norm(other.standardise(mode)) < 1 for other in peaks):
+                continue
+            if (peak := _peak(surface, mode, spread)) is not None:
+                peaks.append(_rescaled(surface, peak, rng))
+        return _sampled(surface, peaks, rng) if peaks else (np.nan, np.nan)
+
+
+def _climb(surface: Surface, start: np.ndarray, spread: np.ndarray) -> np.ndarray | None:
+    def depth(step: np.ndarray) -> tuple[float, np.ndarray]:
+        level, slope = surface((start + spread * step)[None])
+        return -level[0], -slope[0] * spread
+
+    found = optimize.minimize(depth, np.zeros(len(start)), jac=True, method="BFGS", options={"maxiter": 300})
+    return start + spread * found.x if np.isfinite(found.fun) and np.abs(found.x).max() < 1e8 else None
+
+
+def _peak(surface: Surface, mode: np.ndarray, spread: np.ndarray) -> LocationScale | None:
+    """The curvature over steps as wide as the peak itself, since a kink at the mode has no Hessian."""
+    peak = LocationScale.diagonal(mode, 1e-3 * spread)
+    for _ in range(30):
+        secant = (surface(mode - peak.root)[1] - surface(mode + peak.root)[1]) @ peak.root.T / 2
+        if not np.isfinite(secant).all():
+            return None
+        curvatures, axes = np.linalg.eigh(secant + secant.T)
+        stretch = np.clip(np.abs(curvatures / 2) ** -0.5, 0.1, 10)
+        peak = peak.reshaped(np.zeros(len(mode)), axes * stretch**2 @ axes.T)
+        if np.abs(np.log(stretch)).max() < 0.05:
+            break
+    return peak if np.linalg.cond(peak.root / spread) < 1e7 else None
+
+
+def _rescaled(surface: Surface, peak: LocationScale, rng: np.random.Generator) -> LocationScale:
+    """In many dimensions the mass lies far from the mode. Stein's identity gives the width that reaches it."""
+    steps, scale = rng.normal(size=(64, len(peak.centre))) @ peak.root, 1.0
+    for _ in range(6):
+        pull = -scale * np.mean(steps * surface(peak.centre + scale * steps)[1])
+        scale = np.clip(scale / np.sqrt(pull), 1, 2) if pull > 0 else scale
+    return _widened(peak, scale)
+
+
+def _widened(peak: LocationScale, factor: float) -> LocationScale:
+    return peak.reshaped(np.zeros(len(peak.centre)), factor**2 * np.eye(len(peak.centre)))
+
+
+def _sampled(surface: Surface, peaks: list[LocationScale], rng: np.random.Generator) -> tuple[float, float]:
+    origin, each = np.zeros(len(peaks[0].centre)), max(2**13 // len(peaks), 256)
+    parts = [(_widened(peak, width), df) for peak in peaks for df, width in _TAILS]
+    draws = [stats.multivariate_t(origin, df=df).rvs(each, rng).reshape(each, -1) for _, df in parts]
+    points = np.vstack([part.centre + z @ part.root for (part, _), z in zip(parts, draws)])
+    proposal = reduce(np.logaddexp, (part.log_density(points, df) for part, df in parts)) - np.log(len(parts))
+    levels = np.concatenate([surface(chunk)[0] for chunk in np.array_split(points, len(points) // 512)])
+    log_weights = np.where(np.isnan(levels), -np.inf, levels) - proposal
+    total = logsumexp(log_weights)
+    error = float(np.exp(log_weights - total).std() * np.sqrt(len(points)))
+    return (total - np.log(len(points)), error) if error < 0.03 else (np.nan, np.nan)
+
+
+def log_mass(
+    log_density: Callable[[np.ndarray], np.ndarray], observed: np.ndarray, spread: float, discrete: bool
+) -> np.ndarray:
+    """The log of each curve's integral or sum: +inf if it diverges, NaN where quadrature cannot tell."""
+
+    def evaluate(grid: np.ndarray) -> np.ndarray:
+        return np.nan_to_num(log_density(grid), nan=-np.inf, neginf=-np.inf, posinf=np.inf)
+
+    with np.errstate(all="ignore"):
+        if discrete:
+            values = evaluate(observed + np.arange(-2048.0, 2049.0)[:, None])
+            total = logsumexp(values, axis=0)
+            return np.where(np.maximum(values[0], values[-1]) < total - 25, total, np.nan)
+
+        centre, columns = observed, np.arange(len(observed))
+        for scale in (spread, 1e-3 * spread, 1e-6 * spread):
+            grid = wide_grid(centre, scale, 12.0, 513)
+            values = evaluate(grid)
+            centre = grid[values.argmax(axis=0), columns]
+        near_peak = values > values.max(axis=0) - 0.5
+        width = np.maximum(np.where(near_peak, np.abs(grid - centre), 0).max(axis=0), scale)
+        steps = np.linspace(-16, 16, 4097)[:, None]
+        terms = evaluate(centre + width * np.sinh(steps)) + np.log(width * np.cosh(steps) * (32 / 4096))
+        fine, coarse = logsumexp(terms, axis=0), logsumexp(terms[::2], axis=0) + np.log(2)
+        ends = np.maximum(terms[0], terms[-1])
+        settled = (np.abs(fine - coarse) < 1e-4) & (ends < fine - 14)
+        return np.where(settled, fine, np.where(ends >= terms.max(axis=0), np.inf, np.nan))
