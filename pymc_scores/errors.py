@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 UNNAMED = None  # the name of a model that is scored by itself
@@ -34,9 +34,23 @@ def about(model: Hashable) -> Iterator[None]:
 
 
 def for_each[T, U](models: Mapping[Hashable, T], function: Callable[[Hashable, T], U]) -> dict[Hashable, U]:
-    """Apply a function to each model's name and entry, naming the model in any refusal."""
+    """Apply a function to each model's name and entry, naming the model and its variables in any failure."""
     results = {}
     for name, entry in models.items():
-        with about(name):
+        with about(name), inside_graph(entry.names) if hasattr(entry, "names") else nullcontext():
             results[name] = function(name, entry)
     return results
+
+
+@contextmanager
+def inside_graph(names: Iterable[str]) -> Iterator[None]:
+    """Turn whatever fails in the graph of these variables into a ScoreError."""
+    try:
+        yield
+    except (ScoreError, Warning, MemoryError):
+        raise
+    except Exception as error:
+        raise ScoreError(
+            f"The model of {', '.join(map(repr, names))} could not be evaluated ({type(error).__name__}: {error}). "
+            "Check it with model.debug(), and write it with standard PyTensor operations."
+        ) from error

@@ -1,5 +1,6 @@
 """Reading arguments and arrays as users hold them."""
 
+import copy
 from collections.abc import Hashable, Iterable, Mapping
 from numbers import Integral
 
@@ -57,3 +58,11 @@ def same_values(a: np.ndarray, b: np.ndarray) -> bool:
     a, b = a.ravel().astype(float), b.ravel().astype(float)
     scale = a.std() or np.abs(a).max()
     return bool((np.abs(a - b) <= np.minimum(1e-5 * scale + 2e-7 * np.abs(a), 1e-2 * scale)).all())
+
+
+def generator(random_seed: RandomSeed) -> np.random.Generator:
+    """A generator of our own, so that the user's is left as it was."""
+    try:
+        return np.random.default_rng(copy.deepcopy(random_seed))
+    except (TypeError, ValueError) as error:
+        raise ScoreError(f"random_seed={random_seed!r} must be a whole number from 0, or a NumPy Generator.") from error

@@ -1,16 +1,15 @@
 """ArviZ's own diagnostics and criterion, as further columns of the comparison table."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import arviz_stats
-import pymc as pm
 import xarray as xr
 from arviz_stats.utils import ELPDData
 
 from pymc_scores.errors import ScoreError, about
-from pymc_scores.graph.model import Model, as_pymc_model, is_bambi, posterior_group
-from pymc_scores.predictive.draws import convergence
+from pymc_scores.graph.model import Model, posterior_group
+from pymc_scores.predictive.draws import convergence, log_likelihood
 from pymc_scores.results.score import ScoreResult
 
 
@@ -18,7 +17,10 @@ def convergence_columns(idata: xr.DataTree | None) -> dict[str, float]:
     return {} if idata is None else convergence(posterior_group(idata), idata)
 
 
-def loo_columns(entries: dict[Hashable, tuple[Model | ScoreResult, Any, ScoreResult]]) -> dict[str, list[float]]:
+def loo_columns(
+    entries: dict[Hashable, tuple[Model | ScoreResult, Any, ScoreResult]],
+    potentials: Mapping[Hashable, Mapping[str, str]],
+) -> dict[str, list[float]]:
     """PSIS-LOO of the scored variables, with the Jacobians that put all models on one response's scale."""
     columns: dict[str, list[float]] = {"elpd_loo": [], "loo_bad_k": []}
     jacobians = {
@@ -28,28 +30,32 @@ def loo_columns(entries: dict[Hashable, tuple[Model | ScoreResult, Any, ScoreRes
     common = max((to_response for _, to_response in jacobians.values()), key=abs)
     for name, (model, idata, result) in entries.items():
         with about(name):
-            fits = _loo(model, idata, [v["name"] for v, _ in result._variables()])
+            fits = _loo(model, idata, result, potentials.get(name))
         columns["elpd_loo"].append(sum(float(fit.elpd) for fit in fits) + jacobians[name][0] - common)
         columns["loo_bad_k"].append(sum(int((fit.pareto_k > fit.good_k).sum()) for fit in fits))
     return columns
 
 
-def _loo(model: Any, idata: xr.DataTree, names: list[str]) -> list[ELPDData]:
-    if "log_likelihood" not in idata.children:
-        if isinstance(model, ScoreResult):
-            raise ScoreError("loo=True needs the log likelihood. Call pm.compute_log_likelihood(idata) first.")
-        idata = idata.copy()
-        if is_bambi(model):
-            model.compute_log_likelihood(idata)
-        else:
-            pm.compute_log_likelihood(idata, model=as_pymc_model(model), progressbar=False)
-    stored, fits = idata["log_likelihood"], []
+def _loo(
+    model: Model | ScoreResult, idata: xr.DataTree, result: ScoreResult, potentials: Mapping[str, str] | None
+) -> list[ELPDData]:
+    names = [v["name"] for v, _ in result._variables()]
+    if not isinstance(model, ScoreResult):
+        stored = log_likelihood(model, idata, names, potentials)
+    elif "log_likelihood" not in idata.children or any(v.get("potential") for v, _ in result._variables()):
+        raise ScoreError(
+            "loo=True needs the whole log likelihood. Pass the model in place of its result or, if no part of its "
+            "likelihood is a Potential, call pm.compute_log_likelihood(idata) first."
+        )
+    else:
+        stored = {str(key).removesuffix("_observed"): values for key, values in idata["log_likelihood"].dataset.items()}
     for name in names:
-        key = name if name in stored else f"{name}_observed"
-        if key not in stored or stored[key].ndim == 2:
+        if name not in stored or stored[name].isel(chain=0, draw=0).size == 1:
             raise ScoreError(
                 f"'{name}' has no log likelihood for each observation, as with a series or a Potential, so "
                 "PSIS-LOO does not apply. Leave loo=False."
             )
-        fits.append(arviz_stats.loo(idata, var_name=key, pointwise=True))
-    return fits
+    groups = (
+        {"posterior": posterior_group(idata), "log_likelihood": stored[name].to_dataset(name=name)} for name in names
+    )
+    return [arviz_stats.loo(xr.DataTree.from_dict(group), pointwise=True) for group in groups]

@@ -85,7 +85,9 @@ def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> p
     ]
     table = pd.DataFrame(rows, pd.Index(names, tupleize_cols=False))
     if loo:
-        table = table.assign(**loo_columns({name: (*entries[name], results[name]) for name in names}))
+        table = table.assign(
+            **loo_columns({name: (*entries[name], results[name]) for name in names}, kwargs.get("potentials") or {})
+        )
     table.attrs["start"] = terms[names[0]].start
     table.attrs["warnings"] = _warnings_of(results) + all_doubts
     return table
@@ -151,7 +153,7 @@ def score_factor(a: Any, b: Any, *, names: tuple[str, str] = ("a", "b"), **kwarg
 
 
 def _results(models: Mapping[Any, Any], options: dict[str, Any]) -> dict[Hashable, ScoreResult]:
-    """Score what is not yet scored, with the kind, rule and order of what is."""
+    """Score what is not yet scored, with the kind, rule, groups and order of what is."""
     entries = entries_of(models)
     done = {name: model for name, (model, _) in entries.items() if isinstance(model, ScoreResult)}
     pending = {name: entry for name, entry in models.items() if name not in done}
@@ -165,6 +167,8 @@ def _results(models: Mapping[Any, Any], options: dict[str, Any]) -> dict[Hashabl
             inherited["rule"] = latest.rule
         if latest.kind == "prequential" and (latest.order.ndim == 2 or (np.diff(latest.order) < 0).any()):
             inherited["order"] = latest.order
+        if "groups" in latest._datasets["terms"]:
+            inherited["groups"] = latest._datasets["terms"]["groups"].values
         options = inherited | options
     done |= score_models(pending, **options) if pending else {}
     return {name: done[name] for name in models}

@@ -130,11 +130,11 @@ class SymbolicDensity:
         return lambda vector: products(vector)[usable] / np.where(sizes > 0, sizes, 1)[usable]
 
     @cached_property
-    def _gradient(self) -> TensorVariable:
+    def gradient(self) -> TensorVariable:
         return pt.grad(stabilised([self.log_density], self.value)[0].sum(), self.value)
 
     def hessian_times(self, direction: TensorVariable) -> TensorVariable:
-        return pt.grad((self._gradient * direction).sum(), self.value, disconnected_inputs="ignore")
+        return pt.grad((self.gradient * direction).sum(), self.value, disconnected_inputs="ignore")
 
     @property
     def _event_size(self) -> int | None:
@@ -166,7 +166,7 @@ class SymbolicDensity:
         du = over_leading_axis(lambda chosen: chosen * self.hessian_times(chosen), indicators).sum(axis=0)
         if self.colours is not None:
             du = require_unchanged(du, self._sparsity_sources(), f"the pattern of dependence in '{self.name}'")
-        return self._gradient, du
+        return self.gradient, du
 
     def _sparsity_sources(self) -> Sequence[tuple[Variable, ArrayLike]]:
         """What pm.set_data could change so as to link other coordinates: shape, indices and zeros."""

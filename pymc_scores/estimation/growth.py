@@ -1,7 +1,9 @@
 """Whether a fitted density without its normaliser could have one."""
 
 import numpy as np
+from pytensor.graph.basic import Variable
 
+from pymc_scores.backend.compiled import ArrayFunction
 from pymc_scores.estimation.conditionals import SymbolicDensity
 from pymc_scores.graph.operations import MATRIX_FUNCTIONS, operation
 
@@ -11,9 +13,10 @@ def grows_without_bound(density: SymbolicDensity) -> bool:
     probe, support = density.probe, density.support
     if support.kind == "circular" or (support.discrete and density.event_axes):
         return False
-    if any(type(operation(v.owner)).__name__ in MATRIX_FUNCTIONS for v in density.local.moving if v.owner):
-        return False  # the data are a matrix, and a ray would leave the positive definite ones
     evaluate = probe.compile([density.log_density])
+    nodes = (v.owner for v in density.local.moving if v.owner)
+    if matrices := [node.inputs[0] for node in nodes if type(operation(node)).__name__ in MATRIX_FUNCTIONS]:
+        return _grows_in_the_cone(density, matrices[0], evaluate)
     rays = [np.isinf(support.upper) * 1.0, np.isinf(support.lower) * -1.0]
     if density.event_axes and all(np.all(ray) for ray in rays):
         rays += _upward_curvature(density)
@@ -23,6 +26,29 @@ def grows_without_bound(density: SymbolicDensity) -> bool:
         if (levels[1:] > levels[:-1]).all(axis=0).any():
             return True
     return False
+
+
+def _grows_in_the_cone(density: SymbolicDensity, matrix: Variable, evaluate: ArrayFunction) -> bool:
+    """For data that fill a matrix S, whether the log density keeps rising along some ray S + t·vv′.
+
+    Other rays would leave the positive definite matrices. Under a Wishart, v′Φv < 0 makes such a ray.
+    """
+    probe = density.probe
+    entries = probe.compile([matrix])(np.arange(probe.data.size, dtype=float).reshape(probe.data.shape))[0]
+    if entries.ndim != 2 or not np.array_equal(np.unique(entries), np.arange(probe.data.size)):
+        return False  # the matrix is no mere arrangement of the data
+    index, reach = entries.astype(int), 1e5 * np.abs(probe.data).max()
+    identity = np.zeros(probe.data.size)
+    identity[np.diag(index)] = 1
+    # Far out, only the part of the log density that is linear in S is left.
+    slope = probe.compile([density.gradient])(probe.data + reach * identity.reshape(probe.data.shape))[0].ravel()
+    linear = (slope / np.bincount(index.ravel()))[index]
+    if not np.isfinite(linear).all():
+        return False
+    v, ray = np.linalg.eigh(linear + linear.T)[1][:, -1], np.zeros(probe.data.size)
+    ray[index] = np.outer(v, v)
+    levels = np.array([evaluate(probe.data + t * reach * ray.reshape(probe.data.shape))[0] for t in (0, 0.01, 0.1, 1)])
+    return bool((levels[1:] > levels[:-1]).all())
 
 
 def _upward_curvature(density: SymbolicDensity) -> list[np.ndarray]:

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from pymc.model.core import BaseModel
 from scipy.ndimage import convolve1d
 from scipy.special import ndtri
 
+from pymc_scores.errors import inside_graph
 from pymc_scores.estimation.clusters import BlockSize, Clusters, find_clusters
 from pymc_scores.estimation.fitting import Minimum, find_minimum, require_smooth
 from pymc_scores.estimation.losses import Loss, read_losses, require_fixed_parameters, require_priors_only
@@ -98,6 +100,11 @@ def fit_sandwich(model: Model, groups: ByName[Groups], block_size: ByName[BlockS
 
     groups = {k: labels(v) for k, v in groups.items()} if isinstance(groups, Mapping) else labels(groups)
     pymc_model = with_own_intercepts(model)
+    with inside_graph(v.name for v in (*pymc_model.observed_RVs, *pymc_model.potentials)):
+        return _fit(pymc_model, groups, block_size)
+
+
+def _fit(pymc_model: BaseModel, groups: ByName[Groups], block_size: ByName[BlockSize] | None) -> Sandwich:
     losses = read_losses(pymc_model)
     require_fixed_parameters(pymc_model, losses)
     clusters = find_clusters(losses, groups, block_size)

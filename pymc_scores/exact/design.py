@@ -40,6 +40,9 @@ class Design:
         if sigma is not None and (np.ndim(sigma) or as_numbers(sigma, "sigma") <= 0):
             raise ScoreError(f"sigma={sigma!r} must be one positive number, or None if it is unknown.")
         self.sigma = None if sigma is None else float(sigma)
+        # Scores have the units of 1/y², and their errors are found from their squares.
+        if (size := self.sigma or np.abs(self.y).max()) and not 1e-75 < size < 1e75:
+            raise ScoreError(f"The response is of size {size:.0e}, so its score would overflow. Change its units.")
         self.index = labelled[0] if labelled else pd.RangeIndex(len(self.y))
         self.columns = list(X.columns if isinstance(X, pd.DataFrame) else range(self.X.shape[1]))
         self.kind, self._start, self._order = kind, start, order

@@ -1,8 +1,11 @@
 """The Hyvärinen score of a multivariate Normal."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
+from scipy.sparse.linalg import splu
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.validation import as_numbers
@@ -20,7 +23,7 @@ def gaussian_score(
     mean : array-like
         μ, broadcast against `y`.
     precision : array-like or sparse matrix
-        The symmetric matrix Φ. It may be singular, as under an improper prior.
+        The positive semidefinite matrix Φ. It may be singular, as under an improper prior.
 
     Returns
     -------
@@ -45,5 +48,24 @@ def gaussian_score(
         )
     if abs(precision - precision.T).max() > 1e-6 * abs(precision).max():
         raise ScoreError("The precision matrix is not symmetric. Pass the whole matrix, not a triangle or a factor.")
+    if not _is_semidefinite(precision):
+        raise ScoreError(
+            "The precision matrix is not positive semidefinite, so it describes no Normal. Check its sign."
+        )
     scores = ((precision @ (values - centre).T) ** 2).sum(axis=0) - 2 * precision.diagonal().sum()
     return scores if values.ndim == 2 else float(scores)
+
+
+def _is_semidefinite(matrix: Any) -> bool:
+    """Whether the pivots stay positive once rounding error is allowed for."""
+    diagonal = matrix.diagonal()
+    shifted = sparse.csc_array(matrix) + sparse.diags_array(
+        1e-6 * np.abs(diagonal) + 1e-12 * abs(matrix).max() + 1e-300
+    )
+    try:
+        pivots = splu(
+            shifted.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}
+        ).U.diagonal()
+    except RuntimeError:  # a pivot of zero
+        return False
+    return bool((pivots > 0).all())

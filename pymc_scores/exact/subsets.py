@@ -68,7 +68,7 @@ def compare_subsets(
     optional = [j for j in range(len(design.columns)) if j not in kept]
     if len(optional) > MAX_PREDICTORS or 2 ** len(optional) * len(design.y) > MAX_TERMS:
         raise ScoreError(
-            f"{len(optional)} predictors make {2 ** len(optional):,} subsets. The limits are {MAX_PREDICTORS} "
+            f"{len(optional):,} predictors make 2^{len(optional)} subsets. The limits are {MAX_PREDICTORS} "
             f"predictors and {MAX_TERMS:,} subsets × rows. Drop some, or keep some in every model with always=."
         )
     rows, first = design.training_sample(flat=True)

@@ -11,6 +11,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.type import RandomType
 
+from pymc_scores.graph.families import with_constant
 from pymc_scores.graph.probing import without_c
 
 
@@ -19,7 +20,7 @@ def log_density_of(rv: TensorVariable, value: TensorVariable) -> TensorVariable:
     detached, originals = _detached(rv)
     free = value.type()
     with without_c():
-        log_density = pm.logp(detached, free, warn_rvs=False)
+        log_density = with_constant(detached, pm.logp(detached, free, warn_rvs=False))
     return graph_replace(log_density, originals | {free: value}, strict=False)
 
 

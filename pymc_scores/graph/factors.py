@@ -26,6 +26,7 @@ class Parameter:
     backward: Variable  # `unconstrained` to the natural scale
     log_jacobian: Variable
     transformed: bool
+    layout: xr.DataArray  # the user's dims and coords
     location: Variable | None = None  # with `scale`: the Normal prior of `unconstrained`, in a hierarchy
     scale: Variable | None = None
 

@@ -11,15 +11,21 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
+from pytensor.sparse import SparseTensorType, dense_from_sparse
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import SpecifyShape
 
+from pymc_scores.backend.compiled import evaluate
 from pymc_scores.errors import ScoreError
+from pymc_scores.graph.operations import has_break
 from pymc_scores.spaces.base import ATOM, CONSTRAINED, KINK, MOVING, NO_CURVATURE, Space
 from pymc_scores.spaces.circle import CIRCLE, Circle
 from pymc_scores.spaces.integers import COUNTS, Categories, Integers
 from pymc_scores.spaces.interval import POSITIVE, REAL, UNIT, Interval
+from pymc_scores.spaces.scales import Bound
+
+ROUGH_PAST = "depends on its own past values through a kink or a jump"
 
 # Keyed by the class name of the Op, since PyMC builds some of these classes at run time.
 _FIXED: dict[str, Space] = {
@@ -86,9 +92,10 @@ def parameters(rv: Variable) -> list[Variable]:
 
 def support_of(rv: Variable, name: str) -> Space:
     """Classify a distribution. Bounds that depend on anything but constants and data count as moving."""
-    while isinstance(rv.owner.op, DimShuffle):
-        rv = rv.owner.inputs[0]
     rv = unwrap(rv)
+    if isinstance(op := rv.owner.op, DimShuffle):  # pymc.dims transposes a variable, and not its parameters
+        space = support_of(rv.owner.inputs[0], name)
+        return replace(space, lower=_shuffled(space.lower, op), upper=_shuffled(space.upper, op))
     kind, inputs = family(rv), rv.owner.inputs
     discrete = not rv.dtype.startswith("float")
     base = Integers() if discrete else REAL
@@ -113,17 +120,53 @@ def support_of(rv: Variable, name: str) -> Space:
             return Categories(0.0, _last_length(inputs[-1]) - 1.0)
         case "DiracDelta":
             return _between(base, inputs[-1], inputs[-1]) if discrete else Interval(obstacle=ATOM)
+        case "Censored" if discrete:  # the mass beyond a bound moves onto it, which leaves an ordinary pmf
+            return _between(support_of(inputs[0], name), *inputs[-2:])
         case "Censored":
             return replace(base, obstacle="is censored, which puts an atom at each bound")
         case "Mixture" | "_Hurdle":
-            return _mixture([support_of(c, name) for c in inputs[2:]], discrete, shared_axis=len(inputs) == 3)
+            return _mixture(
+                [_component(c, name, inputs[2:]) for c in inputs[2:]], discrete, shared_axis=len(inputs) == 3
+            )
         case "AutoRegressive":
             return _series(name, inputs[2])
         case "RandomWalk":
             return _series(name, *inputs[:2])
         case "EulerMaruyama":
-            return _series(name, inputs[0])
+            return _diffusion(rv, _series(name, inputs[0]))
     return replace(base, declared=False)
+
+
+def with_constant(rv: Variable, logp: Variable) -> Variable:
+    """PyMC's log density of `rv`, with any constant that it leaves out."""
+    if family(rv) != "CAR":
+        return logp
+    return logp + 0.5 * pt.log(adjacency(rv).sum(axis=-1) / (2 * np.pi)).sum()
+
+
+def adjacency(car: Variable) -> Variable:
+    """The matrix W of a CAR. PyMC makes a sparse one dense too, for its eigenvalues."""
+    matrix = parameters(car)[1]
+    return dense_from_sparse(matrix) if isinstance(matrix.type, SparseTensorType) else matrix
+
+
+def _shuffled(bound: Bound, op: DimShuffle) -> Bound:
+    return evaluate([op(pt.atleast_Nd(pt.constant(bound), n=op.input_ndim))])[0] if np.ndim(bound) else bound
+
+
+def _component(rv: Variable, name: str, components: list[Variable]) -> Space:
+    """Beside a circular component, a Uniform(−π, π) is the uniform distribution on the circle."""
+    space = support_of(rv, name)
+    whole_turn = family(unwrap(rv)) == "Uniform" and all(np.allclose(end, np.pi) for end in (-space.lower, space.upper))
+    return CIRCLE if whole_turn and any(isinstance(support_of(c, name), Circle) for c in components) else space
+
+
+def _diffusion(rv: Variable, space: Space) -> Space:
+    """The data pass through the user's drift and diffusion, which need not be smooth."""
+    past = pt.vector()
+    graphs = rv.owner.op.sde_fn(past, *(p[..., None] for p in rv.owner.inputs[2:-1]))
+    rough = has_break([pt.as_tensor(graph) for graph in graphs], past)
+    return replace(space, obstacle=space.obstacle or ROUGH_PAST) if rough else space
 
 
 def _is_random(var: Variable) -> bool:

@@ -7,12 +7,13 @@ from typing import Literal
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Variable
 
 from pymc_scores.backend.compiled import ArrayFunction, NumPyFunction, compile_function, simplified, vectorised
+from pymc_scores.checks.base import NO_DERIVATIVE
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.operations import depends_on
+from pymc_scores.graph.rounding import without_cancellation
 from pymc_scores.graph.rows import RowGraph
 
 TILE_ELEMENTS = 2**16  # 512 kB an array: smaller ones waste time in Python, and larger ones miss the cache
@@ -63,8 +64,9 @@ class Likelihood:
         self.data = [term.observed.data for term in graph.terms]
         self.needs_history = [term.needs_history for term in graph.terms]
         self.whole, self.fixed_shapes = graph.whole, backend == "jax"
-        theta, logps = graph.vector.theta, [simplified(term.logp) for term in graph.terms]
-        prior = simplified(graph.prior)
+        theta, exact = graph.vector.theta, [simplified(g) for g in (graph.prior, *(t.logp for t in graph.terms))]
+        prior, *logps = (without_cancellation(g, theta) for g in exact)
+        self.is_cut_off = [prior, *logps] != exact  # whether huge parameters are given no density
 
         def compiled(outputs: list[Variable], extra: list[Variable], backend: str | None = backend) -> ArrayFunction:
             batch = pt.tensor("theta", shape=(None, graph.vector.size), dtype="float64")
@@ -94,7 +96,7 @@ class Likelihood:
         self._slopes = {}
         for i in differentiated:
             probe = graph.terms[i].value.type()
-            self._slopes[i] = compiled(_slopes(graph, [prior, *logps], i, probe), [probe])
+            self._slopes[i] = compiled(_slopes(graph, exact, i, probe), [probe])
         self._fixed_size, self._row_size = self._footprint()
         is_short = isinstance(self._total[1], NumPyFunction) and len(self._total[1].calls) <= SHORT_GRAPH
         self._tile_elements = TILE_ELEMENTS * (1 + is_short)
@@ -257,10 +259,10 @@ def _weighted_sum(logp: Variable, weights: Variable, has_idle_rows: bool) -> Var
 def _gradient(cost: Variable, wrt: Variable, failure: str) -> Variable:
     try:
         return pt.grad(cost, wrt, disconnected_inputs="ignore")
-    except (NullTypeGradError, NotImplementedError) as error:
+    except NO_DERIVATIVE as error:
         advice = 'use rule="log"' if wrt.name != "theta" else "use the joint score"
         raise ScoreError(
-            f"{failure} ({error}). Write it with differentiable PyTensor operations, or {advice}."
+            f"{failure} ({error!r}). Write it with differentiable PyTensor operations, or {advice}."
         ) from error
 
 

@@ -5,6 +5,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from pymc.model.core import BaseModel
 
@@ -75,3 +76,34 @@ def named_column(model: Model, name: str) -> np.ndarray:
     if pymc_model.coords.get(name) is not None:
         return np.asarray(pymc_model.coords[name])
     raise ScoreError(f"groups={name!r} is no pm.Data, coordinate or data column of the model. Pass the labels.")
+
+
+def layout_of(model: BaseModel, name: str, shape: tuple[int, ...]) -> xr.DataArray:
+    """An empty array with a variable's name, dims and coords."""
+    given = tuple(model.named_vars_to_dims.get(name) or ()) + (None,) * len(shape)
+    dims = [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(given[: len(shape)])]
+    labels = [model.coords.get(dim) for dim in dims]
+    coords = {
+        dim: (
+            dim,
+            np.arange(n) if values is None or len(values) != n else pd.Index(values, tupleize_cols=False),
+        )
+        for dim, values, n in zip(dims, labels, shape)
+    }
+    return xr.DataArray(np.broadcast_to(np.nan, shape), coords, dims, name=name)
+
+
+def aligned(values: xr.DataArray, layout: xr.DataArray) -> np.ndarray:
+    """The values with their axes and labels in the model's order, after any chain and draw.
+
+    Axes with other names than the model's, or with other labels, are taken by position.
+    """
+    leading = [dim for dim in ("chain", "draw") if dim in values.dims]
+    unnamed = iter(dim for dim in values.dims if dim not in (*leading, *layout.dims))
+    dims = [dim if dim in values.dims else next(unnamed, None) for dim in layout.dims]
+    values = values.transpose(*leading, *(dim for dim in dims if dim is not None), ...)
+    for dim in set(layout.dims) & set(values.indexes):
+        ours, theirs = (pd.Index([str(label) for label in a.get_index(dim)]) for a in (layout, values))
+        if theirs.is_unique and len(ours) == len(theirs) and set(ours) == set(theirs):
+            values = values.isel({dim: theirs.get_indexer(ours)})
+    return values.values

@@ -10,16 +10,21 @@ from pytensor.graph.traversal import ancestors
 from pytensor.scalar import math
 
 from pymc_scores.errors import ScoreError
+from pymc_scores.graph.operations import depends_on, operation
 
 PRIOR = "prior"
 _TAIL_PROBABILITIES = (math.Erf, math.Erfc, math.Erfcx, math.Log1mexp, math.GammaInc, math.GammaIncC, math.BetaInc)
+_LIKELIHOOD_WORDS = {"cens", "censor", "censored", "censoring", "survival", "likelihood", "loglikelihood"}
+_PRIOR_WORDS = {"prior", "penalty"}
 
 
 def potential_roles(
     model: BaseModel, labels: Mapping[str, str] | None, shapes: dict[Variable, tuple[int, ...]]
 ) -> dict[Variable, Variable | None]:
     """Map each Potential to the data that it is pointwise in, or to None if it is part of the prior."""
-    labels = dict(labels or {})
+    labels = {} if labels is None else labels
+    if not isinstance(labels, Mapping) or not all(isinstance(label, str) for label in labels.values()):
+        raise ScoreError(f'potentials={labels!r} must be a dict such as {{"name": "prior"}} or {{"name": "y"}}.')
     if unknown := set(labels) - {p.name for p in model.potentials}:
         raise ScoreError(
             f"potentials= names {sorted(unknown)}, but the model's Potentials are {[p.name for p in model.potentials]}."
@@ -66,12 +71,12 @@ def may_hold_data(model: BaseModel, potential: Variable, shapes: dict[Variable, 
     Censored rows may be no more than a count times a tail probability, with no array to give them away.
     """
     inputs = set(ancestors([potential], blockers=model.basic_RVs))
-    if inputs & set(model.observed_RVs) or re.search("cens|surviv|likelihood", potential.name, re.IGNORECASE):
+    # A linear survival term, such as −rate × total time, shows in nothing but what the user calls it.
+    words = set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", potential.name).lower()))
+    if inputs & set(model.observed_RVs) or (words & _LIKELIHOOD_WORDS and not words & _PRIOR_WORDS):
         return True
-    for v in inputs:
-        is_tail = v.owner and isinstance(getattr(v.owner.op, "scalar_op", None), _TAIL_PROBABILITIES)
-        if is_tail and not set(ancestors([v])).isdisjoint(model.free_RVs):
-            return True
+    if any(_is_tail_probability(v) and depends_on([v], *model.free_RVs) for v in inputs):
+        return True
     data_lengths = {shapes[rv][0] for rv in model.observed_RVs if shapes[rv]}
     # A prior on first or second differences is one or two shorter than its parameter.
     explained = {n - k for rv in model.free_RVs if rv in inputs for n in shapes[rv] for k in range(3)}
@@ -83,3 +88,10 @@ def may_hold_data(model: BaseModel, potential: Variable, shapes: dict[Variable, 
             if not is_shape and (lengths - explained or lengths & data_lengths):
                 return True
     return False
+
+
+def _is_tail_probability(var: Variable) -> bool:
+    """Whether it is a function that only cdfs use, or PyTensor's record says that a PyMC cdf made it."""
+    callers = {frame[2] for trace in getattr(var.tag, "trace", ()) for frame in trace}
+    by_pymc = bool(callers & {"_logcdf_helper", "_logccdf_helper"})
+    return var.owner is not None and (by_pymc or isinstance(operation(var.owner), _TAIL_PROBABILITIES))

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import pytensor.tensor as pt
-import xarray as xr
 from pymc.data import MinibatchOp
+from pymc.dims.distributions.transforms import IntervalTransform as DimsInterval
 from pymc.distributions.transforms import Interval
 from pymc.initial_point import make_initial_point_fn
 from pymc.logprob.basic import conditional_logp
@@ -24,7 +23,8 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.graph.dense import with_dense
 from pymc_scores.graph.distributions import as_tensors
 from pymc_scores.graph.factors import DenseNormal, Factors, Observed, Parameter
-from pymc_scores.graph.families import family, parameters, support_of, unwrap
+from pymc_scores.graph.families import family, parameters, support_of, unwrap, with_constant
+from pymc_scores.graph.model import layout_of
 from pymc_scores.graph.operations import depends_on
 from pymc_scores.graph.potentials import potential_roles
 from pymc_scores.spaces.integers import Integers
@@ -68,11 +68,14 @@ class _Reader:
         try:
             logps = conditional_logp(roots, warn_rvs=False)
         except (NotImplementedError, RuntimeError) as error:
+            names = [rv.name for rv, dist in self.dists.items() if "Custom" in family(dist)]
             raise ScoreError(
-                f"PyMC cannot derive the model's log density ({error}). Give each CustomDist a logp or a dist."
+                f"PyMC cannot derive the log density of {names or [rv.name for rv in roots]} ({error}). Give each "
+                "CustomDist a logp or a dist."
             ) from error
         aligned = [_in_order_of(rv, logps[root]) for rv, root in roots.items()]
         self.logps = dict(zip(roots, _plain(aligned, {root: self.random[rv] for rv, root in roots.items()})))
+        self.logps |= {rv: with_constant(self._whole(rv), self.logps[rv]) for rv in model.observed_RVs}
 
     def factors(self) -> Factors:
         priors = _plain([p for p, data in self.roles.items() if data is None], self.random)
@@ -105,7 +108,8 @@ class _Reader:
     def _parameter(self, rv: Variable) -> Parameter:
         transform, value = self.model.rvs_to_transforms[rv], self.values[rv]
         if transform is not None and transform.name == "circular":
-            transform = Interval(-np.pi, np.pi)  # PyMC's own leaves the density periodic, and so improper
+            # PyMC's own leaves the density periodic, and so improper.
+            transform = (DimsInterval if isinstance(rv.type, XTensorType) else Interval)(-np.pi, np.pi)
         forward = value
         if transform is not None:
             (forward,) = _plain([transform.forward(self.random[rv], *rv.owner.inputs)], self.random)
@@ -118,7 +122,7 @@ class _Reader:
         logp, dist = self.logps[rv].sum(), self.dists[rv]
         return Parameter(
             rv.name, value, self.arrays[rv], logp, dist, unconstrained, forward, backward, log_jacobian.sum(),
-            transformed=transform is not None,
+            transformed=transform is not None, layout=layout_of(self.model, rv.name, self.arrays[rv].shape),
         )  # fmt: skip
 
     def _observed(self, source: Variable) -> Observed:
@@ -145,7 +149,7 @@ class _Reader:
         lagged = (is_random and _reads_values(source, held, self.model)) or _has_lag(logp, data)
         observed = Observed(
             name, value, data, logp, dist, replace(support, declared=False) if extra else support,
-            _layout(self.model, name, shape), positions.reshape(data.shape),
+            layout_of(self.model, name, shape), positions.reshape(data.shape),
             dim=dims[0] if dims else None, in_time_order=lagged,
         )  # fmt: skip
         if dist is not None and family(dist) in ("MvNormal", "MvStudentT") and dist.ndim == 1:
@@ -250,20 +254,6 @@ def _require_finite_data(name: str, data: np.ndarray) -> None:
             f"The data of '{name}' are not finite at index {where}. Correct or drop those rows, or pass them "
             "as NaN in a plain array to observed= to mark them as missing."
         )
-
-
-def _layout(model: BaseModel, name: str, shape: tuple[int, ...]) -> xr.DataArray:
-    given = tuple(model.named_vars_to_dims.get(name) or ()) + (None,) * len(shape)
-    dims = [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(given[: len(shape)])]
-    labels = [model.coords.get(dim) for dim in dims]
-    coords = {
-        dim: (
-            dim,
-            np.arange(n) if values is None or len(values) != n else pd.Index(values, tupleize_cols=False),
-        )
-        for dim, values, n in zip(dims, labels, shape)
-    }
-    return xr.DataArray(np.broadcast_to(np.nan, shape), coords, dims, name=name)
 
 
 def _as_type_of(original: Variable, value: Variable) -> Variable:

@@ -15,6 +15,7 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.graph.centring import with_optional_centring
 from pymc_scores.graph.dense import dense_conditionals
 from pymc_scores.graph.factors import Factors, Observed, ParameterVector
+from pymc_scores.graph.families import ROUGH_PAST
 from pymc_scores.graph.operations import depends_on
 from pymc_scores.graph.series import one_step_conditionals, whole_density
 from pymc_scores.graph.slicing import Slicer
@@ -73,7 +74,10 @@ def sequential_graph(factors: Factors, scored: list[str], together: bool = True)
         if o.dense is None and (conditionals := one_step_conditionals(o)) is not None:
             _require_same_density(o, conditionals, factors)
             series.append(o.name)
-            o = replace(o, logp=simplified(conditionals), in_time_order=True)
+            support = (
+                replace(o.support, obstacle=None) if o.support.obstacle == ROUGH_PAST else o.support
+            )  # it is held fixed
+            o = replace(o, logp=simplified(conditionals), support=support, in_time_order=True)
         observed.append(o)
     factors = replace(factors, observed=observed)
 

@@ -13,7 +13,7 @@ from pytensor.tensor.random.op import RandomVariable
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.dense import dense_curvature
 from pymc_scores.graph.factors import DenseNormal, Observed
-from pymc_scores.graph.families import family, parameters
+from pymc_scores.graph.families import adjacency, family, parameters
 
 type Conditionals = Callable[..., Variable]
 
@@ -152,8 +152,9 @@ def whole_density(observed: Observed) -> tuple[Variable, Variable | None]:
         *nu, mean, scale = parameters(dist)
         return observed.logp, dense_curvature(DenseNormal(mean, scale, *nu), y, length)
     if kind == "CAR":
-        _, neighbours, _, tau, _ = parameters(dist)
-        return observed.logp, pt.broadcast_to(-tau[..., None] * neighbours.sum(axis=-1), y.shape)
+        (*_, alpha, tau, _), neighbours = parameters(dist), adjacency(dist)
+        degrees = neighbours.sum(axis=-1) - alpha[..., None] * pt.diagonal(neighbours, axis1=-2, axis2=-1)
+        return observed.logp, pt.broadcast_to(-tau[..., None] * degrees, y.shape)
     if kind == "GARCH11" and y.ndim == 1:
         omega, alpha, beta, initial = dist.owner.inputs[:4]
         variance = _garch_variance(y, omega, alpha, beta, initial)

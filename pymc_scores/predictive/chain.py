@@ -1,15 +1,16 @@
 """One independent run of the particle sampler through the data."""
 
-from dataclasses import dataclass
-from typing import cast
+from dataclasses import dataclass, field, replace
+from typing import Self, cast
 
 import numpy as np
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.predictive.integrands import Densities, Integrands
+from pymc_scores.predictive.modes import Multimodality, cover_modes, has_rival_modes
 from pymc_scores.predictive.posterior import Posterior
 from pymc_scores.predictive.tails import tail_shape
-from pymc_scores.smc.ibis import After, ImpossibleStep, ibis
+from pymc_scores.smc.ibis import SHARE_KEPT, After, ImpossibleStep, ibis
 from pymc_scores.smc.laplace import Guess
 from pymc_scores.smc.particles import Position, efficiency
 from pymc_scores.smc.population import Population
@@ -21,6 +22,7 @@ class Chain:
     means: list[np.ndarray]  # of each variable's integrands
     by_step: dict[str, np.ndarray]
     unsettled: int | None  # a coordinate that had not converged at the start
+    held: list[np.ndarray]  # at each time with several modes, the weight of the particles in each
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,7 @@ class Job:
     integrands: list[Integrands]
     population: Population
     rows: list[tuple[str, np.ndarray]]  # each variable's name, and the user's row for each of its rows
+    multimodality: Multimodality = field(default_factory=Multimodality)
 
     def __call__(self, seed: np.random.SeedSequence) -> Chain:
         try:
@@ -49,6 +52,13 @@ class Job:
                 "at the start. Use a later start, or proper priors."
             ) from error
 
+    def has_rival_modes(self, seed: np.random.SeedSequence) -> bool:
+        return has_rival_modes(self.posterior, self.start, self.guesses, np.random.default_rng(seed))
+
+    def covering_modes(self, seed: np.random.SeedSequence) -> Self:
+        found = cover_modes(self.posterior, self.start, self.guesses, np.random.default_rng(seed))
+        return replace(self, multimodality=found)
+
     def describe(self, step: int) -> str:
         schedule = self.posterior.schedule
         return " and ".join(
@@ -58,18 +68,27 @@ class Job:
         )
 
     def _run(self, rng: np.random.Generator) -> Chain:
-        schedule, data = self.posterior.schedule, self.posterior.likelihood.data
-        means = [np.zeros((f.count, len(data[f.index]), data[f.index][0].size)) for f in self.integrands]
+        schedule = self.posterior.schedule
+        means = [f.empty_means(self.posterior.likelihood) for f in self.integrands]
         names = ("log_predictive", "ess", "moves", "memory", "stickiest", "collapsed", "pareto_k")
         by_step = {name: np.full(schedule.n_steps, np.nan) for name in names}
-        state, unsettled = initialise(self.posterior, self.guesses, self.population, Position(self.start), rng)
-        checked, shape = None, np.nan
-        for block in ibis(state, schedule.n_steps, rng):
+        modes, mixture, first = self.multimodality.modes, self.multimodality.mixture, Position(self.start)
+        if mixture is None:
+            guesses = modes[0].guesses if modes and modes[0].steps == self.start else self.guesses
+            state, unsettled = initialise(self.posterior, guesses, self.population, first, rng)
+        else:
+            state, unsettled = mixture.state(self.posterior, first, self.population.base // 2, rng), None
+        checked, shape, held = None, np.nan, {}
+        for block in ibis(state, schedule.n_steps, rng, SHARE_KEPT if mixture is None else 0):
             theta, mixing = block.state.particles.theta, block.state.mixing
-            likelihood = cast(Posterior, block.state.kernel.target).likelihood
+            target = cast(Posterior, block.state.kernel.target)
+            likelihood = target.likelihood
+            for k, own in enumerate(modes if mixture is None else []):
+                if (step := own.steps - isinstance(block, After)) in block.steps:
+                    held[k] = own.held(self.posterior.converted(theta, target), block.weights[:, step - block.start])
             statistics = [
-                f.accumulate(own, likelihood, schedule, theta, block.weights, block.steps)
-                for f, own in zip(self.integrands, means)
+                f.accumulate(sums, likelihood, schedule, theta, block.weights, block.steps)
+                for f, sums in zip(self.integrands, means)
                 if isinstance(block, After) != isinstance(f, Densities)
             ]
             if not isinstance(block, After):
@@ -78,7 +97,15 @@ class Job:
                 checked = theta
                 shape = np.fmax.reduce([np.nan, *(tail_shape(s, block.weights[:, -1]) for s in statistics)])
             ess, moves = len(theta) * efficiency(block.weights), block.stages * max(mixing.moves, 1)
-            row = (block.log_predictive, ess, moves, mixing.memory, mixing.stickiest, block.collapsed, shape)
+            row = (
+                block.log_predictive,
+                ess,
+                moves,
+                mixing.memory,
+                mixing.stickiest,
+                block.collapsed | (ess < 10),
+                shape,
+            )
             for name, value in zip(names, row):
                 by_step[name][block.start : block.steps.stop] = value
-        return Chain(means, by_step, unsettled)
+        return Chain(means, by_step, unsettled, [held[k] for k in sorted(held)])

@@ -1,15 +1,21 @@
 """The user's posterior draws: their layout, their convergence, and whether they belong to the model."""
 
+from collections.abc import Mapping
+
 import arviz_stats
 import numpy as np
+import pytensor.tensor as pt
 import xarray as xr
+from pytensor.graph.replace import clone_replace
 
+from pymc_scores.backend.compiled import compile_function, vectorised
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.factors import Parameter
 from pymc_scores.graph.families import family, support_of
 from pymc_scores.graph.likelihood import Likelihood, Schedule
-from pymc_scores.graph.model import as_pymc_model, posterior_of
-from pymc_scores.predictive.prepared import PreparedModel
+from pymc_scores.graph.model import Model, aligned, as_pymc_model, layout_of, posterior_of
+from pymc_scores.graph.reading import read_model
+from pymc_scores.predictive.prepared import MAX_DENSE, PreparedModel
 from pymc_scores.validation import same_values
 
 MIN_DRAWS = 32
@@ -69,8 +75,8 @@ class Draws:
         return messages
 
     def stationarity_warnings(self, likelihood: Likelihood, schedule: Schedule) -> list[str]:
-        """Under the model's own posterior, the gradient of its log density has mean zero."""
-        prepared, theta = self.prepared, self.spread_out(100)
+        """Under the model's own posterior, the gradient g of its log density has E[g] = 0 and Cov(θ, g) = −I."""
+        prepared, theta = self.prepared, self.spread_out(500 if schedule.n_steps <= 2000 else 200)
         can_test = likelihood.has_gradient and theta.shape[1] > 0
         density, gradient = likelihood.log_density(schedule, theta, schedule.n_steps, gradient=can_test)
         if not np.isfinite(density).all():
@@ -82,9 +88,10 @@ class Draws:
             return []
         parameters = prepared.graph.vector.parameters
         free = np.repeat([not _has_walls(p) for p in parameters], [p.size for p in parameters])
+        offset = np.zeros(len(free))
         with np.errstate(all="ignore"):
-            offset = np.abs(gradient.mean(axis=0)) / gradient.std(axis=0)
-        offset = np.nan_to_num(offset * free) * np.sqrt(np.fmin(len(theta), self.convergence["ess_bulk"]))
+            offset[free] = _stein_discrepancy(theta[:, free], gradient[:, free])
+        offset *= np.sqrt(np.fmin(len(theta), self.convergence["ess_bulk"]))
         if offset.max() < 6:
             return []
         message = (
@@ -94,6 +101,49 @@ class Draws:
         if offset.max() > 10 and not self.warnings() and not prepared.factors.potentials:
             raise ScoreError(message)
         return [message]
+
+
+def _stein_discrepancy(theta: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """For each coordinate, how far the two identities are from holding, in standard deviations of one draw."""
+
+    def distance(statistic: np.ndarray, floor: float = 0.0) -> np.ndarray:
+        return np.nan_to_num(np.abs(statistic.mean(axis=0)) / np.maximum(statistic.std(axis=0), floor))
+
+    offsets, d = theta - theta.mean(axis=0), theta.shape[1]
+    # The floors keep a skewed statistic, whose spread a sample understates, from raising a false alarm.
+    diagonal = offsets * gradient + 1
+    each = np.maximum(distance(gradient), distance(diagonal, 1.0))
+    if 1 < d <= 50:  # draws that ignore a correlation get only the other entries wrong
+        each = np.maximum(
+            each,
+            distance(offsets[:, :, None] * gradient[:, None] + np.eye(d), 1e-300)[~np.eye(d, dtype=bool)]
+            .reshape(d, -1)
+            .max(axis=1),
+        )
+    # A spread that is wrong throughout shows best in the sum. It is put down to the worst coordinate.
+    return np.where(each == each.max(initial=0), np.maximum(each, distance(diagonal.sum(axis=1), np.sqrt(d))), each)
+
+
+def log_likelihood(
+    model: Model, idata: xr.DataTree, names: list[str], potentials: Mapping[str, str] | None
+) -> dict[str, xr.DataArray]:
+    """Each observation's log likelihood at each draw. Unlike PyMC's, it includes Potentials labelled as likelihood."""
+    factors, posterior = read_model(as_pymc_model(model), potentials, MAX_DENSE["joint"]), posterior_of(idata, model)
+    shape, found = (posterior.sizes["chain"], posterior.sizes["draw"]), {}
+    draws = [_draws_of(p, posterior) for p in factors.parameters]
+    batches = {p.value: pt.tensor(dtype=p.value.dtype, shape=(None, *p.initial.shape)) for p in factors.parameters}
+    for o in (o for o in factors.observed if o.name in names):
+        logp = clone_replace(o.logp, {other.value: pt.constant(other.data) for other in factors.observed})
+        function = compile_function(list(batches.values()), vectorised([logp], batches))
+        parts = np.array_split(
+            np.arange(np.prod(shape)), min(np.prod(shape), 1 + np.prod(shape) * o.data.size // 2**18)
+        )
+        values = [
+            np.broadcast_to(function(*(d[part] for d in draws))[0], (len(part), *o.data.shape[: logp.ndim]))
+            for part in parts
+        ]
+        found[o.name] = xr.DataArray(np.concatenate(values).reshape(*shape, -1), dims=("chain", "draw", "observation"))
+    return found
 
 
 def _has_walls(parameter: Parameter) -> bool:
@@ -111,7 +161,7 @@ def _draws_of(parameter: Parameter, posterior: xr.Dataset) -> np.ndarray:
     name, shape = parameter.name, parameter.initial.shape
     if name not in posterior:
         raise ScoreError(f"The draws lack the model's parameter '{name}'. {_OWN_DRAWS}")
-    values = posterior[name].transpose("chain", "draw", ...).values
+    values = aligned(posterior[name], parameter.layout)
     if values.shape[2:] != shape:
         raise ScoreError(f"'{name}' has shape {shape} in the model and {values.shape[2:]} in the draws. {_OWN_DRAWS}")
     return values.reshape(-1, *shape)
@@ -121,16 +171,13 @@ def _require_same_data(prepared: PreparedModel, idata: xr.DataTree) -> None:
     def stored(group: str) -> xr.Dataset:
         return idata[group].to_dataset() if group in idata.children else xr.Dataset()
 
-    observed, constant = stored("observed_data"), stored("constant_data")
+    observed, constant, model = stored("observed_data"), stored("constant_data"), as_pymc_model(prepared.model)
     pairs = [(o.name, observed.get(o.name, observed.get(f"{o.name}_observed")), o.data) for o in prepared.observed]
-    pairs += [
-        (v.name, constant.get(v.name), v.get_value())
-        for v in as_pymc_model(prepared.model).data_vars
-        if hasattr(v, "get_value")
-    ]
+    pairs += [(v.name, constant.get(v.name), v.get_value()) for v in model.data_vars if hasattr(v, "get_value")]
     for name, theirs, ours in pairs:
         if theirs is None or theirs.dtype.kind not in "biuf" or not isinstance(ours, np.ndarray):
             continue
-        now, then = (a[np.isfinite(a)] for a in (ours, theirs.values))
+        shape = next((o.layout.shape for o in prepared.observed if o.name == name), ours.shape)
+        now, then = (a[np.isfinite(a)] for a in (ours, aligned(theirs, layout_of(model, name, shape))))
         if (now.size or then.size) and not same_values(now, then):
             raise ScoreError(f"The draws were made with other data for '{name}' than the model holds now. {_OWN_DRAWS}")

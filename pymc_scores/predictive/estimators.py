@@ -34,10 +34,6 @@ class Estimator:
     formula: Callable[..., Variable]
     constants: list[np.ndarray] = field(default_factory=list)
 
-    def empty_means(self) -> np.ndarray:
-        data = self.outcome.observed.data
-        return np.zeros((self.integrands.count, len(data), data[0].size))
-
     def terms(self, means: np.ndarray, scored: np.ndarray | None = None) -> np.ndarray:
         """Jackknife pseudo-values of each observation's score, from the means of each replicate.
 

@@ -30,6 +30,10 @@ class Integrands(ABC):
         """For each draw, what integrand k adds to the positive statistic whose tail is checked."""
         return 0.0
 
+    def empty_means(self, likelihood: Likelihood) -> np.ndarray:
+        data = likelihood.data[self.index]
+        return np.zeros((self.count, len(data), data[0].size))
+
     def accumulate(
         self,
         means: np.ndarray,

@@ -1,6 +1,7 @@
 """The joint score: each observation predicted from all the others, from the draws of one fit."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import xarray as xr
@@ -8,8 +9,10 @@ import xarray as xr
 from pymc_scores.graph.likelihood import Likelihood, Schedule
 from pymc_scores.predictive.draws import Draws
 from pymc_scores.predictive.estimators import estimator_for
+from pymc_scores.predictive.integrands import Integrands
 from pymc_scores.predictive.outcomes import ScoredModel
 from pymc_scores.predictive.tails import HEAVY, tail_shape, vanishing_noise
+from pymc_scores.predictive.workers import Task
 from pymc_scores.results.score import ScoreResult, build_result
 from pymc_scores.results.terms import Terms
 from pymc_scores.results.timeline import Groups
@@ -22,9 +25,9 @@ def score_jointly(
     draws: Draws,
     groups: Groups,
     backend: str | None,
-    advance: Callable[[], None],
+    run: Callable[[list[Task]], list],
 ) -> ScoreResult:
-    """`advance` is called once for each of the BATCHES."""
+    """`run` carries out the tasks, one for each of the BATCHES."""
     prepared, outcomes = model.prepared, model.outcomes
     timeline, graph = prepared.timeline(groups), prepared.graph
     likelihood = Likelihood(
@@ -35,14 +38,11 @@ def score_jointly(
     warnings = model.warnings + draws.warnings() + draws.stationarity_warnings(likelihood, schedule)
     estimators = [estimator_for(prepared, outcome, likelihood, prepared.probes) for outcome in outcomes]
 
-    means = [np.zeros((BATCHES, *r.empty_means().shape)) for r in estimators]
-    statistics = np.zeros((len(estimators), len(draws.theta)))
-    with np.errstate(all="ignore"):
-        for b, batch in enumerate(np.array_split(np.arange(len(draws.theta)), BATCHES)):
-            theta, weights = draws.theta[batch], np.full(len(batch), 1 / len(batch))
-            for r, own, statistic in zip(estimators, means, statistics):
-                statistic[batch] = r.integrands.accumulate(own[b], likelihood, schedule, theta, weights, range(length))
-            advance()
+    average = partial(_average, [e.integrands for e in estimators], likelihood, schedule)
+    batches = run([(average, theta) for theta in np.array_split(draws.theta, BATCHES)])
+    means = [np.array([batch[k][0] for batch in batches]) for k in range(len(estimators))]
+    statistics = [np.concatenate([batch[k][1] for batch in batches]) for k in range(len(estimators))]
+    del batches
     values = np.concatenate([r.terms(own) for r, own in zip(estimators, means)], axis=1)
 
     shapes = [tail_shape(statistic, np.full(len(statistic), 1 / len(statistic))) for statistic in statistics]
@@ -58,6 +58,18 @@ def score_jointly(
     by_element = np.concatenate([np.repeat(steps[o.index], o.z[0].size) for o in outcomes])
     return build_result(
         "joint", [o.scored() for o in outcomes], Terms(values[None], by_element[None], 0), timeline.natural[None],
-        draws=len(draws.theta), warnings=warnings, notes=model.notes,
+        groups=timeline.groups, draws=len(draws.theta), warnings=warnings, notes=model.notes,
         diagnostics=xr.Dataset(draws.convergence | {"pareto_k": np.fmax.reduce(shapes)}),
     )  # fmt: skip
+
+
+def _average(
+    integrands: list[Integrands], likelihood: Likelihood, schedule: Schedule, theta: np.ndarray
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each variable, the means over these draws, and each draw's statistic for the tail check."""
+    weights, steps, found = np.full(len(theta), 1 / len(theta)), range(schedule.n_steps), []
+    for own in integrands:
+        means = own.empty_means(likelihood)
+        with np.errstate(all="ignore"):
+            found.append((means, own.accumulate(means, likelihood, schedule, theta, weights, steps)))
+    return found

@@ -10,7 +10,7 @@ from pymc.logprob.transforms import Transform
 
 from pymc_scores.backend.compiled import evaluate
 from pymc_scores.checks.support import edge_warnings, guess_warnings
-from pymc_scores.errors import ScoreError, about, for_each
+from pymc_scores.errors import ScoreError, about, for_each, inside_graph
 from pymc_scores.graph.factors import Observed
 from pymc_scores.graph.families import family
 from pymc_scores.predictive.prepared import PreparedModel
@@ -56,6 +56,7 @@ class Outcome:
             self.space + detail,
             getattr(self.transform, "name", ""),
             jacobians,
+            potential=o.dist is None,
         )
 
 
@@ -71,6 +72,10 @@ class ScoredModel:
     outcomes: list[Outcome]
     warnings: list[str]
     notes: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return self.prepared.names
 
     @property
     def rules(self) -> dict[int, Rule]:
@@ -96,7 +101,7 @@ def agree(
     for name, model in models.items():
         if len(model.scored) != len(columns):
             raise incomparable(first, name, "they observe different numbers of variables. Choose with var_names=.")
-        with about(name):
+        with about(name), inside_graph(model.names):
             names = ([m.observed[i].name for i in m.scored] for m in (reference, model))
             for column, k in zip(columns, matching(*names)):
                 column[name] = (model.scored[k], *_common_response(model, model.scored[k], support))
@@ -118,7 +123,7 @@ def agree(
                 outcomes[name].append(_outcome(models[name], index, y, own, list(peers.values()), rule, scale))
             ours, theirs = outcomes[first][-1], outcomes[name][-1]
             if not same_values(ours.z, theirs.z):
-                raise incomparable(first, name, different_data(variable))
+                raise incomparable(first, name, different_data(variable, ours.z.size, theirs.z.size))
             if ours.space != theirs.space:
                 raise incomparable(first, name, different_spaces(variable, ours.space, theirs.space))
     return for_each(models, lambda name, model: _checked(model, outcomes[name], transform))

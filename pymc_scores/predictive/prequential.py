@@ -1,16 +1,17 @@
 """The prequential score of several models, on one start and the same orders."""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
 from functools import partial
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pymc.util import get_random_generator
 
-from pymc_scores.errors import ScoreError, about, for_each
+from pymc_scores.errors import ScoreError, about, for_each, inside_graph
 from pymc_scores.graph.series import initial_rows
 from pymc_scores.predictive.chain import Chain, Job
 from pymc_scores.predictive.problem import PrequentialProblem
@@ -19,9 +20,21 @@ from pymc_scores.predictive.workers import Task, run_all
 from pymc_scores.results.pairing import incomparable
 from pymc_scores.results.score import ScoreResult
 from pymc_scores.results.timeline import checked_start, default_start, sorted_warnings
-from pymc_scores.validation import RandomSeed, whole_number
+from pymc_scores.validation import RandomSeed, generator, whole_number
 
 type Problems = dict[Hashable, PrequentialProblem]
+
+_OTHER_OPTIONS = (
+    "kind",
+    "var_names",
+    "rule",
+    "transform",
+    "support",
+    "response",
+    "potentials",
+    "groups",
+    "progressbar",
+)
 
 
 @dataclass(frozen=True)
@@ -35,10 +48,18 @@ class Settings:
     executor: Executor | None = None
     random_seed: RandomSeed = None
 
+    @classmethod
+    def read(cls, options: Mapping[str, Any]) -> Self:
+        if unknown := sorted(set(options) - {f.name for f in fields(cls)}):
+            close = [match for name in unknown for match in get_close_matches(name, [*_OTHER_OPTIONS, *vars(cls())], 1)]
+            raise ScoreError(f"{unknown} is not an option." + f" Did you mean {close}?" * bool(close))
+        return cls(**options)
+
     def __post_init__(self) -> None:
         for argument, least in {"start": 0, "shuffles": 0, "particles": 32, "chains": 2, "cores": 1}.items():
             if getattr(self, argument) is not None or argument in ("shuffles", "chains"):
                 whole_number(getattr(self, argument), argument, least)
+        generator(self.random_seed)
         if self.shuffles and self.order is not None:
             raise ScoreError("order= fixes the order and shuffles= draws it at random. Give only one of them.")
         if self.executor is not None and not callable(getattr(self.executor, "submit", None)):
@@ -49,7 +70,7 @@ def score_in_sequence(
     problems: Problems, settings: Settings, backend: str | None, progressbar: bool
 ) -> dict[Hashable, ScoreResult]:
     for_orders, *for_models = np.random.SeedSequence(
-        get_random_generator(settings.random_seed).integers(2**63, size=2).tolist()
+        generator(settings.random_seed).integers(2**63, size=2).tolist()
     ).spawn(1 + len(problems))
     in_time_order = _require_compatible(problems, settings)
     orders = _orders(problems, settings, np.random.default_rng(for_orders))
@@ -71,7 +92,11 @@ def score_in_sequence(
     tasks: list[Task] = []
     for (name, s), seed in zip(problems.items(), for_models):
         jobs[name] = [s.job(plans[name], o.order, start, o.guesses[name], settings.particles) for o in samples]
-        for job, own in zip(jobs[name], seed.spawn(len(orders))):
+        *for_jobs, for_modes = seed.spawn(len(orders) + 1)
+        with about(name), inside_graph(s.names):
+            if jobs[name][0].has_rival_modes(for_modes):
+                jobs[name] = [job.covering_modes(for_modes) for job in jobs[name]]
+        for job, own in zip(jobs[name], for_jobs):
             function = partial(_run_chain, name, job)
             tasks += [(function, child) for child in own.spawn(settings.chains)]
     # JAX has threads of its own, which a fork would break.
@@ -95,7 +120,7 @@ def score_in_sequence(
 
 
 def _run_chain(name: Hashable, job: Job, seed: np.random.SeedSequence) -> Chain:
-    with about(name):
+    with about(name), inside_graph(variable for variable, _ in job.rows):
         return job(seed)
 
 

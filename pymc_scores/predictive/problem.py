@@ -11,6 +11,7 @@ from pymc_scores.graph.operations import depends_on
 from pymc_scores.graph.rows import sequential_graph
 from pymc_scores.predictive.chain import Chain, Job
 from pymc_scores.predictive.estimators import Estimator, estimator_for
+from pymc_scores.predictive.modes import mode_warnings
 from pymc_scores.predictive.outcomes import Outcome, ScoredModel, fingerprint
 from pymc_scores.predictive.posterior import Posterior
 from pymc_scores.predictive.propriety import ProprietyCheck
@@ -41,6 +42,7 @@ class PrequentialProblem:
     def __init__(self, model: ScoredModel, groups: Groups, backend: str | None) -> None:
         prepared, outcomes = model.prepared, model.outcomes
         self.model, self.prepared, self.outcomes, self.timeline = model, prepared, outcomes, prepared.timeline(groups)
+        self.names = model.names
         # A normalised rule predicts one row of one variable at a time; a local one varies a whole step.
         self.by_rows = all(isinstance(o.rule, Log | Brier) for o in outcomes)
         graph = prepared.graph
@@ -135,6 +137,7 @@ class PrequentialProblem:
             parts = []
             for k, (outcome, own) in enumerate(zip(self.outcomes, by_element)):
                 if isinstance(outcome.rule, Log):
+                    _require_probabilities(outcome, by_tick["log_predictive"][:, ticks[outcome.index]])
                     size = outcome.z[0].size
                     shares = np.repeat(by_tick["log_predictive"][:, ticks[outcome.index]], size, axis=1) / size
                     parts.append(np.where(own >= start, -shares - np.log(np.abs(outcome.slopes[0])).ravel(), 0))
@@ -150,6 +153,7 @@ class PrequentialProblem:
         return build_result(
             "prequential", [o.scored(self._atoms(o)) for o in self.outcomes],
             Terms(np.array(values), np.array(element_steps), start), orders, shuffled=shuffled,
+            groups=self.timeline.groups,
             draws=jobs[0].population.base * len(runs[0]), diagnostics=joined, warnings=warnings, notes=plan.notes,
         )  # fmt: skip
 
@@ -173,6 +177,14 @@ class PrequentialProblem:
         return fingerprint(atoms, "atoms") if levels[0].shape == o.data.shape else ""
 
 
+def _require_probabilities(outcome: Outcome, log_predictive: np.ndarray) -> None:
+    if outcome.support.discrete and (excess := (log_predictive > 1e-3).all(axis=0)).any():
+        raise ScoreError(
+            f"Row {outcome.observed.rows[excess.argmax()]} of '{outcome.observed.name}' gets a probability above 1. "
+            "Its log density lacks a normaliser, or is rounding error at these parameters: use firmer priors."
+        )
+
+
 def _diagnostics(by_tick: dict[str, np.ndarray], steps: np.ndarray, start: int) -> xr.Dataset:
     """The mean over chains, for each step scored."""
     firsts = np.searchsorted(steps, np.arange(start, steps[-1] + 1))
@@ -183,7 +195,8 @@ def _diagnostics(by_tick: dict[str, np.ndarray], steps: np.ndarray, start: int) 
 
 
 def _sampler_warnings(job: Job, chains: list[Chain], by_tick: dict[str, np.ndarray], steps: np.ndarray) -> list[str]:
-    labels, messages = job.posterior.likelihood.labels, []
+    labels = job.posterior.likelihood.labels
+    messages = mode_warnings(job.multimodality, [chain.held for chain in chains], labels)
     unsettled = [chain.unsettled for chain in chains if chain.unsettled is not None]
     if 4 * len(unsettled) > len(chains):
         label = labels[np.bincount(unsettled).argmax()]

@@ -11,7 +11,7 @@ from pymc_scores.predictive.posterior import Posterior
 from pymc_scores.smc.laplace import Guess, approximations, coordinate_scales
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.particles import Position
-from pymc_scores.smc.propriety import escapes
+from pymc_scores.smc.propriety import escapes, reaches_cut_off
 
 VAGUE = 1e-6  # the precision below which a prior identifies nothing in practice
 
@@ -148,6 +148,12 @@ class ProprietyCheck:
             travelled = best.centre - self.point
             slanted = np.vstack([slanted, travelled]) if np.abs(travelled / self.jitter).max() > 10 else slanted
             found = escapes(log_density, best.centre, coordinate_scales(log_density, best.centre), slanted)
+            if posterior.likelihood.is_cut_off:
+                found += [
+                    e for j in np.flatnonzero(self.flat).tolist() for e in reaches_cut_off(log_density, best.centre, j)
+                ]
+            if np.abs(travelled).max() > 20 and (collapse := self._collapse(best, finding.guesses)):
+                return collapse
         for escape in found:
             near, far = posterior.increments(
                 np.array([escape.near, escape.far]), self.start, posterior.schedule.n_steps
@@ -157,6 +163,20 @@ class ProprietyCheck:
             finding.hopeless |= len(stops) == 0
         finding.improper = list(dict.fromkeys(self.labels[escape.coordinate] for escape in found))
         return finding
+
+    def _collapse(self, mode: LocationScale, guesses: list[Guess]) -> Finding | None:
+        """A noise scale that has run off to zero, as it does where the start is fitted exactly."""
+        sd = np.linalg.norm(mode.root, axis=0)
+        later = self.posterior.increments(mode.centre[None], self.start, self.posterior.schedule.n_steps)[0]
+        absurd = np.flatnonzero(later < -1e18)
+        if not (
+            (sd < 1e-9 * np.abs(mode.centre) + 1e-9).any()
+            if len(absurd)
+            else (sd < 1e-15 * np.abs(mode.centre) + 1e-40).any()
+        ):
+            return None
+        culprit = int(np.argmax(np.abs(mode.centre - self.point) * (sd > 1e-3)))
+        return Finding(set((self.start + absurd[:1]).tolist()), [self.labels[culprit]], len(absurd) == 0, guesses)
 
     def by_profile(self, guess: LocationScale) -> Finding:
         """Find a flat scale that the other parameters can absorb, as when they outnumber the start's rows.

@@ -3,21 +3,22 @@
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Executor
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any, cast
 
 import xarray as xr
 from numpy.typing import ArrayLike
 
 from pymc_scores.backend.compiled import check_backend
-from pymc_scores.errors import UNNAMED, ScoreError, for_each, warn
-from pymc_scores.graph.model import Model
+from pymc_scores.errors import UNNAMED, ScoreError, for_each, inside_graph, warn
+from pymc_scores.graph.model import Model, as_pymc_model
 from pymc_scores.predictive.draws import Draws
-from pymc_scores.predictive.joint import BATCHES, score_jointly
+from pymc_scores.predictive.joint import score_jointly
 from pymc_scores.predictive.outcomes import agree
 from pymc_scores.predictive.prepared import Names, PreparedModel, prepare
 from pymc_scores.predictive.prequential import Settings, score_in_sequence
 from pymc_scores.predictive.problem import PrequentialProblem
-from pymc_scores.predictive.workers import one_blas_thread, progress_bar
+from pymc_scores.predictive.workers import one_blas_thread, run_all
 from pymc_scores.results.score import ScoreResult
 from pymc_scores.results.timeline import Groups
 from pymc_scores.rules.choice import RuleLike
@@ -198,7 +199,8 @@ def score_models(
     response, potentials : dict by model name, optional
         Each entry is as in `prequential_score`.
     var_names, rule, transform, support, groups, progressbar, backend, **kwargs
-        As in `prequential_score` or `joint_score`.
+        As in `prequential_score` or `joint_score`. The joint score also takes `cores` (by default 1) and
+        `executor`. It draws no random numbers, so any `random_seed` gives the same result.
 
     Returns
     -------
@@ -222,10 +224,8 @@ def score_models(
     check_backend(backend)
     if kind not in ("prequential", "joint"):
         raise ScoreError(f'kind={kind!r} is unknown. Use "prequential" or "joint".')
-    settings = Settings(**kwargs)
-    if kind == "joint" and (
-        unused := [f.name for f in fields(Settings) if f.name in set(kwargs) - {"cores", "random_seed"}]
-    ):
+    settings = Settings.read(kwargs)
+    if kind == "joint" and (unused := [f.name for f in fields(Settings) if f.name in set(kwargs) - HOW_TO_RUN]):
         raise ScoreError(f'{unused} belong to the prequential score. Drop them, or use kind="prequential".')
     for argument, option in {"response": response, "potentials": potentials}.items():
         if option is not None and not isinstance(option, Mapping):
@@ -237,7 +237,8 @@ def score_models(
     def read(name: Hashable, entry: Entry) -> PreparedModel:
         if kind == "joint" and entry[1] is None:
             raise ScoreError("The joint score needs posterior draws. Pass (model, idata).")
-        return prepare(entry[0], kind, var_names, support, (response or {}).get(name), (potentials or {}).get(name))
+        with inside_graph([rv.name for rv in as_pymc_model(entry[0]).observed_RVs]):
+            return prepare(entry[0], kind, var_names, support, (response or {}).get(name), (potentials or {}).get(name))
 
     with one_blas_thread():
         prepared = for_each(entries, read)
@@ -246,8 +247,9 @@ def score_models(
             prepared = {name: replace(model, probes=draws[name].spread_out(3)) for name, model in prepared.items()}
         scored = agree(prepared, rule, transform, support)
         if kind == "joint":
-            with progress_bar(progressbar, "Scoring", BATCHES * len(scored)) as advance:
-                results = for_each(scored, lambda name, m: score_jointly(m, draws[name], groups, backend, advance))
+            cores = 1 if backend == "jax" else settings.cores or 1
+            run = partial(run_all, cores=cores, executor=settings.executor, progressbar=progressbar)
+            results = for_each(scored, lambda name, model: score_jointly(model, draws[name], groups, backend, run))
         else:
             problems = for_each(scored, lambda _, model: PrequentialProblem(model, groups, backend))
             results = score_in_sequence(problems, settings, backend, progressbar)

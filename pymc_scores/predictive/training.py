@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_scores.errors import ScoreError, about
+from pymc_scores.errors import ScoreError, about, inside_graph
 from pymc_scores.predictive.problem import PrequentialProblem
 from pymc_scores.predictive.propriety import Finding, ProprietyCheck
 from pymc_scores.results.timeline import start_after
@@ -28,13 +28,13 @@ def find_training_sample(
 
     def extended(needed: int) -> int:
         """A longer start if this many steps would nearly fill it, provided that leaves something to score."""
-        crowded = may_extend and start - 3 < needed < timeline.n_steps - 1
+        crowded = may_extend and start - 3 < needed < timeline.n_steps
         return max(start, start_after(needed, timeline.n_steps)) if crowded else start
 
     for attempt in range(MAX_REORDERINGS + 1):
         probes, searches = {}, dict[Hashable, Finding]()
         for name, s in problems.items():
-            with about(name):
+            with about(name), inside_graph(s.names):
                 probes[name] = s.propriety_check(order, start)
         if not may_reorder or attempt == MAX_REORDERINGS:
             break

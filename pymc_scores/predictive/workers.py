@@ -10,14 +10,13 @@ from functools import cache, lru_cache
 from typing import Any
 
 import cloudpickle
-import numpy as np
 from pymc.progress_bar import create_simple_progress
 from pymc.sampling.parallel import _initialize_multiprocessing_context
 from threadpoolctl import ThreadpoolController
 
 from pymc_scores.errors import ScoreError
 
-type Task[T] = tuple[Callable[[np.random.SeedSequence], T], np.random.SeedSequence]
+type Task[T] = tuple[Callable[[Any], T], object]  # a function and its argument
 
 
 @contextmanager
@@ -90,7 +89,7 @@ def _submitted[T](tasks: list[Task[T]], executor: Executor, progressbar: bool) -
             future.cancel()
 
 
-def _call(pickled: bytes, argument: np.random.SeedSequence) -> Any:
+def _call(pickled: bytes, argument: object) -> Any:
     with one_blas_thread():
         return _loaded(pickled, threading.get_ident())(argument)
 

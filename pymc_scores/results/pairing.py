@@ -22,7 +22,12 @@ def incomparable(first: Hashable, second: Hashable, cause: str) -> ScoreError:
     return ScoreError(f"'{first}' and '{second}' cannot be compared: {cause}")
 
 
-def different_data(variable: str) -> str:
+def different_data(variable: str, size: int, other_size: int) -> str:
+    if size != other_size:
+        return (
+            f"they score different data for '{variable}': {size:,} values and {other_size:,}. Give both the same "
+            "rows; a missing predictor may have dropped some from one."
+        )
     return (
         f"they score different data for '{variable}', or the same data on different scales. Give both the same "
         "rows in the same order, and pass the models themselves to pms.compare, which puts them on one scale. "
@@ -80,7 +85,7 @@ def _elements(first: Hashable, reference: ScoreResult, name: Hashable, other: Sc
         if a["rule"] != b["rule"]:
             raise incomparable(first, name, f"their rules are {a['rule']} and {b['rule']}. Use one rule.")
         if not same_values(data[a_elements], other_data[b_elements]):
-            raise incomparable(first, name, different_data(a["name"]))
+            raise incomparable(first, name, different_data(a["name"], a["size"], b["size"]))
         if a["space"] != b["space"]:
             raise incomparable(first, name, different_spaces(a["name"], a["space"], b["space"]))
     return np.concatenate([elements for _, elements in theirs])

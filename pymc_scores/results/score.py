@@ -1,9 +1,10 @@
 """The result of a predictive score."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import TypedDict
+from typing import NotRequired, Self, TypedDict
 
 import numpy as np
 import xarray as xr
@@ -24,6 +25,7 @@ class Description(TypedDict):
     space: str
     scale: str
     log_jacobians: list[float]
+    potential: NotRequired[bool]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,7 @@ class Scored:
     scale: str = ""  # the name of the transform, if any
     # Σ log|dv/dz| and Σ log|dy/dz|, for the model's variable v, the common response y and the scale scored z
     log_jacobians: tuple[float, float] = (0.0, 0.0)
+    potential: bool = False  # whether some of its likelihood is a Potential
 
 
 class ScoreResult(Stored):
@@ -111,7 +114,10 @@ class ScoreResult(Stored):
         return self._datasets["diagnostics"].copy(deep=True)
 
     def to_elpd(self) -> ELPDDataLFO:
-        """A log score as one-step-ahead cross-validation, elpd = −score, for ``az.compare``."""
+        """A log score as one-step-ahead cross-validation, elpd = −score, for ``az.compare``.
+
+        ArviZ refuses results with different starts, orders or groups as having different ``min_observations``.
+        """
         if self.rule != "log":
             raise ScoreError(
                 f"A {self.rule} score is no log density: ArviZ would rank it backwards, and its weights would "
@@ -119,13 +125,16 @@ class ScoreResult(Stored):
             )
         if self._attrs["shuffled"]:
             raise ScoreError("A mean over shuffles has no single sequence of steps. Score without shuffles=.")
-        elpd_i = -self._terms().by_step[0]
+        elpd_i, start = -self._terms().by_step[0], self.start
+        rows = self._datasets["terms"]
+        if "groups" in rows or (np.diff(self.order[start:], prepend=self.order[:start].max(initial=-1)) < 0).any():
+            start = _StartOfOrder(start, zlib.crc32(np.maximum(rows["step"].values, start - 1).tobytes()))
         steps = np.arange(self.start, self.start + len(elpd_i))
         return ELPDDataLFO(
             elpd=-self.score, se=self.se, p=np.nan, n_samples=self._attrs["draws"], n_data_points=len(steps),
             scale="log", warning=bool(self.warnings), good_k=0.7, pareto_k=None,
             elpd_i=xr.DataArray(elpd_i, {"step": steps}, ["step"]),
-            forecast_horizon=1, min_observations=self.start, refits=np.array([], int), n_refits=0,
+            forecast_horizon=1, min_observations=start, refits=np.array([], int), n_refits=0,
         )  # fmt: skip
 
     def _terms(self) -> Terms:
@@ -166,6 +175,23 @@ class ScoreResult(Stored):
         return as_html([title], f"<table>{cells}</table>", self.warnings, self.notes)
 
 
+class _StartOfOrder(int):
+    """A start that a set tells from the same start of another order: ``az.compare`` has no other check to hook."""
+
+    order: int
+
+    def __new__(cls, start: int, order: int = 0) -> Self:
+        self = super().__new__(cls, start)
+        self.order = order
+        return self
+
+    def __hash__(self) -> int:
+        return hash((int(self), self.order))
+
+    def __repr__(self) -> str:
+        return f"{int(self)} (in row order {self.order:08x})"
+
+
 def build_result(
     kind: str,
     variables: list[Scored],
@@ -173,6 +199,7 @@ def build_result(
     orders: np.ndarray,
     *,
     shuffled: bool = False,
+    groups: np.ndarray | None = None,
     draws: int = 0,
     diagnostics: xr.Dataset | None = None,
     warnings: Sequence[str] = (),
@@ -191,10 +218,10 @@ def build_result(
         "data": ("element", np.concatenate([v.data.ravel() for v in variables]).astype(float)),
         "position": ("element", np.concatenate([v.positions.ravel() for v in variables])),
         "rows": (("order", "row"), np.array(orders)),
-    }
+    } | ({} if groups is None else {"groups": ("row", groups)})
     described = [
         {"name": v.layout.name, "size": v.data.size, "rule": v.rule, "space": v.space, "scale": v.scale}
-        | {"log_jacobians": list(v.log_jacobians)}
+        | {"log_jacobians": list(v.log_jacobians), "potential": v.potential}
         for v in variables
     ]
     datasets = {

@@ -29,6 +29,10 @@ class Timeline:
         self.labels = _codes(groups, len(self.present)) if groups is not None else np.arange(len(self.present))
         self.n_steps = len(np.unique(self.labels[self.present]))
 
+    @property
+    def groups(self) -> np.ndarray | None:
+        return self.labels if self.grouped else None
+
     def steps(self, order: np.ndarray) -> np.ndarray:
         """The step of each row. A missing row goes with the next step, and makes none of its own."""
         ranks = np.empty(len(order), int)

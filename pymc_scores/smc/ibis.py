@@ -47,9 +47,12 @@ class After(Before):
     collapsed: bool = False
 
 
-def ibis(state: State, stop: int, rng: np.random.Generator) -> Iterator[Before | After]:
-    """Follow the posterior up to step `stop`, and yield weighted particles before and after every step."""
-    batch, floor = 4, SHARE_KEPT * state.particles.efficiency
+def ibis(state: State, stop: int, rng: np.random.Generator, share_kept: float = SHARE_KEPT) -> Iterator[Before | After]:
+    """Follow the posterior up to step `stop`, and yield weighted particles before and after every step.
+
+    With a `share_kept` of zero the particles are only ever reweighted.
+    """
+    batch, floor = 4, share_kept * state.particles.efficiency
     while (step := state.position.steps) < stop:
         # Reweight by the likelihood of the next steps, for as long as the effective sample size holds up.
         increments = state.kernel.target.increments(state.particles.theta, step, min(stop, step + batch))
@@ -58,12 +61,12 @@ def ibis(state: State, stop: int, rng: np.random.Generator) -> Iterator[Before |
         if taken := len(after.steps):
             yield after
         if taken == increments.shape[1]:
-            batch = min(2 * batch, MAX_BATCH)
+            batch = min(2 * batch, MAX_BATCH, max(4, 2**20 // len(increments)))
             continue
         # Resample and move, to take in the step at which it would not.
         state, after = temper(state, increments[:, taken], floor, rng)
         yield after
-        batch, floor = max(2, (batch + taken) // 2), SHARE_KEPT * max(state.particles.efficiency, 0.55)
+        batch, floor = max(2, (batch + taken) // 2), share_kept * max(state.particles.efficiency, 0.55)
 
 
 def reweight(state: State, increments: np.ndarray, floor: float) -> tuple[State, Before, After]:

@@ -50,8 +50,8 @@ def approximations(
     return distinct
 
 
-def student_draws(rng: np.random.Generator, count: int, dimension: int) -> np.ndarray:
-    return rng.standard_normal((count, dimension)) / np.sqrt(rng.chisquare(TAILS, (count, 1)) / TAILS)
+def student_draws(rng: np.random.Generator, count: int, dimension: int, nu: float = TAILS) -> np.ndarray:
+    return rng.standard_normal((count, dimension)) / np.sqrt(rng.chisquare(nu, (count, 1)) / nu)
 
 
 def _log_evidence(log_density: LogDensity, shape: LocationScale, z: np.ndarray) -> float:
@@ -60,22 +60,29 @@ def _log_evidence(log_density: LogDensity, shape: LocationScale, z: np.ndarray) 
     return float(np.nan_to_num(logsumexp(log_weights) - np.log(len(z)), nan=-1e300, neginf=-1e300))
 
 
+def curvature(gradient: Gradient, shape: LocationScale) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """At the centre, in standardised coordinates: the slope, and the Hessian's absolute eigenvalues and its axes."""
+    d = len(shape.centre)
+    values, slopes = gradient(shape.centre + 1e-3 * np.concatenate([np.zeros((1, d)), shape.root, -shape.root]))
+    slopes = slopes @ shape.root.T
+    if not (np.isfinite(values).all() and np.isfinite(slopes).all()):
+        return None
+    hessian = (slopes[d + 1 :] - slopes[1 : d + 1]) / 2e-3
+    curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
+    return slopes[0], np.maximum(np.abs(curvatures), max(1e-3, 1e-10 * np.abs(curvatures).max())), axes
+
+
 def _newton_path(log_density: LogDensity, gradient: Gradient, point: np.ndarray) -> list[LocationScale]:
     """Climb by Newton's method, measuring each Hessian in the coordinates that the last one whitened."""
     d, lengths = len(point), np.concatenate([[0], 2.0 ** np.arange(-24, 7)])
     shape = LocationScale.diagonal(point, coordinate_scales(log_density, point))
     path = [shape]
     for _ in range(150 if d <= 100 else 40):
-        offsets = 1e-3 * np.concatenate([np.zeros((1, d)), shape.root, -shape.root])
-        values, slopes = gradient(shape.centre + offsets)
-        slopes = slopes @ shape.root.T
-        if not (np.isfinite(values).all() and np.isfinite(slopes).all()):
+        if (local := curvature(gradient, shape)) is None:
             break
-        hessian = (slopes[d + 1 :] - slopes[1 : d + 1]) / 2e-3
-        curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
-        curvatures = np.maximum(np.abs(curvatures), max(1e-3, 1e-10 * np.abs(curvatures).max()))
+        slope, curvatures, axes = local
         covariance = axes / curvatures @ axes.T
-        step = covariance @ slopes[0]
+        step = covariance @ slope
         heights = log_density(shape.centre + lengths[:, None] * (step @ shape.root))
         shape = shape.reshaped(lengths[heights.argmax()] * step, covariance)
         path.append(shape)

@@ -38,3 +38,15 @@ def escapes(log_density: LogDensity, point: np.ndarray, scales: np.ndarray, slan
                     Escape(coordinate, point, point + distances[5 if is_level else min(reach - 1, 6)] * direction)
                 )
     return found
+
+
+def reaches_cut_off(log_density: LogDensity, point: np.ndarray, coordinate: int) -> list[Escape]:
+    """The ways along one axis in which the density has not fallen by where it is too large to compute."""
+    found, distances = [], np.append(0, 1.1 ** np.arange(-20, 340))
+    for direction in np.outer([1, -1], np.arange(len(point)) == coordinate):
+        ray = point + distances[:, None] * direction
+        heights = log_density(ray)
+        last = int(np.argmin(np.isfinite(heights))) - 1
+        if last >= 0 and abs(ray[last, coordinate]) > 20 and heights[last] > heights[: last + 1].max() - 3:
+            found.append(Escape(coordinate, np.where(direction, 0, point), ray[last]))
+    return found

@@ -18,6 +18,7 @@ from pymc_scores.predictive.prepared import prepare
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import arviz as az
+import multimodal
 import numpy as np
 import pandas as pd
 import psutil
@@ -215,6 +216,25 @@ def error_bars():
             print(f"{name}, {kind}: mcse {mcse:.2g}, RMSE {rmse:.2g}, ratio {mcse / rmse:.2f}, {warned} of 40 warned")
 
 
+def modes():
+    """Twenty data sets of each multimodal problem, against a grid."""
+    for build in multimodal.PROBLEMS:
+        misses, warned, seconds = [], 0, 0.0
+        for seed in range(20):
+            model, y, grid = build(seed)
+            began = time.process_time()
+            result = score(model, start=multimodal.START, order=np.arange(len(y)), cores=1, random_seed=seed)
+            seconds += time.process_time() - began
+            exact = np.nansum(ref.prequential(ref.hyvarinen(), grid, y, multimodal.START))
+            warned += bool(result.warnings)
+            misses += [] if result.warnings else [(abs(result.score - exact), abs(result.score - exact) / result.mcse)]
+        error, ratio = np.max(misses, axis=0)
+        print(
+            f"{build.__name__}: at most {error:.2f} and {ratio:.1f} mcse off, {warned} warned, {seconds / 20:.1f} CPU s",
+            flush=True,
+        )
+
+
 def selection():
     """How often the true model beats one with a useless regressor, at n = 1,000."""
     wins = {"prequential": 0, "joint": 0}
@@ -264,6 +284,7 @@ ALL = [
     scaling,
     subsets,
     error_bars,
+    modes,
     selection,
     kangaroos,
 ]

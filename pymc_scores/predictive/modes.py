@@ -1,0 +1,68 @@
+"""What a run does about several modes: one importance sample over them all, or else a check on the particles."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from pymc_scores.predictive.posterior import Posterior
+from pymc_scores.smc.laplace import Guess, coordinate_scales
+from pymc_scores.smc.location_scale import LocationScale
+from pymc_scores.smc.mixture import MAX_DIMENSIONS, Mixture, fit_mixture
+from pymc_scores.smc.modes import Modes, checkpoints, find_modes, rivals
+from pymc_scores.smc.particles import Position
+
+MAX_SEARCHED = 100  # parameters
+SERIOUS = 0.05  # the share of the mass from which a mode that the particles lack gets a warning
+
+
+@dataclass(frozen=True)
+class Multimodality:
+    """Empty for a posterior with one mode."""
+
+    modes: list[Modes] = field(default_factory=list)  # at the times when there are several
+    mixture: Mixture | None = None
+
+
+def has_rival_modes(posterior: Posterior, start: int, guesses: list[Guess], rng: np.random.Generator) -> bool:
+    """A search that is quick enough for every model."""
+    stop = posterior.schedule.n_steps
+    if not 0 < len(posterior.likelihood.initial) <= MAX_SEARCHED:
+        return False
+    is_costly = stop > 2000 or any(posterior.likelihood.needs_history)
+    with np.errstate(all="ignore"):
+        found = find_modes(
+            posterior, guesses, _prior_shape(posterior), checkpoints(start, stop, 12), 96 if is_costly else 384, rng
+        )
+        return any(len(modes.guesses) > 1 for modes in rivals(posterior, found))
+
+
+def cover_modes(posterior: Posterior, start: int, guesses: list[Guess], rng: np.random.Generator) -> Multimodality:
+    """A thorough search, and a proposal that covers what it finds."""
+    times, prior = checkpoints(start, posterior.schedule.n_steps, 1.7), _prior_shape(posterior)
+    with np.errstate(all="ignore"):
+        found = find_modes(posterior, guesses, prior, times, 4096 if len(prior.centre) <= MAX_DIMENSIONS else 512, rng)
+        several = [modes for modes in rivals(posterior, found) if len(modes.guesses) > 1]
+        return Multimodality(several, fit_mixture(posterior, found, prior, rng) if several else None)
+
+
+def mode_warnings(found: Multimodality, held: list[list[np.ndarray]], labels: list[str]) -> list[str]:
+    """`held` gives, for each chain and each time, the weight of its particles in each mode."""
+    for k, modes in reversed(list(enumerate(found.modes if found.mixture is None else []))):
+        expected, actual = modes.shares, np.mean([chain[k] for chain in held], axis=0)
+        lacking = (expected > SERIOUS) & ((actual < expected / 5) | (actual < expected - 0.25))
+        if lacking.any():
+            one, other = (modes.guesses[i][0] for i in (np.argmax(lacking * expected), np.argmax(actual - expected)))
+            apart = np.abs(one.centre - other.centre) / np.linalg.norm(other.root, axis=0)
+            return [
+                f"The posterior has several modes, most of all in '{labels[apart.argmax()]}', and after {modes.steps} "
+                "steps the particles do not hold them in proportion. The score may be far off, whatever its mcse. "
+                "Rule out all but one mode with a prior or a constraint, and score each as a model of its own."
+            ]
+    return []
+
+
+def _prior_shape(posterior: Posterior) -> LocationScale:
+    centred = posterior.with_centring(True)
+    point = posterior.converted(centred.likelihood.initial[None], centred)[0]
+    return LocationScale.diagonal(point, coordinate_scales(partial(posterior.log_density, position=Position(0)), point))
