@@ -25,13 +25,12 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.rewriting.shape import ShapeFeature
 from pytensor.tensor.shape import Shape
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from pymc_scores.backend.batch_kernels import batch_kernel
-from pymc_scores.backend.kernels import Kernel, kernel, makes_new_array, overwriting
+from pymc_scores.backend.kernels import Kernel, kernel
 from pymc_scores.backend.summing import factor_sums
 from pymc_scores.errors import ScoreError
 
@@ -126,10 +125,9 @@ class NumPyFunction:
             if isinstance(node.op, AdvancedSubtensor) and isinstance(table := node.inputs[0], Constant):
                 self.initial[slots[table]] = np.ascontiguousarray(table.data)
         last_use = {v: node for node in nodes for v in node.inputs if v not in outputs}
-        kernels = _in_place({node: _kernel_for(node) for node in nodes}, last_use)
         self.calls = [
             (
-                kernels[node],
+                _kernel_for(node),
                 [slots[v] for v in node.inputs],
                 [slots[v] for v in node.outputs],
                 [slots[v] for v in node.inputs if last_use.get(v) is node],  # freed while still in the cache
@@ -172,19 +170,6 @@ def _kernel_for(node: Apply) -> Kernel:
         return _InnerGraph(node)
     fast = batch_kernel(op, node) if is_batch else kernel(op, node) if len(node.outputs) == 1 else None
     return fast or _Performed(node)
-
-
-def _in_place(kernels: dict[Apply, Kernel], last_use: dict[Variable, Apply]) -> dict[Apply, Kernel]:
-    """Let a kernel overwrite an intermediate array that no view or later call can see."""
-    private = {node.outputs[0] for node, function in kernels.items() if makes_new_array(function)}
-    private -= {v for node, function in kernels.items() if not makes_new_array(function) for v in node.inputs}
-    for node, function in kernels.items():
-        result = node.outputs[0]
-        for position, v in enumerate(node.inputs if isinstance(node.op, Elemwise) else ()):
-            is_spare = v in private and last_use.get(v) is node and v.ndim > 1
-            if is_spare and (v.dtype, v.type.broadcastable) == (result.dtype, result.type.broadcastable):
-                kernels[node] = overwriting(node, function, position) or function
-    return kernels
 
 
 class _InnerGraph:

@@ -82,36 +82,6 @@ def _fold(ufunc: np.ufunc, order: list[int], *operands: Any) -> Any:
     return reduce(ufunc, [operands[i] for i in order])
 
 
-def overwriting(node: Apply, function: Kernel, position: int) -> Kernel | None:
-    """The kernel, writing its result over one of its inputs, which keeps fewer arrays in the cache."""
-    if isinstance(function, np.ufunc) and function.signature is None:
-        return partial(_ufunc_into, function, position)
-    if function is _square and position == 0:
-        return _square_into
-    if isinstance(function, partial) and function.func is _fold and node.inputs.count(node.inputs[position]) == 1:
-        ufunc, order = function.args
-        return partial(_fold_into, ufunc, [i for i in order if i != position], position)
-    return None
-
-
-def makes_new_array(function: Kernel) -> bool:
-    """Whether the result is sure to share no memory with the inputs."""
-    function = function.func if isinstance(function, partial) else function
-    return isinstance(function, np.ufunc) or function in (_fold, _square, _sum, operator.matmul)
-
-
-def _ufunc_into(ufunc: np.ufunc, position: int, *operands: Any) -> Any:
-    return ufunc(*operands, out=operands[position])
-
-
-def _fold_into(ufunc: np.ufunc, others: list[int], position: int, *operands: Any) -> Any:
-    return ufunc(reduce(ufunc, [operands[i] for i in others]), operands[position], out=operands[position])
-
-
-def _square_into(base: Any, _: Any) -> Any:
-    return np.square(base, out=base)
-
-
 def _square(base: Any, _: Any) -> Any:
     return np.square(base)
 
