@@ -1,7 +1,6 @@
 """NumPy kernels for Ops that PyTensor would run in a Python loop over the batch."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Apply
@@ -13,52 +12,53 @@ from pytensor.tensor.math import Dot
 from pytensor.tensor.subtensor import IncSubtensor, unflatten_index_variables
 from scipy.linalg import lapack
 
-from pymc_scores.backend.kernels import Kernel
+from pymc_scores.backend.elementwise import Kernel
 
 
 def batch_kernel(op: Blockwise, node: Apply) -> Kernel | None:
     core, batch_ndim = op.core_op, op.batch_ndim(node)
-
-    def unbatched(inputs: list) -> bool:
-        return all(all(v.type.broadcastable[:batch_ndim]) for v in inputs)
-
     match core:
         case Dot():
             return _matmul
-        case Cholesky():
+        case Cholesky() if node.outputs[0].dtype == "float64":
             return partial(_cholesky, core.lower)
-        case SolveTriangular():
+        case SolveTriangular() if node.outputs[0].dtype == "float64":
             return partial(_solve_triangular, core.lower, core.unit_diagonal, core.b_ndim)
         case Join():
             return partial(_join, batch_ndim, core.axis)
         case Split():
             return partial(_split, batch_ndim + core.axis)
-        case IncSubtensor() if unbatched(node.inputs[2:]):
+        case IncSubtensor() if all(all(index.type.broadcastable) for index in node.inputs[2:]):
             return partial(_write, batch_ndim, core.idx_list, core.set_instead_of_inc)
     return None
 
 
-def _join(batch_ndim: int, axis: int, *parts: Any) -> Any:
+def _join(batch_ndim: int, axis: int, *parts: np.ndarray) -> np.ndarray:
     batch = np.broadcast_shapes(*(part.shape[:batch_ndim] for part in parts))
     return np.concatenate([np.broadcast_to(p, batch + p.shape[batch_ndim:]) for p in parts], batch_ndim + axis)
 
 
-def _split(axis: int, x: Any, lengths: Any) -> Any:
+def _split(axis: int, x: np.ndarray, lengths: np.ndarray) -> np.ndarray | list[np.ndarray]:
     ends = lengths.reshape(-1, lengths.shape[-1])[0].cumsum()  # shapes cannot vary over a batch
+    if ends[-1] != x.shape[axis]:
+        raise ValueError(f"Split sizes sum to {ends[-1]}; expected {x.shape[axis]}")
     parts = np.split(x, ends[:-1], axis)
     return parts if len(parts) > 1 else parts[0]
 
 
-def _write(batch_ndim: int, idx_list: tuple, overwrite: bool, x: Any, y: Any, *indices: Any) -> Any:
+def _write(
+    batch_ndim: int, idx_list: tuple, overwrite: bool, x: np.ndarray, y: np.ndarray, *indices: np.ndarray
+) -> np.ndarray:
     batch = np.broadcast_shapes(x.shape[:batch_ndim], y.shape[:batch_ndim])
     result = np.array(np.broadcast_to(x, batch + x.shape[batch_ndim:]))
-    place = result[(*[slice(None)] * batch_ndim, *unflatten_index_variables([i.item() for i in indices], idx_list))]
+    index = unflatten_index_variables([i.item() for i in indices], idx_list)
+    place = result[(*[slice(None)] * batch_ndim, *index, ...)]
     y = np.expand_dims(y, tuple(range(batch_ndim, batch_ndim + place.ndim - y.ndim)))
     place[...] = y if overwrite else place + y
     return result
 
 
-def _matmul(a: Any, b: Any) -> Any:
+def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """One BLAS call where only one factor varies over the batch."""
     if b.size == b.shape[-2] * b.shape[-1] and a.size:
         return (a.reshape(-1, a.shape[-1]) @ b.reshape(b.shape[-2:])).reshape(*a.shape[:-1], b.shape[-1])
@@ -67,7 +67,7 @@ def _matmul(a: Any, b: Any) -> Any:
     return a @ b
 
 
-def _cholesky(lower: bool, a: Any) -> Any:
+def _cholesky(lower: bool, a: np.ndarray) -> np.ndarray:
     """As in PyTensor, a matrix that is not positive definite gives NaN."""
     try:
         return np.linalg.cholesky(a, upper=not lower)
@@ -79,16 +79,19 @@ def _cholesky(lower: bool, a: Any) -> Any:
         return factors
 
 
-def _solve_triangular(lower: bool, unit_diagonal: bool, b_ndim: int, a: Any, b: Any) -> Any:
+def _solve_triangular(lower: bool, unit_diagonal: bool, b_ndim: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """As in PyTensor, a singular matrix gives NaN."""
     b = b[..., None] if b_ndim == 1 else b
     size, batch = a.shape[-1], np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     x = np.array(np.broadcast_to(b, batch + b.shape[-2:]), float)
-    if size <= 12 or np.prod(batch) > 4 * size * b.shape[-1]:  # few long passes beat many LAPACK calls
+    if size <= 12 or np.prod(batch) > 4 * size * b.shape[-1]:  # substitute row by row, for the whole batch at once
+        diagonal = np.diagonal(a, axis1=-2, axis2=-1)
+        diagonal = np.where(diagonal.all(axis=-1, keepdims=True), diagonal, np.nan)
         for i in range(size) if lower else reversed(range(size)):
             done = slice(i) if lower else slice(i + 1, None)
             x[..., i, :] -= np.einsum("...j,...jk->...k", a[..., i, done], x[..., done, :])
             if not unit_diagonal:
-                x[..., i, :] /= a[..., i, i, None]
+                x[..., i, :] /= diagonal[..., i, None]
     else:
         a = np.broadcast_to(a, batch + a.shape[-2:])
         for i in np.ndindex(batch):  # type: ignore[assignment]

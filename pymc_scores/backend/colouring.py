@@ -15,9 +15,9 @@ MAX_COLOURS = 256
 def find_colours(product: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
     """Label the coordinates so that those with the same label do not interact.
 
-    `product` maps a probe of `shape` to the Hessian times it, at one or several generic parameter values
-    (stacked on leading axes). Periodic labellings cover independent rows, chains, bands and lattices.
-    Other sparse graphs are coloured greedily. Failing that, every coordinate gets a label of its own.
+    `product` maps a probe of `shape` to the Hessian times it, at one or several arbitrary parameter values
+    (stacked on leading axes). Labels that repeat, as in 0, 1, 2, 0, 1, 2, serve for independent rows, chains, bands
+    and lattices. Other sparse patterns are coloured greedily. Failing that, every coordinate gets a label of its own.
     """
     size = int(np.prod(shape))
     index = np.arange(size).reshape(shape)
@@ -31,7 +31,10 @@ def find_colours(product: Callable[[np.ndarray], np.ndarray], shape: tuple[int, 
 
 
 def is_isolated(product: Callable[[np.ndarray], np.ndarray], chosen: np.ndarray) -> bool:
-    """Whether no two of the `chosen` coordinates interact."""
+    """Whether no two of the `chosen` coordinates interact.
+
+    If so, entry i of the product with a probe r is Hᵢᵢrᵢ, and dividing by rᵢ gives the same for any r.
+    """
     weights = np.random.default_rng(0).uniform(1, 2, (2, *chosen.shape))
     one, other = ((product(chosen * r) / r)[..., chosen] for r in weights)
     return bool(np.allclose(one, other, rtol=1e-9, atol=1e-11 * np.abs(one).mean(), equal_nan=True))

@@ -1,7 +1,8 @@
 """Move whatever does not vary over both particles and rows out of a sum over rows.
 
 Σᵢ wᵢ[c − (rᵢ/σ)²/2] takes six passes over a (particles, rows) array as PyMC writes it, and two as
-c·Σw − (r² @ w)/2σ². A "column" varies over the particles only, and a "row" over the rows only.
+c·Σw − (r² @ w)/2σ². A "column" varies over the particles only, a "row" over the rows only, and a "full"
+array over both.
 """
 
 import pytensor.scalar as ps
@@ -47,14 +48,26 @@ def _is_full(x: Variable) -> bool:
     return not any(x.type.broadcastable)
 
 
+def _is_shifted_square(x: Variable) -> bool:
+    """Whether x is a multiple of a square, plus rows and columns.
+
+    Only then may its terms be summed apart. Those of a residual y − μ can be huge, and would cancel.
+    """
+    full = [v for v in x.owner.inputs if _is_full(v)] if _scalar_op(x) else []
+    if isinstance(_scalar_op(x), ps.Add | ps.Sub | ps.Switch):
+        return len(full) == 1 and _is_shifted_square(full[0])
+    full = [factor for factor in _factors(x) if _is_full(factor)]
+    if len(full) == 1:
+        return full[0] is not x and _is_shifted_square(full[0])
+    return len(full) == 2 and full[0] is full[1]
+
+
 def _weighted(graph: FunctionGraph, x: Variable, weights: Variable | None) -> Variable:
     """x @ weights, where None stands for a column of ones."""
     op, inputs = _scalar_op(x), x.owner.inputs if x.owner else []
     if _is_column(x) and weights is not None:
         return x * weights.sum(axis=0, keepdims=True)
-    # A difference that has other uses is a residual, whose terms would cancel if they were summed apart.
-    splits = op is not None and weights is not None and _is_full(x) and len(graph.clients.get(x, ())) == 1
-    splits = splits and sum(map(_is_full, inputs)) <= 1
+    splits = weights is not None and len(graph.clients.get(x, ())) == 1 and _is_shifted_square(x)
     if isinstance(op, ps.Add | ps.Sub) and splits:
         parts = [_weighted(graph, term, weights) for term in inputs]
         return parts[0] - parts[1] if isinstance(op, ps.Sub) else pt.add(*parts)
@@ -74,6 +87,7 @@ def _weighted(graph: FunctionGraph, x: Variable, weights: Variable | None) -> Va
 
 
 def _factors(x: Variable) -> list[Variable]:
+    """Variables whose product is x."""
     op, inputs = _scalar_op(x), x.owner.inputs if x.owner else []
     if not _is_full(x):
         return [x.astype("float64")]

@@ -7,7 +7,7 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.tensor.elemwise import Elemwise
 
-from pymc_scores.backend.compiled import _Performed
+from pymc_scores.backend.interpreter import _Performed
 from pymc_scores.graph.likelihood import Likelihood, Schedule
 from pymc_scores.predictive.prepared import PreparedModel
 

@@ -1,0 +1,128 @@
+"""NumPy kernels for elementwise Ops."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+from pytensor.graph.basic import Apply, Constant
+from pytensor.tensor.elemwise import Elemwise
+from scipy import special
+
+type Kernel = Callable[..., Any]  # from a node's inputs to its output, or to a list of its outputs
+
+
+def elementwise_kernel(op: Elemwise, node: Apply) -> Kernel | None:
+    function, shape = _elemwise(op, node), node.outputs[0].type.shape
+    # NumPy's inner loop runs along the axis that is contiguous in memory. It is slow if that axis is short, as
+    # that of a mixture's components is, so such arrays are put in column-major order.
+    short = len(shape) > 2 and shape[0] != 1 != shape[1] and 1 < (shape[-1] or 0) <= 6
+    return partial(_column_major, function) if function and short and function is not _second else function
+
+
+def _column_major(function: Kernel, *arguments: np.ndarray) -> np.ndarray:
+    return function(*map(np.asfortranarray, arguments))
+
+
+def _elemwise(op: Elemwise, node: Apply) -> Kernel | None:
+    scalar_op, dtype = op.scalar_op, node.outputs[0].dtype
+    if isinstance(scalar_op, ps.Cast) or (isinstance(scalar_op, ps.Add | ps.Mul) and len(node.inputs) == 1):
+        return partial(np.asarray, dtype=dtype)
+    exponent = node.inputs[-1].data if isinstance(node.inputs[-1], Constant) else np.nan
+    if isinstance(scalar_op, ps.Pow) and np.size(exponent) == 1 and exponent == 2 and node.inputs[0].dtype == dtype:
+        return _square
+    if isinstance(scalar_op, ps.Add | ps.Mul):
+        # Combining the smallest operands first keeps the passes over whole arrays few.
+        order = np.argsort([-sum(v.type.broadcastable) for v in node.inputs], kind="stable").tolist()
+        function: Kernel = partial(_fold, np.add if isinstance(scalar_op, ps.Add) else np.multiply, order)
+    elif type(scalar_op) in _SCALAR_KERNELS:
+        function = _SCALAR_KERNELS[type(scalar_op)]
+    elif (spec := getattr(scalar_op, "nfunc_spec", None)) and spec[1:] == (len(node.inputs), 1):
+        function = resolve_name(spec[0] if "." in spec[0] else f"numpy.{spec[0]}")
+    else:
+        return None
+    first_value = int(isinstance(scalar_op, ps.Switch | ps.Second))  # their first input keeps its type
+    recast = [i for i, v in enumerate(node.inputs) if i >= first_value and v.dtype != dtype]
+    return partial(_with_casts, function, recast, dtype) if recast and dtype != "bool" else function
+
+
+def _with_casts(function: Kernel, positions: list[int], dtype: str, *arguments: np.ndarray) -> np.ndarray:
+    """Compute in PyTensor's result type, which is not always NumPy's."""
+    if dtype.startswith("float"):
+        return function(*(np.asarray(a, dtype) if i in positions else a for i, a in enumerate(arguments)))
+    wide = (np.asarray(a, np.promote_types(a.dtype, dtype)) for a in arguments)
+    return np.asarray(function(*wide), dtype)
+
+
+def _fold(ufunc: np.ufunc, order: list[int], *operands: np.ndarray) -> np.ndarray:
+    return reduce(ufunc, [operands[i] for i in order])
+
+
+def _square(base: np.ndarray, _: np.ndarray) -> np.ndarray:
+    return np.square(base)
+
+
+def _second(model: np.ndarray, value: np.ndarray) -> np.ndarray:
+    return value if model.shape == value.shape else np.broadcast_to(value, np.broadcast(model, value).shape)
+
+
+def _switch(condition: np.ndarray, if_true: np.ndarray, if_false: np.ndarray) -> np.ndarray:
+    # Most conditions guard a support or a parameter's range, and hold everywhere.
+    count = np.count_nonzero(condition)
+    if count in (0, condition.size):
+        chosen, shape = if_true if count else if_false, np.broadcast(condition, if_true, if_false).shape
+        return chosen if chosen.shape == shape else np.broadcast_to(chosen, shape)
+    return np.where(condition, if_true, if_false)
+
+
+def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+    if exponent.size != 1 or base.dtype.kind != "f":
+        return np.power(base, exponent)
+    return base if exponent.item() == 1 else base ** exponent.item()
+
+
+def _softplus(x: np.ndarray) -> np.ndarray:
+    if x.size > 1024 and x.max() < 700:  # exp cannot overflow
+        result = np.exp(x)
+        return np.log1p(result, out=result)
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-x))
+
+
+def _log1mexp(x: np.ndarray) -> np.ndarray:
+    return np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
+
+
+def _on_distinct_columns(function: Kernel, x: np.ndarray) -> np.ndarray:
+    """A costly function of, say, a count plus a parameter takes few distinct values for each particle."""
+    if x.ndim == 2 and x.size > 4096:
+        _, distinct, places = np.unique(x[0], return_index=True, return_inverse=True)
+        if 3 * len(distinct) < len(places) and np.array_equal(x[:, distinct].take(places, axis=1), x):
+            return function(x[:, distinct]).take(places, axis=1)
+    return function(x)
+
+
+def _clip(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Unlike np.clip, the lower bound wins where the two are reversed, and a bound of NaN is ignored."""
+    return np.where(x < low, low, np.where(x > high, high, x))
+
+
+_SCALAR_KERNELS: dict[type, Kernel] = {
+    ps.Second: _second,
+    ps.Switch: _switch,
+    ps.Pow: _power,
+    ps.math.GammaLn: partial(_on_distinct_columns, special.gammaln),
+    ps.math.Psi: partial(_on_distinct_columns, special.digamma),
+    ps.Identity: np.asarray,
+    ps.Reciprocal: np.reciprocal,
+    ps.Clip: _clip,
+    ps.math.Log1mexp: _log1mexp,
+    ps.math.Softplus: _softplus,
+    ps.math.Sigmoid: _sigmoid,
+    ps.math.TriGamma: partial(special.zeta, 2),
+}

@@ -1,0 +1,162 @@
+"""A PyTensor graph, run as a list of NumPy calls."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pytensor.tensor as pt
+from numpy.typing import ArrayLike
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.basic import Alloc
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.subtensor import AdvancedSubtensor
+
+from pymc_scores.backend.batch_kernels import batch_kernel
+from pymc_scores.backend.graphs import vectorised
+from pymc_scores.backend.kernels import Kernel, kernel
+
+
+class Call(NamedTuple):
+    kernel: Kernel
+    reads: list[int]
+    writes: list[int]
+    frees: list[int]  # slots that nothing later reads, whose memory can be reused while it is in the cache
+
+
+class NumPyFunction:
+    """A graph as a list of calls, each of which reads and writes numbered slots."""
+
+    def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
+        nodes = list(toposort(outputs, blockers=inputs))
+        slots = {v: i for i, v in enumerate(inputs)}
+        self.dtypes = [getattr(v, "dtype", None) for v in inputs]
+        self.initial: list[object] = [None] * len(inputs)
+        for v in [*(v for node in nodes for v in (*node.inputs, *node.outputs)), *outputs]:
+            if v not in slots:
+                slots[v] = len(slots)
+                given = v.get_value(borrow=True) if isinstance(v, SharedVariable) else None
+                self.initial.append(v.data if isinstance(v, Constant) else given)
+        for node in nodes:  # np.take copies a table that is not in row order, as those from pandas are not
+            if isinstance(node.op, AdvancedSubtensor) and isinstance(table := node.inputs[0], Constant):
+                self.initial[slots[table]] = np.ascontiguousarray(table.data)
+        last_use = {v: node for node in nodes for v in node.inputs if v not in outputs}
+        self.calls = [
+            Call(
+                _kernel_for(node),
+                [slots[v] for v in node.inputs],
+                [slots[v] for v in node.outputs],
+                [slots[v] for v in node.inputs if last_use.get(v) is node],
+            )
+            for node in nodes
+        ]
+        self.results = [slots[v] for v in outputs]
+
+    def pruned(self) -> "NumPyFunction":
+        """The function of the first output alone."""
+        other, needed = copy.copy(self), {self.results[0]}
+        other.results, other.calls = self.results[:1], []
+        for call in reversed(self.calls):
+            if needed.intersection(call.writes):
+                other.calls.insert(0, call)
+                needed.update(call.reads)
+        return other
+
+    def __call__(self, *arguments: ArrayLike, watch: Callable[[np.ndarray], None] | None = None) -> list[np.ndarray]:
+        """The outputs. `watch` is shown the result of each call."""
+        slots: list = self.initial.copy()
+        slots[: len(arguments)] = [a if t is None else np.asarray(a, t) for a, t in zip(arguments, self.dtypes)]
+        with np.errstate(all="ignore"):
+            for function, reads, writes, frees in self.calls:
+                result = function(*[slots[i] for i in reads])
+                if len(writes) == 1:
+                    slots[writes[0]] = result
+                else:
+                    for i, value in zip(writes, result):
+                        slots[i] = value
+                if watch:
+                    watch(result)
+                for i in frees:
+                    slots[i] = None
+        return [slots[i] for i in self.results]
+
+
+def _kernel_for(node: Apply) -> Kernel:
+    op, is_batch = node.op, isinstance(node.op, Blockwise)
+    if isinstance(op.core_op if is_batch else op, OpFromGraph):
+        fast: Kernel | None = _InnerGraph(node)
+    else:
+        fast = batch_kernel(op, node) if is_batch else kernel(op, node) if len(node.outputs) == 1 else None
+    if fast is None:
+        return _Performed(node)
+    axes = _unknown_axes(node)
+    return partial(_without_stretching, fast, axes) if axes else fast
+
+
+def _unknown_axes(node: Apply) -> list[tuple[int, int]]:
+    """Each (input, axis) that NumPy would broadcast if its length turned out to be 1. PyTensor would raise."""
+    shapes = [v.type.shape for v in node.inputs] if isinstance(node.op, Elemwise | Blockwise | Alloc) else []
+    if isinstance(node.op, Alloc):
+        return [(0, axis) for axis in range(-len(shapes[0]), 0) if shapes[0][axis] is None]
+    ndim = node.op.batch_ndim(node) if isinstance(node.op, Blockwise) else len(shapes[0]) if shapes else 0
+    contested = [axis for axis in range(ndim) if sum(shape[axis] != 1 for shape in shapes) > 1]
+    return [(i, axis) for axis in contested for i, shape in enumerate(shapes) if shape[axis] is None]
+
+
+def _without_stretching(function: Kernel, axes: list[tuple[int, int]], *arguments: np.ndarray) -> np.ndarray:
+    """Refuse to broadcast at run time: PyTensor's gradients assume that it never happens."""
+    result = function(*arguments)
+    shape = (result[0] if type(result) is list else result).shape
+    for i, axis in axes:
+        if arguments[i].shape[axis] != shape[axis]:
+            raise ValueError(
+                f"Runtime broadcasting not allowed: shape {arguments[i].shape} was stretched to {shape}. "
+                "If that is intended, use pt.specify_broadcastable."
+            )
+    return result
+
+
+class _InnerGraph:
+    """An Op that is defined by a graph, such as Softmax, or a batch of such Ops."""
+
+    def __init__(self, node: Apply) -> None:
+        op = node.op.core_op if isinstance(node.op, Blockwise) else node.op
+        inputs, outputs = op.inner_inputs, op.inner_outputs
+        if op is not node.op:
+            cores, inputs = [v.type() for v in inputs], [v.type() for v in node.inputs]
+            outputs = vectorised(op.fgraph.bind(dict(zip(op.fgraph.inputs, cores))), dict(zip(cores, inputs)))
+            outputs = [pt.atleast_Nd(v, n=wanted.ndim) for v, wanted in zip(outputs, node.outputs)]
+        self.function = NumPyFunction(inputs, outputs)
+        # An output that ignores the batched inputs must still have the batch's shape.
+        is_narrow = any(
+            v.type.broadcastable != w.type.broadcastable for v, w in zip(outputs, node.outputs) if op is not node.op
+        )
+        self.widened_ndim = node.op.batch_ndim(node) if is_narrow else 0
+
+    def __call__(self, *arguments: np.ndarray) -> np.ndarray | list[np.ndarray]:
+        results = self.function(*arguments)
+        if ndim := self.widened_ndim:
+            batch = np.broadcast_shapes(*(a.shape[:ndim] for a in arguments))
+            results = [np.broadcast_to(r, batch + r.shape[ndim:]) for r in results]
+        return results[0] if len(results) == 1 else results
+
+
+class _Performed:
+    """An Op's own Python implementation, detached from the graph so that it pickles quickly."""
+
+    def __init__(self, node: Apply) -> None:
+        inputs = [v if isinstance(v, Constant) and np.size(v.data) < 8 else v.type() for v in node.inputs]
+        self.node = Apply(node.op, inputs, [v.type() for v in node.outputs])
+        self.node.op.prepare_node(self.node, None, None, "py")
+        self.is_array = [isinstance(v.type, pt.TensorType) for v in inputs]
+
+    def __call__(self, *arguments: object) -> object:
+        storage: list[list[object]] = [[None] for _ in self.node.outputs]
+        arrays = [np.asarray(a) if isinstance(a, np.generic) and t else a for a, t in zip(arguments, self.is_array)]
+        self.node.op.perform(self.node, arrays, storage)
+        return storage[0][0] if len(storage) == 1 else [cell[0] for cell in storage]

@@ -1,0 +1,47 @@
+"""Whole functions: every backend, and the accuracy of rearranged sums."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from scipy import stats
+
+from pymc_scores import ScoreError
+from pymc_scores.backend.compiled import BACKENDS, compile_function, vectorised
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_each_backend_gives_the_density_and_its_gradient(backend):
+    y, sigma, batch = RNG.normal(size=20), pt.dscalar("sigma"), pt.dvector("batch")
+    logp = pm.logp(pm.Normal.dist(0, sigma), y).sum()
+    function = compile_function([batch], vectorised([logp, pt.grad(logp, sigma)], {sigma: batch}), backend)
+    value, slope = function(np.array([2.0, -1.0]))
+    np.testing.assert_allclose(value, [stats.norm.logpdf(y, 0, 2).sum(), -np.inf])
+    assert slope[0] == pytest.approx(y @ y / 8 - 10)
+
+
+def test_an_unknown_backend_is_refused():
+    with pytest.raises(ScoreError, match="backend='C' is unknown"):
+        compile_function([], [pt.constant(1.0)], "C")
+
+
+TERMS = {
+    "residual": lambda y, mu, s: y - mu,
+    "scaled residual": lambda y, mu, s: (mu - y) / s - s,
+    "looked-up residual": lambda y, mu, s: mu[:, np.zeros(500, int)] - y,
+    "square": lambda y, mu, s: -(((y - mu) / s) ** 2) / 2 - s,
+    "product": lambda y, mu, s: (y - mu) * (y - mu + s) * s,
+}
+
+
+@pytest.mark.parametrize("offset", [0, 1e12])
+@pytest.mark.parametrize("name", TERMS)
+def test_sums_keep_their_accuracy(name, offset):
+    y, weights = offset + RNG.normal(size=(1, 500)), RNG.random((500, 1))
+    arrays = [y, offset + RNG.normal(size=(4, 1)), 1 + RNG.random((4, 1)), weights]
+    inputs = [pt.drow(), pt.dcol(), pt.dcol(), pt.dcol()]
+    for total in (lambda terms, w: terms @ w, lambda terms, w: terms.sum(axis=1)):
+        function = compile_function(inputs, [total(TERMS[name](*inputs[:3]), inputs[3])])
+        np.testing.assert_allclose(function(*arrays)[0], total(TERMS[name](*arrays[:3]), weights), rtol=1e-10)
