@@ -7,14 +7,13 @@ import pytest
 from scipy import stats
 
 import pymc_scores as pms
-from pymc_scores.backend.compiled import compile_function
 
 X, NOISE = np.random.default_rng(0).standard_t(8, (2, 200))
 Y = 2 * X + NOISE
 
 
 def log_density(model):
-    function = compile_function(model.value_vars, [model.logp()])
+    function = pm.compile(model.value_vars, [model.logp()], mode="FAST_COMPILE")
     return lambda *values: float(function(*values)[0])
 
 

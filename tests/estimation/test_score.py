@@ -10,7 +10,6 @@ import pytest
 from scipy import integrate, sparse, special, stats
 
 import pymc_scores as pms
-from pymc_scores.backend.compiled import compile_function
 from pymc_scores.estimation.scoring import symbolic_score
 from pymc_scores.rules import CentralDifference, Conditional
 
@@ -18,8 +17,14 @@ Y = np.array([-1.0, 0.5, 3.0])
 P = np.array([0.1, 0.45, 0.8])
 
 
+def compiled(inputs, outputs):
+    """PyTensor's own Python code, after the rewrites that PyMC applies to a log density."""
+    mode = pytensor.Mode("py", "fast_compile").including("canonicalize", "stabilize")
+    return pm.compile(inputs, outputs, mode=mode)
+
+
 def value(graph):
-    return compile_function([], [graph])()[0]
+    return compiled([], [graph])()[0]
 
 
 def scored(*args, **kwargs):
@@ -52,7 +57,7 @@ def test_symbolic_parameters_and_values():
     mu, y, precision = pt.dvector("mu"), pt.dmatrix("y"), pt.dmatrix("precision")
     total = pms.score(lambda v: -(((v - mu) @ precision) * (v - mu)).sum(-1) / 2, y).sum()
     data, matrix = np.array([[1.0, 2.0], [0.0, -1.0]]), np.array([[2.0, 0.5], [0.5, 1.0]])
-    (gradient,) = compile_function([mu, y, precision], [pt.grad(total, mu)])(np.zeros(2), data, matrix)
+    (gradient,) = compiled([mu, y, precision], [pt.grad(total, mu)])(np.zeros(2), data, matrix)
     np.testing.assert_allclose(gradient, -2 * data.sum(axis=0) @ matrix @ matrix)
 
 
@@ -106,7 +111,7 @@ FIELDS = {
 @pytest.mark.parametrize("field", FIELDS)
 def test_dependent_coordinates_match_brute_force(field):
     v, rng = pt.dvector("v", shape=(12,)), np.random.default_rng(1)
-    function = compile_function([v], [FIELDS[field](v)])
+    function = compiled([v], [FIELDS[field](v)])
     y, spins = rng.normal(size=12), rng.choice([-1, 0, 2], 12)
     assert scored(FIELDS[field], y) == pytest.approx(by_differences(lambda y: function(y)[0], y), abs=1e-4)
 

@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from hypothesis import assume, given, settings
@@ -11,10 +12,13 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import pymc_scores as pms
-from pymc_scores.backend.compiled import compile_function
 
 seeded = settings(derandomize=True, max_examples=15, deadline=None, database=None)
 pairs = st.tuples(st.floats(1.0, 3.0), st.floats(1.0, 3.0))
+
+
+def compiled(inputs, outputs):
+    return pytensor.function(inputs, outputs, mode="FAST_COMPILE", on_unused_input="ignore")
 
 
 class SquareRoot(pms.rules.RatioRule):
@@ -70,7 +74,7 @@ CASES = [
 def scores_at_nodes(family, rule):
     a, b = pt.dscalars("a", "b")
     dist, nodes, _ = FAMILIES[family]
-    return compile_function([a, b], [pms.score(dist(a, b), nodes, rule=RULES[rule])])
+    return compiled([a, b], [pms.score(dist(a, b), nodes, rule=RULES[rule])])
 
 
 @pytest.mark.parametrize(("family", "rule"), CASES)
@@ -92,7 +96,7 @@ def scores_with_a_factor(support, rule):
     constant = pt.dscalar("constant")
     y = np.arange(4) if support == "counts" else np.array([0.2, 0.5, 0.9])
     score = pms.score(lambda v: constant + pt.cos(v) - pt.sin(v) ** 2, y, rule=RULES[rule], support=support)
-    return compile_function([constant], [score])
+    return compiled([constant], [score])
 
 
 @pytest.mark.parametrize(
@@ -112,7 +116,7 @@ def test_a_constant_factor_changes_nothing(support, rule, constant):
 
 def test_key_local_contains_the_named_rules():
     def scores(rule):
-        return compile_function([], [pms.score(pm.StudentT.dist(4, mu=1), [-3.0, 0.2, 8.0], rule=rule)])()[0]
+        return compiled([], [pms.score(pm.StudentT.dist(4, mu=1), [-3.0, 0.2, 8.0], rule=rule)])()[0]
 
     np.testing.assert_allclose(scores(pms.rules.KeyLocal(lambda y, u: -(u**2))), scores("hyvarinen"))
     np.testing.assert_allclose(scores(pms.rules.KeyLocal(lambda y, u: -pt.log(pt.cosh(u)))), scores("logcosh"))
