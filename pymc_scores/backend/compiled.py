@@ -100,7 +100,13 @@ class LinkedFunction:
         placeholders = [v.type() for v in data]
         outputs = clone_replace(list(outputs), dict(zip(data, placeholders)))
         mode = get_mode({"c": "CVM"}.get(backend, backend.upper()))
-        self.function = pytensor.function([*inputs, *placeholders], outputs, mode=mode, on_unused_input="ignore")
+        try:
+            self.function = pytensor.function([*inputs, *placeholders], outputs, mode=mode, on_unused_input="ignore")
+        except NotImplementedError as error:
+            reason = str(error).partition("\n")[0]
+            raise ScoreError(
+                f"backend={backend!r} cannot compile this model ({reason}). Use backend='numpy'."
+            ) from error
         self.data = [v.data for v in data]
 
     def __call__(self, *arguments: ArrayLike) -> list[np.ndarray]:

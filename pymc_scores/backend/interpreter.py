@@ -91,7 +91,7 @@ def _kernel_for(node: Apply) -> Kernel:
     if isinstance(op.core_op if is_batch else op, OpFromGraph):
         fast: Kernel | None = _InnerGraph(node)
     else:
-        fast = batch_kernel(op, node) if is_batch else kernel(op, node) if len(node.outputs) == 1 else None
+        fast = batch_kernel(op, node) if is_batch else kernel(op, node)
     if fast is None:
         return _Performed(node)
     axes = _unknown_axes(node)

@@ -10,6 +10,7 @@ from functools import partial, reduce, singledispatch
 import numpy as np
 import pytensor.scalar as ps
 from pymc.logprob.utils import CheckParameterValue
+from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.tensor.basic import Alloc, ScalarFromTensor, TensorFromScalar
@@ -28,7 +29,7 @@ from pymc_scores.backend.elementwise import Kernel, elementwise_kernel
 
 @singledispatch
 def kernel(op: Op, node: Apply) -> Kernel | None:
-    """A function from the node's inputs to its one output, if there is a faster one than the Op's own."""
+    """A function from the node's inputs to its outputs, if there is a faster one than the Op's own."""
     return None
 
 
@@ -145,6 +146,16 @@ def _subtensor(op: Subtensor, node: Apply) -> Kernel | None:
 
 def _view(index: tuple, x: np.ndarray, *_: np.ndarray) -> np.ndarray:
     return x[index]
+
+
+@kernel.register(IfElse)
+def _ifelse(op: IfElse, node: Apply) -> Kernel:
+    return _branch
+
+
+def _branch(condition: np.ndarray, *branches: np.ndarray) -> np.ndarray | tuple[np.ndarray, ...]:
+    chosen = branches[: len(branches) // 2] if condition else branches[len(branches) // 2 :]
+    return chosen if len(chosen) > 1 else chosen[0]
 
 
 @kernel.register(CheckParameterValue)

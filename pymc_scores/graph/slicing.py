@@ -14,7 +14,7 @@ from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.math import All, Dot
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax, XLog1PY, XLogY
-from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
+from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor, Subtensor
 
 
 class Slicer:
@@ -63,10 +63,16 @@ class Slicer:
                 value, *shape = inputs
                 shape[axis] = self.rows.shape[0]
                 return pt.alloc(self._unless_broadcast(value, axis - var.ndim + value.ndim), *shape)
-            case Subtensor() if axis == 0 and op.idx_list[0] == slice(None):
-                return op(self.take(inputs[0]), *inputs[1:])
+            case Subtensor():
+                entries = (*op.idx_list, *[slice(None)] * (inputs[0].ndim - len(op.idx_list)))
+                source = [i for i, entry in enumerate(entries) if isinstance(entry, slice)][axis]
+                return op(self.take(inputs[0], source), *inputs[1:]) if entries[source] == slice(None) else None
             case AdvancedSubtensor() if axis == 0:
                 return self._lookup(var)
+            case AdvancedSubtensor() if _by_one_vector(op, inputs[1:]):
+                return op(self.take(inputs[0], axis), inputs[1])
+            case AdvancedIncSubtensor() if _by_one_vector(op, inputs[2:]):
+                return self._scatter(var, axis)
         return None
 
     def _lookup(self, var: Variable) -> Variable | None:
@@ -89,6 +95,22 @@ class Slicer:
                 return Slicer(first, table.type.shape[0]).take(table)
         return table[(first, *rest)]
 
+    def _scatter(self, var: Variable, axis: int) -> Variable | None:
+        """Rows of ``x[index].inc(y)``, which is also the form that a sparse product takes."""
+        op, (x, y, index) = var.owner.op, var.owner.inputs
+        if axis > 0:
+            return op(self.take(x, axis), self._unless_broadcast(y, axis - x.ndim + y.ndim), index)
+        if not isinstance(index, Constant) or op.set_instead_of_inc or op.ignore_duplicates:
+            return None
+        targets = index.data.astype(np.int64) % self.length
+        sizes = np.bincount(targets, minlength=self.length)
+        # Sorted by target, the entries of y lie in one run for each row. Join the runs of the rows taken.
+        counts, ends = (pt.constant(a)[self.rows] for a in (sizes, sizes.cumsum()))
+        places = pt.repeat(pt.arange(self.rows.shape[0]), counts)
+        in_sorted = pt.arange(places.shape[0]) + (ends - counts.cumsum())[places]
+        entries = Slicer(pt.constant(targets.argsort(kind="stable"))[in_sorted], len(targets))
+        return op(self.take(x), entries._unless_broadcast(y, y.ndim - x.ndim), places)
+
     def _condition(self, var: Variable) -> Variable:
         """A check on the parameters, narrowed to the rows taken."""
         op = var.owner.op if var.owner else None
@@ -99,6 +121,11 @@ class Slicer:
         if isinstance(op, MakeVector | ScalarFromTensor) or (isinstance(op, Elemwise) and var.ndim == 0):
             return op(*map(self._condition, var.owner.inputs)) if var.dtype == "bool" else var
         return var
+
+
+def _by_one_vector(op: AdvancedSubtensor | AdvancedIncSubtensor, indices: list[Variable]) -> bool:
+    """Whether the Op indexes its first axis alone, with a vector of integers."""
+    return op.idx_list == (0,) and indices[0].ndim == 1 and indices[0].dtype != "bool"
 
 
 def _counts_up(index: np.ndarray) -> bool:
