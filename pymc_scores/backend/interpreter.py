@@ -21,6 +21,10 @@ from pymc_scores.backend.batch_kernels import batch_kernel
 from pymc_scores.backend.graphs import vectorised
 from pymc_scores.backend.kernels import Kernel, kernel
 
+# glibc hands freed memory back to the system as soon as it exceeds twice the largest block freed so far, and every
+# call would then spend most of its time on page faults. Freeing this block, which is never touched, raises that limit.
+np.empty(30 * 2**20, np.uint8)
+
 
 class Call(NamedTuple):
     kernel: Kernel
