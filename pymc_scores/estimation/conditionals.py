@@ -217,7 +217,11 @@ def require_unchanged(
             # Cycling the old values keeps a change of length from failing with a less helpful error.
             cycled = pt.constant(then.ravel())[pt.arange(source.size) % then.size]
             conditions.append(pt.eq(source.size, then.size) & pt.all(pt.eq(source.ravel(), cycled)))
-    return CheckAndRaise(ScoreError, message)(var, *conditions) if conditions else var
+    if not conditions:
+        return var
+    unchanged = pt.all(conditions)
+    # JAX drops the check. There, the factor makes both the value and its gradient NaN.
+    return CheckAndRaise(ScoreError, message)(var, unchanged) * pt.where(unchanged, 1, np.nan).astype(var.dtype)
 
 
 def wrong_shape(name: str, returned: tuple, expected: tuple) -> ScoreError:

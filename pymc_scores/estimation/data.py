@@ -9,7 +9,6 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.estimation.conditionals import require_unchanged
 from pymc_scores.graph.families import support_of
 from pymc_scores.graph.probing import concrete
 from pymc_scores.rules import Brier, Log, Rule
@@ -58,8 +57,6 @@ def as_outcomes(
         variable = pt.constant(data)
     if data is not None and (whole or isinstance(support, Circle)):
         require_inside(name, data, data % 1 == 0 if whole else support.contains(data), support)
-    if whole and isinstance(value, Variable) and value.dtype.startswith("float"):
-        variable = require_unchanged(variable, [(variable % 1, 0)], f"the fact that '{name}' holds whole numbers")
     if not isinstance(value, Variable):
         variable = pt.constant(np.asarray(data).astype(dtype))
     return support.canonical(pt.cast(variable, dtype)), None if data is None else support.canonical(data)

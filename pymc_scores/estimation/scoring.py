@@ -95,7 +95,7 @@ def symbolic_score(
     if isinstance(dist, XTensorVariable) and isinstance(value, XTensorVariable):
         value = value.transpose(*dist.dims, missing_dims="ignore")
     space, hand_written = read_support(name, rv, for_variable(support, name, None), states)
-    value, data = as_outcomes(name, value, space, states)
+    given, (value, data) = value, as_outcomes(name, value, space, states)
     density = _density(name, dist if rv is None else rv, value, data, space)
     if hand_written:
         _require_one_for_each(density)
@@ -154,7 +154,11 @@ def symbolic_score(
         warnings=tuple(warnings),
         notes=tuple(notes),
     )
-    return SymbolicScore(_guarded(pt.as_tensor(terms), density, scoring, joint_rule), density, scoring)
+    terms = _guarded(pt.as_tensor(terms), density, scoring, joint_rule)
+    if isinstance(given, Variable) and given.dtype.startswith("float") and value.dtype == "int64":
+        fractions = pt.as_tensor(given, allow_xtensor_conversion=True) % 1
+        terms = require_unchanged(terms, [(fractions, 0)], f"the fact that '{name}' holds whole numbers")
+    return SymbolicScore(terms, density, scoring)
 
 
 def pilot_terms(density: SymbolicDensity, scoring: Scoring) -> TensorVariable | None:

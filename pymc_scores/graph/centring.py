@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 import numpy as np
+import pymc as pm
 import pytensor.tensor as pt
 
-from pymc_scores.backend.compiled import simplified
+from pymc_scores.backend.graphs import simplified
 from pymc_scores.graph.factors import Factors, Parameter
 from pymc_scores.graph.families import family, parameters
 from pymc_scores.graph.operations import depends_on
@@ -30,11 +31,20 @@ def with_optional_centring(factors: Factors) -> Factors:
         if not depends_on([scale], *values):
             return p
         if not is_walk:
-            return replace(p, location=location, scale=scale)
+            return replace(p, logp=pt.constant(0.0), location=location, scale=scale)
         later = np.arange(p.initial.size) > 0
         steps = pt.concatenate([p.value[:1], pt.diff(p.value)])
         location, scale = later * location.ravel()[0], pt.where(later, scale.ravel()[0], 1.0)
-        return replace(p, forward=steps, backward=pt.cumsum(p.unconstrained), location=location, scale=scale)
+        logp = pm.logp(p.dist.owner.inputs[0], p.value[:1], warn_rvs=False).sum()
+        return replace(
+            p,
+            logp=logp,
+            forward=steps,
+            backward=pt.cumsum(p.unconstrained),
+            location=location,
+            scale=scale,
+            is_normal=later,
+        )
 
     return replace(factors, parameters=[rewritten(p) for p in factors.parameters])
 

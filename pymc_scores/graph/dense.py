@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.tensor.linalg import cholesky, solve_triangular
 
-from pymc_scores.backend.compiled import simplified
+from pymc_scores.backend.graphs import simplified
 from pymc_scores.graph.factors import DenseNormal, Observed
 from pymc_scores.graph.slicing import Slicer
 

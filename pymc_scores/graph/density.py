@@ -7,7 +7,8 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 
-from pymc_scores.backend.compiled import ArrayFunction, compile_function, frozen, simplified, vectorised
+from pymc_scores.backend.compiled import ArrayFunction, compile_function
+from pymc_scores.backend.graphs import frozen, simplified, vectorised
 from pymc_scores.checks.base import Point
 from pymc_scores.graph.operations import may_be_rough
 from pymc_scores.graph.slicing import Slicer

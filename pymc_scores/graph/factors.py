@@ -27,8 +27,10 @@ class Parameter:
     log_jacobian: Variable
     transformed: bool
     layout: xr.DataArray  # the user's dims and coords
-    location: Variable | None = None  # with `scale`: the Normal prior of `unconstrained`, in a hierarchy
+    # In a hierarchy, the coordinates of `unconstrained` that have this Normal prior. `logp` then leaves it out.
+    location: Variable | None = None
     scale: Variable | None = None
+    is_normal: np.ndarray | bool = True
 
     @property
     def size(self) -> int:
@@ -132,14 +134,17 @@ class ParameterVector:
         ]
         self.centred = pt.tensor("centred", shape=(self.size,), dtype="bool")
         self.can_uncentre = np.repeat([p.scale is not None for p in self.parameters], np.diff(ends)).astype(bool)
-        self.log_jacobian = pt.constant(0.0, dtype="float64")
+        self.normal_priors = pt.constant(0.0, dtype="float64")
         self._in_theta: dict[Variable, Variable] = {}
         for p, shape, start, stop in zip(self.parameters, shapes, ends, ends[1:]):
             piece, centred = (_piece(vector, start, stop, shape) for vector in (self.theta, self.centred))
             if p.scale is not None:
                 location, scale = self.bind([p.location, p.scale])
+                # An uncentred coordinate is used as it is: recovering it from a tiny scale would round it to zero.
+                z, log_scale = pt.where(centred, (piece - location) / scale, piece), pt.log(scale)
+                terms = pt.where(scale > 0, -(z**2) / 2 - pt.where(centred, log_scale, 0), -np.inf)
+                self.normal_priors += pt.where(np.asarray(p.is_normal), terms, 0).sum()
                 piece = pt.where(centred, piece, location + scale * piece)
-                self.log_jacobian += pt.where(centred, 0, pt.log(scale)).sum()
             self._in_theta[p.unconstrained] = pt.specify_shape(piece, shape).astype(p.unconstrained.dtype)
             (natural,) = self.bind([p.backward])  # a transform's bounds may depend on earlier parameters
             self._in_theta[p.value] = pt.specify_shape(natural, p.initial.shape).astype(p.value.dtype)

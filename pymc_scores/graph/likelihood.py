@@ -9,14 +9,16 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pymc_scores.backend.compiled import ArrayFunction, NumPyFunction, compile_function, simplified, vectorised
+from pymc_scores.backend.compiled import ArrayFunction, compile_function
+from pymc_scores.backend.graphs import simplified, vectorised
+from pymc_scores.backend.interpreter import NumPyFunction
 from pymc_scores.checks.base import NO_DERIVATIVE
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.operations import depends_on
 from pymc_scores.graph.rounding import without_cancellation
 from pymc_scores.graph.rows import RowGraph
 
-TILE_ELEMENTS = 2**16  # 512 kB an array: smaller ones waste time in Python, and larger ones miss the cache
+TILE_ELEMENTS = 2**17  # 1 MB an array: smaller ones waste time in Python, and larger ones miss the cache
 TILE_ROWS = 1024
 SHORT_GRAPH = 64  # calls; a shorter graph holds few arrays at once, so each can be twice as large
 

@@ -20,7 +20,8 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
-from pymc_scores.backend.compiled import compile_function, evaluate, frozen
+from pymc_scores.backend.compiled import compile_function, evaluate
+from pymc_scores.backend.graphs import frozen
 from pymc_scores.checks.base import NO_DERIVATIVE
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.distributions import as_tensors

@@ -18,7 +18,8 @@ from pytensor.tensor.math import Sum
 from pytensor.xtensor.basic import xtensor_from_tensor
 from pytensor.xtensor.type import XTensorType
 
-from pymc_scores.backend.compiled import evaluate, frozen, simplified
+from pymc_scores.backend.compiled import evaluate
+from pymc_scores.backend.graphs import frozen, simplified
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.dense import with_dense
 from pymc_scores.graph.distributions import as_tensors

@@ -9,7 +9,9 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 
-from pymc_scores.backend.compiled import NumPyFunction, evaluate, simplified
+from pymc_scores.backend.compiled import evaluate
+from pymc_scores.backend.graphs import simplified
+from pymc_scores.backend.interpreter import NumPyFunction
 from pymc_scores.checks.independence import reads_other_rows
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.centring import with_optional_centring
@@ -203,7 +205,7 @@ def _rows_of(observed: Observed) -> Variable:
 
 
 def _prior(factors: Factors, vector: ParameterVector) -> Variable:
-    return sum(vector.bind(factors.prior_terms), vector.log_jacobian)
+    return sum(vector.bind(factors.prior_terms), vector.normal_priors)
 
 
 def _dimensions(observed: list[Observed]) -> list[Hashable]:

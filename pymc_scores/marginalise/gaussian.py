@@ -8,7 +8,8 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace, vectorize_graph
 from pytensor.tensor.linalg import cholesky, solve_triangular
 
-from pymc_scores.backend.compiled import evaluate, simplified
+from pymc_scores.backend.compiled import evaluate
+from pymc_scores.backend.graphs import simplified
 from pymc_scores.graph.centring import is_gaussian
 from pymc_scores.graph.dense import with_dense
 from pymc_scores.graph.factors import DenseNormal, Factors, Observed, ParameterVector

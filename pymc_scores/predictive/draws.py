@@ -8,7 +8,8 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.replace import clone_replace
 
-from pymc_scores.backend.compiled import compile_function, vectorised
+from pymc_scores.backend.compiled import compile_function
+from pymc_scores.backend.graphs import vectorised
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.factors import Parameter
 from pymc_scores.graph.families import family, support_of

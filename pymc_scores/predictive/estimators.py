@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_scores.backend.colouring import find_colours
-from pymc_scores.backend.compiled import NumPyFunction
+from pymc_scores.backend.interpreter import NumPyFunction
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.likelihood import Likelihood
 from pymc_scores.graph.operations import depends_on

@@ -9,7 +9,7 @@ from pymc_scores.predictive.posterior import Posterior
 from pymc_scores.smc.laplace import Guess, coordinate_scales
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.mixture import MAX_DIMENSIONS, Mixture, fit_mixture
-from pymc_scores.smc.modes import Modes, checkpoints, find_modes, rivals
+from pymc_scores.smc.modes import Modes, are_separated, checkpoints, find_modes, rivals
 from pymc_scores.smc.particles import Position
 
 MAX_SEARCHED = 100  # parameters
@@ -34,7 +34,9 @@ def has_rival_modes(posterior: Posterior, start: int, guesses: list[Guess], rng:
         found = find_modes(
             posterior, guesses, _prior_shape(posterior), checkpoints(start, stop, 12), 96 if is_costly else 384, rng
         )
-        return any(len(modes.guesses) > 1 for modes in rivals(posterior, found))
+        return any(
+            len(modes.guesses) > 1 and are_separated(posterior, modes, rng) for modes in rivals(posterior, found)
+        )
 
 
 def cover_modes(posterior: Posterior, start: int, guesses: list[Guess], rng: np.random.Generator) -> Multimodality:

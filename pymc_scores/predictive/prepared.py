@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 from pymc.logprob.transforms import Transform
 from pytensor.graph.replace import clone_replace
 
-from pymc_scores.backend.compiled import simplified
+from pymc_scores.backend.graphs import simplified
 from pymc_scores.checks.density import check_density, require_proper
 from pymc_scores.checks.independence import is_coupled
 from pymc_scores.checks.support import find_support

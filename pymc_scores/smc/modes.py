@@ -13,6 +13,8 @@ from pymc_scores.smc.hmc import Gradient
 from pymc_scores.smc.laplace import Guess, LogDensity, approximations
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.particles import Position, Target
+from pymc_scores.smc.population import Population
+from pymc_scores.smc.start import initialise
 
 NEGLIGIBLE = 7.0  # a mode whose log mass is this far below the largest changes no score
 VALLEY = 1.0  # the fall in log density that separates two modes
@@ -183,3 +185,16 @@ def _distinct(log_density: LogDensity, tops: np.ndarray) -> np.ndarray:
         lowest = log_density(between.reshape(-1, tops.shape[1])).reshape(9, -1).min(axis=0) if len(left) else 0
         left = left[lowest < np.minimum(heights[first], heights[left]) - VALLEY]
     return tops[kept]
+
+
+def are_separated(target: Target, modes: Modes, rng: np.random.Generator) -> bool:
+    """Whether Markov chains that start at the first two modes stay apart.
+
+    A funnel has several peaks, parted by a valley on the straight line, that chains pass between with ease.
+    """
+    population, samples = Population(192, len(modes.guesses[0][0].centre)), []
+    for guess in modes.guesses[:2]:
+        state, _ = initialise(target, [guess], population, Position(modes.steps), rng)
+        samples.append(target.converted(state.particles.resampled(population.base, rng), state.kernel.target))
+    exceeds = (samples[0][:, None] > samples[1]).mean(axis=(0, 1))
+    return bool(np.abs(exceeds - 0.5).max() > 0.42)

@@ -230,7 +230,7 @@ def modes():
             misses += [] if result.warnings else [(abs(result.score - exact), abs(result.score - exact) / result.mcse)]
         error, ratio = np.max(misses, axis=0)
         print(
-            f"{build.__name__}: at most {error:.2f} and {ratio:.1f} mcse off, {warned} warned, {seconds / 20:.1f} CPU s",
+            f"{build.__name__}: off by {error:.2f}, {ratio:.1f} mcse; {warned} warned; {seconds / 20:.1f} CPU s",
             flush=True,
         )
 

@@ -135,3 +135,17 @@ def test_refusal(call, message):
 def test_few_degrees_of_freedom_get_a_warning():
     with pytest.warns(pms.ScoreWarning, match="4 residual degrees"):
         assert linear_score(X[:7], Y[:7], kind="joint").score == pytest.approx(0, abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: compare_subsets(np.random.default_rng(0).normal(size=(5, 20_000)), np.arange(5)), "20,000 predictors"),
+        (lambda: gaussian_score([1, 2], 0, -np.eye(2)), "positive semidefinite"),
+        (lambda: gaussian_score([1, 2], 0, [[1, 2], [2, 1]]), "positive semidefinite"),
+        (lambda: linear_score(np.ones(30), 1e-200 * np.sin(np.arange(30))), "Change its units"),
+    ],
+)
+def test_input_that_has_no_score(call, cause):
+    with pytest.raises(pms.ScoreError, match=cause):
+        call()

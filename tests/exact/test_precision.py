@@ -104,3 +104,20 @@ def test_a_minimum_outside_the_positive_definite_region_is_reported():
 def test_bad_input_is_refused_with_its_cause(function, arguments, cause):
     with pytest.raises(pms.ScoreError, match=cause):
         function(*arguments)
+
+
+def test_the_general_wishart_route_reports_an_indefinite_precision():
+    scatter, (i, j) = np.linalg.inv(0.01 * np.eye(4) + np.ones((4, 4))), np.triu_indices(4)
+    with pytest.warns(pms.ScoreWarning, match="positive definite"):
+        wishart_precision(scatter, 30)
+    with pm.Model() as model:
+        precision = pm.HalfFlat("alpha") * np.eye(4) + pm.Flat("beta") * neighbours(4)
+
+        def wishart(v):
+            matrix = pt.zeros((4, 4))[i, j].set(v)[j, i].set(v)
+            return 25 / 2 * pt.linalg.slogdet(matrix)[1] - pt.sum(precision * matrix) / 2
+
+        pms.ScorePotential("S", wishart, scatter[i, j], learning_rate=2)
+    with pytest.warns(pms.ScoreWarning) as caught:
+        pms.minimum_score(model)
+    assert "positive definite" in str(caught[0].message)

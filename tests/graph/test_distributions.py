@@ -8,9 +8,10 @@ import pymc as pm
 import pytensor
 import pytest
 import reference as ref
-from scipy import special
+from scipy import special, stats
 
 import pymc_scores as pms
+from pymc_scores.graph.reading import read_model
 
 COV, RING = np.array([[1, 0.4], [0.4, 2]]), np.roll(np.eye(4), 1, 0) + np.roll(np.eye(4), -1, 0)
 REAL, UNIT, COUNTS = np.array([-0.8, 0.3, 1.4, 0.6]), np.array([0.2, 0.5, 0.9, 0.7]), np.array([0, 1, 3, 5])
@@ -222,3 +223,58 @@ def test_one_step_log_scores_add_up_to_the_log_density(name):
     model = model_of(name)
     result = pms.prequential_score(model, rule="log", start=0, particles=32, **ref.QUIET)
     assert result.score == pytest.approx(-log_density(model)(ENTRIES[name][1]))
+
+
+def free_coordinates(name):
+    """Points of the support, with the weights of a sum or of a quadrature rule."""
+    line, step = np.sinh(np.linspace(-9, 9, 1500)), np.cosh(np.linspace(-9, 9, 1500)) * 18 / 1499
+    unit, counts = (np.arange(1000) + 0.5) / 1000, np.arange(6)
+    if name in ("Multinomial", "DirichletMultinomial", "OrderedMultinomial"):
+        return np.c_[counts, 5 - counts], 1
+    if name in ("Dirichlet", "StickBreakingWeights"):
+        return np.c_[unit, 1 - unit], 1e-3
+    if name == "ZeroSumNormal":
+        return np.c_[line, -line], np.sqrt(2) * step
+    if name == "LKJCorr":
+        r = 2 * unit - 1  # its value is a Cholesky factor
+        return np.moveaxis([[r**0, 0 * r], [r, np.sqrt(1 - r**2)]], 2, 0), 2e-3
+    if ENTRIES[name][1].dtype.kind == "i":
+        return np.arange(200), 1
+    if name in ("VonMises", "Uniform", "Pareto", "TruncatedNormal"):
+        low, width = {"VonMises": (-np.pi, 2 * np.pi), "Uniform": (-2, 4), "TruncatedNormal": (0, 1)}.get(
+            name, (0.2, 0)
+        )
+        return (low + width * unit, width / 1000) if width else (low / (1 - unit), low / (1 - unit) ** 2 / 1000)
+    return 1e-3 * np.sinh(s := np.linspace(-20, 20, 8000)), 1e-3 * np.cosh(s) * 40 / 7999
+
+
+SEVERAL_COORDINATES = {
+    "MvNormal": stats.multivariate_normal(cov=COV).logpdf,
+    "MvStudentT": stats.multivariate_t(shape=COV, df=4).logpdf,
+    "CAR": stats.multivariate_normal(cov=np.linalg.inv(2 * np.eye(4) - 0.5 * RING)).logpdf,
+    "MatrixNormal": stats.matrix_normal(rowcov=COV, colcov=COV).logpdf,
+    "KroneckerNormal": stats.multivariate_normal(cov=np.kron(COV, COV) + 0.25 * np.eye(4)).logpdf,
+    "Wishart": lambda y: stats.wishart(4, np.eye(2)).logpdf(y.T),
+}
+ATOMS = {"Censored": 0.0, "DiracDelta": 1.0, "HurdleGamma": 0.0, "HurdleLogNormal": 0.0}
+NOT_INTEGRATED = {*CLASSES["Refused"][1], *CLASSES["Series"][1], "PolyaGamma", "DensityDist"}
+
+
+@pytest.mark.parametrize("name", sorted(set(ENTRIES) - NOT_INTEGRATED))
+def test_the_normaliser_is_one(name):
+    """A series adds up densities that are tested here; PolyaGamma needs another package."""
+
+    def ours(values):
+        _, _, args, kwargs, _ = ENTRIES[name]
+        with pm.Model() as model:
+            getattr(pm, name)("y", *args, **kwargs, observed=values)
+        (observed,) = read_model(model, None, 100).observed
+        return observed.logp.eval({observed.value: observed.data}, mode="FAST_COMPILE")
+
+    if name in SEVERAL_COORDINATES:
+        assert np.sum(ours(ENTRIES[name][1])) == pytest.approx(np.sum(SEVERAL_COORDINATES[name](ENTRIES[name][1])))
+        return
+    points, weights = free_coordinates(name)
+    with np.errstate(all="ignore"):
+        mass = np.nansum(np.exp(ours(points)) * weights)
+    assert mass + (np.exp(ours(np.full(2, ATOMS[name]))[0]) if name in ATOMS else 0) == pytest.approx(1, abs=5e-3)

@@ -110,6 +110,7 @@ REFUSALS = [
     (normal, {"order": np.zeros(40, int)}, "order= must hold"),
     (normal, {"groups": [1, 2]}, "groups= needs one label"),
     (normal, {"start": 2.5}, "whole number"),
+    (normal, {"potentials": ["a"]}, "must be a dict"),
     (normal, {"backend": "abacus"}, "backend='abacus'"),
 ]
 
@@ -132,6 +133,8 @@ def model(build):
     ("one", "other", "options", "message"),
     [
         (normal, lambda a: pm.Normal("y", a, observed=Y[::-1]), {}, "different data"),
+        (normal, lambda a: pm.Normal("y", a, observed=Y[:33]), {}, "40 values and 33"),
+        (normal, normal, {"shufles": 2}, "Did you mean .'shuffles'."),
         (
             lambda a: pm.Poisson("y", pt.exp(a), observed=COUNTS),
             lambda a: pm.Normal("y", a, observed=COUNTS),
@@ -151,6 +154,12 @@ def model(build):
 def test_models_that_cannot_be_compared(one, other, options, message):
     with pytest.raises(pms.ScoreError, match=f"(?i){message}"):
         pms.compare({"one": model(one), "other": model(other)}, **options, **FAST)
+
+
+@pytest.mark.parametrize("seed", [-1, 1.5, "one"])
+def test_a_bad_seed(seed):
+    with pytest.raises(pms.ScoreError, match="random_seed"):
+        pms.prequential_score(model(normal), random_seed=seed)
 
 
 def test_an_undeclared_support_is_found_and_reported():
