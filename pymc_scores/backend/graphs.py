@@ -10,13 +10,30 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.replace import clone_replace, vectorize_graph
-from pytensor.graph.rewriting.basic import in2out, node_rewriter
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.replace import _vectorize_node, clone_replace
+from pytensor.graph.rewriting.basic import PatternNodeRewriter, in2out, node_rewriter
+from pytensor.graph.traversal import graph_inputs, toposort
+from pytensor.tensor.rewriting.basic import local_elemwise_alloc
+from pytensor.tensor.rewriting.blockwise import local_blockwise_alloc_inputs
 from pytensor.tensor.rewriting.shape import ShapeFeature
+from pytensor.tensor.rewriting.subtensor_lift import local_subtensor_of_alloc
 from pytensor.tensor.shape import Shape
+from pytensor.tensor.subtensor import AdvancedIncSubtensor
 
 from pymc_scores.backend.sparse import sparse_product_as_indexing
+
+
+def _is_one(var: Variable) -> bool:
+    return all(var.type.broadcastable) and pt.get_underlying_scalar_constant_value(var, raise_not_constant=False) == 1
+
+
+# PyMC computes the log probability of both outcomes in a logistic regression, and then picks one.
+_ONE, _P = {"pattern": "one", "constraint": _is_one}, (pt.sigmoid, "x")
+_ONE_LOGISTIC_TERM = PatternNodeRewriter(
+    (pt.switch, "y", (pt.log, _P), (pt.log, (pt.sub, _ONE, _P))),
+    (pt.neg, (pt.softplus, (pt.mul, "x", (pt.switch, "y", -1, 1)))),
+    allow_multiple_clients=True,
+)
 
 
 def frozen(outputs: Sequence[Variable]) -> list[Variable]:
@@ -28,7 +45,7 @@ def frozen(outputs: Sequence[Variable]) -> list[Variable]:
 def simplified(graph: Variable) -> Variable:
     """A numerically stable copy of the graph, ready to be batched, with its shapes and constant parts worked out."""
     clone = FunctionGraph(outputs=[graph], features=[ShapeFeature()], clone=True, copy_inputs=False)
-    in2out(sparse_product_as_indexing, _ifelse_as_switch).rewrite(clone)
+    in2out(sparse_product_as_indexing, _ifelse_as_switch, _ONE_LOGISTIC_TERM).rewrite(clone)
     return rewrite_pregrad(clone).outputs[0]
 
 
@@ -36,8 +53,21 @@ def vectorised(outputs: Sequence[Variable], batches: dict[Variable, Variable]) -
     """The graph for a batch of inputs. A member with invalid parameters gets −inf, and leaves the others alone."""
     graph = FunctionGraph(outputs=list(outputs), clone=True, copy_inputs=False)
     in2out(sparse_product_as_indexing, _ifelse_as_switch).rewrite(graph)
-    in2out(local_check_parameter_to_ninf_switch, _known_shape).rewrite(graph)
-    return vectorize_graph(graph.outputs, batches)
+    in2out(local_check_parameter_to_ninf_switch, _known_shape, _aligned_indices).rewrite(graph)
+    # A shape that is repeated for each member of a batch makes the Ops that read it loop in Python. These rewrites
+    # undo that for the batches that the graph has already, and the loop below avoids it for the new one.
+    in2out(local_subtensor_of_alloc, local_elemwise_alloc, local_blockwise_alloc_inputs).rewrite(graph)
+    batched = dict(batches)
+    for node in toposort(graph.outputs, blockers=batches):
+        inputs = [batched.get(v, v) for v in node.inputs]
+        if inputs == node.inputs:
+            continue
+        if isinstance(node.op, Shape):
+            new = [inputs[0].shape[inputs[0].ndim - node.inputs[0].ndim :]]
+        else:
+            new = _vectorize_node(node.op, node, *inputs)
+        batched.update(zip(node.outputs, new.outputs if isinstance(new, Apply) else new))
+    return [batched.get(v, v) for v in graph.outputs]
 
 
 @node_rewriter([IfElse])
@@ -53,8 +83,17 @@ def _ifelse_as_switch(graph: FunctionGraph, node: Apply) -> list[Variable] | Non
     return [pt.switch(condition, a, b) for a, b in zip(if_true, if_false)]
 
 
+@node_rewriter([AdvancedIncSubtensor])
+def _aligned_indices(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """In a batch of ``x[i[:, None], j].inc(y)``, PyTensor pads j on the wrong side and writes to the wrong cells."""
+    x, y, *indices = node.inputs
+    ndim = max((index.ndim for index in indices if index.dtype != "bool"), default=0)
+    padded = [pt.atleast_Nd(index, n=ndim) if index.ndim and index.dtype != "bool" else index for index in indices]
+    return None if all(a.ndim == b.ndim for a, b in zip(padded, indices)) else [node.op(x, y, *padded)]
+
+
 @node_rewriter([Shape])
 def _known_shape(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    """Make a known shape a constant. Otherwise it is batched too, and the Ops that read it loop in Python."""
+    """A known shape as a constant."""
     shape = node.inputs[0].type.shape
     return None if None in shape else [pt.constant(np.array(shape, np.int64))]
