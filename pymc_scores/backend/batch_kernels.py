@@ -1,41 +1,50 @@
 """NumPy kernels for Ops that PyTensor would run in a Python loop over the batch."""
 
 from functools import partial
+from typing import Literal
 
 import numpy as np
+from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Apply
 from pytensor.tensor.basic import Join, Split
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
+from pytensor.tensor.linalg.solvers.general import Solve
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import Dot
 from pytensor.tensor.subtensor import IncSubtensor, unflatten_index_variables
 from scipy.linalg import lapack
 
-from pymc_scores.backend.elementwise import Kernel
+from pymc_scores.backend.elementwise import Kernel, memory_order
 
 
-def batch_kernel(op: Blockwise, node: Apply) -> Kernel | None:
-    core, batch_ndim = op.core_op, op.batch_ndim(node)
+def batch_kernel(op: Blockwise | IncSubtensor, node: Apply) -> Kernel | None:
+    core, batch_ndim = (op.core_op, op.batch_ndim(node)) if isinstance(op, Blockwise) else (op, 0)
+    order = memory_order(node.outputs[0])
     match core:
+        case ViewOp():
+            return np.asarray
         case Dot():
             return _matmul
         case Cholesky() if node.outputs[0].dtype == "float64":
             return partial(_cholesky, core.lower)
         case SolveTriangular() if node.outputs[0].dtype == "float64":
             return partial(_solve_triangular, core.lower, core.unit_diagonal, core.b_ndim)
+        case Solve() if core.assume_a in ("gen", "sym") and node.outputs[0].dtype == "float64":
+            return partial(_solve, core.assume_a == "sym", core.lower, core.b_ndim)
         case Join():
-            return partial(_join, batch_ndim, core.axis)
+            return partial(_join, order, batch_ndim, core.axis)
         case Split():
             return partial(_split, batch_ndim + core.axis)
-        case IncSubtensor() if all(all(index.type.broadcastable) for index in node.inputs[2:]):
-            return partial(_write, batch_ndim, core.idx_list, core.set_instead_of_inc)
+        case IncSubtensor() if not batch_ndim or all(all(index.type.broadcastable) for index in node.inputs[2:]):
+            return partial(_write, order, batch_ndim, core.idx_list, core.set_instead_of_inc)
     return None
 
 
-def _join(batch_ndim: int, axis: int, *parts: np.ndarray) -> np.ndarray:
+def _join(order: Literal["C", "F"], batch_ndim: int, axis: int, *parts: np.ndarray) -> np.ndarray:
     batch = np.broadcast_shapes(*(part.shape[:batch_ndim] for part in parts))
-    return np.concatenate([np.broadcast_to(p, batch + p.shape[batch_ndim:]) for p in parts], batch_ndim + axis)
+    whole = [np.asarray(np.broadcast_to(p, batch + p.shape[batch_ndim:]), order=order) for p in parts]
+    return np.concatenate(whole, batch_ndim + axis)
 
 
 def _split(axis: int, x: np.ndarray, lengths: np.ndarray) -> np.ndarray | list[np.ndarray]:
@@ -47,14 +56,23 @@ def _split(axis: int, x: np.ndarray, lengths: np.ndarray) -> np.ndarray | list[n
 
 
 def _write(
-    batch_ndim: int, idx_list: tuple, overwrite: bool, x: np.ndarray, y: np.ndarray, *indices: np.ndarray
+    order: Literal["C", "F"],
+    batch_ndim: int,
+    idx_list: tuple,
+    overwrite: bool,
+    x: np.ndarray,
+    y: np.ndarray,
+    *indices: np.ndarray,
 ) -> np.ndarray:
     batch = np.broadcast_shapes(x.shape[:batch_ndim], y.shape[:batch_ndim])
-    result = np.array(np.broadcast_to(x, batch + x.shape[batch_ndim:]))
+    result = np.array(np.broadcast_to(x, batch + x.shape[batch_ndim:]), order=order)
     index = unflatten_index_variables([i.item() for i in indices], idx_list)
     place = result[(*[slice(None)] * batch_ndim, *index, ...)]
     y = np.expand_dims(y, tuple(range(batch_ndim, batch_ndim + place.ndim - y.ndim)))
-    place[...] = y if overwrite else place + y
+    if overwrite:
+        place[...] = y
+    else:
+        place += y
     return result
 
 
@@ -77,6 +95,15 @@ def _cholesky(lower: bool, a: np.ndarray) -> np.ndarray:
             factor, failed = lapack.dpotrf(a[i], lower=lower)
             factors[i] = np.nan if failed else factor
         return factors
+
+
+def _solve(symmetric: bool, lower: bool, b_ndim: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """As in PyTensor, only one triangle of a symmetric matrix is read, and a singular matrix gives NaN."""
+    if symmetric:
+        triangle = np.tri(a.shape[-1], dtype=bool)
+        a = np.where(triangle if lower else triangle.T, a, a.mT)
+    a = np.where(np.linalg.slogdet(a).sign[..., None, None] == 0, np.nan, a)
+    return np.linalg.solve(a, b) if b_ndim == 2 else np.linalg.solve(a, b[..., None])[..., 0]
 
 
 def _solve_triangular(lower: bool, unit_diagonal: bool, b_ndim: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:

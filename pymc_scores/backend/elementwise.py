@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from functools import partial, reduce
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pytensor.scalar as ps
-from pytensor.graph.basic import Apply, Constant
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.tensor.elemwise import Elemwise
 from scipy import special
 
@@ -15,11 +15,19 @@ type Kernel = Callable[..., Any]  # from a node's inputs to its output, or to a 
 
 
 def elementwise_kernel(op: Elemwise, node: Apply) -> Kernel | None:
-    function, shape = _elemwise(op, node), node.outputs[0].type.shape
-    # NumPy's inner loop runs along the axis that is contiguous in memory. It is slow if that axis is short, as
-    # that of a mixture's components is, so such arrays are put in column-major order.
-    short = len(shape) > 2 and shape[0] != 1 != shape[1] and 1 < (shape[-1] or 0) <= 6
-    return partial(_column_major, function) if function and short and function is not _second else function
+    function = _elemwise(op, node)
+    if function is None or function is _second or memory_order(node.outputs[0]) == "C":
+        return function
+    return partial(_column_major, function)
+
+
+def memory_order(var: Variable) -> Literal["C", "F"]:
+    """NumPy's inner loop runs along the axis that is contiguous in memory, and is slow if that axis is short.
+
+    So an array with a short last axis, as for the components of a mixture, is best kept in column-major order.
+    """
+    shape = var.type.shape
+    return "F" if len(shape) > 2 and shape[0] != 1 != shape[1] and 1 < (shape[-1] or 0) <= 6 else "C"
 
 
 def _column_major(function: Kernel, *arguments: np.ndarray) -> np.ndarray:
@@ -41,6 +49,7 @@ def _elemwise(op: Elemwise, node: Apply) -> Kernel | None:
         function = _SCALAR_KERNELS[type(scalar_op)]
     elif (spec := getattr(scalar_op, "nfunc_spec", None)) and spec[1:] == (len(node.inputs), 1):
         function = resolve_name(spec[0] if "." in spec[0] else f"numpy.{spec[0]}")
+        function = partial(on_distinct_columns, function) if spec[0].startswith("scipy.special") else function
     else:
         return None
     first_value = int(isinstance(scalar_op, ps.Switch | ps.Second))  # their first input keeps its type
@@ -98,13 +107,20 @@ def _log1mexp(x: np.ndarray) -> np.ndarray:
     return np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
 
 
-def _on_distinct_columns(function: Kernel, x: np.ndarray) -> np.ndarray:
-    """A costly function of, say, a count plus a parameter takes few distinct values for each particle."""
-    if x.ndim == 2 and x.size > 4096:
-        _, distinct, places = np.unique(x[0], return_index=True, return_inverse=True)
-        if 3 * len(distinct) < len(places) and np.array_equal(x[:, distinct].take(places, axis=1), x):
-            return function(x[:, distinct]).take(places, axis=1)
-    return function(x)
+def on_distinct_columns(function: Kernel, *arguments: np.ndarray) -> np.ndarray | list[np.ndarray]:
+    """A costly elementwise function of (particles, rows) arrays, computed once for rows of the data that repeat.
+
+    The first particle suggests which columns are equal, and the others must bear that out.
+    """
+    varying = [a for a in arguments if a.ndim > 1 and a.shape[1] > 1 and a.size]
+    if not varying or np.broadcast(*arguments).size < 2048:
+        return function(*arguments)
+    key = sum(a[0].reshape(a.shape[1], -1)[:, 0] for a in varying)
+    _, distinct, places = np.unique(key, return_index=True, return_inverse=True)
+    if 2 * len(distinct) > len(places) or not all((a.take(distinct[places], axis=1) == a).all() for a in varying):
+        return function(*arguments)
+    result = function(*(a.take(distinct, axis=1) if a.shape[1] > 1 else a for a in arguments))
+    return [r.take(places, axis=1) for r in result] if isinstance(result, list) else result.take(places, axis=1)
 
 
 def _clip(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -116,8 +132,6 @@ _SCALAR_KERNELS: dict[type, Kernel] = {
     ps.Second: _second,
     ps.Switch: _switch,
     ps.Pow: _power,
-    ps.math.GammaLn: partial(_on_distinct_columns, special.gammaln),
-    ps.math.Psi: partial(_on_distinct_columns, special.digamma),
     ps.Identity: np.asarray,
     ps.Reciprocal: np.reciprocal,
     ps.Clip: _clip,

@@ -11,15 +11,21 @@ from numpy.typing import ArrayLike
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.rewriting.basic import in2out
+from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import toposort
+from pytensor.scalar.loop import ScalarLoop
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
-from pytensor.tensor.subtensor import AdvancedSubtensor
+from pytensor.tensor.rewriting.subtensor import local_blockwise_inc_subtensor
+from pytensor.tensor.subtensor import AdvancedSubtensor, IncSubtensor
 
 from pymc_scores.backend.batch_kernels import batch_kernel
+from pymc_scores.backend.elementwise import on_distinct_columns
 from pymc_scores.backend.graphs import vectorised
 from pymc_scores.backend.kernels import Kernel, kernel
+from pymc_scores.backend.loops import loop_body, run_loop
 
 # glibc hands freed memory back to the system as soon as it exceeds twice the largest block freed so far, and every
 # call would then spend most of its time on page faults. Freeing this block, which is never touched, raises that limit.
@@ -94,8 +100,13 @@ def _kernel_for(node: Apply) -> Kernel:
     op, is_batch = node.op, isinstance(node.op, Blockwise)
     if isinstance(op.core_op if is_batch else op, OpFromGraph):
         fast: Kernel | None = _InnerGraph(node)
+    elif isinstance(op, Elemwise) and isinstance(loop := op.scalar_op, ScalarLoop) and loop.is_while:
+        # A NaN never leaves these sums, and PyTensor would carry it through 100,000 steps.
+        gives_up_on_nan = loop.name.startswith("gammainc")
+        step = NumPyFunction(*loop_body(loop))
+        fast = partial(on_distinct_columns, partial(run_loop, step, loop.nout - 1, gives_up_on_nan))
     else:
-        fast = batch_kernel(op, node) if is_batch else kernel(op, node)
+        fast = batch_kernel(op, node) if is_batch or isinstance(op, IncSubtensor) else kernel(op, node)
     if fast is None:
         return _Performed(node)
     axes = _unknown_axes(node)
@@ -135,6 +146,9 @@ class _InnerGraph:
             cores, inputs = [v.type() for v in inputs], [v.type() for v in node.inputs]
             outputs = vectorised(op.fgraph.bind(dict(zip(op.fgraph.inputs, cores))), dict(zip(cores, inputs)))
             outputs = [pt.atleast_Nd(v, n=wanted.ndim) for v, wanted in zip(outputs, node.outputs)]
+            outputs = rewrite_graph(
+                outputs, include=(), custom_rewrite=in2out(local_blockwise_inc_subtensor), clone=True
+            )
         self.function = NumPyFunction(inputs, outputs)
         # An output that ignores the batched inputs must still have the batch's shape.
         is_narrow = any(

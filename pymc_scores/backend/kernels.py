@@ -6,6 +6,7 @@ These use views and whole-array calls. An Op without a kernel here runs on PyTen
 
 import operator
 from functools import partial, reduce, singledispatch
+from math import prod
 
 import numpy as np
 import pytensor.scalar as ps
@@ -23,6 +24,7 @@ from pytensor.tensor.subtensor import (
     Subtensor,
     unflatten_index_variables,
 )
+from scipy.sparse import csc_array
 
 from pymc_scores.backend.elementwise import Kernel, elementwise_kernel
 
@@ -100,32 +102,37 @@ def _dot(op: Dot, node: Apply) -> Kernel:
     return operator.matmul
 
 
-def _lookup_axis(op: Op, indices: list[Variable]) -> int | None:
-    """The axis, if the Op indexes just one axis with integers."""
-    indexed = [axis for axis, entry in enumerate(op.idx_list) if entry != slice(None)]
-    simple = len(indexed) == 1 == len(indices) and isinstance(op.idx_list[indexed[0]], int)
-    return indexed[0] if simple and indices[0].dtype != "bool" else None
+def _first_indexed_axis(op: Op, indices: list[Variable]) -> int | None:
+    """The first axis, if the Op indexes neighbouring axes with integers and leaves the others whole."""
+    axes = [axis for axis, entry in enumerate(op.idx_list) if entry != slice(None)]
+    simple = tuple(op.idx_list[axes[0] : axes[-1] + 1]) == tuple(range(len(indices)))
+    return axes[0] if simple and all(index.dtype != "bool" for index in indices) else None
 
 
 @kernel.register(AdvancedSubtensor)
 def _lookup(op: AdvancedSubtensor, node: Apply) -> Kernel | None:
-    axis = _lookup_axis(op, node.inputs[1:])
-    return None if axis is None else partial(np.take, axis=axis)
+    axis = _first_indexed_axis(op, node.inputs[1:])
+    return partial(np.take, axis=axis) if axis is not None and len(node.inputs) == 2 else None
 
 
 @kernel.register(AdvancedIncSubtensor)
 def _scatter(op: AdvancedIncSubtensor, node: Apply) -> Kernel | None:
     x, _, *indices = node.inputs
     summing = not (op.set_instead_of_inc or op.ignore_duplicates) and x.dtype == "float64"
-    axis = _lookup_axis(op, indices)
+    axis = _first_indexed_axis(op, indices)
     # Along the first axis, PyTensor's own code checks the increments for broadcasting at run time.
-    return partial(_add_at, axis) if summing and axis not in (None, 0) and indices[0].ndim == 1 else None
+    return partial(_add_at, axis) if summing and axis not in (None, 0) else None
 
 
-def _add_at(axis: int, x: np.ndarray, increments: np.ndarray, index: np.ndarray) -> np.ndarray:
-    cells = np.arange(x.size).reshape(x.shape).take(index, axis=axis)
-    weights = np.broadcast_to(increments, cells.shape).ravel()
-    return x + np.bincount(cells.ravel(), weights, x.size).reshape(x.shape)
+def _add_at(axis: int, x: np.ndarray, increments: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+    """np.add.at, as one product with a sparse matrix of ones, which serves the whole batch."""
+    before, indexed, after = x.shape[:axis], x.shape[axis : axis + len(indices)], x.shape[axis + len(indices) :]
+    cells = np.arange(prod(indexed)).reshape(indexed)[indices]
+    count = cells.size
+    ones = csc_array((np.ones(count), cells.ravel(), np.arange(count + 1)), shape=(prod(indexed), count))
+    increments = np.broadcast_to(increments, before + cells.shape + after).reshape(prod(before), count, prod(after))
+    sums = ones @ increments.swapaxes(0, 1).reshape(count, prod(before + after))
+    return x + sums.reshape(prod(indexed), prod(before), prod(after)).swapaxes(0, 1).reshape(x.shape)
 
 
 @kernel.register(Shape)

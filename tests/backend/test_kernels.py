@@ -11,9 +11,9 @@ from pymc.distributions.dist_math import check_parameters
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.replace import vectorize_graph
 from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.linalg import cholesky, solve_triangular
+from pytensor.tensor.linalg import cholesky, solve, solve_triangular
 
-from pymc_scores.backend.compiled import NumPyFunction, evaluate
+from pymc_scores.backend.compiled import NumPyFunction, compile_function, evaluate, vectorised
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 EDGES = [0.0, 1.0, -1.0, 2.0, 0.5, 1e-20, -1e-20, 40.0, -40.0, 800.0, -800.0, np.inf, -np.inf, np.nan]
@@ -92,12 +92,42 @@ def test_a_short_last_axis():
     assert_same(lambda x, y: pt.exp(pt.specify_shape(x, (None, None, 2)) * y).sum(-1), draw(5, 4, 2), draw(4, 2))
 
 
-@pytest.mark.parametrize("name", ["gammaln", "psi"])
-def test_repeated_columns(name):
-    x = np.abs(draw(9, 1)) + np.arange(500) % 7
-    assert_same(getattr(pt, name), x)
-    x[5, 400] += 1  # the first row is then no guide to the others
-    assert_same(getattr(pt, name), x)
+@pytest.mark.parametrize("build", [lambda a, x: pt.gammaln(a + x), lambda a, x: pt.psi(a + x), pt.gammainc])
+def test_repeated_columns(build):
+    a, x = np.abs(draw(9, 1)) + np.arange(500) % 2, 3.0 - np.arange(500) % 3
+    assert_same(build, a[:, :1], x)
+    assert_same(build, a, x)  # some columns that differ have the same sum
+    assert_same(build, a[..., None], np.column_stack([x, x[::-1]]))
+    a[5, 400] += 1  # the first particle is then no guide to the others
+    assert_same(build, a, 2 * x)
+
+
+LOOPS = {
+    "gammainc": lambda a, x: pt.gammainc(a, x),
+    "gammaincc": lambda a, x: pt.gammaincc(a, x),
+    "betainc": lambda a, x: pt.betainc(a, 1 + a**2, x / 40),
+    "hyp2f1": lambda a, x: pt.hyp2f1(a, 0.5, 1 + a, x / 70),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_derivatives_that_loop(name):
+    def slope(a, x):
+        return pt.grad(LOOPS[name](a, x).sum(), a)
+
+    a, x = np.meshgrid([0.1, 1, 4.5, 30, -1], [0, 1e-9, 0.5, 1, 3, 35, -1])
+    assert_same(slope, a, x, rtol=1e-9)
+    assert_same(slope, 2.0, 3.0, rtol=1e-9)
+
+
+def test_loops_with_repeated_columns_and_nan():
+    a, x = pt.dmatrices("a", "x")
+    shapes, points = np.meshgrid(np.linspace(0.5, 9, 40), np.arange(1, 101) % 5 + 0.5, indexing="ij")
+    slope = pt.grad(pt.gammainc(a, x).sum(), a)
+    expected = np.tile(by_pytensor([a, x], slope)(shapes[:, :5], points[:, :5]), 20)
+    np.testing.assert_allclose(NumPyFunction([a, x], [slope])(shapes, points)[0], expected, rtol=1e-9)
+    shapes[3], expected[3] = np.nan, np.nan
+    np.testing.assert_allclose(NumPyFunction([a, x], [slope])(shapes, points)[0], expected, rtol=1e-9)
 
 
 @pytest.mark.parametrize("name", ["sum", "prod", "max", "min", "all", "any"])
@@ -118,13 +148,21 @@ SHAPING = {
     "cast": lambda x: x.astype("int32"),
     "slices": lambda x: [x[1:, ::-2], x[-1, 0], x[: x.shape[1]]],
     "lookups": lambda x: [x[INDEX], x[:, INDEX], x[1:, INDEX], x[INDEX, INDEX], x[:, INDEX[:4].reshape(2, 2)]],
+    "a block": lambda x: x[INDEX[:, None], INDEX[:3]],
     "unsigned lookup": lambda x: [x[np.abs(INDEX).astype(dtype)] for dtype in ("uint8", "uint64")],
     "mask": lambda x: x[np.array([True, False, True, True])],
     "scatters": lambda x: [x[INDEX].inc(x[0]), x[:, INDEX].inc(x[:, INDEX] ** 2), x[0][INDEX].inc(1), x[INDEX].set(1)],
+    "scatters on two axes": lambda x: [x[INDEX, INDEX].inc(2), x[INDEX, 1].inc(x[INDEX, 0]), x[INDEX[:0]].inc(1)],
+    "scatters by a table": lambda x: [
+        x[INDEX[:, None], INDEX].inc(x[0, 0]),
+        x[INDEX[:4].reshape(2, 2)].inc(x[0]),
+    ],
     "writes": lambda x: [x[1:3].inc(x[0]), x[1, 2].set(x[0, 0]), x[::2, 1].set(7), x[:, :1].inc(x[0, 1])],
     "joins": lambda x: [pt.join(0, x, np.ones((2, 3))), pt.join(-1, x, 2 * x), pt.stack([x[0, 0], 1.0])],
     "splits": lambda x: [*pt.split(x, [1, 3], n_splits=2), *pt.split(x, [2, 0, 1], n_splits=3, axis=-1)],
     "products": lambda x: [x @ x.T, x @ draw(3), draw(2, 4) @ x, draw(4) @ x, draw(2, 3) @ x[0], x[0] @ x[1]],
+    "diagonals": lambda x: [pt.diag(x[0]), pt.diag(x), pt.tril(x)],
+    "a batched solve": lambda x: solve_triangular(x[:3] + 9 * np.eye(3), x, lower=True, b_ndim=1),
     "inner graphs": lambda x: [pt.special.softmax(x, axis=0), pt.logsumexp(x, axis=1), pt.special.xlogy(x, x**2)],
 }
 
@@ -132,8 +170,19 @@ SHAPING = {
 @pytest.mark.parametrize("name", SHAPING)
 def test_shaping_alone_and_in_a_batch(name):
     assert_same(SHAPING[name], draw(4, 3))
-    if name not in ("alloc", "slices", "shape"):  # these batch a shape, which has no kernel
-        assert_same(SHAPING[name], draw(5, 4, 3), batched=[0])
+    assert_same(SHAPING[name], draw(5, 4, 3), batched=[0])
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (None, None)])
+@pytest.mark.parametrize("name", SHAPING)
+def test_a_compiled_batch_equals_its_members(name, shape):
+    x, batch = pt.dmatrix(shape=shape), pt.dtensor3(shape=(None, *shape))
+    outputs = SHAPING[name](x)
+    outputs = outputs if isinstance(outputs, list) else [outputs]
+    outputs.append(pt.grad(sum(pt.sin(v).sum() for v in [*outputs, x]), x))
+    expected = zip(*map(by_pytensor([x], outputs), draw(5, 4, 3)))
+    for ours, theirs in zip(compile_function([batch], vectorised(outputs, {x: batch}))(draw(5, 4, 3)), expected):
+        np.testing.assert_allclose(np.broadcast_to(ours, np.shape(theirs)), theirs, rtol=1e-6, atol=1e-12)
 
 
 @pytest.mark.parametrize("lower", [True, False])
@@ -150,15 +199,27 @@ def test_cholesky(lower, size):
 @pytest.mark.parametrize(("lower", "unit"), list(itertools.product([True, False], repeat=2)))
 @pytest.mark.parametrize("size", [3, 15])
 def test_triangular_solves(lower, unit, size):
-    def solve(a, b):
+    def solved(a, b):
         return solve_triangular(a, b, lower=lower, unit_diagonal=unit, b_ndim=b.ndim)
 
     a = draw(4, size, size) / size + 2 * np.eye(size)
     a[1, 1, 1] = 0
     for columns in ((), (2,)):
-        assert_same(solve, a, draw(4, size, *columns), batched=[0, 1], rtol=1e-9)
-        assert_same(solve, a, draw(size, *columns), batched=[0], rtol=1e-9)
-        assert_same(solve, a[0], draw(70, size, *columns), batched=[1], rtol=1e-9)
+        assert_same(solved, a, draw(4, size, *columns), batched=[0, 1], rtol=1e-9)
+        assert_same(solved, a, draw(size, *columns), batched=[0], rtol=1e-9)
+        assert_same(solved, a[0], draw(70, size, *columns), batched=[1], rtol=1e-9)
+
+
+@pytest.mark.parametrize(("kind", "lower"), [("gen", False), ("sym", False), ("sym", True)])
+def test_other_solves(kind, lower):
+    def solved(a, b):
+        return solve(a, b, assume_a=kind, lower=lower, b_ndim=b.ndim)
+
+    a = draw(4, 3, 3)
+    assert_same(solved, a, draw(3), batched=[0], rtol=1e-9)
+    assert_same(solved, a[0], draw(3, 3, 2), batched=[1], rtol=1e-9)
+    a[1] = 1
+    assert_same(solved, a, 1 + a**2, batched=[0, 1], rtol=1e-9)
 
 
 def test_an_inner_graph_in_a_batch():

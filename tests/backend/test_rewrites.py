@@ -1,4 +1,4 @@
-"""Sparse products and ifelse, sliced and batched, against PyTensor's evaluation of the graph as it was written."""
+"""Rewritten graphs, sliced and batched, against the graph as it was written."""
 
 import numpy as np
 import pymc as pm
@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.conditional import ifelse
 from pytensor.graph.traversal import ancestors
-from scipy import sparse
+from scipy import sparse, special
 
 import pymc_scores as pms
 from pymc_scores.backend.compiled import compile_function, evaluate, frozen, simplified, vectorised
@@ -103,6 +103,15 @@ OTHERS = {
 @pytest.mark.parametrize("name", OTHERS)
 def test_branches_and_scatters(name):
     assert_sliced_and_batched(OTHERS[name])
+
+
+def test_a_logistic_regression_computes_one_term():
+    x, y = pt.dvector(shape=(8,)), np.arange(8) % 2
+    graph, logits = simplified(pm.logp(pm.Bernoulli.dist(logit_p=x), y)), np.repeat([-800, -1, 0.5, 800], 2)
+    assert sum(v.owner.op == pt.softplus for v in ancestors([graph]) if v.owner) == 1
+    value, slope = compile_function([x], [graph, pt.grad(graph.sum(), x)])(logits)
+    np.testing.assert_allclose(value, special.log_expit(logits * (2 * y - 1)))
+    np.testing.assert_allclose(slope, y - special.expit(logits))
 
 
 def test_a_model_scores_as_its_dense_twin():

@@ -5,6 +5,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 
 from pymc_scores.backend.interpreter import _Performed
@@ -32,6 +33,7 @@ LIKELIHOODS = {
         chol=pm.LKJCholeskyCov("L", 2, 2, pm.HalfNormal.dist(s))[0],
         observed=X[:, :2],
     ),
+    "precision": lambda eta, s: pm.MvNormal("y", eta[:, None] * [1, 2], tau=s * np.eye(2) + 1, observed=X[:, :2]),
     "series": lambda eta, s: pm.AR("y", pm.Normal("rho", shape=2), s, init_dist=pm.Normal.dist(), observed=UNIT),
 }
 
@@ -63,5 +65,11 @@ def test_value_gradient_and_cost(name):
         watch=lambda a: sizes.append(np.size(a[0] if isinstance(a, list) else a)),
     )
     assert max(sizes) < N  # ten rows never touch an array as long as the data
-    by_element = [f.node.op for f, *_ in function.calls if isinstance(f, _Performed)]
-    assert not [op for op in by_element if isinstance(op, Elemwise)]  # PyTensor would loop over them in Python
+    kernels = [call.kernel for call in function.calls]
+    assert not [k.node.op for k in kernels if isinstance(k, _Performed) and _loops_in_python(k.node)]
+
+
+def _loops_in_python(node):
+    if isinstance(node.op, Blockwise):
+        return not hasattr(node.op.core_op, "gufunc_spec") and not node.outputs[0].type.broadcastable[0]
+    return isinstance(node.op, Elemwise)
