@@ -44,7 +44,8 @@ def _elemwise(op: Elemwise, node: Apply) -> Kernel | None:
     if isinstance(scalar_op, ps.Add | ps.Mul):
         # Combining the smallest operands first keeps the passes over whole arrays few.
         order = np.argsort([-sum(v.type.broadcastable) for v in node.inputs], kind="stable").tolist()
-        function: Kernel = partial(_fold, np.add if isinstance(scalar_op, ps.Add) else np.multiply, order)
+        ufunc = np.add if isinstance(scalar_op, ps.Add) else np.multiply
+        function: Kernel = ufunc if len(order) == 2 else partial(_fold, ufunc, order)
     elif type(scalar_op) in _SCALAR_KERNELS:
         function = _SCALAR_KERNELS[type(scalar_op)]
     elif (spec := getattr(scalar_op, "nfunc_spec", None)) and spec[1:] == (len(node.inputs), 1):

@@ -22,7 +22,7 @@ from pytensor.tensor.rewriting.subtensor import local_blockwise_inc_subtensor
 from pytensor.tensor.subtensor import AdvancedSubtensor, IncSubtensor
 
 from pymc_scores.backend.batch_kernels import batch_kernel
-from pymc_scores.backend.elementwise import on_distinct_columns
+from pymc_scores.backend.elementwise import memory_order, on_distinct_columns
 from pymc_scores.backend.graphs import vectorised
 from pymc_scores.backend.kernels import Kernel, kernel
 from pymc_scores.backend.loops import loop_body, run_loop
@@ -105,8 +105,10 @@ def _kernel_for(node: Apply) -> Kernel:
         gives_up_on_nan = loop.name.startswith("gammainc")
         step = NumPyFunction(*loop_body(loop))
         fast = partial(on_distinct_columns, partial(run_loop, step, loop.nout - 1, gives_up_on_nan))
+    elif is_batch or (isinstance(op, IncSubtensor) and memory_order(node.outputs[0]) == "F"):
+        fast = batch_kernel(op, node)
     else:
-        fast = batch_kernel(op, node) if is_batch or isinstance(op, IncSubtensor) else kernel(op, node)
+        fast = kernel(op, node)
     if fast is None:
         return _Performed(node)
     axes = _unknown_axes(node)
