@@ -1,6 +1,8 @@
 """Proper local scoring rules for PyMC."""
 
 from pymc_scores import exact, rules
+from pymc_scores.comparison.bayes import bayes_factor
+from pymc_scores.comparison.selection import select
 from pymc_scores.comparison.table import ScoreFactor, compare, score_factor
 from pymc_scores.errors import ScoreError, ScoreWarning
 from pymc_scores.estimation.calibration import calibrate
@@ -12,16 +14,21 @@ from pymc_scores.plots.path import plot_score_path
 from pymc_scores.plots.pointwise import plot_pointwise
 from pymc_scores.plots.ranking import plot_compare
 from pymc_scores.predictive.scores import joint_score, prequential_score, score_models
+from pymc_scores.results.bayes_factor import BayesFactor
 from pymc_scores.results.estimate import ScoreEstimate
 from pymc_scores.results.score import ScoreResult
+from pymc_scores.results.selection import Selection
 
 __all__ = [
+    "BayesFactor",
     "ScoreError",
     "ScoreEstimate",
     "ScoreFactor",
     "ScorePotential",
     "ScoreResult",
     "ScoreWarning",
+    "Selection",
+    "bayes_factor",
     "calibrate",
     "compare",
     "exact",
@@ -38,4 +45,5 @@ __all__ = [
     "score",
     "score_factor",
     "score_models",
+    "select",
 ]

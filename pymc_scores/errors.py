@@ -54,3 +54,23 @@ def inside_graph(names: Iterable[str]) -> Iterator[None]:
             f"The model of {', '.join(map(repr, names))} could not be evaluated ({type(error).__name__}: {error}). "
             "Check it with model.debug(), and write it with standard PyTensor operations."
         ) from error
+
+
+class NotProper(ScoreError):
+    """The rule does not suit the density, and the log rule would."""
+
+
+class Announcer:
+    """Raises each of a call's warnings once, as soon as it is known."""
+
+    def __init__(self) -> None:
+        self.said: set[str] = set()
+
+    def __call__(self, messages: Iterable[str], model: Hashable = UNNAMED) -> None:
+        new = [text for text in dict.fromkeys(prefixed(model, messages)) if text not in self.said]
+        self.said.update(new)
+        warn(new)
+
+
+def prefixed(model: Hashable, messages: Iterable[str]) -> list[str]:
+    return [text if model is UNNAMED else f"Model '{model}': {text}" for text in messages]

@@ -1,7 +1,7 @@
 """Reading arguments and arrays as users hold them."""
 
 import copy
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from numbers import Integral
 
 import numpy as np
@@ -66,3 +66,8 @@ def generator(random_seed: RandomSeed) -> np.random.Generator:
         return np.random.default_rng(copy.deepcopy(random_seed))
     except (TypeError, ValueError) as error:
         raise ScoreError(f"random_seed={random_seed!r} must be a whole number from 0, or a NumPy Generator.") from error
+
+
+def require_two_names(names: Sequence[Hashable]) -> None:
+    if len(names) != 2 or names[0] == names[1]:
+        raise ScoreError(f"names={names!r} must be two different names.")

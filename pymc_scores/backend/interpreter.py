@@ -22,9 +22,9 @@ from pytensor.tensor.rewriting.subtensor import local_blockwise_inc_subtensor
 from pytensor.tensor.subtensor import AdvancedSubtensor, IncSubtensor
 
 from pymc_scores.backend.batch_kernels import batch_kernel
-from pymc_scores.backend.elementwise import memory_order, on_distinct_columns
+from pymc_scores.backend.elementwise import Kernel, memory_order, on_distinct_columns
 from pymc_scores.backend.graphs import vectorised
-from pymc_scores.backend.kernels import Kernel, kernel
+from pymc_scores.backend.kernels import kernel
 from pymc_scores.backend.loops import loop_body, run_loop
 
 # glibc hands freed memory back to the system as soon as it exceeds twice the largest block freed so far, and every

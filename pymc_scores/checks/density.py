@@ -7,8 +7,8 @@ import numpy as np
 from pymc_scores.checks.base import NO_DERIVATIVE, Density, Point
 from pymc_scores.checks.normaliser import check_normaliser
 from pymc_scores.checks.smoothness import find_obstacle, require_periodic
-from pymc_scores.errors import ScoreError
-from pymc_scores.rules import Brier, DerivativeRule, Log, RatioRule, Rule
+from pymc_scores.errors import NotProper
+from pymc_scores.rules import Brier, DerivativeRule, Log, RatioRule, Root, Rule
 from pymc_scores.spaces.base import ATOM, CONSTRAINED, JUMP, KINK, MOVING, NO_CURVATURE, Space
 from pymc_scores.spaces.circle import Circle
 
@@ -29,6 +29,8 @@ def check_density(
     but nothing that depends on a parameter. Returns a note on whatever went unchecked.
     """
     obstacle = space.obstacle
+    if isinstance(rule, Root) and not np.isfinite(space.lower).all():
+        obstacle = obstacle or "has a support with no lower end to count from"
     if density is not None and obstacle is None:
         if isinstance(space, Circle) and isinstance(rule, DerivativeRule):
             require_periodic(density, points, space)
@@ -56,7 +58,7 @@ def require_proper(name: str, obstacle: str | None, rule: Rule | None) -> None:
     if obstacle is None or rule is None or isinstance(rule, Log):
         return
     if isinstance(rule, DerivativeRule | RatioRule) or obstacle not in (KINK, NO_CURVATURE):
-        raise ScoreError(
+        raise NotProper(
             f"'{name}' {obstacle}, so the {rule.name} score would not be proper, or not right. "
             'Use rule="log" with a normalised distribution; with posterior draws, use az.loo.'
         )

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import arviz_stats
+import numpy as np
 import xarray as xr
 from arviz_stats.utils import ELPDData
 
@@ -22,7 +23,8 @@ def loo_columns(
     potentials: Mapping[Hashable, Mapping[str, str]],
 ) -> dict[str, list[float]]:
     """PSIS-LOO of the scored variables, with the Jacobians that put all models on one response's scale."""
-    columns: dict[str, list[float]] = {"elpd_loo": [], "loo_bad_k": []}
+    columns: dict[str, list[float]] = {"elpd_loo": [], "loo_se": [], "loo_dse": [], "loo_bad_k": []}
+    first: list = []
     jacobians = {
         name: [sum(v["log_jacobians"][i] for v, _ in result._variables()) for i in (0, 1)]
         for name, (*_, result) in entries.items()
@@ -31,7 +33,15 @@ def loo_columns(
     for name, (model, idata, result) in entries.items():
         with about(name):
             fits = _loo(model, idata, result, potentials.get(name))
-        columns["elpd_loo"].append(sum(float(fit.elpd) for fit in fits) + jacobians[name][0] - common)
+        own = np.concatenate([fit.elpd_i.values.ravel() for fit in fits])
+        columns["elpd_loo"].append(own.sum() + jacobians[name][0] - common)
+        first = first or [own, jacobians[name][0]]
+        # Only the Jacobians' total is kept, so terms on different scales cannot be paired.
+        paired = own.shape == first[0].shape and np.isclose(jacobians[name][0], first[1])
+        columns["loo_se"].append(
+            float(np.sqrt(own.size * own.var())) if np.isclose(jacobians[name][0], common) else np.nan
+        )
+        columns["loo_dse"].append(float(np.sqrt(own.size * np.var(own - first[0]))) if paired else np.nan)
         columns["loo_bad_k"].append(sum(int((fit.pareto_k > fit.good_k).sum()) for fit in fits))
     return columns
 

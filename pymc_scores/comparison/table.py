@@ -6,16 +6,21 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr
 
 from pymc_scores.comparison.arviz_columns import convergence_columns, loo_columns
 from pymc_scores.comparison.estimates import compare_estimates
-from pymc_scores.errors import ScoreError, warn
-from pymc_scores.predictive.scores import HOW_TO_RUN, entries_of, score_models
+from pymc_scores.errors import Announcer, ScoreError, prefixed
+from pymc_scores.predictive.options import HOW_TO_RUN, Options, entries_of
+from pymc_scores.predictive.scores import scores_of
+from pymc_scores.results.cautions import before_scoring, close_field, deviance_scale, few_decide
 from pymc_scores.results.estimate import ScoreEstimate
-from pymc_scores.results.pairing import Difference, paired
+from pymc_scores.results.pairing import Difference, Results, paired
 from pymc_scores.results.score import ScoreResult
+from pymc_scores.results.table import as_table, ranking_columns
+from pymc_scores.results.terms import Terms
 from pymc_scores.results.text import as_html, rounded
+from pymc_scores.rules.choice import RULES_BY_NAME
+from pymc_scores.validation import require_two_names
 
 
 def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> pd.DataFrame:
@@ -30,7 +35,8 @@ def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> p
         different starts are cut to the latest. Or else all are `minimum_score` fits, which are ranked by
         their information criterion.
     loo : bool, default False
-        Add ``elpd_loo`` (higher is better) and ``loo_bad_k``, its number of large Pareto k. Needs draws.
+        Add ``elpd_loo`` (higher is better), its standard error ``loo_se``, that of its difference from the first
+        row ``loo_dse``, and ``loo_bad_k``, its number of large Pareto k. Needs draws.
     **kwargs
         Passed to `score_models` for the models that are not yet scored.
 
@@ -39,7 +45,8 @@ def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> p
     pandas.DataFrame
         ``rank``, ``score``, ``score_diff`` with its data error ``dse`` and Monte Carlo error ``mcse_diff``,
         ``p_worse`` = Φ(score_diff/dse), ``se``, ``mcse`` and ``warning``. Shuffles add ``shuffle_sd_diff``;
-        draws add ``r_hat``, ``ess_bulk`` and ``divergences``. The warnings' text is in ``attrs["warnings"]``.
+        draws add ``r_hat``, ``ess_bulk`` and ``divergences``. The warnings' text is in ``attrs["warnings"]``,
+        and the rule, the start and the number of steps are in the table's corner and in ``attrs``.
 
     Examples
     --------
@@ -60,37 +67,41 @@ def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> p
     if loo and (lacking := [name for name, (_, idata) in entries.items() if idata is None]):
         raise ScoreError(f"loo=True needs draws, and {lacking} have none. Pass (model, idata) pairs.")
 
-    results = _results(models, kwargs)
-    terms = paired(results, kwargs.get("start"))
-    names = sorted(terms, key=lambda name: terms[name].total)
-    gaps = {name: Difference(terms[name], terms[names[0]]) for name in names}
-    doubts = {name: gaps[name].doubts(names[0], name) for name in names}
-    warn(all_doubts := [text for texts in doubts.values() for text in texts])
-    doubts[names[0]] = all_doubts
-    rows = [
-        {
-            "rank": rank,
-            "score": terms[name].total,
-            "score_diff": gap.total,
-            "dse": gap.se,
-            "mcse_diff": gap.mcse,
-            "p_worse": ndtr(gap.total / max(gap.se, 1e-300)) if rank else np.nan,
-            "se": terms[name].se,
-            "mcse": terms[name].mcse,
-            "warning": bool(results[name].warnings or doubts[name]),
-        }
-        | ({"shuffle_sd_diff": gap.shuffle_sd} if len(gap.by_step) > 1 else {})
-        | convergence_columns(entries[name][1])
-        for rank, (name, gap) in enumerate(gaps.items())
-    ]
-    table = pd.DataFrame(rows, pd.Index(names, tupleize_cols=False))
+    announce = Announcer()
+    results = _results(models, kwargs, announce)
+    terms = dict(sorted(paired(results, kwargs.get("start")).items(), key=lambda item: item[1].total))
+    names, doubts = list(terms), _doubts(results, terms)
+    announce(all_doubts := list(dict.fromkeys(text for texts in doubts.values() for text in texts)))
+    doubtful = {name for name in names if results[name].warnings or doubts[name]}
+    first, (start, steps) = results[names[0]], (terms[names[0]].start, terms[names[0]].by_step.shape[1])
+    columns = ranking_columns(terms, doubtful)
+    if any(idata is not None for _, idata in entries.values()):
+        columns |= pd.DataFrame([convergence_columns(entries[name][1]) for name in names]).to_dict("list")
     if loo:
-        table = table.assign(
-            **loo_columns({name: (*entries[name], results[name]) for name in names}, kwargs.get("potentials") or {})
+        columns |= loo_columns(
+            {name: (*entries[name], results[name]) for name in names}, kwargs.get("potentials") or {}
         )
-    table.attrs["start"] = terms[names[0]].start
-    table.attrs["warnings"] = _warnings_of(results) + all_doubts
+    table = as_table(columns, names, first.rule, start, steps)
+    table.attrs |= {
+        "warnings": _warnings_of(results) + all_doubts,
+        "notes": list(dict.fromkeys(n for r in results.values() for n in r.notes)),
+    }
     return table
+
+
+def _doubts(results: Results, terms: Mapping[Hashable, Terms]) -> dict[Hashable, list[str]]:
+    """The doubts about each model's gap from the first. That one has them all."""
+    (best, lowest), *others = terms.items()
+    gaps = {name: Difference(own, lowest) for name, own in others}
+    doubts = {name: gap.doubts(best, name) for name, gap in gaps.items()}
+    for name, gap in list(gaps.items())[:1]:
+        doubts[name] += few_decide(gap, best, name, deviance_scale(lowest, results[best].rule, unit_free=False))
+    is_sorted = any(result._attrs.get("sorted_by_predictor") for result in results.values())
+    general = before_scoring(len(terms), lowest.by_step.shape[1], is_sorted) if others else []
+    general += close_field(len(terms), 1 + sum(gap.total < 2 * gap.se for gap in gaps.values()))
+    return {best: general + [text for texts in doubts.values() for text in texts]} | {
+        name: general + own for name, own in doubts.items()
+    }
 
 
 @dataclass(frozen=True, repr=False)
@@ -144,15 +155,16 @@ def score_factor(a: Any, b: Any, *, names: tuple[str, str] = ("a", "b"), **kwarg
     >>> pms.score_factor(line, level).value < 0
     True
     """
-    if len(names) != 2 or names[0] == names[1]:
-        raise ScoreError(f"names={names!r} must be two different names.")
-    results = _results(dict(zip(names, (a, b))), kwargs)
-    gap = Difference(*paired(results, kwargs.get("start")).values())
-    warn(doubts := gap.doubts(*names))
+    require_two_names(names)
+    announce = Announcer()
+    results = _results(dict(zip(names, (a, b))), kwargs, announce)
+    terms = paired(results, kwargs.get("start"))
+    gap, ranked = Difference(*terms.values()), dict(sorted(terms.items(), key=lambda item: item[1].total))
+    announce(doubts := _doubts(results, ranked)[next(iter(ranked))])
     return ScoreFactor(gap.total, gap.se, gap.mcse, gap.shuffle_sd, names, (*_warnings_of(results), *doubts))
 
 
-def _results(models: Mapping[Any, Any], options: dict[str, Any]) -> dict[Hashable, ScoreResult]:
+def _results(models: Mapping[Any, Any], options: dict[str, Any], announce: Announcer) -> dict[Hashable, ScoreResult]:
     """Score what is not yet scored, with the kind, rule, groups and order of what is."""
     entries = entries_of(models)
     done = {name: model for name, (model, _) in entries.items() if isinstance(model, ScoreResult)}
@@ -163,16 +175,16 @@ def _results(models: Mapping[Any, Any], options: dict[str, Any]) -> dict[Hashabl
         if not pending and (unused := unused - HOW_TO_RUN - {"start"}):
             raise ScoreError(f"{sorted(unused)} cannot change results that are already scored. Pass the models.")
         inherited: dict[str, Any] = {"kind": latest.kind}
-        if latest.rule in ("hyvarinen", "logcosh", "brier", "log"):
+        if latest.rule in RULES_BY_NAME:
             inherited["rule"] = latest.rule
         if latest.kind == "prequential" and (latest.order.ndim == 2 or (np.diff(latest.order) < 0).any()):
             inherited["order"] = latest.order
         if "groups" in latest._datasets["terms"]:
             inherited["groups"] = latest._datasets["terms"]["groups"].values
         options = inherited | options
-    done |= score_models(pending, **options) if pending else {}
+    done |= scores_of(pending, Options.read(options), announce, compared=len(models)) if pending else {}
     return {name: done[name] for name in models}
 
 
 def _warnings_of(results: Mapping[Hashable, ScoreResult]) -> list[str]:
-    return [f"Model '{name}': {text}" for name, result in results.items() for text in result.warnings]
+    return [text for name, result in results.items() for text in prefixed(name, result.warnings)]

@@ -27,8 +27,8 @@ from pymc_scores.graph.distributions import log_density_of, lowered
 from pymc_scores.graph.families import family, unwrap
 from pymc_scores.graph.operations import dependents
 from pymc_scores.graph.probing import concrete
-from pymc_scores.rules import Brier, Conditional, DerivativeRule, Hyvarinen, Log, RatioRule, Rule
-from pymc_scores.rules.choice import RuleLike, choose_rule
+from pymc_scores.rules import Brier, Conditional, DerivativeRule, Hyvarinen, Log, RatioRule, Root, Rule
+from pymc_scores.rules.choice import RuleLike, choose_rule, rule_notes
 from pymc_scores.spaces.base import Space, require_inside
 from pymc_scores.spaces.choice import SupportLike, choose_transform
 from pymc_scores.spaces.scales import ScaleLike, change_scale, derivatives, on_scale
@@ -152,7 +152,7 @@ def symbolic_score(
         colours=density.colours,
         dense=density.dense,
         warnings=tuple(warnings),
-        notes=tuple(notes),
+        notes=(*notes, *rule_notes(chosen)),
     )
     terms = _guarded(pt.as_tensor(terms), density, scoring, joint_rule)
     if isinstance(given, Variable) and given.dtype.startswith("float") and value.dtype == "int64":
@@ -289,7 +289,10 @@ def _ratio_terms(density: SymbolicDensity, rule: RatioRule, states: np.ndarray |
         else:
             other, inside[k] = y + k, (y + k >= support.lower) & (y + k <= support.upper)
         ratio[k] = pt.exp(density.conditional(pt.where(inside[k], other, y)) - here)
-    return rule.score(y, ratio, inside)
+    if states is not None and isinstance(rule, Root):  # it counts along the states
+        places = pt.searchsorted(pt.constant(states), y.ravel()).reshape(y.shape)
+        return rule.between(0, len(states) - 1).score(places, ratio, inside)
+    return rule.between(support.lower, support.upper).score(y, ratio, inside)
 
 
 def _guarded(terms: TensorVariable, density: SymbolicDensity, scoring: Scoring, joint_rule: bool) -> TensorVariable:
@@ -302,7 +305,7 @@ def _guarded(terms: TensorVariable, density: SymbolicDensity, scoring: Scoring, 
     valid = density.per_coordinate(pt.isfinite(disconnected_grad(density.log_density)))
     if scoring.states is not None:
         valid &= pt.eq(pt.shape_padright(y), scoring.states).any(axis=-1)
-    elif support.sources and isinstance(scoring.rule, RatioRule):
+    elif support.sources and isinstance(scoring.rule, RatioRule) and not isinstance(scoring.rule, Root):
         return pt.where(valid, terms, np.inf)
     elif support.discrete:
         valid &= (y >= support.lower) & (y <= support.upper)

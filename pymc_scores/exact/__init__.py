@@ -1,8 +1,18 @@
 """Closed forms on arrays, with no model and no sampling."""
 
+from pymc_scores.exact.bayes import bayes_factor
 from pymc_scores.exact.gaussian import gaussian_score
 from pymc_scores.exact.linear import linear_score
 from pymc_scores.exact.precision import tridiagonal_precision, wishart_precision
+from pymc_scores.exact.selection import select
 from pymc_scores.exact.subsets import compare_subsets
 
-__all__ = ["compare_subsets", "gaussian_score", "linear_score", "tridiagonal_precision", "wishart_precision"]
+__all__ = [
+    "bayes_factor",
+    "compare_subsets",
+    "gaussian_score",
+    "linear_score",
+    "select",
+    "tridiagonal_precision",
+    "wishart_precision",
+]

@@ -1,14 +1,20 @@
 """A regression's arrays as users hold them, and a start that identifies its coefficients."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from numpy.typing import ArrayLike
 from scipy.linalg import null_space
 
 from pymc_scores.errors import ScoreError
+from pymc_scores.results.cautions import has_sorted_column
+from pymc_scores.results.score import Scored, ScoreResult, build_result
+from pymc_scores.results.terms import Terms
 from pymc_scores.results.timeline import (
+    SPARE_STEPS_WEIGHTED,
     Timeline,
     checked_start,
     default_start,
@@ -90,6 +96,38 @@ class Design:
             ]
         return []
 
+    @property
+    def is_sorted(self) -> bool:
+        """Whether the rows are taken as they stand, and are sorted by a predictor."""
+        return self.kind == "prequential" and self._order is None and has_sorted_column(self.X)
+
+    def result(self, terms: Terms, orders: np.ndarray, rule: str, **details: Any) -> ScoreResult:
+        labels, n = pd.Index(self.index.to_flat_index(), tupleize_cols=False).rename(None), len(self.y)
+        dim = name if isinstance(name := self.index.name, str) and name != "y" else "y_dim_0"
+        layout = xr.DataArray(np.full(n, np.nan), {dim: (dim, labels)}, [dim], name="y")
+        return build_result(self.kind, [Scored(layout, np.arange(n), self.y, rule)], terms, orders, **details)
+
+    def require_identified(self) -> None:
+        """Refuse a design that even all the rows leave improper."""
+        self._informative_rows(np.arange(len(self.y)))
+        self.require_residual(np.column_stack([self.X, self.y]))
+
+    def is_proper(self, samples: np.ndarray) -> np.ndarray:
+        """Whether each row of indices identifies the coefficients, and σ if that is unknown."""
+        columns = self._with_response()
+        if not 0 < columns.shape[1] <= samples.shape[1]:
+            return np.full(len(samples), columns.shape[1] == 0)
+        values = np.linalg.svd(columns[samples], compute_uv=False)
+        return values[:, -1] > TOLERANCE * values[:, 0]
+
+    def rows_needed(self, order: np.ndarray) -> list[int]:
+        """The first places in the order that make a proper training sample."""
+        return self._rising_rank(self._with_response()[order])
+
+    def _with_response(self) -> np.ndarray:
+        """An orthonormal basis of the columns, and of the response if its residuals must tell σ."""
+        return np.linalg.qr(self.X if self.sigma else np.column_stack([self.X, self.y]))[0]
+
     def _scaled(self, X: np.ndarray) -> np.ndarray:
         sizes = np.abs(self.X).max(axis=0)
         return X / np.where(sizes > 0, sizes, 1)
@@ -101,9 +139,11 @@ class Design:
 
     def _informative_rows(self, order: np.ndarray) -> list[int]:
         """The places in the order at which the rank rises."""
-        rows, needed = self._scaled(self.X[order]), list[int]()
-        sizes = np.linalg.norm(rows, axis=1)
-        for _ in self.columns:  # Gram-Schmidt on the rows, always with the earliest that has something new
+        return self._rising_rank(self._scaled(self.X[order]))
+
+    def _rising_rank(self, rows: np.ndarray) -> list[int]:
+        needed, sizes = list[int](), np.linalg.norm(rows, axis=1)
+        for _ in range(rows.shape[1]):  # Gram-Schmidt on the rows, always with the earliest that has something new
             is_new = np.linalg.norm(rows, axis=1) > TOLERANCE * sizes
             if not is_new.any():
                 raise ScoreError(
@@ -113,3 +153,28 @@ class Design:
             needed.append(int(is_new.argmax()))
             rows = rows @ null_space(rows[needed[-1]][None])
         return sorted(needed)
+
+
+def proper_orders(
+    designs: Sequence[Design], orders: np.ndarray, start: int | None, may_move: bool
+) -> tuple[np.ndarray, int]:
+    """The orders, with the rows that any design's start needs moved to the front, and that start."""
+    n, orders, given = orders.shape[1], orders.copy(), start
+    largest = max(design.X.shape[1] + (design.sigma is None) for design in designs)
+    start = checked_start(start_after(largest, n, SPARE_STEPS_WEIGHTED) if start is None else start, n)
+    timeline = Timeline({"rows": np.ones(n, bool)})
+    for k in np.flatnonzero(~np.all([design.is_proper(orders[:, :start]) for design in designs], axis=0)):
+        needed = sorted({place for design in designs for place in design.rows_needed(orders[k])})
+        least = len(needed) if may_move else needed[-1] + 1
+        if least > start and (given is not None or least >= n):
+            raise ScoreError(
+                f"A start of {start} rows leaves some model improper. Use start={least} or more, or fewer predictors."
+            )
+        orders[k], start = timeline.arranged(orders[k], needed) if may_move else orders[k], max(start, least)
+    return orders, start
+
+
+def identified(X: ArrayLike, y: ArrayLike, sigma: float | None) -> Design:
+    design = Design(X, y, "prequential", sigma, None, None)
+    design.require_identified()
+    return design

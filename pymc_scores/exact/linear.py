@@ -1,14 +1,12 @@
 """The Hyvärinen score of a normal linear model."""
 
 import numpy as np
-import pandas as pd
-import xarray as xr
 from numpy.typing import ArrayLike
 
 from pymc_scores.errors import ScoreError, warn
 from pymc_scores.exact.design import Design
 from pymc_scores.exact.recursion import joint_terms, prequential_terms
-from pymc_scores.results.score import Scored, ScoreResult, build_result
+from pymc_scores.results.score import ScoreResult
 from pymc_scores.results.terms import Terms
 from pymc_scores.validation import as_numbers
 
@@ -65,12 +63,8 @@ def linear_score(
     else:
         values[rows[first:]] = prequential_terms(data[None], len(prior) + first, design.sigma)[0]
     warn(warnings := design.warnings(len(data) - design.X.shape[1]))
-    labels = pd.Index(design.index.to_flat_index(), tupleize_cols=False).rename(None)
-    dim = name if isinstance(name := design.index.name, str) and name != "y" else "y_dim_0"
-    layout = xr.DataArray(np.full(n, np.nan), {dim: (dim, labels)}, [dim], name="y")
     terms = Terms(values[None, None], np.argsort(rows)[None], first)
-    scored = Scored(layout, np.arange(n), design.y, "hyvarinen")
-    return build_result(kind, [scored], terms, rows[None], warnings=warnings)
+    return design.result(terms, rows[None], "hyvarinen", warnings=warnings, sorted_by_predictor=design.is_sorted)
 
 
 def _prior_rows(design: Design, mean: ArrayLike | None, covariance: ArrayLike | None) -> np.ndarray:

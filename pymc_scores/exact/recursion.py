@@ -4,8 +4,11 @@
 so raw predictors cost no more accuracy than they must.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 from scipy.linalg import solve_triangular
+from scipy.special import betaln, digamma, gammaln
 
 BLOCK = 24  # rows taken in at once
 
@@ -20,9 +23,57 @@ def joint_terms(data: np.ndarray, sigma: float | None) -> np.ndarray:
 
 def prequential_terms(data: np.ndarray, start: int, sigma: float | None) -> np.ndarray:
     """Each later row's score given those before it. The first `start` rows must have full rank."""
+    return predictives(data, start, sigma).hyvarinen
+
+
+@dataclass(frozen=True)
+class Predictives:
+    """The one-step predictives of the rows after the start: Normal, or Student t if σ is unknown."""
+
+    squares: np.ndarray  # of the recursive residuals
+    inflation: np.ndarray  # k², the predictive variance over σ²
+    rss: np.ndarray  # of the rows before
+    nu: np.ndarray  # their residual degrees of freedom
+    sigma: float | None
+
+    @property
+    def hyvarinen(self) -> np.ndarray:
+        return _terms(
+            self.squares / self.inflation, 1 / self.inflation, self.rss + self.squares, self.nu + 1, self.sigma
+        )
+
+    @property
+    def log(self) -> np.ndarray:
+        if self.sigma is not None:
+            return (self.squares / self.sigma**2 + np.log(2 * np.pi * self.sigma**2 * self.inflation)) / 2
+        spread = np.log(self.rss * self.inflation) / 2 + betaln(0.5, self.nu / 2)
+        return spread + (self.nu + 1) / 2 * np.log1p(self.squares / self.rss)
+
+    @property
+    def information(self) -> np.ndarray:
+        precision = self.sigma**-2 if self.sigma else self.nu / self.rss * (self.nu + 1) / (self.nu + 3)
+        return precision / self.inflation
+
+    def start_fit(self, start: int) -> np.ndarray:
+        """The posterior mean log likelihood of the start, up to a constant that all designs share."""
+        rss, nu = self.rss[:, 0], self.nu[0]
+        return -(rss / self.sigma**2 + start - nu) / 2 if self.sigma else -start / 2 * (np.log(rss) - digamma(nu / 2))
+
+
+def log_evidence(data: np.ndarray, sigma: float | None, power: float = 1.0) -> np.ndarray:
+    """log ∫ likelihood^power, under flat priors on the coefficients and on log σ."""
+    p, padding = data.shape[2] - 1, np.zeros((len(data), data.shape[2], data.shape[2]))
+    squares = power * np.linalg.qr(np.concatenate([data, padding], axis=1), "r").diagonal(0, 1, 2) ** 2
+    volume, rss, nu = -np.log(squares[:, :p]).sum(axis=1) / 2, squares[:, p], power * data.shape[1] - p
+    if sigma is not None:
+        return volume - rss / (2 * sigma**2) - nu / 2 * np.log(2 * np.pi * sigma**2)
+    return volume + gammaln(nu / 2) - nu / 2 * np.log(np.pi * rss)
+
+
+def predictives(data: np.ndarray, start: int, sigma: float | None) -> Predictives:
     designs, n, p = data.shape[0], data.shape[1], data.shape[2] - 1
     factor = np.linalg.qr(np.concatenate([np.zeros((designs, p + 1, p + 1)), data[:, :start]], axis=1), "r")
-    rss, length = factor[:, p, p, None] ** 2, max(BLOCK, p)
+    rss, length = factor[:, p, p, None] ** 2, max(BLOCK if designs == 1 else BLOCK // 2, p)
     residuals, widths = np.empty((2, designs, n - start))
     for first in range(start, n, length):
         block, place = data[:, first : first + length], slice(first - start, first - start + length)
@@ -33,8 +84,8 @@ def prequential_terms(data: np.ndarray, start: int, sigma: float | None) -> np.n
         root = np.linalg.qr(np.concatenate([loadings, noise], axis=1), "r").mT
         residuals[:, place], widths[:, place] = _forward_solve(root, errors)[..., 0], root.diagonal(0, 1, 2)
         factor = np.linalg.qr(np.concatenate([factor, block], axis=1), "r")
-    nu = np.arange(start + 1, n + 1) - p
-    return _terms((residuals / widths) ** 2, widths**-2, rss + (residuals**2).cumsum(axis=1), nu, sigma)
+    before = np.column_stack([rss, residuals[:, :-1] ** 2]).cumsum(axis=1)
+    return Predictives(residuals**2, widths**2, before, np.arange(start, n) - p, sigma)
 
 
 def _terms(

@@ -11,6 +11,7 @@ from scipy.special import ndtr
 from pymc_scores.errors import ScoreError, warn
 from pymc_scores.exact.design import Design
 from pymc_scores.exact.recursion import joint_terms, prequential_terms
+from pymc_scores.results.cautions import before_scoring
 
 MAX_PREDICTORS = 20
 MAX_TERMS = 10**9  # subsets × rows
@@ -74,7 +75,10 @@ def compare_subsets(
     rows, first = design.training_sample(flat=True)
     data = np.column_stack([design.X, design.y])[rows]
     design.require_residual(data if kind == "joint" else data[: first + 1])
-    warn(design.warnings(len(data) - design.X.shape[1]))
+    warn(
+        design.warnings(len(data) - design.X.shape[1])
+        + before_scoring(2 ** len(optional), len(data) - first, design.is_sorted)
+    )
 
     def terms(subsets: Sequence[tuple[int, ...]]) -> np.ndarray:
         batch = data.T[np.array([(*kept, *subset, -1) for subset in subsets])].mT

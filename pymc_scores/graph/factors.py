@@ -76,6 +76,13 @@ class Observed:
         return self.positions.reshape(len(self.data), -1)[:, 0] // (self.layout.size // self.n_rows)
 
     @property
+    def is_elementwise(self) -> bool:
+        """Whether each value has a density of its own, given the earlier rows."""
+        return self.dense is not None or (
+            self.logp.ndim == self.data.ndim and (self.support.declared or self.data.ndim == 1)
+        )
+
+    @property
     def space(self) -> Space:
         """The support, with bounds in the shape of `data`."""
         return self.shaped(self.support)

@@ -1,7 +1,7 @@
 """The likelihood of any range of steps, for a batch of parameter vectors, in pieces that fit the cache."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -60,6 +60,7 @@ class Likelihood:
         differentiated: list[int],
         backend: str | None,
         gradient: Literal["always", "if possible", "never"],
+        profiled: Sequence[int] = (),
     ) -> None:
         self.labels, self.initial = graph.vector.labels, graph.vector.initial
         self.centred, self.can_uncentre = np.ones(graph.vector.size, bool), graph.vector.can_uncentre
@@ -99,6 +100,7 @@ class Likelihood:
         for i in differentiated:
             probe = graph.terms[i].value.type()
             self._slopes[i] = compiled(_slopes(graph, exact, i, probe), [probe])
+        self._profiles = {i: _profile(graph, i, logps[i], backend) for i in profiled}
         self._fixed_size, self._row_size = self._footprint()
         is_short = isinstance(self._total[1], NumPyFunction) and len(self._total[1].calls) <= SHORT_GRAPH
         self._tile_elements = TILE_ELEMENTS * (1 + is_short)
@@ -178,6 +180,11 @@ class Likelihood:
     def pointwise(self, theta: np.ndarray, arguments: list[np.ndarray]) -> list[np.ndarray]:
         """The log prior, then each variable's log densities, for one batch and one tile."""
         return self._call(self._pointwise, theta, *arguments)
+
+    def profile(self, index: int, theta: np.ndarray, arguments: list[np.ndarray], grid: np.ndarray) -> np.ndarray:
+        """One variable's log densities at each of a `grid` of its values, with shape (particles, grid, rows, …)."""
+        (logp,) = self._profiles[index](theta, self.centred, *arguments, grid.astype(self.data[index].dtype))
+        return np.broadcast_to(logp, (len(theta), *logp.shape[1:]))
 
     def slopes(self, index: int, theta: np.ndarray, arguments: list[np.ndarray], probe: np.ndarray) -> list[np.ndarray]:
         """The gradient in one variable's values, and the Hessian times `probe`."""
@@ -266,6 +273,14 @@ def _gradient(cost: Variable, wrt: Variable, failure: str) -> Variable:
         raise ScoreError(
             f"{failure} ({error!r}). Write it with differentiable PyTensor operations, or {advice}."
         ) from error
+
+
+def _profile(graph: RowGraph, index: int, logp: Variable, backend: str | None) -> ArrayFunction:
+    """Batched over the particles and the grid apart, so that what depends on the parameters alone is done once."""
+    value, batch = graph.terms[index].value, pt.tensor(shape=(None, graph.vector.size), dtype="float64")
+    grid = pt.tensor(dtype=value.dtype, shape=(None, *value.type.shape))
+    (batched,) = vectorised([logp], {graph.vector.theta: batch[:, None], value: grid[None]})
+    return compile_function([batch, graph.vector.centred, *graph.inputs, grid], [batched], backend)
 
 
 def _slopes(graph: RowGraph, factors: list[Variable], index: int, probe: Variable) -> list[Variable]:

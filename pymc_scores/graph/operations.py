@@ -6,7 +6,7 @@ import numpy as np
 import pytensor.scalar as ps
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar.math import Erf, Erfc, Erfcx, Sigmoid, Softplus
 from pytensor.tensor import TensorVariable
@@ -85,3 +85,9 @@ def _is_smooth(node: Apply, moving: set[TensorVariable]) -> bool:
     if isinstance(op, ps.Cast):
         return node.outputs[0].dtype.startswith("float")
     return isinstance(op, _SMOOTH)
+
+
+def predictors(graphs: Sequence[Variable], n_rows: int) -> list[np.ndarray]:
+    """The constant vectors and matrices with an entry for each row."""
+    arrays = (v.data for v in graph_inputs(graphs) if isinstance(v, Constant) and isinstance(v.data, np.ndarray))
+    return [a for a in arrays if a.ndim in (1, 2) and len(a) == n_rows]

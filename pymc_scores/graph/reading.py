@@ -11,7 +11,7 @@ from pymc.distributions.transforms import Interval
 from pymc.initial_point import make_initial_point_fn
 from pymc.logprob.basic import conditional_logp
 from pymc.model.core import BaseModel
-from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.math import Sum
@@ -26,8 +26,9 @@ from pymc_scores.graph.distributions import as_tensors
 from pymc_scores.graph.factors import DenseNormal, Factors, Observed, Parameter
 from pymc_scores.graph.families import family, parameters, support_of, unwrap, with_constant
 from pymc_scores.graph.model import layout_of
-from pymc_scores.graph.operations import depends_on
+from pymc_scores.graph.operations import depends_on, predictors
 from pymc_scores.graph.potentials import potential_roles
+from pymc_scores.results.timeline import is_lag
 from pymc_scores.spaces.integers import Integers
 from pymc_scores.spaces.interval import REAL
 
@@ -208,12 +209,7 @@ def _reads_values(rv: Variable, held: Variable, model: BaseModel) -> bool:
 
 
 def _has_lag(logp: Variable, y: np.ndarray) -> bool:
-    """Whether some predictor is the previous row's response."""
-    if y.ndim != 1 or len(y) < 12 or np.count_nonzero(np.diff(y)) < 5:
-        return False
-    arrays = (v.data for v in graph_inputs([logp]) if isinstance(v, Constant) and np.ndim(v.data) in (1, 2))
-    columns = (a.reshape(len(y), -1) for a in arrays if len(a) == len(y))
-    return any(np.isclose(table[1:], y[:-1, None], rtol=1e-7, atol=0).all(axis=0).any() for table in columns)
+    return y.ndim == 1 and any(is_lag(table, y) for table in predictors([logp], len(y)))
 
 
 def _initial_point(model: BaseModel) -> dict[str, np.ndarray]:

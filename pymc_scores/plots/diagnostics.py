@@ -12,6 +12,7 @@ from pymc_scores.plots.paired import FLAG, as_text, flagged
 from pymc_scores.predictive.draws import MAX_R_HAT, MIN_ESS
 from pymc_scores.predictive.tails import HEAVY
 from pymc_scores.results.pairing import Results, paired
+from pymc_scores.results.selection import Selection
 
 if TYPE_CHECKING:
     from arviz_plots import PlotCollection
@@ -28,7 +29,7 @@ _THRESHOLDS = {"pareto_k": HEAVY, "r_hat": MAX_R_HAT, "ess_bulk": MIN_ESS}
 
 
 def plot_diagnostics(
-    results: Results, *, backend: str | None = None, visuals: Visuals = None, **pc_kwargs: Any
+    results: Results | Selection, *, backend: str | None = None, visuals: Visuals = None, **pc_kwargs: Any
 ) -> "PlotCollection":
     """The diagnostics of the particles at each step or, for joint scores, those of the draws.
 
@@ -39,7 +40,7 @@ def plot_diagnostics(
 
     Parameters
     ----------
-    results : dict of ScoreResult
+    results : Selection or dict of ScoreResult
         Of one kind. They need not be comparable. Exact results have no diagnostics, and are left out.
     backend, **pc_kwargs
         As in `plot_compare`.
@@ -61,6 +62,7 @@ def plot_diagnostics(
     >>> list(pms.plot_diagnostics({"level": result}).data)
     ['ess', 'moves', 'pareto_k']
     """
+    results = results.results if isinstance(results, Selection) else results
     # Paired one at a time, which checks what they are and does not ask that they be comparable.
     singles: list[Results]
     singles = [{name: results[name]} for name in results] if isinstance(results, Mapping) else []

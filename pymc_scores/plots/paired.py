@@ -6,6 +6,7 @@ from typing import Any
 from pymc_scores.errors import ScoreError
 from pymc_scores.plots.canvas import wrapped
 from pymc_scores.results.pairing import Difference, Results, paired
+from pymc_scores.results.selection import Selection
 from pymc_scores.results.terms import Terms
 
 FLAG = "†"
@@ -31,16 +32,19 @@ def wrapping(panels: int, options: dict[str, Any]) -> tuple[int, int]:
 class PairedComparison:
     """Comparable results, best first. The reference is the best unless one is named."""
 
-    def __init__(self, results: Results, reference: Hashable = None) -> None:
+    def __init__(self, results: Results | Selection, reference: Hashable = None) -> None:
+        selection = results if isinstance(results, Selection) else None
+        results = results.results if isinstance(results, Selection) else results
         terms = paired(results)
         as_text(terms)
         if reference is not None and not (isinstance(reference, Hashable) and reference in terms):
             raise ScoreError(f"reference={reference!r} is none of the models {list(terms)}.")
-        self.terms = dict(sorted(terms.items(), key=lambda item: item[1].total))
+        ranking = list(selection.table.index) if selection else sorted(terms, key=lambda name: terms[name].total)
+        self.terms, self.contenders = {name: terms[name] for name in ranking}, selection.contenders if selection else ()
         self.reference = next(iter(self.terms)) if reference is None else reference
         self.first, self.start = next(iter(results.values())), terms[self.reference].start
         self.gaps = {name: Difference(own, terms[self.reference]) for name, own in self.terms.items()}
-        ties = {name for name, gap in self.gaps.items() if gap.doubts(name, self.reference)}
+        ties = {name for name, gap in self.gaps.items() if gap.doubts(name, self.reference) and not selection}
         ties |= {self.reference} if ties else set()
         self.doubtful = {name for name in terms if results[name].warnings or name in ties}
 
@@ -64,7 +68,7 @@ class PairedComparison:
 
     def heading(self, *notes: str, against: bool = True) -> list[str]:
         after = f" after a start of {self.start}" if self.start else ""
-        lines = [f"{self.first.kind.capitalize()} {self.first.rule} score{after}: lower is better"]
+        lines = [f"{self.first._title()}{after}: lower is better"]
         if against and not self.alone:
             flag = f" {FLAG}" if self.reference in self.doubtful else ""
             lines.append(f"Above zero favours the reference, '{self.reference}'{flag}")

@@ -10,6 +10,7 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.plots.canvas import LINE, Canvas, Visuals, most_lines
 from pymc_scores.plots.paired import PairedComparison, as_text, wrapping
 from pymc_scores.results.pairing import Results
+from pymc_scores.results.selection import Selection
 
 if TYPE_CHECKING:
     from arviz_plots import PlotCollection
@@ -18,7 +19,7 @@ _VISUALS = ("path", "mcse_band", "orders", "ref_line")
 
 
 def plot_score_path(
-    results: Results,
+    results: Results | Selection,
     *,
     reference: Hashable = None,
     backend: str | None = None,
@@ -33,7 +34,7 @@ def plot_score_path(
 
     Parameters
     ----------
-    results : dict of ScoreResult
+    results : Selection or dict of ScoreResult
         Prequential results, as `score_models` returns them. Different starts are cut to the latest.
     reference : model name, optional
         By default the best model.

@@ -12,6 +12,7 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.plots.canvas import LINE, Canvas, Panel, Visuals, around, most_lines, wrapped
 from pymc_scores.plots.paired import PairedComparison, as_text, wrapping
 from pymc_scores.results.pairing import Results
+from pymc_scores.results.selection import Selection
 
 if TYPE_CHECKING:
     from arviz_plots import PlotCollection
@@ -21,7 +22,7 @@ MAX_LABEL = 24
 
 
 def plot_pointwise(
-    results: Results,
+    results: Results | Selection,
     *,
     reference: Hashable = None,
     var_names: str | Sequence[str] | None = None,
@@ -39,7 +40,7 @@ def plot_pointwise(
 
     Parameters
     ----------
-    results : dict of ScoreResult
+    results : Selection or dict of ScoreResult
         As `score_models` returns them. The first gives the variables' names, dims and coords.
     reference : model name, optional
         By default the best model.

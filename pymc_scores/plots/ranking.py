@@ -9,6 +9,7 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.plots.canvas import LINE, Canvas, Visuals, around, most_lines
 from pymc_scores.plots.paired import PairedComparison, as_text
 from pymc_scores.results.pairing import Results
+from pymc_scores.results.selection import Selection
 
 if TYPE_CHECKING:
     from arviz_plots import PlotCollection
@@ -17,7 +18,7 @@ _VISUALS = ("point_estimate", "error_bar", "mcse_bar", "orders", "ref_line")
 
 
 def plot_compare(
-    results: Results, *, backend: str | None = None, visuals: Visuals = None, **pc_kwargs: Any
+    results: Results | Selection, *, backend: str | None = None, visuals: Visuals = None, **pc_kwargs: Any
 ) -> "PlotCollection":
     """Each model's score minus the best one's, with its paired errors. Lower is better.
 
@@ -26,7 +27,7 @@ def plot_compare(
 
     Parameters
     ----------
-    results : dict of ScoreResult
+    results : Selection or dict of ScoreResult
         Two or more, as `score_models` returns them. Different starts are cut to the latest.
     backend : "matplotlib" or "plotly", optional
         By default ArviZ's ``rcParams["plot.backend"]``.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -34,6 +35,11 @@ class Estimator:
     formula: Callable[..., Variable]
     constants: list[np.ndarray] = field(default_factory=list)
 
+    @cached_property
+    def _function(self) -> NumPyFunction:
+        inputs = [pt.dtensor3(), *(pt.matrix(dtype=c.dtype.name) for c in self.constants)]
+        return NumPyFunction(inputs, [self.formula(*inputs)])
+
     def terms(self, means: np.ndarray, scored: np.ndarray | None = None) -> np.ndarray:
         """Jackknife pseudo-values of each observation's score, from the means of each replicate.
 
@@ -42,15 +48,13 @@ class Estimator:
         count, size = len(means), self.outcome.z.size
         means = means.reshape(count, -1, size)
         constants = [c.reshape(-1, size) for c in self.constants]
-        inputs = [pt.dtensor3(), *(pt.matrix(dtype=c.dtype.name) for c in constants)]
-        function = NumPyFunction(inputs, [self.formula(*inputs)])
         terms = np.zeros((count, size))
         elements = np.arange(size) if scored is None else np.flatnonzero(scored)
         for slab in np.array_split(elements, 1 + len(elements) * means.shape[1] // SLAB):
             own = means[:, :, slab].swapaxes(0, 1)
             pooled = own.mean(axis=1, keepdims=True)
-            left_out = np.concatenate([pooled, (count * pooled - own) / (count - 1)], axis=1)
-            (scores,) = function(left_out, *(c[:, slab] for c in constants))
+            left_out = np.concatenate([pooled, (count * pooled - own) / (count - 1) if count > 1 else own], axis=1)
+            (scores,) = self._function(left_out, *(c[:, slab] for c in constants))
             terms[:, slab] = count * scores[0] - (count - 1) * scores[1:]
         if not (finite := np.isfinite(terms).all(axis=0)).all():
             o = self.outcome.observed
@@ -96,13 +100,15 @@ def estimator_for(
 
     if isinstance(rule, RatioRule):
         others = np.array([z + k for k in rule.offsets])
-        inside = outcome.support.contains(others)
+        inside, ends = outcome.support.contains(others), np.array([outcome.support.lower, outcome.support.upper], float)
 
-        def from_ratios(means: Variable, y: Variable, inside: Variable) -> Variable:
+        def from_ratios(means: Variable, y: Variable, inside: Variable, ends: Variable) -> Variable:
             ratio, within = ({k: v[i] for i, k in enumerate(rule.offsets)} for v in (means, inside))
-            return rule.score(y, ratio, within)
+            return rule.between(ends[0], ends[1]).score(y, ratio, within)
 
-        return Estimator(outcome, _ratios(prepared, outcome, np.where(inside, others, z)), from_ratios, [z, inside])
+        return Estimator(
+            outcome, _ratios(prepared, outcome, np.where(inside, others, z)), from_ratios, [z, inside, ends]
+        )
 
     assert isinstance(rule, Brier)
     others, widths = _states(outcome) if outcome.support.discrete else _nodes(outcome)
@@ -140,8 +146,7 @@ def _ratios(prepared: PreparedModel, outcome: Outcome, alternatives: np.ndarray)
         for i, other in enumerate(prepared.observed)
         if not graph.whole and depends_on([other.logp], o.value)
     }
-    own_density = o.logp.ndim == o.data.ndim and (o.support.declared or o.data.ndim == 1)
-    elementwise = own_density and len(readers) == 1
+    elementwise = o.is_elementwise and len(readers) == 1
     if not elementwise and (size := o.data.size if graph.whole else o.data[0].size) > MAX_COUPLED:
         raise ScoreError(
             f"'{o.name}' has {size:,} discrete values that depend on each other, and the limit is {MAX_COUPLED:,}. "

@@ -1,6 +1,5 @@
 """The joint score: each observation predicted from all the others, from the draws of one fit."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -10,12 +9,12 @@ from pymc_scores.graph.likelihood import Likelihood, Schedule
 from pymc_scores.predictive.draws import Draws
 from pymc_scores.predictive.estimators import estimator_for
 from pymc_scores.predictive.integrands import Integrands
+from pymc_scores.predictive.options import Options
 from pymc_scores.predictive.outcomes import ScoredModel
 from pymc_scores.predictive.tails import HEAVY, tail_shape, vanishing_noise
-from pymc_scores.predictive.workers import Task
 from pymc_scores.results.score import ScoreResult, build_result
 from pymc_scores.results.terms import Terms
-from pymc_scores.results.timeline import Groups
+from pymc_scores.rules.choice import rule_notes
 
 BATCHES = 16  # runs of consecutive draws, long enough to be nearly independent
 
@@ -23,23 +22,22 @@ BATCHES = 16  # runs of consecutive draws, long enough to be nearly independent
 def score_jointly(
     model: ScoredModel,
     draws: Draws,
-    groups: Groups,
-    backend: str | None,
-    run: Callable[[list[Task]], list],
+    options: Options,
 ) -> ScoreResult:
-    """`run` carries out the tasks, one for each of the BATCHES."""
     prepared, outcomes = model.prepared, model.outcomes
-    timeline, graph = prepared.timeline(groups), prepared.graph
+    timeline, graph = prepared.timeline(options.groups), prepared.graph
     likelihood = Likelihood(
-        graph, model.differentiated, backend, "never" if prepared.discrete_latents else "if possible"
+        graph, model.differentiated, options.backend, "never" if prepared.discrete_latents else "if possible"
     )
     length = 1 if graph.whole else max(o.n_rows for o in prepared.observed)
     schedule = Schedule([o.rows * length // o.n_rows for o in prepared.observed], length)
-    warnings = model.warnings + draws.warnings() + draws.stationarity_warnings(likelihood, schedule)
+    warnings = (
+        model.warnings + model.unit_warnings + draws.warnings() + draws.stationarity_warnings(likelihood, schedule)
+    )
     estimators = [estimator_for(prepared, outcome, likelihood, prepared.probes) for outcome in outcomes]
 
     average = partial(_average, [e.integrands for e in estimators], likelihood, schedule)
-    batches = run([(average, theta) for theta in np.array_split(draws.theta, BATCHES)])
+    batches = options.run([(average, theta) for theta in np.array_split(draws.theta, BATCHES)])
     means = [np.array([batch[k][0] for batch in batches]) for k in range(len(estimators))]
     statistics = [np.concatenate([batch[k][1] for batch in batches]) for k in range(len(estimators))]
     del batches
@@ -56,11 +54,18 @@ def score_jointly(
             )
     steps = prepared.steps(timeline, timeline.natural)
     by_element = np.concatenate([np.repeat(steps[o.index], o.z[0].size) for o in outcomes])
+    notes = model.notes + [note for o in outcomes for note in rule_notes(o.rule)]
     return build_result(
-        "joint", [o.scored() for o in outcomes], Terms(values[None], by_element[None], 0), timeline.natural[None],
-        groups=timeline.groups, draws=len(draws.theta), warnings=warnings, notes=model.notes,
+        "joint",
+        [o.scored() for o in outcomes],
+        Terms(values[None], by_element[None], 0),
+        timeline.natural[None],
+        groups=timeline.groups,
+        draws=len(draws.theta),
+        warnings=warnings,
+        notes=notes,
         diagnostics=xr.Dataset(draws.convergence | {"pareto_k": np.fmax.reduce(shapes)}),
-    )  # fmt: skip
+    )
 
 
 def _average(

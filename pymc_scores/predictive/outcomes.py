@@ -16,7 +16,7 @@ from pymc_scores.graph.families import family
 from pymc_scores.predictive.prepared import PreparedModel
 from pymc_scores.results.pairing import different_data, different_spaces, incomparable, matching
 from pymc_scores.results.score import Scored
-from pymc_scores.rules import Brier, DerivativeRule, Log, RatioRule, Rule
+from pymc_scores.rules import Brier, DerivativeRule, Log, RatioRule, Root, Rule
 from pymc_scores.rules.choice import RuleLike, choose_rule
 from pymc_scores.spaces.base import Space, require_inside
 from pymc_scores.spaces.choice import SupportLike, choose_transform, narrowest, parse_support
@@ -35,10 +35,17 @@ class Outcome:
     transform: Transform | None  # from y to z
     z: np.ndarray
     slopes: np.ndarray  # the first three derivatives of v in z
-    log_jacobian: float  # Σ log|dy/dz|
+    log_jacobian: np.ndarray  # log|dy/dz|
+
+    @property
+    def is_unit_free(self) -> bool:
+        return isinstance(self.rule, Log) or (isinstance(self.rule, Brier) and self.support.discrete)
 
     @property
     def space(self) -> str:
+        if isinstance(self.rule, Root):
+            bounds = np.array([self.support.lower, self.support.upper], float)
+            return f"counts within bounds (pattern {zlib.crc32(bounds.tobytes()):08x})"
         if isinstance(self.rule, RatioRule):
             at_ends = np.array([~self.support.contains(self.z + k) for k in self.rule.offsets])
             return "counts" + fingerprint(at_ends, "cut by an end of their support")
@@ -47,7 +54,7 @@ class Outcome:
         return "circular" if self.support.kind == "circular" and isinstance(self.rule, DerivativeRule) else "continuous"
 
     def scored(self, detail: str = "") -> Scored:
-        o, jacobians = self.observed, (float(np.log(np.abs(self.slopes[0])).sum()), self.log_jacobian)
+        o, jacobians = self.observed, (float(np.log(np.abs(self.slopes[0])).sum()), float(self.log_jacobian.sum()))
         return Scored(
             o.layout,
             o.positions,
@@ -71,6 +78,7 @@ class ScoredModel:
     prepared: PreparedModel
     outcomes: list[Outcome]
     warnings: list[str]
+    unit_warnings: list[str]  # which weights would cure
     notes: list[str]
 
     @property
@@ -138,7 +146,7 @@ def _checked(prepared: PreparedModel, outcomes: list[Outcome], transform: ByName
         if hand_written and o.name not in prepared.stated:
             warnings += guess_warnings(o.name, o.data, prepared.supports[outcome.index], outcome.rule)
         warnings += edge_warnings(o.name, outcome.support, outcome.transform, outcome.rule)
-    return ScoredModel(prepared, outcomes, warnings + _unit_warnings(outcomes, transform), notes)
+    return ScoredModel(prepared, outcomes, warnings, _unit_warnings(outcomes, transform), notes)
 
 
 def _common_response(
@@ -187,14 +195,16 @@ def _outcome(
     return outcome
 
 
-def _slopes(z: np.ndarray, transform: Transform | None, response: Transform | None) -> tuple[np.ndarray, float]:
+def _slopes(z: np.ndarray, transform: Transform | None, response: Transform | None) -> tuple[np.ndarray, np.ndarray]:
     if transform is None and response is None:
-        return np.broadcast_to(np.reshape([1.0, 0.0, 0.0], (3,) + (1,) * z.ndim), (3, *z.shape)), 0.0
+        return np.broadcast_to(np.reshape([1.0, 0.0, 0.0], (3,) + (1,) * z.ndim), (3, *z.shape)), np.broadcast_to(
+            0.0, z.shape
+        )
     point = pt.tensor(shape=z.shape, dtype="float64")
     y = point if transform is None else transform.backward(point)
     graphs = derivatives(y if response is None else response.forward(y), point)
     *slopes, log_slope = evaluate([*graphs, pt.log(pt.abs(pt.grad(y.sum(), point)))], {point: z})
-    return np.array(slopes), float(log_slope.sum())
+    return np.array(slopes), np.broadcast_to(log_slope, z.shape)
 
 
 def _require_normalised_rule_applies(
@@ -234,12 +244,13 @@ def _unit_warnings(outcomes: list[Outcome], transform: ByName[ScaleLike]) -> lis
         for o in outcomes
         if not isinstance(o.rule, Log)
         and not o.support.discrete
-        and o.log_jacobian == 0
+        and not o.log_jacobian.any()
         and for_variable(transform, o.observed.name, "auto") == "auto"
     ]
     if len(outcomes) < 2 or not raw:
         return []
     return [
         f"The scores of {[o.observed.name for o in outcomes]} are added, and that of '{raw[0].observed.name}' "
-        "depends on its units. Score one variable with var_names=, or pass transform=None if they share units."
+        "depends on its units. Score one variable with var_names=, or pass transform=None if they share units; "
+        'the prequential score also takes weights="auto".'
     ]

@@ -24,6 +24,14 @@ class Posterior:
     def increments(self, theta: np.ndarray, start: int, stop: int) -> np.ndarray:
         return self.likelihood.increments(self.schedule, theta, start, stop)
 
+    def log_likelihood(self, theta: np.ndarray, steps: int) -> np.ndarray:
+        return self.likelihood.log_density(self.schedule, theta, steps, start=0)[0]
+
+    def effective_parameters(self, theta: np.ndarray, weights: np.ndarray) -> float:
+        """tr(Σ × the likelihood's information). By Stein's identity that is d + tr Cov(θ, ∇log prior)."""
+        pull = np.nan_to_num(self.gradient(theta, Position(0))[1], posinf=0, neginf=0) if theta.size else theta
+        return theta.shape[1] + float(weights @ ((theta - weights @ theta) * pull).sum(axis=1))
+
     def with_centring(self, centred: bool | np.ndarray) -> Self:
         return replace(self, likelihood=self.likelihood.with_centring(centred | ~self.likelihood.can_uncentre))
 
@@ -45,3 +53,22 @@ class Posterior:
         location, scale = source.likelihood.standardisation(theta)
         with np.errstate(all="ignore"):
             return np.where(old == new, theta, np.where(new, location + scale * theta, (theta - location) / scale))
+
+
+@dataclass(frozen=True, eq=False)
+class FractionalPosterior(Posterior):
+    """Two steps: the whole likelihood to the power `fraction`, and then the rest. All rows are in step 0."""
+
+    fraction: float
+
+    def _power(self, position: Position) -> Position:
+        return Position(0, float(np.interp(sum(position), [0, 1, 2], [0, self.fraction, 1])))
+
+    def log_density(self, theta: np.ndarray, position: Position) -> np.ndarray:
+        return super().log_density(theta, self._power(position))
+
+    def gradient(self, theta: np.ndarray, position: Position) -> tuple[np.ndarray, np.ndarray]:
+        return super().gradient(theta, self._power(position))
+
+    def increments(self, theta: np.ndarray, start: int, stop: int) -> np.ndarray:
+        return np.outer(self.log_likelihood(theta, 1), [self.fraction, 1 - self.fraction][start:stop])

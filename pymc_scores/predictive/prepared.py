@@ -8,6 +8,8 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.logprob.transforms import Transform
 from pytensor.graph.replace import clone_replace
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.extra_ops import CumOp
 
 from pymc_scores.backend.graphs import simplified
 from pymc_scores.checks.density import check_density, require_proper
@@ -16,11 +18,13 @@ from pymc_scores.checks.support import find_support
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.density import DensityGraph
 from pymc_scores.graph.factors import Factors, Observed
+from pymc_scores.graph.families import family
 from pymc_scores.graph.model import Model, as_pymc_model, named_column
-from pymc_scores.graph.operations import depends_on, has_break
+from pymc_scores.graph.operations import depends_on, has_break, predictors
 from pymc_scores.graph.reading import read_model
 from pymc_scores.graph.rows import RowGraph, joint_graph, sequential_graph
 from pymc_scores.marginalise.gaussian import without_gaussian_latents
+from pymc_scores.results.cautions import has_sorted_column
 from pymc_scores.results.timeline import Groups, Timeline
 from pymc_scores.rules import Brier, Rule
 from pymc_scores.spaces.base import Space
@@ -30,6 +34,7 @@ from pymc_scores.validation import ByName, for_variable, require_known
 
 MAX_PARAMETERS = 2000  # of the prequential score, whose moves use a dense metric
 MAX_DENSE = {"prequential": 2000, "joint": 5000}
+LATENT_SERIES = ("RandomWalk", "AutoRegressive", "EulerMaruyama", "GARCH11", "DiscreteMarkovChain")
 
 type Names = str | Sequence[str] | None
 
@@ -61,6 +66,30 @@ class PreparedModel:
     @property
     def discrete_latents(self) -> list[str]:
         return _discrete(self.factors)
+
+    @property
+    def series(self) -> str | None:
+        """Why the order of the rows is part of the model, if it is."""
+        for o in self.observed:
+            if o.in_time_order:
+                return f"'{o.name}' is a time series"
+        for o in self.as_written.observed:
+            sums = [v for v in ancestors([o.logp]) if v.owner and isinstance(v.owner.op, CumOp)]
+            for p in self.as_written.parameters:
+                is_process = family(p.dist) in LATENT_SERIES or depends_on(sums, p.value)
+                if (
+                    is_process
+                    and p.initial.shape
+                    and abs(len(p.initial) - o.n_rows) <= 2
+                    and depends_on([o.logp], p.value)
+                ):
+                    return f"'{p.name}' is a latent series"
+        return None
+
+    @property
+    def is_sorted_by_predictor(self) -> bool:
+        tables = (t for o in self.as_written.observed for t in predictors([o.logp], len(o.data)) if t.dtype.kind == "f")
+        return self.series is None and any(map(has_sorted_column, tables))
 
     @cached_property
     def densities(self) -> dict[int, DensityGraph]:

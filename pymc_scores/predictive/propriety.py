@@ -33,7 +33,8 @@ class ProprietyCheck:
     coordinates whose log prior is linear, and `vague` those where it is nearly so.
     """
 
-    def __init__(self, centred: Posterior, start: int, names: list[str]) -> None:
+    def __init__(self, centred: Posterior, start: int, names: list[str], near: LocationScale | None = None) -> None:
+        self.near = near  # the mode for another order, if there is one
         self.posterior, self.start = centred.with_centring(False), start
         self.labels, self.rng = centred.likelihood.labels, np.random.default_rng(0)
         initial = self.posterior.converted(centred.likelihood.initial[None], centred)[0]
@@ -140,6 +141,8 @@ class ProprietyCheck:
             -2, 2, (3 if len(self.point) <= 50 else 1, len(self.point))
         )
         points = np.array([p if np.isfinite(log_density(p[None])[0]) else self.point for p in points])
+        if self.near is not None and np.isfinite(log_density(self.near.centre[None])[0]):
+            points = self.near.centre[None]
         with np.errstate(all="ignore"):
             finding = Finding(guesses=approximations(log_density, gradient, points, self.rng))
             best = finding.guesses[0][0]

@@ -2,34 +2,29 @@
 
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Executor
-from dataclasses import fields, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any, cast
 
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from pymc_scores.backend.compiled import check_backend
-from pymc_scores.errors import UNNAMED, ScoreError, for_each, inside_graph, warn
-from pymc_scores.graph.model import Model, as_pymc_model
+from pymc_scores.errors import UNNAMED, Announcer, for_each
+from pymc_scores.graph.model import Model
 from pymc_scores.predictive.draws import Draws
 from pymc_scores.predictive.joint import score_jointly
+from pymc_scores.predictive.options import Models, Options, entries_of
 from pymc_scores.predictive.outcomes import agree
-from pymc_scores.predictive.prepared import Names, PreparedModel, prepare
-from pymc_scores.predictive.prequential import Settings, score_in_sequence
-from pymc_scores.predictive.problem import PrequentialProblem
-from pymc_scores.predictive.workers import one_blas_thread, run_all
+from pymc_scores.predictive.prepared import Names
+from pymc_scores.predictive.prequential import arrange, problems_of, run_chains
+from pymc_scores.predictive.runs import weighted_terms
+from pymc_scores.predictive.workers import one_blas_thread
 from pymc_scores.results.score import ScoreResult
 from pymc_scores.results.timeline import Groups
+from pymc_scores.results.weights import Weights
 from pymc_scores.rules.choice import RuleLike
 from pymc_scores.spaces.choice import SupportLike
 from pymc_scores.spaces.scales import ScaleLike
-from pymc_scores.validation import ByName, RandomSeed, require_known
-
-type Entry = tuple[Model, xr.DataTree | None]
-type Models = Mapping[Hashable, Model | Entry]
-
-HOW_TO_RUN = {"cores", "executor", "random_seed", "progressbar", "backend"}  # these do not define the score
+from pymc_scores.validation import ByName, RandomSeed
 
 
 def prequential_score(
@@ -45,6 +40,7 @@ def prequential_score(
     start: int | None = None,
     order: ArrayLike | None = None,
     shuffles: int = 0,
+    weights: Weights = None,
     particles: int | None = None,
     chains: int = 8,
     cores: int | None = None,
@@ -65,8 +61,8 @@ def prequential_score(
     var_names : str or list of str, optional
         The observed variables to score. The others are conditioned on.
     rule : str or Rule, default "auto"
-        "hyvarinen", "logcosh", "brier", "log", or an object from `pms.rules`. "auto" is Brier for binary
-        and categorical data, and otherwise Hyvärinen.
+        "hyvarinen", "root", "logcosh", "brier", "log", or an object from `pms.rules`. "auto" is Brier for binary
+        and categorical data, and otherwise Hyvärinen. For counts, "root" is much more efficient.
     transform : "auto", None, "log", "logit", PyMC transform, or dict of these by variable
         The scale scored. "auto" maps a bounded support onto the real line.
     support : str, pair of bounds, range, or dict of these by variable, optional
@@ -86,6 +82,10 @@ def prequential_score(
         the start needs to identify the model are moved to the front.
     shuffles : int, default 0
         Average over this many random orders.
+    weights : "auto" or array, optional
+        Multiply each term. An array has a weight for each step, in the order of the rows as they stand. "auto" is
+        the reciprocal of the predictive's information E[u²], which frees the terms of units; models that are scored
+        together share it.
     particles : int, optional
         A fixed number for each chain. The default is 1,024 (256 for one long multivariate observation), with
         more in the first few steps and fewer late in a long run.
@@ -118,7 +118,7 @@ def prequential_score(
     return score_models(
         {UNNAMED: model}, var_names=var_names, rule=rule, transform=transform, support=support,
         response={UNNAMED: response}, potentials={UNNAMED: potentials}, groups=groups, start=start, order=order,
-        shuffles=shuffles, particles=particles, chains=chains, cores=cores, executor=executor,
+        shuffles=shuffles, weights=weights, particles=particles, chains=chains, cores=cores, executor=executor,
         random_seed=random_seed, progressbar=progressbar, backend=backend,
     )[UNNAMED]  # fmt: skip
 
@@ -220,52 +220,33 @@ def score_models(
     >>> pms.compare(results).index[0]
     'exponential'
     """
+    options: dict[str, object] = {
+        "kind": kind,
+        "var_names": var_names,
+        "rule": rule,
+        "transform": transform,
+        "support": support,
+    }
+    options |= {"response": response, "potentials": potentials, "groups": groups, "progressbar": progressbar}
+    return scores_of(models, Options.read({**options, "backend": backend, **kwargs}), Announcer())
+
+
+def scores_of(models: Models, options: Options, announce: Announcer, compared: int = 0) -> dict[Hashable, ScoreResult]:
+    """`compared` is the number of models among which the results will decide, if they will."""
     entries = entries_of(models)
-    check_backend(backend)
-    if kind not in ("prequential", "joint"):
-        raise ScoreError(f'kind={kind!r} is unknown. Use "prequential" or "joint".')
-    settings = Settings.read(kwargs)
-    if kind == "joint" and (unused := [f.name for f in fields(Settings) if f.name in set(kwargs) - HOW_TO_RUN]):
-        raise ScoreError(f'{unused} belong to the prequential score. Drop them, or use kind="prequential".')
-    for argument, option in {"response": response, "potentials": potentials}.items():
-        if option is not None and not isinstance(option, Mapping):
-            raise ScoreError(
-                f"{argument}= takes a dict by model name here, such as {{{next(iter(entries))!r}: {option!r}}}."
-            )
-        require_known(option, argument, entries)
-
-    def read(name: Hashable, entry: Entry) -> PreparedModel:
-        if kind == "joint" and entry[1] is None:
-            raise ScoreError("The joint score needs posterior draws. Pass (model, idata).")
-        with inside_graph([rv.name for rv in as_pymc_model(entry[0]).observed_RVs]):
-            return prepare(entry[0], kind, var_names, support, (response or {}).get(name), (potentials or {}).get(name))
-
     with one_blas_thread():
-        prepared = for_each(entries, read)
-        if kind == "joint":
+        prepared = options.prepare(entries)
+        if options.kind == "joint":
             draws = for_each(prepared, lambda name, model: Draws(model, cast(xr.DataTree, entries[name][1])))
             prepared = {name: replace(model, probes=draws[name].spread_out(3)) for name, model in prepared.items()}
-        scored = agree(prepared, rule, transform, support)
-        if kind == "joint":
-            cores = 1 if backend == "jax" else settings.cores or 1
-            run = partial(run_all, cores=cores, executor=settings.executor, progressbar=progressbar)
-            results = for_each(scored, lambda name, model: score_jointly(model, draws[name], groups, backend, run))
+            scored = agree(prepared, options.rule, options.transform, options.support)
+            results = for_each(scored, lambda name, model: score_jointly(model, draws[name], options))
         else:
-            problems = for_each(scored, lambda _, model: PrequentialProblem(model, groups, backend))
-            results = score_in_sequence(problems, settings, backend, progressbar)
+            arrangement = arrange(problems_of(prepared, options), options)
+            announce(arrangement.cautions(compared) if compared > 1 else [])
+            runs = run_chains(arrangement, options, announce)
+            terms = weighted_terms(runs, options.weights)
+            results = {name: run.result(terms[name], is_sorted=arrangement.is_sorted) for name, run in runs.items()}
     for name, result in results.items():
-        warn(text if name is UNNAMED else f"Model '{name}': {text}" for text in result.warnings)
+        announce(result.warnings, name)
     return results
-
-
-def entries_of(models: Models) -> dict[Hashable, Entry]:
-    """Each entry as a pair of a model and its draws, or None."""
-    if not isinstance(models, Mapping) or not models:
-        raise ScoreError('Expected a dict of models by name, such as {"pooled": pooled, "varying": varying}.')
-    entries = {name: tuple(e) if isinstance(e, tuple | list) else (e, None) for name, e in models.items()}
-    for name, entry in entries.items():
-        if len(entry) != 2 or isinstance(entry[0], xr.DataTree):
-            raise ScoreError(
-                f"'{name}' must be a model, or a pair (model, idata): draws alone do not hold the likelihood."
-            )
-    return entries  # type: ignore[return-value]

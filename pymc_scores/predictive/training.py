@@ -22,20 +22,29 @@ class TrainingSample:
 
 
 def find_training_sample(
-    problems: dict[Hashable, PrequentialProblem], order: np.ndarray, start: int, may_reorder: bool, may_extend: bool
+    problems: dict[Hashable, PrequentialProblem],
+    order: np.ndarray,
+    start: int,
+    may_reorder: bool,
+    spare: int,
+    earlier: TrainingSample | None = None,
 ) -> TrainingSample:
+    """A start may grow to `spare` steps more than it needs; with no spare steps it is fixed.
+
+    The modes of an `earlier` order are where the search for this one's begins.
+    """
     timeline, moved = next(iter(problems.values())).timeline, 0
 
     def extended(needed: int) -> int:
         """A longer start if this many steps would nearly fill it, provided that leaves something to score."""
-        crowded = may_extend and start - 3 < needed < timeline.n_steps
-        return max(start, start_after(needed, timeline.n_steps)) if crowded else start
+        crowded = spare and start - spare // 3 < needed < timeline.n_steps
+        return max(start, start_after(needed, timeline.n_steps, spare)) if crowded else start
 
     for attempt in range(MAX_REORDERINGS + 1):
         probes, searches = {}, dict[Hashable, Finding]()
         for name, s in problems.items():
             with about(name), inside_graph(s.names):
-                probes[name] = s.propriety_check(order, start)
+                probes[name] = s.propriety_check(order, start, earlier.guesses[name][0][0] if earlier else None)
         if not may_reorder or attempt == MAX_REORDERINGS:
             break
         needed = set(range(moved)).union(*(p.by_rank(p.vague).needed for p in probes.values()))
@@ -51,15 +60,15 @@ def find_training_sample(
 
     for name, p in probes.items():
         searches[name] = searches.get(name) or p.by_search()
-        finding, is_too_short = _first_fault(p, searches[name])
+        finding, is_too_short = first_fault(p, searches[name])
         if is_too_short and (longer := extended(max(finding.needed) + 1)) > start:
-            return find_training_sample(problems, order, longer, may_reorder, may_extend)
+            return find_training_sample(problems, order, longer, may_reorder, spare, earlier)
         with about(name):
             _require_proper(finding, start, timeline.n_steps)
     return TrainingSample(order, start, {name: search.guesses for name, search in searches.items()})
 
 
-def _first_fault(probe: ProprietyCheck, search: Finding) -> tuple[Finding, bool]:
+def first_fault(probe: ProprietyCheck, search: Finding) -> tuple[Finding, bool]:
     """Why the posterior is improper, if it is, and whether any longer start would help, whatever its rows."""
     best = search.guesses[0][0]
     if (count := probe.by_count()).improper:

@@ -1,7 +1,7 @@
 """Line results up term by term, once it is certain that they measure the same thing."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -69,7 +69,13 @@ def paired(results: Results, start: int | None = None) -> dict[Hashable, Terms]:
                 first, name, "they take the rows in different orders or groups. Score them together with "
                 "pms.score_models, or give both the same order= and groups=."
             )  # fmt: skip
-        lined_up[name] = Terms(terms.values[:, :, elements], own, start)
+        weights = None if terms.weights is None else terms.weights[:, elements]
+        lined_up[name] = replace(terms, values=terms.values[:, :, elements], steps=own, start=start, weights=weights)
+        ours, theirs = (1.0 if w is None else w[steps >= start] for w in (lined_up[first].weights, weights))
+        if not np.allclose(ours, theirs, rtol=1e-9, atol=0):
+            raise incomparable(
+                first, name, "their terms have different weights. Score them together with pms.score_models."
+            )
     return lined_up
 
 
@@ -93,7 +99,7 @@ def _elements(first: Hashable, reference: ScoreResult, name: Hashable, other: Sc
 
 @dataclass(frozen=True, eq=False)
 class Difference:
-    """One model's terms minus another's. The data are shared, and the Monte Carlo errors independent."""
+    """One model's terms minus another's."""
 
     one: Terms
     other: Terms
@@ -116,6 +122,8 @@ class Difference:
 
     @property
     def mcse_path(self) -> np.ndarray:
+        if self.one.errors == self.other.errors != "own" and self.one.values.shape == self.other.values.shape:
+            return replace(self.one, values=self.one.values - self.other.values).mcse_path
         return np.hypot(self.one.mcse_path, self.other.mcse_path) * (self.one is not self.other)
 
     @property

@@ -123,6 +123,8 @@ class ScoreResult(Stored):
                 f"A {self.rule} score is no log density: ArviZ would rank it backwards, and its weights would "
                 'change with the units of the data. Use pms.compare, or score with rule="log".'
             )
+        if self._terms().weights is not None:
+            raise ScoreError("Weighted terms are no log densities. Score without weights=.")
         if self._attrs["shuffled"]:
             raise ScoreError("A mean over shuffles has no single sequence of steps. Score without shuffles=.")
         elpd_i, start = -self._terms().by_step[0], self.start
@@ -139,7 +141,10 @@ class ScoreResult(Stored):
 
     def _terms(self) -> Terms:
         stored = self._datasets["terms"]
-        return Terms(stored["terms"].values, stored["step"].values, self.start)
+        weights = stored["weight"].values if "weight" in stored else None
+        return Terms(
+            stored["terms"].values, stored["step"].values, self.start, self._attrs.get("errors", "own"), weights
+        )
 
     def _variables(self) -> list[tuple[Description, np.ndarray]]:
         """Each variable's description, and the indices of its elements among the terms."""
@@ -162,7 +167,11 @@ class ScoreResult(Stored):
             rows["order"] = "not that of the rows: see .order"
         if self._attrs["shuffled"]:
             rows["orders"] = f"{len(terms.by_order)} random, with standard deviation {rounded(terms.shuffle_sd, 3)}"
-        return f"{self.kind.capitalize()} {self.rule} score of {names}", rows
+        return f"{self._title()} of {names}", rows
+
+    def _title(self) -> str:
+        weighted = " weighted" * ("weight" in self._datasets["terms"])
+        return f"{self.kind.capitalize()}{weighted} {self.rule} score"
 
     def __repr__(self) -> str:
         title, rows = self._summary()
@@ -201,6 +210,7 @@ def build_result(
     shuffled: bool = False,
     groups: np.ndarray | None = None,
     draws: int = 0,
+    sorted_by_predictor: bool = False,
     diagnostics: xr.Dataset | None = None,
     warnings: Sequence[str] = (),
     notes: Sequence[str] = (),
@@ -219,6 +229,7 @@ def build_result(
         "position": ("element", np.concatenate([v.positions.ravel() for v in variables])),
         "rows": (("order", "row"), np.array(orders)),
     } | ({} if groups is None else {"groups": ("row", groups)})
+    stored |= {} if terms.weights is None else {"weight": (("order", "element"), terms.weights)}
     described = [
         {"name": v.layout.name, "size": v.data.size, "rule": v.rule, "space": v.space, "scale": v.scale}
         | {"log_jacobians": list(v.log_jacobians), "potential": v.potential}
@@ -230,5 +241,6 @@ def build_result(
         "diagnostics": xr.Dataset() if diagnostics is None else diagnostics,
     }
     attrs: dict[str, object] = {"kind": kind, "start": int(terms.start), "shuffled": shuffled, "draws": int(draws)}
+    attrs |= {"errors": terms.errors, "sorted_by_predictor": sorted_by_predictor}
     attrs |= {"variables": described, "warnings": list(dict.fromkeys(warnings)), "notes": list(dict.fromkeys(notes))}
     return ScoreResult(datasets, attrs)

@@ -1,7 +1,8 @@
 """The terms of a score, and the three uncertainties of their sum."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal, Self
 
 import numpy as np
 
@@ -13,6 +14,10 @@ class Terms:
     values: np.ndarray  # (orders, Monte Carlo replicates, elements); one replicate if they are exact
     steps: np.ndarray  # (orders, elements)
     start: int
+    # What the Monte Carlo error comes from: each model's own replicates, replicates whose weights all models
+    # share, or the random orders themselves.
+    errors: Literal["own", "shared", "orders"] = "own"
+    weights: np.ndarray | None = None  # (orders, elements); `values` include them
 
     @cached_property
     def _means(self) -> np.ndarray:
@@ -21,7 +26,7 @@ class Terms:
     @cached_property
     def by_step(self) -> np.ndarray:
         """(orders, steps scored)"""
-        return np.array([np.bincount(s, means)[self.start :] for s, means in zip(self.steps, self._means)])
+        return totals_by_step(self._means, self.steps)[:, self.start :]
 
     @property
     def by_element(self) -> np.ndarray:
@@ -47,6 +52,8 @@ class Terms:
     def mcse_path(self) -> np.ndarray:
         """The Monte Carlo error of the running total, at each step scored."""
         orders, replicates, _ = self.values.shape
+        if self.errors == "orders":
+            return self.by_step.cumsum(axis=1).std(axis=0, ddof=1) / np.sqrt(orders)
         if replicates == 1:
             return np.zeros(self.by_step.shape[1])
         variance = np.zeros(self.by_step.shape[1])
@@ -54,6 +61,15 @@ class Terms:
             paths = np.array([np.bincount(steps, replicate)[self.start :].cumsum() for replicate in values])
             variance += paths.var(axis=0, ddof=1) / replicates
         return np.sqrt(variance) / orders
+
+    def weighted(self, weights: np.ndarray) -> Self:
+        """`weights` has the shape of `values`, or one replicate if they are exact."""
+        mean, noisy = weights.mean(axis=1, keepdims=True), weights.shape[1] > 1
+        # To first order, so that the replicates' mean is the product of the means.
+        values = mean * self.values + (weights - mean) * self.values.mean(axis=1, keepdims=True)
+        return replace(
+            self, values=values, weights=mean[:, 0], errors="shared" if noisy and self.errors == "own" else self.errors
+        )
 
     @property
     def mcse(self) -> float:
@@ -68,3 +84,10 @@ def error_of_sum(by_step: np.ndarray) -> float:
 
 def spread(by_order: np.ndarray) -> float:
     return float(by_order.std(ddof=1)) if len(by_order) > 1 else np.nan
+
+
+def totals_by_step(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """From (orders, elements) to (orders, steps)."""
+    length = steps.max() + 1
+    cells = steps + length * np.arange(len(steps))[:, None]
+    return np.bincount(cells.ravel(), values.ravel(), len(steps) * length).reshape(-1, length)

@@ -12,6 +12,7 @@ from pymc_scores.validation import whole_number
 type Groups = str | ArrayLike | None  # a label for each row, or the name of such labels in the model
 
 SPARE_STEPS = 10  # the first terms after the posterior becomes proper are heavy-tailed
+SPARE_STEPS_WEIGHTED = 4  # weights and a mean over orders tame those terms, and a short start penalises size better
 
 
 class Timeline:
@@ -69,13 +70,13 @@ def _codes(groups: ArrayLike, n_rows: int) -> np.ndarray:
     return codes
 
 
-def default_start(parameters: int, steps: int) -> int:
+def default_start(parameters: int, steps: int, spare: int = SPARE_STEPS) -> int:
     """The start for a largest model with this many free scalars."""
-    return start_after(parameters, steps) if 2 * parameters < steps else min(steps // 4, 30)
+    return start_after(parameters, steps, spare) if 2 * parameters < steps else min(steps // 4, 30)
 
 
-def start_after(needed: int, steps: int) -> int:
-    return min(needed + SPARE_STEPS, (steps + needed) // 2)
+def start_after(needed: int, steps: int, spare: int = SPARE_STEPS) -> int:
+    return min(needed + spare, (steps + needed) // 2)
 
 
 def checked_start(start: int, steps: int) -> int:
@@ -94,3 +95,10 @@ def sorted_warnings(name: str, y: np.ndarray) -> list[str]:
         f"The rows are sorted by the response '{name}', so each is predicted from a biased sample. Pass a random "
         "order=, or shuffles=. If this is the order of time, pass it as order= to say so."
     ]
+
+
+def is_lag(table: np.ndarray, y: np.ndarray) -> bool:
+    """Whether some column is the previous row's response."""
+    if len(y) < 12 or np.count_nonzero(np.diff(y)) < 5:
+        return False
+    return bool(np.isclose(table.reshape(len(y), -1)[1:], y[:-1, None], rtol=1e-7, atol=0).all(axis=0).any())

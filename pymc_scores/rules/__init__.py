@@ -3,7 +3,7 @@
 from pymc_scores.rules.base import DerivativeRule, RatioRule, Rule
 from pymc_scores.rules.conditional import Conditional
 from pymc_scores.rules.continuous import Hyvarinen, KeyLocal, LogCosh
-from pymc_scores.rules.counts import CentralDifference, ForwardDifference
+from pymc_scores.rules.counts import CentralDifference, ForwardDifference, Root
 from pymc_scores.rules.normalised import Brier, Log
 
 __all__ = [
@@ -17,5 +17,6 @@ __all__ = [
     "Log",
     "LogCosh",
     "RatioRule",
+    "Root",
     "Rule",
 ]

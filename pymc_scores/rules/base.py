@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pytensor.tensor import TensorVariable
 
 
@@ -65,3 +66,7 @@ class RatioRule(Rule, ABC):
         self, y: TensorVariable, ratio: Mapping[int, TensorVariable], inside: Mapping[int, TensorVariable]
     ) -> TensorVariable:
         """The score of each count. Where y + k leaves the support, ``inside[k]`` is false, ``ratio[k]`` 1."""
+
+    def between(self, lower: "ArrayLike | TensorVariable", upper: "ArrayLike | TensorVariable") -> "RatioRule":
+        """The rule for a support with these ends, which matter to few rules."""
+        return self

@@ -6,13 +6,15 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.rules.base import DerivativeRule, RatioRule, Rule
 from pymc_scores.rules.conditional import Conditional
 from pymc_scores.rules.continuous import Hyvarinen, KeyLocal, LogCosh
-from pymc_scores.rules.counts import ForwardDifference
+from pymc_scores.rules.counts import CentralDifference, ForwardDifference, Root
 from pymc_scores.rules.normalised import Brier, Log
 
 type RuleLike = str | Rule
 type DataKind = Literal["continuous", "circular", "counts", "categories"]
 
-_BY_NAME = {rule.name: rule for rule in (Hyvarinen(), LogCosh(), Brier(), Log())}
+RULES_BY_NAME = {rule.name: rule for rule in (Hyvarinen(), LogCosh(), Brier(), Log(), Root(), CentralDifference())}
+
+BEST_LOCAL = "hyvarinen or root"  # whichever suits each variable
 
 
 def choose_rule(rule: RuleLike, kind: DataKind, variable: str, *, binary: bool = False) -> Rule:
@@ -20,7 +22,9 @@ def choose_rule(rule: RuleLike, kind: DataKind, variable: str, *, binary: bool =
     discrete = kind in ("counts", "categories")
     if rule == "auto":
         rule = "brier" if kind == "categories" or binary else "hyvarinen"
-    chosen = _BY_NAME.get(rule) if isinstance(rule, str) else rule
+    if rule == BEST_LOCAL:
+        rule = "root" if discrete else "hyvarinen"
+    chosen = RULES_BY_NAME.get(rule) if isinstance(rule, str) else rule
     if isinstance(chosen, Conditional):
         raise ScoreError(
             f"{chosen.name} conditions each coordinate of '{variable}' on the rest of a given density, so it "
@@ -28,7 +32,7 @@ def choose_rule(rule: RuleLike, kind: DataKind, variable: str, *, binary: bool =
         )
     if not isinstance(chosen, DerivativeRule | RatioRule | Log | Brier):
         raise ScoreError(
-            f"rule={rule!r} is not a rule. Use 'auto', one of {sorted(_BY_NAME)}, or an instance of a class "
+            f"rule={rule!r} is not a rule. Use 'auto', one of {sorted(RULES_BY_NAME)}, or an instance of a class "
             "in pms.rules, such as pms.rules.CentralDifference()."
         )
     if discrete and type(chosen) is Hyvarinen:
@@ -36,7 +40,7 @@ def choose_rule(rule: RuleLike, kind: DataKind, variable: str, *, binary: bool =
     if discrete and isinstance(chosen, DerivativeRule):
         raise ScoreError(
             f"'{variable}' is discrete, and the rule {chosen.name} needs a density's derivatives. "
-            'Use rule="hyvarinen", rule="brier" or pms.rules.CentralDifference().'
+            'Use rule="root", rule="brier" or pms.rules.CentralDifference().'
         )
     if not discrete and isinstance(chosen, RatioRule):
         raise ScoreError(
@@ -49,3 +53,9 @@ def choose_rule(rule: RuleLike, kind: DataKind, variable: str, *, binary: bool =
             "Write G in sines and cosines of y."
         )
     return chosen
+
+
+def rule_notes(rule: Rule) -> list[str]:
+    if type(rule) is not ForwardDifference:
+        return []
+    return ["These counts are scored by forward differences, which waste much of the data. pms.rules.Root() does not."]

@@ -1,8 +1,11 @@
 """Local rules for counts."""
 
+import copy
 from collections.abc import Mapping
 
+import numpy as np
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 from pytensor.tensor import TensorVariable
 
 from pymc_scores.rules.base import RatioRule
@@ -52,3 +55,45 @@ class CentralDifference(RatioRule):
         here = pt.where(inside[-1] & inside[1], (ratio[1] - ratio[-1]) / 2, 0)
         below = pt.where(inside[-2], (1 - ratio[-2]) / (2 * ratio[-1]), 0)
         return above - below + here**2
+
+
+class Root(RatioRule):
+    """4 Σ w(y, y′)[√(q(y′)/q(y)) − 1], over y′ = y ± 1 in the support. Also written ``rule="root"``.
+
+    Counting from the support's lower end, the edge from k to k + 1 has w = k + 1, or (k + 1)(n − k)/n on 0 … n.
+    It is far more efficient than `ForwardDifference`, and does not care which outcome of a binomial is the success.
+    For large counts, its differences tend to differences in deviance.
+
+    References
+    ----------
+    Dawid, Lauritzen and Parry (2012). Proper local scoring rules on discrete sample spaces. Annals of Statistics
+    40, 593–608, gives the class of rules to which this one belongs.
+
+    Examples
+    --------
+    >>> import pymc as pm, pymc_scores as pms
+    >>> pms.score(pm.Poisson.dist(4), [0], rule=Root()).eval(mode="FAST_COMPILE")
+    array([4.])
+    """
+
+    name = "root"
+    offsets = (-1, 1)
+    _lower: ArrayLike | TensorVariable = 0.0
+    _upper: ArrayLike | TensorVariable = np.inf
+
+    def between(self, lower: ArrayLike | TensorVariable, upper: ArrayLike | TensorVariable) -> "Root":
+        other = copy.copy(self)
+        other._lower, other._upper = lower, upper
+        return other
+
+    def score(
+        self, y: TensorVariable, ratio: Mapping[int, TensorVariable], inside: Mapping[int, TensorVariable]
+    ) -> TensorVariable:
+        k, n = y - self._lower, pt.as_tensor(self._upper) - self._lower
+        edges = {1: root_weight(k, n), -1: root_weight(k - 1, n)}
+        return 4 * sum(pt.where(inside[j], edges[j] * (pt.sqrt(ratio[j]) - 1), 0) for j in self.offsets)
+
+
+def root_weight(k: TensorVariable, n: TensorVariable) -> TensorVariable:
+    """The root rule's weight on the edge from k to k + 1, for counts up to n. It takes arrays too."""
+    return (k + 1) * (1 - k / (n + (n < 1)))

@@ -7,7 +7,8 @@ import pytest
 from scipy import stats
 
 from pymc_scores import ScoreError
-from pymc_scores.backend.compiled import BACKENDS, compile_function, vectorised
+from pymc_scores.backend.compiled import BACKENDS, compile_function
+from pymc_scores.backend.graphs import vectorised
 
 RNG = np.random.default_rng(0)
 

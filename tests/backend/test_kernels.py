@@ -13,7 +13,9 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.linalg import cholesky, solve, solve_triangular
 
-from pymc_scores.backend.compiled import NumPyFunction, compile_function, evaluate, vectorised
+from pymc_scores.backend.compiled import compile_function, evaluate
+from pymc_scores.backend.graphs import vectorised
+from pymc_scores.backend.interpreter import NumPyFunction
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 EDGES = [0.0, 1.0, -1.0, 2.0, 0.5, 1e-20, -1e-20, 40.0, -40.0, 800.0, -800.0, np.inf, -np.inf, np.nan]

@@ -11,7 +11,8 @@ from pytensor.graph.traversal import ancestors
 from scipy import sparse, special
 
 import pymc_scores as pms
-from pymc_scores.backend.compiled import compile_function, evaluate, frozen, simplified, vectorised
+from pymc_scores.backend.compiled import compile_function, evaluate
+from pymc_scores.backend.graphs import frozen, simplified, vectorised
 from pymc_scores.graph.slicing import Slicer
 
 N, ROWS = 300, np.array([7, 0, 299, 7, 1, 150])

@@ -1,0 +1,115 @@
+"""Objective Bayes factors of two normal linear models, in closed form."""
+
+from itertools import combinations
+from math import comb
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import logsumexp
+
+from pymc_scores.errors import ScoreError, for_each
+from pymc_scores.exact.design import Design, identified, proper_orders
+from pymc_scores.exact.recursion import log_evidence
+from pymc_scores.results.bayes_factor import BayesFactor, check_method
+from pymc_scores.results.timeline import SPARE_STEPS_WEIGHTED, checked_start, start_after
+from pymc_scores.validation import RandomSeed, generator
+
+METHODS = ("partial", "intrinsic", "arithmetic", "median", "fractional")
+TRAINING_SAMPLES = 2000  # all of them if there are no more than this, and otherwise this many at random
+
+
+def bayes_factor(
+    X_a: ArrayLike,
+    X_b: ArrayLike,
+    y: ArrayLike,
+    *,
+    method: str = "intrinsic",
+    sigma: float | None = None,
+    start: int | None = None,
+    fraction: float | None = None,
+    random_seed: RandomSeed = None,
+) -> BayesFactor:
+    """The Bayes factor of y ~ N(X_a β, σ²I) against y ~ N(X_b β, σ²I), under flat priors on β and log σ.
+
+    With m the marginal density, a training sample ℓ gives the partial factor [m_a(y)/m_a(y_ℓ)]/[m_b(y)/m_b(y_ℓ)].
+    "partial" takes the first rows as ℓ. "intrinsic", "arithmetic" and "median" take the geometric mean, the mean
+    and the median over many ℓ. As its authors advise, the arithmetic mean is of the factor for the larger model,
+    and is inverted if that is b. "fractional" has ∫πLᵇ in place of m(y_ℓ).
+
+    Parameters
+    ----------
+    X_a, X_b, y, sigma
+        As X, y and sigma in `linear_score`.
+    method : "intrinsic", "arithmetic", "median", "partial" or "fractional"
+    start, fraction, random_seed
+        As in `pymc_scores.bayes_factor`. A minimal training sample has as many rows as the larger model has
+        parameters, σ included.
+
+    Returns
+    -------
+    BayesFactor
+
+    References
+    ----------
+    Berger and Pericchi (1996). The intrinsic Bayes factor for model selection and prediction. Journal of the
+    American Statistical Association 91, 109–122. O'Hagan (1995). Fractional Bayes factors for model comparison.
+    Journal of the Royal Statistical Society B 57, 99–138.
+
+    Examples
+    --------
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 100))
+    >>> bayes_factor(np.c_[x**0, x], x**0, noise, method="fractional", fraction=0.03).log_value < 0
+    True
+    """
+    check_method(method, METHODS, start, fraction)
+    designs = list(for_each({"a": X_a, "b": X_b}, lambda _, X: identified(X, y, sigma)).values())
+    n, rng, sizes = len(designs[0].y), generator(random_seed), [d.X.shape[1] for d in designs]
+    size = checked_start(
+        start_after(max(sizes) + (sigma is None), n, SPARE_STEPS_WEIGHTED) if start is None else start, n
+    )
+
+    def log_ratio(rows: np.ndarray, power: float = 1.0) -> np.ndarray:
+        a, b = (log_evidence(np.column_stack([d.X, d.y])[rows], d.sigma, power) for d in designs)
+        return a - b
+
+    every_row = np.arange(n)[None]
+    if method == "fractional":
+        fraction = size / n if fraction is None else fraction
+        if sigma is None and fraction * n <= max(sizes):
+            raise ScoreError(
+                f"A fraction of {fraction:.3g} leaves sigma improper. Use fraction={(max(sizes) + 1) / n:.3g} or more."
+            )
+        value = (log_ratio(every_row) - log_ratio(every_row, fraction)).item()
+        return BayesFactor(value, 0.0, np.empty((0, 0), int), method, fraction)
+
+    is_random = method != "partial" and comb(n, min(size, n - size, 12)) > TRAINING_SAMPLES
+    training = _training_samples(designs, method, size, start, rng if is_random else None)
+    logs = log_ratio(every_row) - log_ratio(training)
+    if method == "arithmetic":
+        sign = 1 if sizes[0] >= sizes[1] else -1
+        value = sign * (logsumexp(sign * logs) - np.log(len(logs)))
+        spread = np.exp(sign * (logs - value)).std()
+    elif method == "median":  # the error is half the range of the ranks one standard error either side
+        low, value, high = np.quantile(logs, 0.5 + np.array([-0.5, 0, 0.5]) / np.sqrt(len(logs)))
+        spread = (high - low) / 2 * np.sqrt(len(logs))
+    else:
+        value, spread = logs.mean(), logs.std()
+    return BayesFactor(float(value), float(is_random * spread / np.sqrt(len(logs))), training, method)
+
+
+def _training_samples(
+    designs: list[Design], method: str, size: int, given: int | None, rng: np.random.Generator | None
+) -> np.ndarray:
+    n = len(designs[0].y)
+    if method != "partial":
+        if rng is None:
+            samples = np.array(list(combinations(range(n), size)), int)
+        else:
+            samples = np.array([rng.choice(n, size, replace=False) for _ in range(TRAINING_SAMPLES)])
+        proper = np.all([design.is_proper(samples) for design in designs], axis=0)
+        if proper.sum() >= (1 if rng is None else 100):
+            return samples[proper]
+    # Where few samples are proper, as with a rare level, the rows that they need are moved into them.
+    orders = np.arange(n)[None] if rng is None else np.array([rng.permutation(n) for _ in range(100)])
+    orders, size = proper_orders(designs, orders, given, may_move=given is None or method != "partial")
+    return orders[:, :size]

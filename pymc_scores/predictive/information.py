@@ -1,0 +1,166 @@
+"""The information E[u²] of each one-step predictive, by quadrature. It gives the weights of ``weights="auto"``.
+
+The nodes are found from the particles and the earlier rows alone, so that no weight depends on its own outcome.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pytensor.tensor as pt
+
+from pymc_scores.backend.compiled import ArrayFunction, compile_function
+from pymc_scores.backend.graphs import simplified
+from pymc_scores.graph.likelihood import Likelihood, Schedule, Tile
+from pymc_scores.graph.slicing import Slicer
+from pymc_scores.predictive.outcomes import Outcome
+from pymc_scores.predictive.prepared import PreparedModel
+from pymc_scores.rules import ForwardDifference, Hyvarinen, Root, Rule
+from pymc_scores.rules.counts import root_weight
+from pymc_scores.spaces.base import Space
+from pymc_scores.spaces.circle import Circle
+
+NODES = np.sinh(np.linspace(-3.4, 3.4, 37))  # in units of the predictive's width
+SCOUTS = 6  # particles that are enough to find where the predictive is
+MAX_ZOOMS = 30
+
+
+@dataclass(frozen=True, eq=False)
+class Information:
+    """For one variable. Like the integrands, it holds no graph, and is sent to workers."""
+
+    index: int
+    z: np.ndarray  # the data on the scale scored
+    space: Space
+    root: bool  # whether the root rule's weights apply
+    elementwise: bool  # whether each value has a density of its own
+    to_value: ArrayFunction | None  # from rows and their z to the model's variable v and log|dv/dz|
+
+    @classmethod
+    def of(cls, prepared: PreparedModel, outcome: Outcome) -> Self:
+        o, response, to_value = outcome.observed, prepared.responses[outcome.observed.name], None
+        if outcome.transform is not None or response is not None:
+            z, rows = pt.tensor(shape=o.data.shape, dtype="float64"), pt.lvector()
+            v = z if outcome.transform is None else outcome.transform.backward(z)
+            v, some = (
+                v if response is None else response.forward(v),
+                pt.tensor(shape=(None, *o.data.shape[1:]), dtype="float64"),
+            )
+            v = Slicer(rows, len(o.data), {z: some}).take(simplified(v))
+            to_value = compile_function([rows, some], [v, pt.log(pt.abs(pt.grad(v.sum(), some)))])
+        return cls(
+            outcome.index, outcome.z, outcome.support, isinstance(outcome.rule, Root), o.is_elementwise, to_value
+        )
+
+    def origin(self, schedule: Schedule, start: int) -> tuple[np.ndarray, float]:
+        """Where to look first: among the rows of the start."""
+        seen = self.z[schedule.rows[self.index][: schedule.bounds[self.index][start]]]
+        return (np.median(seen, axis=0), float(seen.std()) or 1.0) if len(seen) else (np.zeros(self.z.shape[1:]), 1.0)
+
+    def fill(
+        self,
+        out: np.ndarray,
+        likelihood: Likelihood,
+        schedule: Schedule,
+        theta: np.ndarray,
+        weights: np.ndarray,
+        steps: range,
+        origin: tuple[np.ndarray, float],
+    ) -> None:
+        """Write the information of the rows of `steps` into `out`. `weights` has a column for each step."""
+        for tile in likelihood.tiles(schedule, steps.start, steps.stop):
+            own, rows = tile.own[self.index], tile.rows[self.index]
+            if own.start == own.stop:
+                continue
+            log_weights = np.zeros((len(theta), len(rows)))
+            log_weights[:, own] = np.log(weights[:, tile.steps[self.index] - steps.start])
+            centre, width = (np.broadcast_to(part, self.z[rows].shape) for part in origin)
+            scouts = np.linspace(0, len(theta) - 1, SCOUTS).astype(int)
+            for chosen in (scouts, slice(None)):
+                for _ in range(MAX_ZOOMS):
+                    grid = self._grid(centre, width, rows)
+                    log_q = self._log_predictive(likelihood, theta[chosen], log_weights[chosen], tile, grid)
+                    before, (centre, width) = (centre, width), self._bulk(grid, log_q)
+                    slack = 3 if chosen is scouts else 4
+                    is_near = (np.abs(centre - before[0]) < slack * before[1]) & (
+                        np.abs(np.log(width / before[1])) < np.log(slack)
+                    )
+                    if (is_near | np.isnan(width))[own].all():
+                        break
+                    centre, width = np.where(is_near, before[0], centre), np.where(is_near, before[1], width)
+            out[rows[own]] = np.where(is_near, self._information(grid, log_q, rows), np.nan)[own]
+
+    def _grid(self, centre: np.ndarray, width: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        offsets = np.multiply.outer(NODES, width)
+        if self.space.discrete:
+            return np.round(centre + offsets).clip(
+                np.asarray(self.space.lower)[rows], np.asarray(self.space.upper)[rows]
+            )
+        return centre + (offsets.clip(-np.pi, np.pi) if isinstance(self.space, Circle) else offsets)
+
+    def _log_predictive(
+        self, likelihood: Likelihood, theta: np.ndarray, log_weights: np.ndarray, tile: Tile, grid: np.ndarray
+    ) -> np.ndarray:
+        """Up to a constant. A row's other coordinates stay in the middle of their grids."""
+        values, log_slope = self.space.canonical(grid), np.zeros(())
+        if self.to_value is not None:
+            parts = self.to_value(np.tile(tile.rows[self.index], len(grid)), grid.reshape(-1, *grid.shape[2:]))
+            values, log_slope = (np.broadcast_to(part, parts[0].shape).reshape(grid.shape) for part in parts)
+
+        def mixture(values: np.ndarray) -> np.ndarray:
+            total, size = np.array(-np.inf), max(1, min(8 * tile.batch_size, 2**17 // grid.size))
+            for batch in (slice(i, i + size) for i in range(0, len(theta), size)):
+                logp = likelihood.profile(self.index, theta[batch], tile.arguments(), values)
+                logp = logp if self.elementwise else logp.reshape(*logp.shape[:3], -1).sum(axis=3)
+                logp = np.fmax((logp.T + log_weights[batch].T[:, None]).T, -1e300)
+                largest = logp.max(axis=0)
+                total = np.logaddexp(total, largest + np.log(np.exp(logp - largest).sum(axis=0)))
+            return total
+
+        if self.elementwise:
+            return mixture(values) + log_slope
+        log_q = np.empty(grid.shape)
+        for place in np.ndindex(grid.shape[2:]):
+            moved = np.repeat(values[[len(grid) // 2]], len(grid), axis=0)
+            moved[..., *place] = values[..., *place]
+            log_q[..., *place] = mixture(moved)
+        return log_q + log_slope
+
+    def _cells(self, grid: np.ndarray) -> np.ndarray:
+        """The length that each node stands for."""
+        edges = np.concatenate(
+            [grid[:1] - self.space.discrete / 2, (grid[1:] + grid[:-1]) / 2, grid[-1:] + self.space.discrete / 2]
+        )
+        return np.diff(edges, axis=0)
+
+    def _bulk(self, grid: np.ndarray, log_q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The predictive's centre and width, as far as this grid resolves them."""
+        cells = self._cells(grid)
+        mass = np.exp(np.fmax(log_q, -1e300) - np.fmax.reduce(log_q)) * cells
+        mass /= mass.sum(axis=0)
+        centre = (mass * grid).sum(axis=0)
+        width = np.maximum(1.25 * (mass * np.abs(grid - centre)).sum(axis=0), (mass * cells).sum(axis=0))
+        # A peak at the end of the grid may lie far beyond it.
+        at_end = (mass[0] > 0.5) & (grid[0] < grid[1]) | (mass[-1] > 0.5) & (grid[-2] < grid[-1])
+        width = np.where(at_end, np.ptp(grid, axis=0) / 2, width)
+        return centre, np.maximum(width, self.space.discrete)
+
+    def _information(self, grid: np.ndarray, log_q: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        gaps, log_q = np.diff(grid, axis=0), np.fmax(log_q - np.fmax.reduce(log_q), -600)
+        inverse, roots = np.where(gaps > 0, 1 / gaps, 0), np.exp(log_q / 2)
+        if not self.space.discrete:
+            mass = roots[1:] * roots[:-1] * gaps
+            return (mass * (np.diff(log_q, axis=0) * inverse) ** 2).sum(axis=0) / mass.sum(axis=0)
+        # On counts, 4Σw(√q(y + 1) − √q(y))² takes the place of 4∫(∂√q)².
+        lower, upper = np.asarray(self.space.lower)[rows], np.asarray(self.space.upper)[rows]
+        weights = root_weight((grid[1:] + grid[:-1] - 1) / 2 - lower, upper - lower) if self.root else 1
+        return (
+            4
+            * (weights * np.diff(roots, axis=0) ** 2 * inverse).sum(axis=0)
+            / (roots**2 * self._cells(grid)).sum(axis=0)
+        )
+
+
+def has_information(rule: Rule) -> bool:
+    """Whether the rule's expected score is minus the information, so that its reciprocal frees the terms of units."""
+    return type(rule) in (Hyvarinen, Root, ForwardDifference)
