@@ -55,6 +55,7 @@ class Job:
     information: list[Information]
     population: Population
     rows: list[tuple[str, np.ndarray]]  # each variable's name, and the user's row for each of its rows
+    share_kept: float = SHARE_KEPT
 
     def __call__(self, task: tuple[Course, np.random.SeedSequence]) -> Chain:
         course, seed = task
@@ -109,7 +110,7 @@ class Job:
             state, unsettled = mixture.state(posterior, first, self.population.base // 2, rng), None
         log_likelihood = _target(state).log_likelihood(state.particles.resampled(128, rng), course.start)
         record = _Record(self, course, posterior, rng)
-        for block in ibis(state, course.schedule.n_steps, rng, SHARE_KEPT if mixture is None else 0):
+        for block in ibis(state, course.schedule.n_steps, rng, self.share_kept if mixture is None else 0):
             record.add(block)
         size = _target(block.state).effective_parameters(block.state.particles.theta, block.weights[:, -1])
         held = [record.held[k] for k in sorted(record.held)]

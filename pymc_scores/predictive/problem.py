@@ -19,6 +19,7 @@ from pymc_scores.predictive.tails import vanishing_noise
 from pymc_scores.results.timeline import Groups
 from pymc_scores.rules import Brier, Log
 from pymc_scores.rules.choice import rule_notes
+from pymc_scores.smc.ibis import SHARE_KEPT
 from pymc_scores.smc.laplace import Guess
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.population import Population
@@ -52,6 +53,11 @@ class PrequentialProblem:
         self.likelihood = Likelihood(graph, model.differentiated, backend, "always", [o.index for o in self.informed])
         self._require_finite_rows()
 
+    @property
+    def has_moving_support(self) -> bool:
+        """Whether a parameter that suits some rows may be impossible for others."""
+        return any(support.obstacle == MOVING or not support.declared for support in self.prepared.supports)
+
     def _whole_data(self) -> list[np.ndarray]:
         return [a for y in self.likelihood.data for a in (np.arange(len(y)), y)]
 
@@ -71,10 +77,10 @@ class PrequentialProblem:
                     "initial point. Look there for a missing predictor or an impossible value, or set initval=."
                 )
 
-    def propriety_check(self, order: np.ndarray, start: int, near: LocationScale | None = None) -> ProprietyCheck:
-        return ProprietyCheck(Posterior(self.likelihood, self._schedule(order)), start, self.prepared.names, near)
+    def propriety_check(self, order: np.ndarray, start: int) -> ProprietyCheck:
+        return ProprietyCheck(Posterior(self.likelihood, self.schedule(order)), start, self.prepared.names)
 
-    def _schedule(self, order: np.ndarray) -> Schedule:
+    def schedule(self, order: np.ndarray) -> Schedule:
         return Schedule(self.prepared.steps(self.timeline, order), self.timeline.n_steps)
 
     def ticks(self, order: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
@@ -102,7 +108,7 @@ class PrequentialProblem:
     def plan(self, guess: LocationScale) -> Plan:
         """Check the model again where its posterior is: the first checks saw only the initial point."""
         z = np.random.default_rng(0).uniform(-1, 1, (3, len(guess.centre)))
-        centred = Posterior(self.likelihood, self._schedule(self.timeline.natural))
+        centred = Posterior(self.likelihood, self.schedule(self.timeline.natural))
         typical = centred.converted(guess.centre + z @ guess.root, centred.with_centring(False))
         notes, arguments = self.prepared.check(self.model.rules, typical), (self.likelihood, typical)
         warnings = [w for o in self.outcomes for w in vanishing_noise(self.prepared, o, self.likelihood, typical[0])]
@@ -114,10 +120,12 @@ class PrequentialProblem:
         """By default, the particles of eight chains are `shared_by` this many times as many."""
         default = (DENSE_PARTICLES if any(self.likelihood.needs_history) else PARTICLES) // shared_by
         population = Population(particles or default, len(self.likelihood.initial), tapered=particles is None)
-        posterior = Posterior(self.likelihood, self._schedule(self.timeline.natural)).with_centring(False)
+        posterior = Posterior(self.likelihood, self.schedule(self.timeline.natural)).with_centring(False)
+        # Where the orders vary more than the particles do, rejuvenating less often costs little accuracy.
+        share = SHARE_KEPT if shared_by == 1 else 0.4
         information = [Information.of(self.prepared, o) for o in self.informed]
         rows = [(o.name, o.rows) for o in self.prepared.observed]
-        return Job(name, posterior, [e.integrands for e in plan.estimators], information, population, rows)
+        return Job(name, posterior, [e.integrands for e in plan.estimators], information, population, rows, share)
 
     def course(self, order: np.ndarray, start: int, guesses: list[Guess]) -> Course:
         ticks, steps = self.ticks(order)

@@ -1,12 +1,15 @@
 """Whether the start makes the posterior proper, and which further steps would."""
 
-from dataclasses import dataclass, field
+import copy
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 from scipy.linalg import null_space
 
 from pymc_scores.errors import ScoreError
+from pymc_scores.graph.likelihood import Schedule
 from pymc_scores.predictive.posterior import Posterior
 from pymc_scores.smc.laplace import Guess, approximations, coordinate_scales
 from pymc_scores.smc.location_scale import LocationScale
@@ -33,8 +36,8 @@ class ProprietyCheck:
     coordinates whose log prior is linear, and `vague` those where it is nearly so.
     """
 
-    def __init__(self, centred: Posterior, start: int, names: list[str], near: LocationScale | None = None) -> None:
-        self.near = near  # the mode for another order, if there is one
+    def __init__(self, centred: Posterior, start: int, names: list[str]) -> None:
+        self.near: LocationScale | None = None  # the mode for another order, if there is one
         self.posterior, self.start = centred.with_centring(False), start
         self.labels, self.rng = centred.likelihood.labels, np.random.default_rng(0)
         initial = self.posterior.converted(centred.likelihood.initial[None], centred)[0]
@@ -47,6 +50,12 @@ class ProprietyCheck:
             bend = np.ptp(pull, axis=0)
             self.vague = bend <= 2 * VAGUE
             self.flat = bend <= 1e-12 * np.abs(pull).max(axis=0, initial=0)
+
+    def reordered(self, schedule: Schedule, start: int, near: LocationScale) -> Self:
+        """The check for another order, which begins where this one's mode is."""
+        other = copy.copy(self)
+        other.posterior, other.start, other.near = replace(self.posterior, schedule=schedule), start, near
+        return other
 
     def _finite_point(self, initial: np.ndarray, names: list[str]) -> np.ndarray:
         spreads = np.repeat([0, 1e-3, 0.3, 1, 3, 10], [1, 1, 8, 16, 32, 64])[:, None]
@@ -144,7 +153,7 @@ class ProprietyCheck:
         if self.near is not None and np.isfinite(log_density(self.near.centre[None])[0]):
             points = self.near.centre[None]
         with np.errstate(all="ignore"):
-            finding = Finding(guesses=approximations(log_density, gradient, points, self.rng))
+            finding = Finding(guesses=approximations(log_density, gradient, points, self.rng, self.near))
             best = finding.guesses[0][0]
             axes = np.linalg.svd(best.root / self.jitter)
             slanted = (axes.S[:, None] * axes.Vh * self.jitter)[:8]

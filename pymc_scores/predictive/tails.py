@@ -20,7 +20,7 @@ def tail_shape(statistic: np.ndarray, weights: np.ndarray) -> float:
         return np.nan
     # ArviZ's fit mistakes a pile-up of bounded values for a heavy tail, and Hill's estimate a short sample.
     hill = float(np.log(largest[1:] / largest[0]).mean())
-    if hill < 0.5 or largest[0] == largest[-1]:
+    if hill <= HEAVY or largest[0] == largest[-1]:
         return hill
     return float(np.fmin(hill, array_stats.pareto_khat(contributions[None], r_eff=1.0, tail="right")))
 

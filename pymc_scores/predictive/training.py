@@ -19,6 +19,7 @@ class TrainingSample:
     order: np.ndarray
     start: int
     guesses: dict[Hashable, list[Guess]]  # at each model's posterior given the start
+    checks: dict[Hashable, ProprietyCheck]
 
 
 def find_training_sample(
@@ -41,15 +42,19 @@ def find_training_sample(
         return max(start, start_after(needed, timeline.n_steps, spare)) if crowded else start
 
     for attempt in range(MAX_REORDERINGS + 1):
-        probes, searches = {}, dict[Hashable, Finding]()
+        checks, searches = {}, dict[Hashable, Finding]()
         for name, s in problems.items():
             with about(name), inside_graph(s.names):
-                probes[name] = s.propriety_check(order, start, earlier.guesses[name][0][0] if earlier else None)
+                checks[name] = (
+                    earlier.checks[name].reordered(s.schedule(order), start, earlier.guesses[name][0][0])
+                    if earlier and not s.has_moving_support
+                    else s.propriety_check(order, start)
+                )
         if not may_reorder or attempt == MAX_REORDERINGS:
             break
-        needed = set(range(moved)).union(*(p.by_rank(p.vague).needed for p in probes.values()))
+        needed = set(range(moved)).union(*(p.by_rank(p.vague).needed for p in checks.values()))
         if max(needed, default=-1) < start:
-            for name, p in probes.items():
+            for name, p in checks.items():
                 flattened = bool((p.vague & ~p.flat).any())
                 found = p.by_search(flattened)
                 needed |= found.needed
@@ -58,27 +63,27 @@ def find_training_sample(
             break
         order, moved, start = timeline.arranged(order, sorted(needed)), len(needed), extended(len(needed))
 
-    for name, p in probes.items():
+    for name, p in checks.items():
         searches[name] = searches.get(name) or p.by_search()
         finding, is_too_short = first_fault(p, searches[name])
         if is_too_short and (longer := extended(max(finding.needed) + 1)) > start:
             return find_training_sample(problems, order, longer, may_reorder, spare, earlier)
         with about(name):
             _require_proper(finding, start, timeline.n_steps)
-    return TrainingSample(order, start, {name: search.guesses for name, search in searches.items()})
+    return TrainingSample(order, start, {name: search.guesses for name, search in searches.items()}, checks)
 
 
-def first_fault(probe: ProprietyCheck, search: Finding) -> tuple[Finding, bool]:
+def first_fault(check: ProprietyCheck, search: Finding) -> tuple[Finding, bool]:
     """Why the posterior is improper, if it is, and whether any longer start would help, whatever its rows."""
     best = search.guesses[0][0]
-    if (count := probe.by_count()).improper:
+    if (count := check.by_count()).improper:
         return count, True
-    rank = probe.by_rank(probe.flat)
+    rank = check.by_rank(check.flat)
     if rank.improper and not search.improper:  # far from the data, rounding can hide a direction
-        rank = probe.by_rank(probe.flat, near=best.centre)
+        rank = check.by_rank(check.flat, near=best.centre)
     if rank.improper or search.improper:
         return rank if rank.improper else search, False
-    profile = probe.by_profile(best)
+    profile = check.by_profile(best)
     return profile, bool(profile.improper)
 
 

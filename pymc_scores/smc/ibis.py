@@ -52,7 +52,7 @@ def ibis(state: State, stop: int, rng: np.random.Generator, share_kept: float = 
 
     With a `share_kept` of zero the particles are only ever reweighted.
     """
-    batch, floor = 4, share_kept * state.particles.efficiency
+    rejuvenated, batch, floor = state.position.steps, 4, share_kept * state.particles.efficiency
     while (step := state.position.steps) < stop:
         # Reweight by the likelihood of the next steps, for as long as the effective sample size holds up.
         increments = state.kernel.target.increments(state.particles.theta, step, min(stop, step + batch))
@@ -66,7 +66,9 @@ def ibis(state: State, stop: int, rng: np.random.Generator, share_kept: float = 
         # Resample and move, to take in the step at which it would not.
         state, after = temper(state, increments[:, taken], floor, rng)
         yield after
-        batch, floor = max(2, (batch + taken) // 2), share_kept * max(state.particles.efficiency, 0.55)
+        # The next rejuvenation should be about as far off as the last one was.
+        batch = min(4 + 2 * (step + taken - rejuvenated), MAX_BATCH)
+        rejuvenated, floor = step + taken, share_kept * max(state.particles.efficiency, 0.55)
 
 
 def reweight(state: State, increments: np.ndarray, floor: float) -> tuple[State, Before, After]:

@@ -1,12 +1,13 @@
 """A first guess at a posterior whose prior cannot be sampled, whatever the scales of its parameters."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
-from scipy.special import logsumexp
 
 from pymc_scores.smc.hmc import Gradient
 from pymc_scores.smc.location_scale import LocationScale
+from pymc_scores.smc.particles import log_total
 
 type Guess = tuple[LocationScale, float]  # a mode, and the log of its mass
 type LogDensity = Callable[[np.ndarray], np.ndarray]
@@ -29,16 +30,28 @@ def coordinate_scales(log_density: LogDensity, point: np.ndarray) -> np.ndarray:
 
 
 def approximations(
-    log_density: LogDensity, gradient: Gradient, points: np.ndarray, rng: np.random.Generator
+    log_density: LogDensity,
+    gradient: Gradient,
+    points: np.ndarray,
+    rng: np.random.Generator,
+    like: LocationScale | None = None,
 ) -> list[Guess]:
-    """A location and scale, and a rough log evidence for each distinct mode that a search from `points` finds."""
+    """A location and scale, and a rough log evidence for each distinct mode that a search from `points` finds.
+
+    `like` is a similar posterior, whose scales save finding them.
+    """
     found: list[Guess] = []
     for point in points:
-        path = _newton_path(log_density, gradient, point)
+        first = (
+            replace(like, centre=point)
+            if like
+            else LocationScale.diagonal(point, coordinate_scales(log_density, point))
+        )
+        path = _newton_path(log_density, gradient, first)
         # In a funnel the highest point holds no mass, so judge the points on the way by their evidence.
         picks = np.unique(np.linspace(0, len(path) - 1, 12).round().astype(int))
         z = student_draws(rng, 64, len(point))
-        evidence = np.array([_log_evidence(log_density, path[i], z) for i in picks])
+        evidence = _log_evidence(log_density, [path[i] for i in picks], z)
         best = -1 if evidence[-1] >= evidence.max() - 2 else int(evidence.argmax())
         found.append((path[picks[best]], float(evidence[best])))
     found.sort(key=lambda pair: -pair[1])
@@ -54,10 +67,12 @@ def student_draws(rng: np.random.Generator, count: int, dimension: int, nu: floa
     return rng.standard_normal((count, dimension)) / np.sqrt(rng.chisquare(nu, (count, 1)) / nu)
 
 
-def _log_evidence(log_density: LogDensity, shape: LocationScale, z: np.ndarray) -> float:
-    theta = shape.centre + z @ shape.root
-    log_weights = log_density(theta) - shape.log_density(theta, TAILS)
-    return float(np.nan_to_num(logsumexp(log_weights) - np.log(len(z)), nan=-1e300, neginf=-1e300))
+def _log_evidence(log_density: LogDensity, shapes: list[LocationScale], z: np.ndarray) -> np.ndarray:
+    """An importance sampling estimate from each shape, all with the standardised draws `z`."""
+    standard = LocationScale.diagonal(np.zeros(z.shape[1]), np.ones(z.shape[1])).log_density(z, TAILS)
+    levels = log_density(np.concatenate([shape.centre + z @ shape.root for shape in shapes])).reshape(len(shapes), -1)
+    evidence = log_total(levels - standard) + [shape.log_det for shape in shapes] - np.log(len(z))
+    return np.nan_to_num(evidence, nan=-1e300, neginf=-1e300)
 
 
 def curvature(gradient: Gradient, shape: LocationScale) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
@@ -72,10 +87,9 @@ def curvature(gradient: Gradient, shape: LocationScale) -> tuple[np.ndarray, np.
     return slopes[0], np.maximum(np.abs(curvatures), max(1e-3, 1e-10 * np.abs(curvatures).max())), axes
 
 
-def _newton_path(log_density: LogDensity, gradient: Gradient, point: np.ndarray) -> list[LocationScale]:
+def _newton_path(log_density: LogDensity, gradient: Gradient, shape: LocationScale) -> list[LocationScale]:
     """Climb by Newton's method, measuring each Hessian in the coordinates that the last one whitened."""
-    d, lengths = len(point), np.concatenate([[0], 2.0 ** np.arange(-24, 7)])
-    shape = LocationScale.diagonal(point, coordinate_scales(log_density, point))
+    d, lengths = len(shape.centre), np.concatenate([[0], 2.0 ** np.arange(-24, 7)])
     path = [shape]
     for _ in range(150 if d <= 100 else 40):
         if (local := curvature(gradient, shape)) is None:

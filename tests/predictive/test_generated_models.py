@@ -15,7 +15,7 @@ import xarray as xr
 from hypothesis import HealthCheck, Phase, event, given, seed, settings
 from hypothesis import strategies as st
 from pytensor.xtensor import math as ptx
-from scipy import stats
+from scipy import special, stats
 
 import pymc_scores as pms
 
@@ -116,7 +116,10 @@ def test_equal_to_the_reference_or_refused_by_name(number):
         expected, unit = grid(y[:start]) - grid(y), 1.0
     else:
         terms = ref.joint(term, grid, y) if kind == "joint" else ref.prequential(term, grid, y, start)
-        if kind == "local" and family == "Bernoulli" and y.ndim == 2:  # Brier takes a row's values one at a time
-            terms = ref.prequential(term, grid, y.ravel(), start * shape[1])
+        if kind == "local" and family == "Bernoulli":  # each of a row's values is predicted from the earlier rows
+            a = grid.points["a"]
+            chances = frozen(LINKS[link](np, a[..., None] * x.reshape(len(x), -1))).mean()
+            q = np.array([special.softmax(log_joint(y[:t], a).ravel()) @ chances[:, t] for t in range(start, len(y))])
+            terms = q**2 + (1 - q) ** 2 - 2 * np.where(y[start:].reshape(q.shape), q, 1 - q)
         expected, unit = np.nansum(terms), np.nanmean(np.abs(terms))
     assert result.warnings or abs(result.score - expected) <= 6 * result.mcse + 0.05 * unit, case
