@@ -29,13 +29,8 @@ def engel_models() -> dict[str, pm.Model]:
 
 
 def main() -> None:
-    table = pms.compare(engel_models(), random_seed=1)
-    print("Prequential Hyvärinen scores of food expenditure in 235 households (Engel 1857)")
-    print(table.to_string(float_format="{:.3g}".format))
-    print(
-        f"Lower is better: '{table.index[0]}' predicts best, and each other model trails it by score_diff, "
-        "a gap to be judged against its standard error dse."
-    )
+    print("Food expenditure in 235 households (Engel 1857)\n")
+    print(pms.select(engel_models(), random_seed=1))
 
 
 if __name__ == "__main__":

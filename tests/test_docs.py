@@ -42,8 +42,4 @@ def test_the_tests_that_the_manual_cites_exist():
 def test_the_example(capsys):
     main()
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split("  ")[0] for line in lines[2:5]] == [
-        "noise grows with income",
-        "constant noise",
-        "no effect of income",
-    ]
+    assert lines[2] == "'noise grows with income' is the best of 3 models, and the data rule out all the others."

@@ -37,7 +37,11 @@ class Estimator:
 
     @cached_property
     def _function(self) -> NumPyFunction:
-        inputs = [pt.dtensor3(), *(pt.matrix(dtype=c.dtype.name) for c in self.constants)]
+        rows = (c.size // self.outcome.z.size for c in self.constants)
+        inputs = [
+            pt.dtensor3(),
+            *(pt.tensor(dtype=c.dtype.name, shape=(n, None)) for c, n in zip(self.constants, rows)),
+        ]
         return NumPyFunction(inputs, [self.formula(*inputs)])
 
     def terms(self, means: np.ndarray, scored: np.ndarray | None = None) -> np.ndarray:

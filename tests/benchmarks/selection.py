@@ -176,8 +176,8 @@ if __name__ == "__main__":
                 hits.setdefault((n, effect), []).append(picks(*family(rng, n, EFFECTS[effect], k % 2), rng))
             except pms.ScoreError as error:
                 print(f"{family.__name__}, n = {n}, {effect}, set {k} was refused: {error}")
-        for cell, own in {**hits, "all": [hit for own in hits.values() for hit in own]}.items():
-            own = np.array(own, float)
+        for cell, rows in {**hits, "all": list(itertools.chain(*hits.values()))}.items():
+            own = np.array(rows, float)
             shares = ", ".join(f"{name} {share:.3f}" for name, share in zip(CRITERIA, own.mean(axis=0)))
             error = stats.sem(own[:, 0] - own[:, 1])
             print(f"{family.__name__} {cell}, {len(own)} sets: {shares}; se of select − BIC {error:.3f}", flush=True)
