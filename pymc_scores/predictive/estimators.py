@@ -146,7 +146,7 @@ def _colours(likelihood: Likelihood, index: int, thetas: np.ndarray) -> np.ndarr
 def _ratios(prepared: PreparedModel, outcome: Outcome, alternatives: np.ndarray) -> Ratios:
     o, graph = outcome.observed, prepared.graph
     readers = {
-        i: pd.Index(o.rows).get_indexer(other.rows)
+        i: np.arange(len(o.rows)) if np.array_equal(o.rows, other.rows) else pd.Index(o.rows).get_indexer(other.rows)
         for i, other in enumerate(prepared.observed)
         if not graph.whole and depends_on([other.logp], o.value)
     }

@@ -116,7 +116,9 @@ def test_equal_to_the_reference_or_refused_by_name(number):
         expected, unit = grid(y[:start]) - grid(y), 1.0
     else:
         terms = ref.joint(term, grid, y) if kind == "joint" else ref.prequential(term, grid, y, start)
-        if kind == "local" and family == "Bernoulli":  # each of a row's values is predicted from the earlier rows
+        if kind == "local" and family == "Bernoulli" and form == "missing":  # PyMC flattens data with gaps
+            terms = ref.prequential(term, grid, y.ravel(), start * y[0].size)
+        elif kind == "local" and family == "Bernoulli":  # each of a row's values is predicted from the earlier rows
             a = grid.points["a"]
             chances = frozen(LINKS[link](np, a[..., None] * x.reshape(len(x), -1))).mean()
             q = np.array([special.softmax(log_joint(y[:t], a).ravel()) @ chances[:, t] for t in range(start, len(y))])
