@@ -14,7 +14,7 @@ from pymc_scores.predictive.runs import Run, log_results, weighted_terms
 from pymc_scores.predictive.workers import one_blas_thread
 from pymc_scores.results.pairing import paired
 from pymc_scores.results.score import ScoreResult
-from pymc_scores.results.selection import Method, Selection, decide, order_count, ready, require_rivals
+from pymc_scores.results.selection import LOG_FOR_SERIES, Method, Selection, decide, order_count, ready, require_rivals
 from pymc_scores.results.timeline import SPARE_STEPS_WEIGHTED
 from pymc_scores.results.weights import Weights, is_auto
 from pymc_scores.rules import Log
@@ -41,8 +41,8 @@ def select(
     models : dict
         Two or more by name. They are not changed.
     rule : str or Rule, default "auto"
-        "auto" is Hyvärinen for continuous data and `rules.Root` for counts. It is the log rule for categories, and
-        where a local rule is not proper for some model, as with a kink or censoring.
+        "auto" is Hyvärinen for continuous data and `rules.Root` for counts. It is the log rule for categories, for a
+        series, and where a local rule is not proper for some model, as with a kink or censoring.
     weights : "auto", None or array, default "auto"
         As in `prequential_score`. A rule for which "auto" is not defined goes unweighted.
     shuffles : "auto" or int, default "auto"
@@ -124,7 +124,12 @@ def series_and_steps(prepared: Mapping[Hashable, PreparedModel], options: Option
 def _why_not_local(prepared: Mapping[Hashable, PreparedModel]) -> str:
     spaces = for_each(prepared, lambda _, model: [model.supports[i] for i in model.scored])
     is_categorical = any(space.kind == "categories" or space.binary for own in spaces.values() for space in own)
-    return ", since for categories a local rule would add nothing" * is_categorical
+    if is_categorical:
+        return ", since for categories a local rule would add nothing"
+    # A hand-written density may lack the constant that the log rule needs.
+    return LOG_FOR_SERIES * (
+        any(m.series for m in prepared.values()) and not any(m.densities for m in prepared.values())
+    )
 
 
 def _run(

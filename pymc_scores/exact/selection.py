@@ -10,7 +10,15 @@ from pymc_scores.errors import Announcer, ScoreError, for_each
 from pymc_scores.exact.design import Design, identified, proper_orders
 from pymc_scores.exact.recursion import predictives
 from pymc_scores.results.cautions import before_scoring
-from pymc_scores.results.selection import BothResults, Method, Selection, decide, order_count, require_rivals
+from pymc_scores.results.selection import (
+    LOG_FOR_SERIES,
+    BothResults,
+    Method,
+    Selection,
+    decide,
+    order_count,
+    require_rivals,
+)
 from pymc_scores.results.terms import Terms
 from pymc_scores.results.timeline import Timeline, is_lag, sorted_warnings
 from pymc_scores.results.weights import Weights, is_auto, pooled_weights, weights_by_row
@@ -41,7 +49,7 @@ def select(
         As in `linear_score`.
     rule : "auto", "hyvarinen" or "log"
     weights, shuffles, start, random_seed
-        As in `pymc_scores.select`. The rows keep their order if a column is the previous row's response.
+        As in `pymc_scores.select`. The rows are a series if a column is the previous row's response.
 
     Returns
     -------
@@ -60,11 +68,13 @@ def select(
     require_rivals(designs)
     if (name := getattr(rule, "name", rule)) not in ("auto", "hyvarinen", "log"):
         raise ScoreError(f'rule={rule!r} has no closed form here. Use "auto", "hyvarinen" or "log", or pms.select.')
-    rule, read = "log" if name == "log" else "hyvarinen", for_each(designs, lambda _, X: identified(X, y, sigma))
+    read = for_each(designs, lambda _, X: identified(X, y, sigma))
     first, rng = next(iter(read.values())), generator(random_seed)
     n = len(first.y)
     series = "a predictor is the previous response" if any(is_lag(d.X, d.y) for d in read.values()) else None
     count, why_order = order_count(shuffles, None, series, n)
+    why_rule = LOG_FOR_SERIES if series and name == "auto" else ""
+    rule = "log" if name == "log" or why_rule else "hyvarinen"
     if series and count:
         raise ScoreError(f"The rows cannot be reordered, since {series}. Leave out shuffles=.")
     orders = rng.permuted(np.tile(np.arange(n), (count, 1)), axis=1) if count else np.arange(n)[None]
@@ -96,7 +106,7 @@ def select(
     sizes = {name: d.X.shape[1] + (d.sigma is None) for name, d in read.items()}
     build = partial(_results, first, terms, log_terms, orders, rule, bool(count))
     selection = decide(
-        terms, log_terms, sizes, Method(rule, unit_free, "", why_order), build, warnings={}, general=general
+        terms, log_terms, sizes, Method(rule, unit_free, why_rule, why_order), build, warnings={}, general=general
     )
     announce(selection.warnings)
     return selection

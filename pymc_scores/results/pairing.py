@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -104,6 +105,12 @@ class Difference:
     one: Terms
     other: Terms
 
+    @cached_property
+    def _paired(self) -> Terms | None:
+        """The differences as terms of their own, where the two share their orders or their weights' errors."""
+        shared = self.one.errors == self.other.errors != "own" and self.one.values.shape == self.other.values.shape
+        return replace(self.one, values=self.one.values - self.other.values) if shared else None
+
     @property
     def by_step(self) -> np.ndarray:
         return self.one.by_step - self.other.by_step
@@ -114,7 +121,7 @@ class Difference:
 
     @property
     def se(self) -> float:
-        return error_of_sum(self.by_step)
+        return self._paired.se if self._paired else error_of_sum(self.by_step)
 
     @property
     def shuffle_sd(self) -> float:
@@ -122,8 +129,8 @@ class Difference:
 
     @property
     def mcse_path(self) -> np.ndarray:
-        if self.one.errors == self.other.errors != "own" and self.one.values.shape == self.other.values.shape:
-            return replace(self.one, values=self.one.values - self.other.values).mcse_path
+        if self._paired:
+            return self._paired.mcse_path
         return np.hypot(self.one.mcse_path, self.other.mcse_path) * (self.one is not self.other)
 
     @property

@@ -23,6 +23,7 @@ from pymc_scores.validation import whole_number
 
 ALLOWANCE = 0.5  # for each effective parameter, on the scale of a deviance
 ORDERS = 32
+LOG_FOR_SERIES = ", since a series has one order only, in which a local rule decides less well"
 
 type BothResults = tuple[dict[Hashable, ScoreResult], dict[Hashable, ScoreResult]]
 

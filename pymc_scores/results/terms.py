@@ -42,7 +42,14 @@ class Terms:
 
     @property
     def se(self) -> float:
-        return error_of_sum(self.by_step)
+        if self.errors != "orders":
+            return error_of_sum(self.by_step)
+        # The mean over orders removes their noise, so each step is first averaged over the orders that score it.
+        scored = self.steps >= self.start
+        times = scored.sum(axis=0)
+        means = np.bincount(self.steps[0], self._means.sum(axis=0) / np.maximum(times, 1))
+        means = means[np.bincount(self.steps[0], times) > 0]
+        return error_of_sum(means[None]) * self.by_step.shape[1] / len(means)
 
     @property
     def shuffle_sd(self) -> float:

@@ -36,6 +36,7 @@ RULES = {
     "log": "log",
     "conditional": pms.rules.Conditional("brier"),
     "central": pms.rules.CentralDifference(),
+    "root": "root",
     "own": SquareRoot(),
 }
 LINE, ANGLES = np.linspace(-30, 30, 601), (np.arange(200) + 0.5) * np.pi / 100 - np.pi
