@@ -10,6 +10,7 @@ from pytensor.graph.utils import MethodNotDefined
 
 from pymc_scores.spaces.base import Space
 from pymc_scores.spaces.scales import Bound, on_scale
+from pymc_scores.spaces.sphere import Sphere
 
 type Point = Sequence[np.ndarray]  # a value for each parameter
 
@@ -60,6 +61,9 @@ class Lines:
         if (width := self.rows.shape[1]) < 1000:
             some = np.linspace(0, len(self.rows) - 1, TRACED).astype(int)
             chosen += list(some * width + np.linspace(0, width - 1, TRACED).astype(int))
+        if isinstance(space, Sphere):  # the line along an axis would pass through the origin
+            width = density.data.shape[-1]
+            chosen = [i - i % width + (i + 1) % width if abs(flat[i]) > 0.8 else i for i in chosen]
         self.elements = np.unique(chosen)
         lower, upper = (by_observation(density, b).ravel()[self.elements] for b in (space.lower, space.upper))
         self.space = replace(space, lower=lower, upper=upper)

@@ -7,10 +7,13 @@ import numpy as np
 from pymc_scores.checks.base import NO_DERIVATIVE, Density, Point
 from pymc_scores.checks.normaliser import check_normaliser
 from pymc_scores.checks.smoothness import find_obstacle, require_periodic
+from pymc_scores.checks.weights import Weight
 from pymc_scores.errors import NotProper
-from pymc_scores.rules import Brier, DerivativeRule, Log, RatioRule, Root, Rule
+from pymc_scores.rules import DerivativeRule, Log, RatioRule, Root, Rule, Tsallis, Weighted
 from pymc_scores.spaces.base import ATOM, CONSTRAINED, JUMP, KINK, MOVING, NO_CURVATURE, Space
 from pymc_scores.spaces.circle import Circle
+
+_ON_A_SURFACE = ' For shares pass support="simplex", and for directions support="sphere".'
 
 
 def check_density(
@@ -34,15 +37,18 @@ def check_density(
     if density is not None and obstacle is None:
         if isinstance(space, Circle) and isinstance(rule, DerivativeRule):
             require_periodic(density, points, space)
+        weight = Weight(name, rule, density.data, space) if isinstance(rule, Weighted) else None
         try:
-            obstacle = find_obstacle(density, points, space)
+            obstacle = find_obstacle(density, points, space, weight)
         except NO_DERIVATIVE:
             obstacle = NO_CURVATURE
-        if obstacle == MOVING:
+        if obstacle == MOVING and weight:
+            obstacle = "has a density that ends where the weight w does not vanish"
+        elif obstacle == MOVING:
             obstacle = f"has a density that ends inside {space}: pass its fixed bounds as support=, or it {MOVING}"
-    require_proper(name, obstacle, rule)
+    require_proper(name, obstacle, rule, _ON_A_SURFACE * (density is not None and obstacle == CONSTRAINED))
 
-    exactly = isinstance(rule, Log | Brier)
+    exactly = isinstance(rule, Log | Tsallis)
     if density is None or not (exactly or is_likelihood):
         return []
     # Tied values at a jump are censored ones, whose probability no integral would count.
@@ -53,12 +59,12 @@ def check_density(
     return [] if reason is None else [f"The normaliser of '{name}' went unchecked: {reason}. Make sure of it yourself."]
 
 
-def require_proper(name: str, obstacle: str | None, rule: Rule | None) -> None:
+def require_proper(name: str, obstacle: str | None, rule: Rule | None, hint: str = "") -> None:
     """The log rule bears any obstacle, a rule that integrates the density bears a kink, and a local rule none."""
     if obstacle is None or rule is None or isinstance(rule, Log):
         return
     if isinstance(rule, DerivativeRule | RatioRule) or obstacle not in (KINK, NO_CURVATURE):
         raise NotProper(
             f"'{name}' {obstacle}, so the {rule.name} score would not be proper, or not right. "
-            'Use rule="log" with a normalised distribution; with posterior draws, use az.loo.'
+            'Use rule="log" with a normalised distribution; with posterior draws, use az.loo.' + hint
         )

@@ -12,6 +12,7 @@ from pymc_scores.smc.location_scale import LocationScale
 
 type Surface = Callable[[np.ndarray], Sequence[np.ndarray]]  # points in rows -> log densities, gradients
 
+MAX_ERROR = 0.03  # of a log integral that is found by sampling
 _TAILS = ((100, 1.0), (3, 1.2), (1, 3.0))  # (degrees of freedom, width) of the proposals around each mode
 
 
@@ -83,7 +84,7 @@ def _sampled(surface: Surface, peaks: list[LocationScale], rng: np.random.Genera
     log_weights = np.where(np.isnan(levels), -np.inf, levels) - proposal
     total = logsumexp(log_weights)
     error = float(np.exp(log_weights - total).std() * np.sqrt(len(points)))
-    return (total - np.log(len(points)), error) if error < 0.03 else (np.nan, np.nan)
+    return (total - np.log(len(points)), error) if error < MAX_ERROR else (np.nan, np.nan)
 
 
 def log_mass(

@@ -1,6 +1,6 @@
 """Whether a hand-written density integrates to one, or at least to the same number for all parameters."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -10,9 +10,11 @@ from scipy.special import logsumexp
 
 from pymc_scores.checks.base import Density, Lines, Point, by_observation
 from pymc_scores.checks.integrals import log_mass, log_normaliser
+from pymc_scores.checks.surfaces import over_simplex, over_sphere
 from pymc_scores.errors import ScoreError
 from pymc_scores.spaces.base import Space
 from pymc_scores.spaces.scales import Unbounded, on_scale
+from pymc_scores.spaces.surface import Surface
 
 MAX_COORDINATES = 50  # of a multivariate density whose normaliser is checked
 MAX_STATES = 2**16  # likewise, of a discrete one
@@ -26,6 +28,8 @@ def check_normaliser(density: Density, points: Sequence[Point], space: Space, ex
     name, size = density.name, by_observation(density, 0.0).shape[1]
     if size > MAX_COORDINATES:
         return f"it has {size:,} coordinates, and the limit is {MAX_COORDINATES}"
+    if isinstance(space, Surface) and size > density.data.shape[-1]:
+        return f"one observation holds several points of {space}"
     if size == 1:
         lines, slack = Lines(density, space), 1e-3
         measures = (partial(lines.log_measure, point) for point in points)
@@ -49,8 +53,8 @@ def check_normaliser(density: Density, points: Sequence[Point], space: Space, ex
         )
     if exactly and _misses_one(masses, slack):
         raise ScoreError(
-            f"The density of '{name}' does not integrate to 1 over {space}, which the log and Brier rules "
-            'need. Add the missing constant, pass support=, or use rule="hyvarinen".'
+            f"The density of '{name}' does not integrate to 1 over {space}, which the log, Brier and Tsallis "
+            'rules need. Add the missing constant, pass support=, or use rule="hyvarinen".'
         )
     settled = np.isfinite(masses).sum(axis=0).max() >= (1 if exactly else 2)
     return None if settled else "its integral could not be found, as happens with very heavy tails or a funnel"
@@ -80,10 +84,17 @@ def _sampled(density: Density, points: Sequence[Point], space: Space, exactly: b
 
     rows = by_observation(density, on_scale(space.canonical(density.data), space.scale)).clip(-1e300, 1e300)
     spread = np.where(rows.std(axis=0) > 0, rows.std(axis=0), rows.std() or 1.0)
-    surfaces = [[partial(surface, p, i, own.scale) for i, own in _observations(density, space)] for p in points]
+
+    def integral(point: Point, index: int, own: Space) -> Callable[[int], tuple[float, float]]:
+        if isinstance(space, Surface):
+            over = over_simplex if space.kind == "simplex" else over_sphere
+            return partial(over, partial(density.observation, point, index), by_observation(density, density.data))
+        return partial(log_normaliser, partial(surface, point, index, own.scale), rows, spread)
+
+    integrals = [[integral(p, i, own) for i, own in _observations(density, space)] for p in points]
     # A mode that was overlooked looks like a missing normaliser, so search harder before refusing.
     for searches in (6, 120):
-        found = np.array([[log_normaliser(s, rows, spread, searches) for s in line] for line in surfaces])
+        found = np.array([[find(searches) for find in line] for line in integrals])
         masses, slack = found[..., 0], 0.01 + 6 * np.nan_to_num(found[..., 1]).max()
         unsettled = np.isnan(masses).any() and rows.shape[1] <= 10  # with more, modes are seldom the cause
         if not (unsettled or _varies(masses, slack) or (exactly and _misses_one(masses, slack))):

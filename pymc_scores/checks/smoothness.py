@@ -6,22 +6,24 @@ from functools import partial
 import numpy as np
 
 from pymc_scores.checks.base import Density, Lines, Point, wide_grid
+from pymc_scores.checks.weights import Weight
 from pymc_scores.errors import ScoreError
 from pymc_scores.spaces.base import ATOM, CONSTRAINED, JUMP, KINK, MOVING, Space
 from pymc_scores.spaces.circle import Circle
+from pymc_scores.spaces.surface import Surface
 
 type Curves = Callable[[np.ndarray], Sequence[np.ndarray]]  # from a grid to log q, u and u′
 
 
-def find_obstacle(density: Density, points: Sequence[Point], space: Space) -> str | None:
-    """Why a local rule is not proper for this density, if it is not."""
-    if _has_tied_coordinates(density):
+def find_obstacle(density: Density, points: Sequence[Point], space: Space, weight: Weight | None = None) -> str | None:
+    """Why a local rule is not proper for this density, if it is not. It may end where its `weight` is zero."""
+    if not isinstance(space, Surface) and _has_tied_coordinates(density):
         return CONSTRAINED
     if space.discrete or not (density.may_be_rough or isinstance(space, Circle)):
         return None
     lines = Lines(density, space)
     with np.errstate(all="ignore"):
-        return next(filter(None, (_trace(lines, point) for point in points)), None)
+        return next(filter(None, (_trace(lines, point, weight) for point in points)), None)
 
 
 def require_periodic(density: Density, points: Sequence[Point], space: Circle) -> None:
@@ -47,7 +49,7 @@ def _has_tied_coordinates(density: Density) -> bool:
     return any(np.ptp(part.sum(axis=1)) < 1e-5 * np.ptp(part) for part in (rows, rows**2))
 
 
-def _trace(lines: Lines, point: Point) -> str | None:
+def _trace(lines: Lines, point: Point, weight: Weight | None) -> str | None:
     curves, observed, spread = partial(lines.with_slopes, point), lines.centres, lines.spread
     nudge = 1e-9 * (spread + np.abs(observed))
     log_q, u, _ = curves(observed + nudge * np.array([[0.0], [1.0], [-1.0]]))
@@ -65,9 +67,26 @@ def _trace(lines: Lines, point: Point) -> str | None:
     log_q = curves(grid)[0]
     finite = np.isfinite(log_q)
     beside_edge = np.where(finite[1:] != finite[:-1], np.fmax(log_q[1:], log_q[:-1]), -np.inf)
-    if (beside_edge > np.where(finite, log_q, -np.inf).max(axis=0) - 25).any():
+    edges = beside_edge > np.where(finite, log_q, -np.inf).max(axis=0) - 25
+    if edges.any() and not (weight and _vanishes_at(edges, weight, lines, point, grid)):
         return MOVING
     return next((cause for order, cause in enumerate([JUMP, KINK]) if _breaks(curves, grid, order)), None)
+
+
+def _vanishes_at(edges: np.ndarray, weight: Weight, lines: Lines, point: Point, grid: np.ndarray) -> bool:
+    """Whether the weight is zero at the first and last of the `edges` along each line, which lie between nodes."""
+    columns = np.arange(grid.shape[1])
+    for cell in (edges.argmax(axis=0), len(edges) - 1 - edges[::-1].argmax(axis=0)):
+        low, high = lines.space.scale.inverse(grid[[cell, cell + 1], columns])[0]
+        starts_inside = np.isfinite(lines.at_values(point, low[None])[0, 0])
+        for _ in range(50):
+            middle = (low + high) / 2
+            later = np.isfinite(lines.at_values(point, middle[None])[0, 0]) == starts_inside
+            low, high = np.where(later, middle, low), np.where(later, high, middle)
+        inside, found = np.where(starts_inside, low, high), edges.any(axis=0)
+        if not all(map(weight.vanishes, lines.elements[found], inside[found])):
+            return False
+    return True
 
 
 def _breaks(curves: Curves, grid: np.ndarray, order: int) -> bool:

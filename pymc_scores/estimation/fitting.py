@@ -6,14 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_scores.backend.compiled import compile_function
+from pymc_scores.checks.weights import Weight
 from pymc_scores.errors import ScoreError
 from pymc_scores.estimation.growth import grows_without_bound
 from pymc_scores.estimation.losses import Loss
 from pymc_scores.estimation.optimiser import SearchResult, minimise
 from pymc_scores.estimation.scoring import check_scoring
-from pymc_scores.estimation.starts import starts
+from pymc_scores.estimation.starts import rival_starts, starts
 from pymc_scores.graph.parameters import Parameters, SmoothFunction
 from pymc_scores.graph.probing import Probe, unknowns
+from pymc_scores.rules import Weighted
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ def find_minimum(parameters: Parameters, losses: list[Loss]) -> Minimum:
     for start in starts(objective, parameters, losses):
         search = minimise(objective, start, parameters.transformed)
         if search.status == "minimum":
+            for rival in rival_starts(parameters, losses, search.theta):
+                other = minimise(objective, rival, parameters.transformed)
+                if other.status == "minimum" and other.total < search.total - 1e-9 * abs(search.total):
+                    search = other
             warnings = tuple(_inspect(parameters, losses, search.theta))
             return Minimum(search.theta, search.hessian, objective, warnings)
         failures.append(search)
@@ -80,7 +86,7 @@ def _inspect(parameters: Parameters, losses: list[Loss], theta: np.ndarray) -> I
     for loss in losses:
         density, scoring = loss.density, loss.scoring
         yield from scoring.warnings
-        if not scoring.hand_written and scoring.colours is None:
+        if not scoring.hand_written and scoring.colours is None and not isinstance(scoring.rule, Weighted):
             continue
         inputs = unknowns([density.log_density], [density.value])
         point = compile_function([parameters.theta], parameters.in_theta(inputs))(theta)
@@ -92,7 +98,11 @@ def _inspect(parameters: Parameters, losses: list[Loss], theta: np.ndarray) -> I
                 "the model again."
             )
         check_scoring(density, scoring, [point])
-        if not scoring.normalised and grows_without_bound(density):
+        weight = None
+        if isinstance(scoring.rule, Weighted):
+            weight = Weight(loss.name, scoring.rule, loss.data, scoring.support)
+            yield from weight.doubts(density.probe.compile([density.gradient]))
+        if not scoring.normalised and grows_without_bound(density, weight):
             yield (
                 f"At the estimate, the density of '{loss.name}' grows without bound, so it is no "
                 "distribution: for a Gaussian, the precision is outside the positive definite region. The "

@@ -4,16 +4,22 @@ import numpy as np
 from pytensor.graph.basic import Variable
 
 from pymc_scores.backend.compiled import ArrayFunction
+from pymc_scores.checks.weights import Weight
 from pymc_scores.estimation.conditionals import SymbolicDensity
 from pymc_scores.graph.operations import MATRIX_FUNCTIONS, operation
 
 
-def grows_without_bound(density: SymbolicDensity) -> bool:
-    """Whether the log density keeps rising along some ray from the data, so that it has no normaliser."""
+def grows_without_bound(density: SymbolicDensity, weight: Weight | None = None) -> bool:
+    """Whether the log density keeps rising along some ray from the data, so that it has no normaliser.
+
+    A ray does not count once it has left the region in which the `weight` is positive.
+    """
     probe, support = density.probe, density.support
-    if support.kind == "circular" or (support.discrete and density.event_axes):
+    if support.kind in ("circular", "sphere") or (support.discrete and density.event_axes):
         return False
     evaluate = probe.compile([density.log_density])
+    if support.kind == "simplex":
+        return _grows_towards_a_face(density, evaluate)
     nodes = (v.owner for v in density.local.moving if v.owner)
     if matrices := [node.inputs[0] for node in nodes if type(operation(node)).__name__ in MATRIX_FUNCTIONS]:
         return _grows_in_the_cone(density, matrices[0], evaluate)
@@ -22,7 +28,20 @@ def grows_without_bound(density: SymbolicDensity) -> bool:
         rays += _upward_curvature(density)
     reach = np.ceil(np.abs(probe.data).max())
     for ray in rays:
+        if weight and not weight(probe.data + 1e3 * reach * ray).any():
+            continue
         levels = np.array([evaluate(probe.data + t * reach * ray)[0] for t in (0, 1e3, 1e4, 1e5)])
+        if (levels[1:] > levels[:-1]).all(axis=0).any():
+            return True
+    return False
+
+
+def _grows_towards_a_face(density: SymbolicDensity, evaluate: ArrayFunction) -> bool:
+    """Whether the density of the log ratios keeps rising as one share vanishes, as under a Dirichlet with α < 0."""
+    data = density.probe.data
+    for part in np.eye(data.shape[-1]):
+        moved = [data * np.exp(-t * part) for t in (20, 40, 80)]
+        levels = np.array([evaluate(y)[0] + np.log(y).sum(axis=density.event_axes) for y in moved])
         if (levels[1:] > levels[:-1]).all(axis=0).any():
             return True
     return False

@@ -12,14 +12,18 @@ from pytensor.tensor import TensorVariable
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.estimation.conditionals import SymbolicDensity
+from pymc_scores.estimation.powers import CLOSED_FORMS
 from pymc_scores.graph.distributions import log_density_of
 from pymc_scores.graph.families import family, parameters
+from pymc_scores.rules import Tsallis
+from pymc_scores.rules.choice import spelling
 from pymc_scores.spaces.base import Space
+from pymc_scores.spaces.surface import Surface
 
 type LogDensity = Callable[[TensorVariable], TensorVariable]
 
 CONDITIONAL_NODES = 257
-BRIER_NODES = 1025
+POWER_NODES = 1025
 _REACH = 11.0  # the nodes span ±sinh(11), or 30,000 widths
 _FEWER = "Use a local rule, such as the default, which needs no sum or integral."
 
@@ -41,14 +45,14 @@ class Grid:
         safe = pt.where(pt.eq(mass, peak), nodes, nodes.min(axis=0)).max(axis=0)
         return cls(log_density(pt.where(usable, nodes, safe)), log_weight, usable)
 
-    def log_integral(self, power: int = 1, step: int = 1) -> TensorVariable:
+    def log_integral(self, power: float = 1, step: int = 1) -> TensorVariable:
         """log ∫ q^power, from every `step`-th node."""
         usable = self.usable[::step]
         terms = (power * self.log_density + self.log_weight)[::step]
         peak = disconnected_grad(pt.where(usable, terms, -np.inf).max(axis=0))
         return peak + pt.log(step * (usable * pt.exp(pt.where(usable, terms - peak, 0))).sum(axis=0))
 
-    def tails_vanish(self, power: int = 1) -> TensorVariable:
+    def tails_vanish(self, power: float = 1) -> TensorVariable:
         """Whether the outermost usable nodes add next to nothing, as they do unless the integral diverges."""
         terms = power * self.log_density + self.log_weight
         inner = self.usable[1:-1] & self.usable[:-2] & self.usable[2:]
@@ -93,9 +97,9 @@ def infinite_unless(condition: TensorVariable, message: str) -> TensorVariable:
 
 
 def normalised_conditionals(
-    density: SymbolicDensity, states: np.ndarray | None, squared: bool
+    density: SymbolicDensity, states: np.ndarray | None, power: float
 ) -> tuple[TensorVariable, TensorVariable | None, TensorVariable]:
-    """Each coordinate's conditional log density, its ∫q² if asked for, and a penalty if quadrature fails."""
+    """Each coordinate's conditional log density, its ∫q^(1+power) unless that is zero, and a penalty if quadrature fails."""
     count = CONDITIONAL_NODES if states is None else len(states)
     density.require_room(count * (4 if states is None else 1), "Normalising its conditionals", _FEWER)
     penalty = pt.constant(0.0, dtype="float64")
@@ -106,26 +110,28 @@ def normalised_conditionals(
         grid = quadrature(density.conditionals, density.support, density.value, count)
         settled = pt.abs(grid.log_integral() - grid.log_integral(step=2)) < 1e-3
         if density.support.kind != "circular":
-            settled &= grid.tails_vanish(1) & grid.tails_vanish(1 + squared)
+            settled &= grid.tails_vanish(1) & grid.tails_vanish(1 + power)
         penalty = infinite_unless(
             settled,
             f"A conditional of '{density.name}' has no finite integral, or one that quadrature cannot find. "
             "Check support=, or use a local rule.",
         )
     log_mass = grid.log_integral()
-    squared_norm = pt.exp(grid.log_integral(2) - 2 * log_mass) if squared else None
-    return density.conditional(density.value) - log_mass, squared_norm, penalty
+    integral = pt.exp(grid.log_integral(1 + power) - (1 + power) * log_mass) if power else None
+    return density.conditional(density.value) - log_mass, integral, penalty
 
 
-def squared_norm(rv: TensorVariable, density: SymbolicDensity) -> TensorVariable:
-    """∫q², or Σq², of a PyMC distribution."""
-    support, value = density.support, density.value
-    if family(rv) in _CLOSED_FORMS:
-        return _CLOSED_FORMS[family(rv)](*(pt.cast(p, "float64") for p in parameters(rv)))
+def power_integral(rv: TensorVariable, density: SymbolicDensity, rule: Tsallis) -> TensorVariable:
+    """∫q^(1+α), or that sum, of a PyMC distribution."""
+    support, value, title = density.support, density.value, type(rule).__name__
+    if family(rv) in CLOSED_FORMS:
+        inputs = (pt.cast(p, "float64") for p in (np.array(rule.power), *parameters(rv)))
+        return CLOSED_FORMS[family(rv)](*inputs)
     if density.event_axes:
+        by_coordinate = f"pms.rules.Conditional({spelling(rule)}), which takes them one at a time."
         raise ScoreError(
-            f"The Brier score of '{density.name}' needs an integral over all its coordinates at once. "
-            'Use pms.rules.Conditional("brier"), which takes them one at a time.'
+            f"The {title} score of '{density.name}' needs an integral over all its coordinates at once. Use "
+            + ('rule="hyvarinen".' if isinstance(support, Surface) else by_coordinate)
         )
 
     def log_density(nodes: TensorVariable) -> TensorVariable:
@@ -137,67 +143,35 @@ def squared_norm(rv: TensorVariable, density: SymbolicDensity) -> TensorVariable
     except NotImplementedError:
         start = value
     if support.discrete:
-        nodes, count = _summation_window(density, start)
+        nodes, count = _summation_window(density, start, rule)
         grid = Grid.of(log_density, pt.shape_padright(nodes, value.ndim), pt.constant(0.0))
     else:
-        grid, count = quadrature(log_density, support, start, BRIER_NODES), BRIER_NODES
+        grid, count = quadrature(log_density, support, start, POWER_NODES), POWER_NODES
     if not all(grid.usable.type.broadcastable[1:]):
-        density.require_room(3 * count, "The Brier score, with parameters that vary between them,", _FEWER)
+        density.require_room(3 * count, f"The {title} score, with parameters that vary between them,", _FEWER)
     settled = pt.abs(grid.log_integral()) < (1e-4 if support.discrete else 1e-3)
     if support.kind == "continuous" and support.obstacle is None:
-        settled &= grid.tails_vanish(2)
-    message = f"The Brier score of '{density.name}' is infinite, or its density is too wide or spiked to sum."
-    return pt.exp(grid.log_integral(2)) + infinite_unless(settled, f"{message} Use another rule.")
+        settled &= grid.tails_vanish(1 + rule.power)
+    message = f"The {title} score of '{density.name}' is infinite, or its density is too wide or spiked to sum."
+    return pt.exp(grid.log_integral(1 + rule.power)) + infinite_unless(settled, f"{message} Use another rule.")
 
 
-def _summation_window(density: SymbolicDensity, start: TensorVariable) -> tuple[TensorVariable, int]:
+def _summation_window(density: SymbolicDensity, start: TensorVariable, rule: Tsallis) -> tuple[TensorVariable, int]:
     """The counts that hold all but a trace of the probability, and about how many they are."""
     lower, upper = float(np.min(density.support.lower)), float(np.max(density.support.upper))
     if upper - lower < 2000 and not density.support.sources:
         return pt.constant(np.arange(lower, upper + 1)), int(upper - lower + 1)
     largest = 0 if density.data is None else np.abs(density.data).max()
+    farthest = pt.abs(density.value).max()
+    if density.data is not None and rule.expects_outliers:
+        largest = min(largest, 20 * np.quantile(np.abs(density.data), 0.7) + 20)
+        farthest = pt.minimum(farthest, largest)
     # The cap keeps a sampler's wild proposal from asking for all the memory there is.
     centre = pt.minimum(disconnected_grad(pt.abs(start).max()), 10 * largest + 1000)
-    reach = 200 + 10 * pt.maximum(pt.abs(density.value).max(), centre)
+    reach = 200 + 10 * pt.maximum(farthest, centre)
     first = -reach if np.isinf(lower) else pt.constant(lower)
     return pt.arange(first.astype("int64"), reach.astype("int64")), int(200 + 10 * largest)
 
 
 def _or_minus_infinity(x: TensorVariable) -> TensorVariable:
     return pt.where(pt.isfinite(x), x, -np.inf)
-
-
-def _gamma(shape: TensorVariable, scale: TensorVariable) -> TensorVariable:
-    log_norm = pt.gammaln(2 * shape - 1) - 2 * pt.gammaln(shape) - (2 * shape - 1) * np.log(2)
-    return pt.where(shape > 0.5, pt.exp(log_norm) / scale, np.inf)
-
-
-def _beta(a: TensorVariable, b: TensorVariable) -> TensorVariable:
-    log_norm = pt.special.betaln(2 * a - 1, 2 * b - 1) - 2 * pt.special.betaln(a, b)
-    return pt.where((a > 0.5) & (b > 0.5), pt.exp(log_norm), np.inf)
-
-
-def _student_t(nu: TensorVariable, mu: TensorVariable, sigma: TensorVariable) -> TensorVariable:
-    log_norm = pt.special.betaln(0.5, nu + 0.5) - 2 * pt.special.betaln(0.5, nu / 2)
-    return pt.exp(log_norm) / (sigma * pt.sqrt(nu))
-
-
-def _multivariate_normal(mu: TensorVariable, cov: TensorVariable) -> TensorVariable:
-    diagonal = pt.diagonal(pt.linalg.cholesky(cov), axis1=-2, axis2=-1)
-    return pt.exp(-pt.log(2 * np.sqrt(np.pi) * diagonal).sum(axis=-1))
-
-
-_CLOSED_FORMS: dict[str, Callable[..., TensorVariable]] = {
-    "Bernoulli": lambda p: p**2 + (1 - p) ** 2,
-    "Beta": _beta,
-    "Categorical": lambda p: (p**2).sum(axis=-1),
-    "Cauchy": lambda loc, scale: 1 / (2 * np.pi * scale),
-    "Exponential": lambda scale: 1 / (2 * scale),
-    "Gamma": _gamma,
-    "Laplace": lambda loc, scale: 1 / (4 * scale),
-    "LogNormal": lambda mu, sigma: pt.exp(sigma**2 / 4 - mu) / (2 * np.sqrt(np.pi) * sigma),
-    "MvNormal": _multivariate_normal,
-    "Normal": lambda mu, sigma: 1 / (2 * np.sqrt(np.pi) * sigma),
-    "StudentT": _student_t,
-    "Uniform": lambda lower, upper: 1 / (upper - lower),
-}

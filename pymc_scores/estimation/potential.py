@@ -55,7 +55,7 @@ def score(
         The scale on which derivatives are taken. ``"auto"`` maps a bounded support onto the real line.
     support : optional
         The sample space, where `dist` does not say: ``"real"``, ``"positive"``, ``"unit"``, ``"circular"``,
-        ``"counts"``, a pair of bounds or a ``range``.
+        ``"simplex"`` (shares), ``"sphere"`` (unit vectors), ``"counts"``, a pair of bounds or a ``range``.
 
     Returns
     -------

@@ -19,19 +19,21 @@ from pymc_scores.checks.base import Point
 from pymc_scores.checks.density import check_density
 from pymc_scores.checks.independence import is_coupled
 from pymc_scores.checks.support import edge_warnings, find_support, guess_warnings
+from pymc_scores.checks.weights import Weight
 from pymc_scores.errors import ScoreError
 from pymc_scores.estimation.conditionals import SymbolicDensity, ignores_its_argument, require_unchanged, wrong_shape
 from pymc_scores.estimation.data import as_outcomes, read_support, require_scorable
-from pymc_scores.estimation.integrals import normalised_conditionals, squared_norm
+from pymc_scores.estimation.integrals import normalised_conditionals, power_integral
 from pymc_scores.graph.distributions import log_density_of, lowered
 from pymc_scores.graph.families import family, unwrap
 from pymc_scores.graph.operations import dependents
 from pymc_scores.graph.probing import concrete
-from pymc_scores.rules import Brier, Conditional, DerivativeRule, Hyvarinen, Log, RatioRule, Root, Rule
-from pymc_scores.rules.choice import RuleLike, choose_rule, rule_notes
+from pymc_scores.rules import Conditional, DerivativeRule, Hyvarinen, Log, RatioRule, Root, Rule, Tsallis, Weighted
+from pymc_scores.rules.choice import RuleLike, choose_rule, rule_notes, spelling
 from pymc_scores.spaces.base import Space, require_inside
 from pymc_scores.spaces.choice import SupportLike, choose_transform
 from pymc_scores.spaces.scales import ScaleLike, change_scale, derivatives, on_scale
+from pymc_scores.spaces.surface import Surface
 from pymc_scores.validation import ByName, for_variable, require_known
 
 type Dist = TensorVariable | Callable[[TensorVariable], TensorVariable]
@@ -95,7 +97,7 @@ def symbolic_score(
     if isinstance(dist, XTensorVariable) and isinstance(value, XTensorVariable):
         value = value.transpose(*dist.dims, missing_dims="ignore")
     space, hand_written = read_support(name, rv, for_variable(support, name, None), states)
-    given, (value, data) = value, as_outcomes(name, value, space, states)
+    given, (value, data, rounding) = value, as_outcomes(name, value, space, states)
     density = _density(name, dist if rv is None else rv, value, data, space)
     if hand_written:
         _require_one_for_each(density)
@@ -104,19 +106,23 @@ def symbolic_score(
 
     binary = space.binary or (states is not None and len(states) == 2)
     chosen = choose_rule(rule.rule if isinstance(rule, Conditional) else rule, space.kind, name, binary=binary)
-    if space.discrete and isinstance(chosen, Log | Brier):
+    if space.discrete and isinstance(chosen, Log | Tsallis):
         # A finite sum is no obstacle, for a single coordinate; for several, the default goes through each.
         simple = not density.event_axes or rule == "auto"
         conditional = conditional or (simple and not is_distribution)
         states = _states(name, space) if conditional and states is None else states
+    if conditional and isinstance(space, Surface):
+        raise ScoreError(f"On {space}, the other coordinates of '{name}' fix each one. Use rule=\"hyvarinen\".")
     if density.data is not None:
         require_scorable(name, density.data, space, states, chosen)
+    if isinstance(chosen, Weighted):
+        chosen = _checked_weighted(density, chosen)
     scale = _scale(name, chosen, transform, space, density.data)
-    joint_rule = isinstance(chosen, Log | Brier) and not conditional
+    joint_rule = isinstance(chosen, Log | Tsallis) and not conditional
     if joint_rule and rv is None:
         raise ScoreError(
             f"The {chosen.name} score needs the normalising constant of '{name}', and a callable has none. "
-            f'Use rule="hyvarinen", or pms.rules.Conditional("{chosen.name}"), which normalises each '
+            f'Use rule="hyvarinen", or pms.rules.Conditional({spelling(chosen)}), which normalises each '
             "coordinate given the rest. If it is normalised, wrap it in pm.CustomDist.dist(logp=...)."
         )
     if joint_rule and family(rv) == "Uniform":  # its ∫q² is known wherever its ends are
@@ -124,9 +130,9 @@ def symbolic_score(
     scoring = Scoring(
         name=name,
         rule=chosen,
-        conditional=isinstance(chosen, Log | Brier) and conditional,
+        conditional=isinstance(chosen, Log | Tsallis) and conditional,
         rule_name=f"conditional {chosen.name}"
-        if conditional and density.event_axes and isinstance(chosen, Log | Brier)
+        if conditional and density.event_axes and isinstance(chosen, Log | Tsallis)
         else chosen.name,
         support=replace(space, sources=()),
         states=states,
@@ -145,14 +151,14 @@ def symbolic_score(
     elif isinstance(chosen, RatioRule):
         terms = _ratio_terms(density, chosen, states)
     else:
-        assert isinstance(chosen, Log | Brier)
+        assert isinstance(chosen, Log | Tsallis)
         terms = _normalised_terms(density, chosen, None if conditional else rv, states)
     scoring = replace(
         scoring,
         colours=density.colours,
         dense=density.dense,
         warnings=tuple(warnings),
-        notes=(*notes, *rule_notes(chosen)),
+        notes=(*rounding, *notes, *rule_notes(chosen)),
     )
     terms = _guarded(pt.as_tensor(terms), density, scoring, joint_rule)
     if isinstance(given, Variable) and given.dtype.startswith("float") and value.dtype == "int64":
@@ -165,9 +171,9 @@ def pilot_terms(density: SymbolicDensity, scoring: Scoring) -> TensorVariable | 
     """A score that is easier to minimise from afar, and has its minimum nearby, if there is one."""
     if scoring.normalised:
         return None if isinstance(scoring.rule, Log) else -density.log_density
-    if scoring.support.discrete or isinstance(scoring.rule, Hyvarinen):
+    if scoring.support.discrete or isinstance(scoring.rule, Hyvarinen | Weighted):
         return None
-    return _derivative_terms(density, Hyvarinen(), choose_transform("auto", scoring.support, scoring.name))
+    return _derivative_terms(density, Hyvarinen(), choose_transform("auto", scoring.support, scoring.name, Hyvarinen()))
 
 
 def check_scoring(density: SymbolicDensity, scoring: Scoring, points: Sequence[Point]) -> list[str]:
@@ -183,6 +189,18 @@ def check_scoring(density: SymbolicDensity, scoring: Scoring, points: Sequence[P
     return check_density(scoring.name, scoring.support, rule, graph, points)
 
 
+def _checked_weighted(density: SymbolicDensity, rule: Weighted) -> Weighted:
+    probe = density.probe
+    if density.data is None:
+        raise ScoreError(
+            f"The weight w is checked at the data, and '{density.name}' has none. Pass an array or a pm.Data."
+        )
+    weight, slopes = Weight(density.name, rule, density.data, density.support), probe.compile([density.gradient])
+    if not probe.parameters:  # or else the check waits for their estimate
+        weight.doubts(slopes, fitted=False)
+    return weight.rule
+
+
 def _require_one_for_each(density: SymbolicDensity) -> None:
     probe = density.probe
     shape = np.shape(density.graph.whole(probe.points[0], probe.data))
@@ -196,9 +214,10 @@ def _density(name: str, dist: Dist, value: TensorVariable, data: np.ndarray | No
         data = data if data is None or value is given else concrete(value)
     # Copies give the graph nodes of its own, apart from any use of the same data as a predictor.
     value = value.copy()
+    read = space.canonical(value) if isinstance(space, Surface) else value
     try:
         log_density = pt.as_tensor(
-            log_density_of(dist, value) if isinstance(dist, Variable) else dist(value),
+            log_density_of(dist, read) if isinstance(dist, Variable) else dist(read),
             allow_xtensor_conversion=True,
         )
     except (NotImplementedError, TypeError, ValueError, IndexError) as error:
@@ -212,6 +231,8 @@ def _density(name: str, dist: Dist, value: TensorVariable, data: np.ndarray | No
     if log_density.ndim > value.ndim:
         raise wrong_shape(name, log_density.type.shape, value.type.shape)
     log_density = without_sparse_products(log_density, value)
+    if isinstance(space, Surface):
+        log_density = space.continued(log_density, value)
     return SymbolicDensity(name, value, pt.cast(log_density, "float64").copy(), space, data)
 
 
@@ -233,7 +254,7 @@ def _states(name: str, space: Space) -> np.ndarray:
     lower, upper = np.min(space.lower), np.max(space.upper)
     if not np.isfinite(upper - lower):
         raise ScoreError(
-            f"The log and Brier scores of '{name}' need a sum over infinitely many counts. Use "
+            f"The log, Brier and Tsallis scores of '{name}' need a sum over infinitely many counts. Use "
             'rule="hyvarinen", which needs none, or list the counts that matter, as in '
             'pms.rules.Conditional("log", states=range(100)).'
         )
@@ -241,15 +262,10 @@ def _states(name: str, space: Space) -> np.ndarray:
 
 
 def _scale(name: str, rule: Rule, transform: ScaleLike, space: Space, data: np.ndarray | None) -> Transform | None:
-    scale = choose_transform(transform, space, name)
-    automatic = isinstance(transform, str) and transform == "auto"
-    if not isinstance(rule, DerivativeRule):
-        if scale is not None and not automatic and not isinstance(rule, Log):
-            raise ScoreError(f"The {rule.name} score of '{name}' is on the data's own scale. Drop transform=.")
-        return None
+    scale = choose_transform(transform, space, name, rule)
     if getattr(scale, "ndim_supp", None):
         raise ScoreError(f"The transform of '{name}' mixes its coordinates. Use one that acts on each alone.")
-    if data is not None:
+    if data is not None and scale is not None:
         require_inside(name, data, np.isfinite(on_scale(data, scale)), space)
     return scale
 
@@ -264,14 +280,14 @@ def _derivative_terms(density: SymbolicDensity, rule: DerivativeRule, scale: Tra
 
 
 def _normalised_terms(
-    density: SymbolicDensity, rule: Log | Brier, joint: Variable | None, states: np.ndarray | None
+    density: SymbolicDensity, rule: Log | Tsallis, joint: Variable | None, states: np.ndarray | None
 ) -> TensorVariable:
     """The score of the `joint` distribution, or without one, of each coordinate's conditional."""
     if joint is None:
-        log_q, norm, penalty = normalised_conditionals(density, states, isinstance(rule, Brier))
-        return penalty + (rule.score(log_q, norm) if isinstance(rule, Brier) else rule.score(log_q))
-    if isinstance(rule, Brier):
-        return rule.score(density.log_density, squared_norm(joint, density))
+        log_q, integral, penalty = normalised_conditionals(density, states, getattr(rule, "power", 0.0))
+        return penalty + (rule.score(log_q, integral) if isinstance(rule, Tsallis) else rule.score(log_q))
+    if isinstance(rule, Tsallis):
+        return rule.score(density.log_density, power_integral(joint, density, rule))
     return rule.score(density.log_density)
 
 
@@ -307,7 +323,7 @@ def _guarded(terms: TensorVariable, density: SymbolicDensity, scoring: Scoring, 
         valid &= pt.eq(pt.shape_padright(y), scoring.states).any(axis=-1)
     elif support.sources and isinstance(scoring.rule, RatioRule) and not isinstance(scoring.rule, Root):
         return pt.where(valid, terms, np.inf)
-    elif support.discrete:
+    elif support.discrete or isinstance(scoring.rule, Weighted):
         valid &= (y >= support.lower) & (y <= support.upper)
     else:
         valid &= (y > support.lower) & (y < support.upper)

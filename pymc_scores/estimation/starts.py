@@ -8,6 +8,7 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.estimation.losses import Loss
 from pymc_scores.estimation.optimiser import Objective, equilibrated, minimise
 from pymc_scores.estimation.scoring import pilot_terms
+from pymc_scores.estimation.trimming import trimmed_fits
 from pymc_scores.graph.parameters import Parameters, SmoothFunction
 
 _RESTARTS = 3
@@ -16,6 +17,7 @@ _RESTARTS = 3
 def starts(objective: Objective, parameters: Parameters, losses: list[Loss]) -> Iterator[np.ndarray]:
     """Values of `theta`, the most promising first."""
     yield from _pilot_estimate(parameters, losses)
+    yield from rival_starts(parameters, losses, parameters.start)
     yield parameters.start
     if parameters.logged.any():
         yield _newton_on_own_scale(objective, parameters.start, parameters.logged)
@@ -24,6 +26,13 @@ def starts(objective: Objective, parameters: Parameters, losses: list[Loss]) -> 
         step = rng.uniform(-1, 1, parameters.start.size)
         yield parameters.start + step
         yield parameters.start - step * 3
+
+
+def rival_starts(parameters: Parameters, losses: list[Loss], theta: np.ndarray) -> Iterator[np.ndarray]:
+    """For a robust rule, fits to the bulk of the data. Outliers can make a minimum of their own."""
+    has_likelihood = all(loss.scoring.normalised and loss.density.batch_ndim for loss in losses)
+    if has_likelihood and any(loss.scoring.rule.expects_outliers for loss in losses):
+        yield from trimmed_fits(parameters, losses, theta)
 
 
 def _pilot_estimate(parameters: Parameters, losses: list[Loss]) -> Iterator[np.ndarray]:

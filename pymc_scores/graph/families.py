@@ -24,6 +24,7 @@ from pymc_scores.spaces.circle import CIRCLE, Circle
 from pymc_scores.spaces.integers import COUNTS, Categories, Integers
 from pymc_scores.spaces.interval import POSITIVE, REAL, UNIT, Interval
 from pymc_scores.spaces.scales import Bound
+from pymc_scores.spaces.simplex import SIMPLEX
 
 ROUGH_PAST = "depends on its own past values through a kink or a jump"
 
@@ -41,8 +42,8 @@ _FIXED: dict[str, Space] = {
         ("Bernoulli", Categories(0.0, 1.0)),
         ("Laplace AsymmetricLaplace Triangular Interpolated", Interval(obstacle=KINK)),
         ("Rice PolyaGamma", replace(POSITIVE, obstacle=NO_CURVATURE)),
-        ("Dirichlet StickBreakingWeights ZeroSumNormal", Interval(obstacle=CONSTRAINED)),
-        ("Wishart LKJCorr _LKJCholeskyCov", Interval(obstacle=CONSTRAINED)),
+        ("Dirichlet StickBreakingWeights", SIMPLEX),
+        ("ZeroSumNormal Wishart LKJCorr _LKJCholeskyCov", Interval(obstacle=CONSTRAINED)),
         ("Multinomial DirichletMultinomial", replace(COUNTS, obstacle=CONSTRAINED)),
     ]
     for name in names.split()

@@ -12,6 +12,7 @@ from pymc_scores.graph.likelihood import Likelihood, Schedule
 from pymc_scores.predictive.information import Information
 from pymc_scores.predictive.integrands import Densities, Integrands
 from pymc_scores.predictive.modes import Multimodality, cover_modes, has_rival_modes
+from pymc_scores.predictive.past_information import PastInformation
 from pymc_scores.predictive.posterior import Posterior
 from pymc_scores.predictive.tails import tail_shape
 from pymc_scores.smc.ibis import SHARE_KEPT, After, Before, ImpossibleStep, ibis
@@ -52,7 +53,7 @@ class Job:
     name: Hashable
     posterior: Posterior  # a course replaces its schedule
     integrands: list[Integrands]
-    information: list[Information]
+    information: list[Information | PastInformation]
     population: Population
     rows: list[tuple[str, np.ndarray]]  # each variable's name, and the user's row for each of its rows
     share_kept: float = SHARE_KEPT

@@ -173,7 +173,9 @@ def _require_same_data(prepared: PreparedModel, idata: xr.DataTree) -> None:
         return idata[group].to_dataset() if group in idata.children else xr.Dataset()
 
     observed, constant, model = stored("observed_data"), stored("constant_data"), as_pymc_model(prepared.model)
-    pairs = [(o.name, observed.get(o.name, observed.get(f"{o.name}_observed")), o.data) for o in prepared.observed]
+    pairs = [
+        (o.name, observed.get(o.name, observed.get(f"{o.name}_observed")), o.data) for o in prepared.as_written.observed
+    ]
     pairs += [(v.name, constant.get(v.name), v.get_value()) for v in model.data_vars if hasattr(v, "get_value")]
     for name, theirs, ours in pairs:
         if theirs is None or theirs.dtype.kind not in "biuf" or not isinstance(ours, np.ndarray):

@@ -11,16 +11,17 @@ from pytensor.graph.basic import Variable
 
 from pymc_scores.backend.colouring import find_colours
 from pymc_scores.backend.interpreter import NumPyFunction
+from pymc_scores.checks.weights import Weight
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.likelihood import Likelihood
 from pymc_scores.graph.operations import depends_on
 from pymc_scores.predictive.integrands import Densities, Integrands, Ratios, Slopes
 from pymc_scores.predictive.outcomes import Outcome
 from pymc_scores.predictive.prepared import PreparedModel
-from pymc_scores.rules import Brier, DerivativeRule, RatioRule
+from pymc_scores.rules import DerivativeRule, RatioRule, Tsallis, Weighted
 from pymc_scores.spaces.scales import change_scale, on_scale
 
-MAX_ALTERNATIVES = 2 * 10**7  # outcomes × observations of a Brier score
+MAX_ALTERNATIVES = 2 * 10**7  # outcomes × observations of a Brier or Tsallis score
 MAX_COUPLED = 2000  # values that can only be varied one at a time
 QUADRATURE_NODES = 401
 SLAB = 2**15  # observations to which a rule is applied at once
@@ -34,6 +35,7 @@ class Estimator:
     integrands: Integrands
     formula: Callable[..., Variable]
     constants: list[np.ndarray] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # about the rule, at typical parameters
 
     @cached_property
     def _function(self) -> NumPyFunction:
@@ -70,16 +72,16 @@ class Estimator:
         return terms
 
     def warnings(self, means: np.ndarray, scored: np.ndarray) -> list[str]:
-        """For a Brier score, whether the grid of outcomes held all of the predictive distribution."""
+        """Any doubts, or whether the grid of outcomes held all of the predictive distribution."""
         if not isinstance(self.integrands, Densities):
-            return []
+            return self.doubts
         pooled = means.mean(axis=0).reshape(self.integrands.count, -1)
         miss = np.abs((pooled[1:] * self.constants[0].reshape(len(pooled) - 1, -1)).sum(axis=0) - 1)[scored].max()
         if miss < 0.01:
             return []
         return [
-            f"The Brier score of '{self.outcome.observed.name}' sums over a grid that misses {miss:.0%} of a "
-            'predictive distribution. Use a later start, or rule="log".'
+            f"The {type(self.outcome.rule).__name__} score of '{self.outcome.observed.name}' sums over a grid that "
+            f'misses {miss:.0%} of a predictive distribution. Use a later start, or rule="log".'
         ]
 
 
@@ -100,6 +102,8 @@ def estimator_for(
         def from_slopes(means: Variable, z: Variable, dv: Variable) -> Variable:
             return rule.score(z, *change_scale(means[0], means[1] - means[0] ** 2, dv))
 
+        if isinstance(rule, Weighted):
+            return _weighted_estimator(outcome, rule, slopes, likelihood, thetas[0])
         return Estimator(outcome, slopes, from_slopes, [z.astype(float), outcome.slopes])
 
     if isinstance(rule, RatioRule):
@@ -114,19 +118,37 @@ def estimator_for(
             outcome, _ratios(prepared, outcome, np.where(inside, others, z)), from_ratios, [z, inside, ends]
         )
 
-    assert isinstance(rule, Brier)
+    assert isinstance(rule, Tsallis)
     others, widths = _states(outcome) if outcome.support.discrete else _nodes(outcome)
 
     def from_densities(means: Variable, widths: Variable) -> Variable:
-        return rule.score(pt.log(means[0]), (means[1:] ** 2 * widths[:, None]).sum(axis=0))
+        return rule.score(pt.log(means[0]), (means[1:] ** (1 + rule.power) * widths[:, None]).sum(axis=0))
 
     def from_all_ratios(means: Variable, widths: Variable) -> Variable:
         total = (means * widths[:, None]).sum(axis=0)
-        return rule.score(-pt.log(total), ((means / total) ** 2 * widths[:, None]).sum(axis=0))
+        return rule.score(-pt.log(total), ((means / total) ** (1 + rule.power) * widths[:, None]).sum(axis=0))
 
     if before:
         return Estimator(outcome, Densities(outcome.index, np.concatenate([z[None], others])), from_densities, [widths])
     return Estimator(outcome, _ratios(prepared, outcome, others), from_all_ratios, [widths])
+
+
+def _weighted_estimator(
+    outcome: Outcome, rule: Weighted, slopes: Slopes, likelihood: Likelihood, theta: np.ndarray
+) -> Estimator:
+    """A weight may read a whole row, so it is worked out beforehand."""
+    weight, index = Weight(outcome.observed.name, rule, outcome.z, outcome.support), outcome.index
+
+    def slopes_at(values: np.ndarray) -> list[np.ndarray]:
+        arguments = [a for y in likelihood.data for a in (np.arange(len(y)), y)]
+        arguments[2 * index + 1] = values
+        return [likelihood.slopes(index, theta[None], arguments, np.zeros(values.shape))[0][0]]
+
+    def from_slopes(means: Variable, w: Variable, dw: Variable) -> Variable:
+        return rule._from_weights(w, dw, means[0], means[1] - means[0] ** 2)
+
+    constants = [np.broadcast_to(part, outcome.z.shape) for part in (weight.values, weight.slopes)]
+    return Estimator(outcome, slopes, from_slopes, constants, weight.doubts(slopes_at))
 
 
 def _colours(likelihood: Likelihood, index: int, thetas: np.ndarray) -> np.ndarray:
@@ -162,8 +184,9 @@ def _ratios(prepared: PreparedModel, outcome: Outcome, alternatives: np.ndarray)
 def _require_room(outcome: Outcome, count: float) -> None:
     if count * outcome.z.size > MAX_ALTERNATIVES:
         raise ScoreError(
-            f"The Brier score of '{outcome.observed.name}' needs {count:,.0f} outcomes for each of {outcome.z.size:,} "
-            f'observations, and the limit is {MAX_ALTERNATIVES:,} in all. Use rule="hyvarinen" or rule="log".'
+            f"The {type(outcome.rule).__name__} score of '{outcome.observed.name}' needs {count:,.0f} outcomes for "
+            f"each of {outcome.z.size:,} observations, and the limit is {MAX_ALTERNATIVES:,} in all. "
+            'Use rule="hyvarinen" or rule="log".'
         )
 
 

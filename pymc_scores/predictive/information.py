@@ -14,11 +14,13 @@ from pymc_scores.backend.graphs import simplified
 from pymc_scores.graph.likelihood import Likelihood, Schedule, Tile
 from pymc_scores.graph.slicing import Slicer
 from pymc_scores.predictive.outcomes import Outcome
+from pymc_scores.predictive.past_information import PastInformation
 from pymc_scores.predictive.prepared import PreparedModel
 from pymc_scores.rules import ForwardDifference, Hyvarinen, Root, Rule
 from pymc_scores.rules.counts import root_weight
 from pymc_scores.spaces.base import Space
 from pymc_scores.spaces.circle import Circle
+from pymc_scores.spaces.surface import Surface
 
 NODES = np.sinh(np.linspace(-3.4, 3.4, 37))  # in units of the predictive's width
 SCOUTS = 6  # particles that are enough to find where the predictive is
@@ -159,6 +161,12 @@ class Information:
             * (weights * np.diff(roots, axis=0) ** 2 * inverse).sum(axis=0)
             / (roots**2 * self._cells(grid)).sum(axis=0)
         )
+
+
+def information_of(prepared: PreparedModel, outcome: Outcome) -> Information | PastInformation:
+    if isinstance(outcome.support, Surface):
+        return PastInformation(outcome.index, outcome.z, outcome.support)
+    return Information.of(prepared, outcome)
 
 
 def has_information(rule: Rule) -> bool:

@@ -43,6 +43,7 @@ def score_jointly(
     del batches
     values = np.concatenate([r.terms(own) for r, own in zip(estimators, means)], axis=1)
 
+    warnings += [text for estimator in estimators for text in estimator.doubts]
     shapes = [tail_shape(statistic, np.full(len(statistic), 1 / len(statistic))) for statistic in statistics]
     for outcome, shape in zip(outcomes, shapes):
         warnings += vanishing_noise(prepared, outcome, likelihood, draws.theta[-1])

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from pymc_scores.backend.compiled import check_backend
 from pymc_scores.errors import ScoreError, for_each, inside_graph
 from pymc_scores.graph.model import Model, as_pymc_model, built_bambi, is_bambi
+from pymc_scores.predictive.outcomes import borrowed_supports
 from pymc_scores.predictive.prepared import Names, PreparedModel, prepare
 from pymc_scores.predictive.workers import Task, run_all
 from pymc_scores.results.timeline import Groups
@@ -90,15 +91,17 @@ class Options:
                 )
             require_known(option, argument, entries)
 
-        def read(name: Hashable, entry: Entry) -> PreparedModel:
+        def read(name: Hashable, entry: Entry, support: ByName[SupportLike | None] = self.support) -> PreparedModel:
             if self.kind == "joint" and entry[1] is None:
                 raise ScoreError("The joint score needs posterior draws. Pass (model, idata).")
             own = (self.response or {}).get(name), (self.potentials or {}).get(name)
             model = built_bambi(entry[0]) if entry[0] is not None and is_bambi(entry[0]) else entry[0]
             with inside_graph([rv.name for rv in as_pymc_model(model).observed_RVs]):
-                return prepare(model, self.kind, self.var_names, self.support, *own)
+                return prepare(model, self.kind, self.var_names, support, *own)
 
-        return for_each(entries, read)
+        prepared = for_each(entries, read)
+        shares = borrowed_supports(prepared, self.support)
+        return prepared | for_each(shares, lambda name, support: read(name, entries[name], support))
 
 
 def entries_of(models: Models) -> dict[Hashable, Entry]:

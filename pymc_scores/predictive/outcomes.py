@@ -1,7 +1,7 @@
 """One rule, one sample space and one scale for all the models of the same data."""
 
 import zlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,17 +10,19 @@ from pymc.logprob.transforms import Transform
 
 from pymc_scores.backend.compiled import evaluate
 from pymc_scores.checks.support import edge_warnings, guess_warnings
+from pymc_scores.checks.weights import Weight
 from pymc_scores.errors import ScoreError, about, for_each, inside_graph
 from pymc_scores.graph.factors import Observed
 from pymc_scores.graph.families import family
 from pymc_scores.predictive.prepared import PreparedModel
 from pymc_scores.results.pairing import different_data, different_spaces, incomparable, matching
 from pymc_scores.results.score import Scored
-from pymc_scores.rules import Brier, DerivativeRule, Log, RatioRule, Root, Rule
+from pymc_scores.rules import DerivativeRule, Log, RatioRule, Root, Rule, Tsallis, Weighted
 from pymc_scores.rules.choice import RuleLike, choose_rule
 from pymc_scores.spaces.base import Space, require_inside
 from pymc_scores.spaces.choice import SupportLike, choose_transform, narrowest, parse_support
 from pymc_scores.spaces.scales import ScaleLike, SquareRoot, derivatives, on_scale
+from pymc_scores.spaces.surface import Surface
 from pymc_scores.validation import ByName, for_variable, require_known, same_values
 
 
@@ -39,7 +41,7 @@ class Outcome:
 
     @property
     def is_unit_free(self) -> bool:
-        return isinstance(self.rule, Log) or (isinstance(self.rule, Brier) and self.support.discrete)
+        return isinstance(self.rule, Log) or (isinstance(self.rule, Tsallis) and self.support.discrete)
 
     @property
     def space(self) -> str:
@@ -51,7 +53,7 @@ class Outcome:
             return "counts" + fingerprint(at_ends, "cut by an end of their support")
         if self.support.discrete:
             return "discrete"
-        return "circular" if self.support.kind == "circular" and isinstance(self.rule, DerivativeRule) else "continuous"
+        return self.support.kind if isinstance(self.rule, DerivativeRule) else "continuous"
 
     def scored(self, detail: str = "") -> Scored:
         o, jacobians = self.observed, (float(np.log(np.abs(self.slopes[0])).sum()), float(self.log_jacobian.sum()))
@@ -94,6 +96,21 @@ class ScoredModel:
         return [o.index for o in self.outcomes if isinstance(o.rule, DerivativeRule)]
 
 
+def borrowed_supports(
+    models: dict[Hashable, PreparedModel], support: ByName[SupportLike | None]
+) -> dict[Hashable, dict[str, SupportLike | None]]:
+    """``support=`` for each model that has a hand-written density of what a rival's distribution says are shares."""
+    known = [o for m in models.values() for o in m.as_written.observed if isinstance(o.support, Surface)]
+    borrowed = {}
+    for name, model in models.items():
+        own = [o for o in model.as_written.observed if not o.support.declared and o.name in model.names]
+        own = [o for o in own if not isinstance(model.stated.get(o.name), Surface)]
+        if found := {o.name: rival.support for o in own for rival in known if same_values(o.data, rival.data)}:
+            given = support if isinstance(support, Mapping) else dict.fromkeys(model.names, support)
+            borrowed[name] = {**given, **found}
+    return borrowed
+
+
 def agree(
     models: dict[Hashable, PreparedModel],
     rule: RuleLike,
@@ -123,6 +140,9 @@ def agree(
                 if s.discrete != own.discrete:
                     kinds = ("discrete" if t.discrete else "continuous" for t in (own, s))
                     raise incomparable(name, other, different_spaces(variable, *kinds))
+                if s.kind != own.kind and (isinstance(s, Surface) or isinstance(own, Surface)):
+                    cause = f"one has '{variable}' on {own} and the other on {s}, which differ in dimension."
+                    raise incomparable(name, other, f"{cause} Write both as densities of whole rows.")
             # A transform given under one model's name for the variable holds for the others too.
             scale: ScaleLike = "auto"
             for other in [*peers, name]:
@@ -142,6 +162,9 @@ def _checked(prepared: PreparedModel, outcomes: list[Outcome], transform: ByName
     for outcome in outcomes:
         o = outcome.observed
         _require_inside(outcome, prepared.responses[o.name])
+        if isinstance(outcome.support, Surface):
+            (as_given,) = (written.data for written in prepared.as_written.observed if written.name == o.name)
+            notes += outcome.support.rounding_notes(o.name, as_given)
         hand_written = not o.support.declared and (o.dist is None or family(o.dist) == "CustomDist")
         if hand_written and o.name not in prepared.stated:
             warnings += guess_warnings(o.name, o.data, prepared.supports[outcome.index], outcome.rule)
@@ -155,7 +178,10 @@ def _common_response(
     """The data y of which the model observes a function, and their support under this model."""
     o, support = prepared.observed[index], prepared.supports[index]
     y, lower, upper, response = o.data, support.lower, support.upper, prepared.responses[o.name]
+    stated = for_variable(given, o.name, None)
     if response is not None:
+        if any(isinstance(space, Surface) for space in (support, stated is None or parse_support(stated))):
+            raise ScoreError(f"'{o.name}' holds shares or directions, which have a scale of their own. Drop response=.")
         y = on_scale(y, response, backward=True)
         if support.discrete or not same_values(o.data, on_scale(y, response)):
             raise ScoreError(
@@ -165,7 +191,7 @@ def _common_response(
         lower = np.maximum(lower, 0) if isinstance(response, SquareRoot) else lower
         lower, upper = np.sort([on_scale(end, response, backward=True) for end in (lower, upper)], axis=0)
     support = replace(support, lower=lower, upper=upper)
-    if (stated := for_variable(given, o.name, None)) is not None:
+    if stated is not None:
         support = narrowest([support, o.shaped(parse_support(stated))])
     return y, _reshaped(support, -1)
 
@@ -180,12 +206,16 @@ def _outcome(
     o, common = prepared.observed[index], narrowest(peers)
     response = prepared.responses[o.name]
     chosen = choose_rule(rule, common.kind, o.name, binary=common.binary)
-    if isinstance(chosen, Log | Brier):
+    if isinstance(chosen, Log | Tsallis):
         _require_normalised_rule_applies(prepared, index, chosen, own, scale)
     # A normalised rule judges each model on its own sample space.
-    support = own if isinstance(chosen, Log | Brier) or own.kind == "circular" else common
+    support = own if isinstance(chosen, Log | Tsallis) or own.kind == "circular" else common
     support = _reshaped(support, y.shape)
-    transform = None if isinstance(chosen, Log | Brier) else choose_transform(scale, support, o.name)
+    transform = None if isinstance(chosen, Log | Tsallis) else choose_transform(scale, support, o.name, chosen)
+    if isinstance(chosen, Weighted):
+        if response is not None:
+            raise ScoreError(f"The weighted score of '{o.name}' is on the data's own scale. Drop response=.")
+        chosen = Weight(o.name, chosen, y, support).rule
     z = y if transform is None else on_scale(y, transform)
     slopes, log_jacobian = _slopes(z, transform, response)
     outcome = Outcome(index, o, chosen, support, transform, z, slopes, log_jacobian)
@@ -219,13 +249,14 @@ def _require_normalised_rule_applies(
         return  # it is on the scale of y, whatever the transform
     if prepared.kind == "joint" and not (own.discrete and np.isfinite(own.upper - own.lower).all()):
         raise ScoreError(
-            f"A joint Brier score exists for finite supports only, and '{name}' lives on {own}. Use "
+            f"A joint {type(rule).__name__} score exists for finite supports only, and '{name}' lives on {own}. Use "
             'rule="hyvarinen", or the prequential score.'
         )
     multivariate = prepared.kind == "prequential" and term.logp.ndim < term.observed.data.ndim
     if multivariate or prepared.responses[name] is not None or scale not in ("auto", None):
         raise ScoreError(
-            f"The Brier score is taken one number at a time and on the data's own scale, but '{name}' is "
+            f"The {type(rule).__name__} score is taken one number at a time and on the data's own scale, but "
+            f"'{name}' is "
             'multivariate or transformed. Use rule="hyvarinen" or rule="log".'
         )
 
@@ -233,7 +264,7 @@ def _require_normalised_rule_applies(
 def _require_inside(outcome: Outcome, response: Transform | None) -> None:
     o, support = outcome.observed, outcome.support
     y = on_scale(o.data, response, backward=True)
-    inside = support.contains(y, ends=not isinstance(outcome.rule, DerivativeRule))
+    inside = support.contains(y, ends=outcome.rule.reaches_ends)
     require_inside(o.name, y, inside & np.isfinite(outcome.z), support, o.rows)
 
 

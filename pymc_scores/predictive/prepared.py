@@ -23,10 +23,11 @@ from pymc_scores.graph.model import Model, as_pymc_model, named_column
 from pymc_scores.graph.operations import depends_on, has_break, predictors
 from pymc_scores.graph.reading import read_model
 from pymc_scores.graph.rows import RowGraph, joint_graph, sequential_graph
+from pymc_scores.graph.surfaces import continued_off_surfaces
 from pymc_scores.marginalise.gaussian import without_gaussian_latents
 from pymc_scores.results.cautions import has_sorted_column
 from pymc_scores.results.timeline import Groups, Timeline
-from pymc_scores.rules import Brier, Rule
+from pymc_scores.rules import Rule, Tsallis
 from pymc_scores.spaces.base import Space
 from pymc_scores.spaces.choice import SupportLike, parse_support
 from pymc_scores.spaces.scales import ScaleLike, named_transform
@@ -124,7 +125,7 @@ class PreparedModel:
         for i, (o, support) in enumerate(zip(self.observed, self.supports)):
             rule, points = rules.get(i), list(thetas[:, None])
             notes += check_density(o.name, support, rule, self.densities.get(i), points, is_likelihood=True)
-            if not (isinstance(rule, Brier) and self.kind == "prequential"):  # which predicts it before its children
+            if not (isinstance(rule, Tsallis) and self.kind == "prequential"):  # which predicts it before its children
                 require_proper(o.name, self._obstacle_in_children(o), rule)
         return notes
 
@@ -176,7 +177,7 @@ def prepare(
         if given is not None and not responses.get(o.name):
             stated[o.name] = _checked_against(o, parse_support(given))
     observed = [_reading_canonical(o, stated.get(o.name, o.support)) for o in as_written.observed]
-    factors = without_gaussian_latents(replace(as_written, observed=observed))
+    factors = without_gaussian_latents(continued_off_surfaces(replace(as_written, observed=observed), stated))
     if kind == "prequential":
         _require_samplable(factors)
     graph = joint_graph(factors) if kind == "joint" else sequential_graph(factors, names)
@@ -190,7 +191,9 @@ def _checked_against(observed: Observed, stated: Space) -> Space:
         raise ScoreError(
             f"'{observed.name}' is stored as integers, so its density has no derivative in it. Pass the data as floats."
         )
-    if own.declared and (stated.discrete != own.discrete or (stated.kind == "circular" != own.kind)):
+    if own.declared and (
+        stated.discrete != own.discrete or own.kind != stated.kind in ("circular", "simplex", "sphere")
+    ):
         raise ScoreError(
             f"support= contradicts the distribution of '{observed.name}', which lives on {own}. Drop it, or "
             "change the likelihood."
@@ -200,7 +203,7 @@ def _checked_against(observed: Observed, stated: Space) -> Space:
 
 def _reading_canonical(observed: Observed, space: Space) -> Observed:
     """The variable with a density that takes the data as the user holds them, such as angles from 0 to 2π."""
-    if np.array_equal(space.canonical(observed.data), observed.data):
+    if space.kind != "circular" or np.array_equal(space.canonical(observed.data), observed.data):
         return observed
     fresh = observed.value.type()
     logp = clone_replace(

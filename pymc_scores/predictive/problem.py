@@ -11,13 +11,13 @@ from pymc_scores.graph.operations import depends_on
 from pymc_scores.graph.rows import sequential_graph
 from pymc_scores.predictive.chain import Course, Job
 from pymc_scores.predictive.estimators import Estimator, estimator_for
-from pymc_scores.predictive.information import Information, has_information
+from pymc_scores.predictive.information import has_information, information_of
 from pymc_scores.predictive.outcomes import Outcome, ScoredModel, fingerprint
 from pymc_scores.predictive.posterior import Posterior
 from pymc_scores.predictive.propriety import ProprietyCheck
 from pymc_scores.predictive.tails import vanishing_noise
 from pymc_scores.results.timeline import Groups
-from pymc_scores.rules import Brier, Log
+from pymc_scores.rules import Log, Tsallis
 from pymc_scores.rules.choice import rule_notes
 from pymc_scores.smc.ibis import SHARE_KEPT
 from pymc_scores.smc.laplace import Guess
@@ -45,7 +45,7 @@ class PrequentialProblem:
         self.model, self.prepared, self.outcomes, self.timeline = model, prepared, outcomes, prepared.timeline(groups)
         self.names = model.names
         # A normalised rule predicts one row of one variable at a time; a local one varies a whole step.
-        self.by_rows = all(isinstance(o.rule, Log | Brier) for o in outcomes)
+        self.by_rows = all(isinstance(o.rule, Log | Tsallis) for o in outcomes)
         graph = prepared.graph
         if self.by_rows and len(graph.terms) > 1:
             graph = sequential_graph(prepared.factors, prepared.names, together=False)
@@ -123,7 +123,7 @@ class PrequentialProblem:
         posterior = Posterior(self.likelihood, self.schedule(self.timeline.natural)).with_centring(False)
         # Where the orders vary more than the particles do, rejuvenating less often costs little accuracy.
         share = SHARE_KEPT if shared_by == 1 else 0.4
-        information = [Information.of(self.prepared, o) for o in self.informed]
+        information = [information_of(self.prepared, o) for o in self.informed]
         rows = [(o.name, o.rows) for o in self.prepared.observed]
         return Job(name, posterior, [e.integrands for e in plan.estimators], information, population, rows, share)
 

@@ -4,7 +4,8 @@ from pymc_scores.rules.base import DerivativeRule, RatioRule, Rule
 from pymc_scores.rules.conditional import Conditional
 from pymc_scores.rules.continuous import Hyvarinen, KeyLocal, LogCosh
 from pymc_scores.rules.counts import CentralDifference, ForwardDifference, Root
-from pymc_scores.rules.normalised import Brier, Log
+from pymc_scores.rules.normalised import Brier, Log, Tsallis
+from pymc_scores.rules.weighted import Weighted
 
 __all__ = [
     "Brier",
@@ -19,4 +20,6 @@ __all__ = [
     "RatioRule",
     "Root",
     "Rule",
+    "Tsallis",
+    "Weighted",
 ]

@@ -15,6 +15,9 @@ from pytensor.tensor import TensorVariable
 class Rule:
     """A proper scoring rule. Scores are losses: lower is better."""
 
+    reaches_ends = False  # whether it stays on the data's own scale, and so can score a value at a bound
+    expects_outliers = False  # whether searches and sums should follow the bulk of the data, and not all of them
+
     def __init_subclass__(cls) -> None:
         # A changed formula must not pass for its parent's when results are compared.
         if "name" not in vars(cls) and isinstance(cls.name, str):

@@ -7,10 +7,10 @@ from pymc_scores.rules.base import DerivativeRule, RatioRule, Rule
 from pymc_scores.rules.conditional import Conditional
 from pymc_scores.rules.continuous import Hyvarinen, KeyLocal, LogCosh
 from pymc_scores.rules.counts import CentralDifference, ForwardDifference, Root
-from pymc_scores.rules.normalised import Brier, Log
+from pymc_scores.rules.normalised import Brier, Log, Tsallis
 
 type RuleLike = str | Rule
-type DataKind = Literal["continuous", "circular", "counts", "categories"]
+type DataKind = Literal["continuous", "circular", "simplex", "sphere", "counts", "categories"]
 
 RULES_BY_NAME = {rule.name: rule for rule in (Hyvarinen(), LogCosh(), Brier(), Log(), Root(), CentralDifference())}
 
@@ -30,7 +30,7 @@ def choose_rule(rule: RuleLike, kind: DataKind, variable: str, *, binary: bool =
             f"{chosen.name} conditions each coordinate of '{variable}' on the rest of a given density, so it "
             f"serves pms.score and pms.ScorePotential only. For a predictive score use rule={chosen.rule!r}."
         )
-    if not isinstance(chosen, DerivativeRule | RatioRule | Log | Brier):
+    if not isinstance(chosen, DerivativeRule | RatioRule | Log | Tsallis):
         raise ScoreError(
             f"rule={rule!r} is not a rule. Use 'auto', one of {sorted(RULES_BY_NAME)}, or an instance of a class "
             "in pms.rules, such as pms.rules.CentralDifference()."
@@ -47,12 +47,22 @@ def choose_rule(rule: RuleLike, kind: DataKind, variable: str, *, binary: bool =
             f"'{variable}' is continuous, and the rule {chosen.name} is for counts. Use rule=\"hyvarinen\", "
             'or support="counts" if the data are counts.'
         )
+    if kind in ("simplex", "sphere") and not isinstance(chosen, Hyvarinen | Log | Tsallis):
+        raise ScoreError(
+            f"'{variable}' lives on the {kind}, and the rule {chosen.name} is for free coordinates. "
+            'Use rule="hyvarinen".'
+        )
     if kind == "circular" and isinstance(chosen, KeyLocal) and not chosen.is_periodic:
         raise ScoreError(
             f"'{variable}' is circular, so KeyLocal is proper only for a G(y, u) with a period of 2π in y. "
             "Write G in sines and cosines of y."
         )
     return chosen
+
+
+def spelling(rule: Rule) -> str:
+    """The rule as a user would type it."""
+    return f'"{rule.name}"' if rule.name in RULES_BY_NAME else f"pms.rules.{rule.name}"
 
 
 def rule_notes(rule: Rule) -> list[str]:

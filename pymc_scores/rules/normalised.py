@@ -1,8 +1,11 @@
 """Rules that need the forecast's normalising constant."""
 
+from numbers import Real
+
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
+from pymc_scores.errors import ScoreError
 from pymc_scores.rules.base import Rule
 
 
@@ -16,12 +19,52 @@ class Log(Rule):
     """
 
     name = "log"
+    reaches_ends = True
 
     def score(self, log_density: TensorVariable) -> TensorVariable:
         return -log_density
 
 
-class Brier(Rule):
+class Tsallis(Rule):
+    """The density power score, α∫q^(1+α) − (1 + α)q(y)^α, with a sum for discrete data.
+
+    An observation counts in proportion to q(y)^α, so one that the model finds wild has no say. As α falls to zero
+    the estimates tend to maximum likelihood, and α = 1 is the Brier score.
+
+    Parameters
+    ----------
+    power : float
+        α, which is positive. From 0.25 to 0.5 is usual.
+
+    References
+    ----------
+    Basu, Harris, Hjort and Jones (1998). Robust and efficient estimation by minimising a density power divergence.
+    Biometrika 85, 549–559.
+
+    Examples
+    --------
+    >>> import pymc as pm, pymc_scores as pms
+    >>> with pm.Model() as model:
+    ...     _ = pm.Normal("y", pm.Flat("mu"), 1, observed=[-1, 0, 1, 2, 3, 50] * 5)
+    >>> robust = pms.replace_likelihood(model, rule=Tsallis(0.5))
+    >>> round(float(pms.minimum_score(robust, block_size=1).estimate["mu"]), 3)
+    1.0
+    """
+
+    reaches_ends = expects_outliers = True
+
+    def __init__(self, power: float) -> None:
+        if isinstance(power, bool) or not isinstance(power, Real) or not 0 < float(power) < float("inf"):
+            raise ScoreError(f'Tsallis needs a positive power, such as 0.5, and got {power!r}. For 0, use rule="log".')
+        self.power = float(power)
+
+    def score(self, log_density: TensorVariable, integral: TensorVariable) -> TensorVariable:
+        """From log q(y) and ∫q^(1+α)."""
+        power = pt.constant(self.power, dtype="float64")
+        return power * integral - (1 + power) * pt.exp(power * log_density)
+
+
+class Brier(Tsallis):
     """The Brier score, ∫q² − 2q(y), with a sum for discrete data. Also written ``rule="brier"``.
 
     Examples
@@ -31,6 +74,10 @@ class Brier(Rule):
     """
 
     name = "brier"
+    power, expects_outliers = 1.0, False
+
+    def __init__(self) -> None:
+        pass
 
     def score(self, log_density: TensorVariable, squared_norm: TensorVariable) -> TensorVariable:
-        return squared_norm - 2 * pt.exp(log_density)
+        return super().score(log_density, squared_norm)

@@ -1,0 +1,71 @@
+"""The Hyvärinen score with a weight that vanishes at the edge of the sample space."""
+
+import copy
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.replace import graph_replace
+from pytensor.tensor import TensorVariable
+
+from pymc_scores.errors import ScoreError
+from pymc_scores.rules.base import DerivativeRule
+
+
+class Weighted(DerivativeRule):
+    """The weighted Hyvärinen score, w(2u′ + u²) + 2w′u, summed over the coordinates, on the data's own scale.
+
+    It serves data that reach a bound, and data that are truncated to a known region, whose probability is then
+    never needed. The weight must be continuous, not negative at the data, and zero wherever the support ends.
+
+    Parameters
+    ----------
+    w : callable
+        Maps the data, as a PyTensor variable, to a weight for each value, or to one for each observation by
+        reducing its coordinates. It may not depend on a parameter.
+
+    References
+    ----------
+    Yu, Drton and Shojaie (2019). Generalized score matching for non-negative data. Journal of Machine Learning
+    Research 20.
+
+    Examples
+    --------
+    >>> import pymc as pm, pymc_scores as pms
+    >>> pms.score(pm.Exponential.dist(2), [0.0, 3.0], rule=Weighted(lambda y: y)).eval(mode="FAST_COMPILE")
+    array([-4.,  8.])
+    >>> in_the_unit_disc = Weighted(lambda y: 1 - (y**2).sum(axis=-1))
+    """
+
+    name = "weighted"
+    reaches_ends = True
+
+    def __init__(self, w: Callable[[TensorVariable], TensorVariable]) -> None:
+        if not callable(w):
+            raise ScoreError(f"Weighted needs a function of the data, such as lambda y: y, and got {w!r}.")
+        self.w = w
+
+    def score(self, y: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
+        return self._from_weights(*self._weights(pt.as_tensor(y)), u, du)
+
+    @staticmethod
+    def _from_weights(w: TensorVariable, dw: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
+        return w * (2 * du + u**2) + 2 * dw * u
+
+    def _weight(self, y: TensorVariable) -> TensorVariable:
+        """With as many axes as y."""
+        w = pt.cast(pt.as_tensor(self.w(y)), "float64")
+        return pt.shape_padright(w, y.ndim - w.ndim)
+
+    def _weights(self, y: TensorVariable) -> list[TensorVariable]:
+        """The weight, and its derivative in each value."""
+        free = y.type()
+        w = self._weight(free)
+        return graph_replace([w, pt.grad(w.sum(), free, disconnected_inputs="ignore")], {free: y}, strict=False)
+
+    def _named_by(self, weights: np.ndarray) -> "Weighted":
+        """Two lambdas share a name, so results tell them apart by their values at the data."""
+        other = copy.copy(self)
+        vars(other)["name"] = f"weighted-{zlib.crc32(np.float32(weights + 0.0).tobytes()):08x}"
+        return other
