@@ -99,7 +99,7 @@ def infinite_unless(condition: TensorVariable, message: str) -> TensorVariable:
 def normalised_conditionals(
     density: SymbolicDensity, states: np.ndarray | None, power: float
 ) -> tuple[TensorVariable, TensorVariable | None, TensorVariable]:
-    """Each coordinate's conditional log density, its ∫q^(1+power) unless that is zero, and a penalty if quadrature fails."""
+    """Each coordinate's conditional log density, its ∫q^(1+power) if power > 0, and a penalty for failure."""
     count = CONDITIONAL_NODES if states is None else len(states)
     density.require_room(count * (4 if states is None else 1), "Normalising its conditionals", _FEWER)
     penalty = pt.constant(0.0, dtype="float64")

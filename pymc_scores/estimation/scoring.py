@@ -195,9 +195,9 @@ def _checked_weighted(density: SymbolicDensity, rule: Weighted) -> Weighted:
         raise ScoreError(
             f"The weight w is checked at the data, and '{density.name}' has none. Pass an array or a pm.Data."
         )
-    weight, slopes = Weight(density.name, rule, density.data, density.support), probe.compile([density.gradient])
-    if not probe.parameters:  # or else the check waits for their estimate
-        weight.doubts(slopes, fitted=False)
+    weight = Weight(density.name, rule, density.data, density.support)
+    if density.support.bounded and not probe.parameters:  # or else the check waits for their estimate
+        weight.doubts(probe.compile(density.derivatives()[:1]), fitted=False)
     return weight.rule
 
 

@@ -164,7 +164,12 @@ def _checked(prepared: PreparedModel, outcomes: list[Outcome], transform: ByName
         _require_inside(outcome, prepared.responses[o.name])
         if isinstance(outcome.support, Surface):
             (as_given,) = (written.data for written in prepared.as_written.observed if written.name == o.name)
-            notes += outcome.support.rounding_notes(o.name, as_given)
+            notes += (rounding := outcome.support.rounding_notes(o.name, as_given))
+            if rounding and prepared.kind == "joint":
+                raise ScoreError(
+                    f"The rows of '{o.name}' are rounded, and the draws were fitted to them as they stand. Divide "
+                    f"each row by its {outcome.support.radii}, and sample again."
+                )
         hand_written = not o.support.declared and (o.dist is None or family(o.dist) == "CustomDist")
         if hand_written and o.name not in prepared.stated:
             warnings += guess_warnings(o.name, o.data, prepared.supports[outcome.index], outcome.rule)

@@ -142,6 +142,13 @@ CLASSES = {
             "DensityDist": entry(REAL, 0.0, logp=lambda v, m: -((v - m) ** 4), term=ref.hyvarinen()),
         },
     ),
+    "Shares": (
+        ref.hyvarinen("log"),
+        {
+            "Dirichlet": entry(np.c_[UNIT, 1 - UNIT], np.array([2.0, 3.0])),
+            "StickBreakingWeights": entry(np.c_[UNIT, 1 - UNIT], 2, 1),
+        },
+    ),
     "Log rule only": (
         'rule="log"',
         {
@@ -155,8 +162,6 @@ CLASSES = {
             "DiracDelta": entry(np.ones(4), 1.0),
             "HurdleGamma": entry(REAL.clip(0), 0.7, 2, 1),
             "HurdleLogNormal": entry(REAL.clip(0), 0.7, 0, 1),
-            "Dirichlet": entry(np.c_[UNIT, 1 - UNIT], np.ones(2)),
-            "StickBreakingWeights": entry(np.c_[UNIT, 1 - UNIT], 2, 1),
             "ZeroSumNormal": entry(np.c_[REAL, -REAL]),
             "Multinomial": entry(np.c_[COUNTS, 5 - COUNTS], 5, [0.4, 0.6]),
             "DirichletMultinomial": entry(np.c_[COUNTS, 5 - COUNTS], 5, [1, 2]),
@@ -213,11 +218,18 @@ def test_score_or_refusal(name):
             pms.joint_score(idata, model=model, progressbar=False)
     else:
         result = pms.joint_score(idata, model=model, progressbar=False)
-        expected = ref.joint(term or default, log_density(model), data)
+        log_q = log_density(model)
+
+        def of_amounts(y):  # its Hyvärinen score in log y is that of the shares in centred log ratios
+            return log_q(y / y.sum(1, keepdims=True)) - y.shape[1] * np.log(y.sum(1)).sum()
+
+        expected = ref.joint(term or default, of_amounts if name in CLASSES["Shares"][1] else log_q, data)
         np.testing.assert_allclose(result.pointwise["y"], expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", [*CLASSES["Series"][1], *sorted(set(CLASSES["Log rule only"][1]) - {"PolyaGamma"})])
+@pytest.mark.parametrize(
+    "name", [*CLASSES["Series"][1], *CLASSES["Shares"][1], *sorted(set(CLASSES["Log rule only"][1]) - {"PolyaGamma"})]
+)
 def test_one_step_log_scores_add_up_to_the_log_density(name):
     """PolyaGamma's density needs a package of its own."""
     model = model_of(name)

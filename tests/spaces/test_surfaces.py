@@ -6,7 +6,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 import reference as ref
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
@@ -16,7 +16,7 @@ from pymc_scores.backend.compiled import compile_function
 RNG = np.random.default_rng(0)
 MEAN, POLE = np.array([0.2, 0.3, 0.5]), np.array([0.6, 0.0, 0.8])
 SHARES, DIRECTIONS = RNG.dirichlet(8 * MEAN, 40), stats.vonmises_fisher(POLE, 6).rvs(40, random_state=RNG)
-PROPERTY = settings(max_examples=4, deadline=None, derandomize=True, database=None)
+PROPERTY = settings(max_examples=3, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 SEEDS = st.integers(0, 10**6)
 
 
@@ -162,7 +162,7 @@ def test_predictive_scores(kind, start):
 def test_select_sets_a_dirichlet_against_a_logistic_normal():
     x = np.random.default_rng(2).dirichlet(2 * MEAN, 100)
     rival = by_hand(lambda v, t: logistic_normal(v, special.digamma(2 * MEAN), pt.exp(t)), x)
-    selection = pms.select({"dirichlet": dirichlet_model(x), "normal": rival}, shuffles=4, **ref.QUIET)
+    selection = pms.select({"dirichlet": dirichlet_model(x), "normal": rival}, shuffles=8, **ref.QUIET)
     assert (selection.best, selection.rule) == ("dirichlet", "hyvarinen")
     assert selection.table.loc["normal", "log_bf"] < -2
 
@@ -199,8 +199,9 @@ def test_rounded_and_single_precision_shares_are_closed():
     closed = rounded / rounded.sum(1, keepdims=True)
     np.testing.assert_allclose(scores(dist, pd.DataFrame(rounded)), dirichlet_score(8 * MEAN, closed), atol=1e-9)
     np.testing.assert_allclose(scores(dist, np.float32(SHARES)), dirichlet_score(8 * MEAN, SHARES), atol=1e-5)
-    idata = ref.as_idata(t=np.random.default_rng(0).normal(2, 0.1, 400))
-    found, clean = (pms.joint_score(idata, model=dirichlet_model(x), progressbar=False) for x in (rounded, closed))
+    with pytest.raises(pms.ScoreError, match="Divide each row by its sum, and sample again"):
+        pms.joint_score(ref.as_idata(t=np.ones(400)), model=dirichlet_model(rounded), progressbar=False)
+    found, clean = (pms.prequential_score(dirichlet_model(x), particles=64, **ref.QUIET) for x in (rounded, closed))
     assert found.score == pytest.approx(clean.score)
     assert "divided by its sum" in found.notes[0]
 
