@@ -15,8 +15,10 @@ def continued_off_surfaces(factors: Factors, stated: Mapping[str, Space]) -> Fac
         space = o.support if o.support.declared else stated.get(o.name, o.support)
         if not isinstance(space, Surface):
             continue
-        if o.data.shape != o.layout.shape:
-            raise ScoreError(f"'{o.name}' lives on {space}, and has missing values. Drop the incomplete rows.")
+        if o.gaps:
+            raise ScoreError(
+                f"'{o.name}' lives on {space}, and some rows are partly missing. Drop the incomplete rows."
+            )
         space.require_members(o.name, o.data, o.rows)
         fresh = o.value.type()
         factors = factors.substituted({o.value: fresh}).substituted({fresh: space.canonical(o.value)})

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_scores.graph.likelihood import Likelihood, Schedule
+from pymc_scores.predictive.integrands import Slopes
 from pymc_scores.spaces.surface import Surface
 
 WINDOW = 128  # steps
@@ -15,7 +16,7 @@ WINDOW = 128  # steps
 
 @dataclass(frozen=True, eq=False)
 class PastInformation:
-    """The mean square of the posterior mean slope at the earlier rows. It stands in for an `Information`."""
+    """The larger of the means of u² and of −u′ at the earlier rows. It stands in for an `Information`."""
 
     index: int
     z: np.ndarray
@@ -38,23 +39,24 @@ class PastInformation:
         order, bounds = schedule.rows[self.index], schedule.bounds[self.index]
         for first in steps[::WINDOW]:
             begin, stop = max(first - WINDOW, 0), min(first + WINDOW, steps.stop)
-            slopes = self._slopes(likelihood, schedule, theta, begin, stop)
+            moments = self._moments(likelihood, schedule, theta, begin, stop)
             for step in range(first, stop):
-                earlier = slopes[:, bounds[max(step - WINDOW, 0)] - bounds[begin] : bounds[step] - bounds[begin]]
+                earlier = moments[:, :, bounds[max(step - WINDOW, 0)] - bounds[begin] : bounds[step] - bounds[begin]]
                 w = weights[:, step - steps.start]
-                squares = np.tensordot(w[w > 0] / w.sum(), earlier[w > 0], 1) ** 2
-                mean = squares.mean(axis=0) if len(squares) > 1 else np.ones(self.z.shape[1:])
-                out[order[bounds[step] : bounds[step + 1]]] = self.space.information(mean)
+                u, second = np.tensordot(w[w > 0] / w.sum(), earlier[w > 0], 1)
+                # The two agree under a true model. Under a false one, the larger keeps differences from swelling.
+                found = np.maximum((u**2).mean(axis=0), (u**2 - second).mean(axis=0)) if len(u) else 1.0
+                out[order[bounds[step] : bounds[step + 1]]] = self.space.information(found * np.ones(self.z.shape[1:]))
 
-    def _slopes(
+    def _moments(
         self, likelihood: Likelihood, schedule: Schedule, theta: np.ndarray, start: int, stop: int
     ) -> np.ndarray:
-        """On the scale scored, with shape (particles, rows of these steps, …)."""
+        """u and u′ + u² on the scale scored, with shape (particles, 2, rows of these steps, …)."""
         tile = likelihood.tile(schedule, start, stop)
-        y, own = tile.values[self.index], tile.own[self.index]
-        parts = [
-            likelihood.slopes(self.index, theta[batch], tile.arguments(), np.zeros(y.shape))[0][:, own]
-            for batch in tile.batches(len(theta))
-        ]
+        slopes, own = Slopes(self.index, np.arange(self.z.shape[-1]), None), tile.own[self.index]
+        batches = (slopes.evaluate(likelihood, theta[batch], tile) for batch in tile.batches(len(theta)))
+        g, second = np.concatenate([list(batch) for batch in batches], axis=1)[:, :, own]
+        # The scale is the log or the identity, whose Jacobians have no curvature.
         _, slope, bend = self.space.scale.inverse(self.z[tile.rows[self.index][own]])
-        return np.concatenate(parts) * slope + bend / slope
+        u = g * slope + bend / slope
+        return np.stack([u, (second - g**2) * slope**2 + g * bend + u**2], axis=1)

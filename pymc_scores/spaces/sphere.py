@@ -3,6 +3,7 @@
 import numpy as np
 from pytensor.tensor import TensorVariable
 
+from pymc_scores.spaces.scales import Unbounded
 from pymc_scores.spaces.surface import Surface
 
 
@@ -14,6 +15,10 @@ class Sphere(Surface):
 
     kind = "sphere"
     radii = "length"
+
+    @property
+    def scale(self) -> Unbounded:
+        return Unbounded()
 
     def radius(self, y: TensorVariable) -> TensorVariable:
         return (y * y).sum(axis=-1, keepdims=True) ** 0.5

@@ -14,7 +14,8 @@ from scipy import optimize, stats
 import pymc_scores as pms
 
 DATA_SETS, ROWS = 400, 300
-TOGETHER = 10  # data sets in one fit, to save building graphs; no parameter is shared, so nothing else changes
+# Data sets in one fit, to save building graphs. No parameter is shared, so each has its own estimate and errors.
+TOGETHER = {"dirichlet": 10, "von_mises_fisher": 20, "contaminated_normal": 20}
 ALPHA, NATURAL, POWER = np.array([0.7, 4.0, 2.5]), np.array([3.0, 0.0, 4.0]), 0.5
 
 
@@ -47,11 +48,11 @@ def contaminated_normal(rng, sets):
     return pms.replace_likelihood(model, rule=pms.rules.Tsallis(POWER)), {"mu": mu, "sigma": sigma}
 
 
-def coverage():
-    for case in (dirichlet, von_mises_fisher, contaminated_normal):
-        rng, covered = np.random.default_rng(1), []
-        for _ in range(DATA_SETS // TOGETHER):
-            model, truth = case(rng, TOGETHER)
+def coverage(cases):
+    for case in cases:
+        rng, covered, sets = np.random.default_rng(1), [], TOGETHER[case.__name__]
+        for _ in range(DATA_SETS // sets):
+            model, truth = case(rng, sets)
             fit = pms.minimum_score(model, block_size=1)
             covered.append(
                 np.column_stack([abs(fit.estimate[k].values - v) < 1.96 * fit.se[k].values for k, v in truth.items()])
@@ -71,6 +72,8 @@ def memory():
 
 
 if __name__ == "__main__":
-    for part in (memory, coverage):
-        if part.__name__ in (sys.argv[1:] or [part.__name__]):
-            part()
+    parts = (memory, dirichlet, von_mises_fisher, contaminated_normal)
+    wanted = [part for part in parts if part.__name__ in (sys.argv[1:] or [part.__name__])]
+    if memory in wanted:
+        memory()
+    coverage(part for part in wanted if part is not memory)

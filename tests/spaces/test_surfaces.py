@@ -165,6 +165,8 @@ def test_select_sets_a_dirichlet_against_a_logistic_normal():
     selection = pms.select({"dirichlet": dirichlet_model(x), "normal": rival}, shuffles=8, **ref.QUIET)
     assert (selection.best, selection.rule) == ("dirichlet", "hyvarinen")
     assert selection.table.loc["normal", "log_bf"] < -2
+    # With the right weights, each of a row's two dimensions adds about −1.
+    assert selection.table.loc["dirichlet", "score"] / 190 == pytest.approx(-1, abs=0.2)
 
 
 @pytest.mark.parametrize(
