@@ -51,6 +51,7 @@ class Tsallis(Rule):
     1.0
     """
 
+    power: float
     reaches_ends = expects_outliers = True
 
     def __init__(self, power: float) -> None:

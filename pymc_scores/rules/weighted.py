@@ -47,7 +47,8 @@ class Weighted(DerivativeRule):
         self.w = w
 
     def score(self, y: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
-        return self._from_weights(*self._weights(pt.as_tensor(y)), u, du)
+        w, dw = self._weights(pt.as_tensor(y))
+        return self._from_weights(w, dw, u, du)
 
     @staticmethod
     def _from_weights(w: TensorVariable, dw: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:

@@ -169,6 +169,19 @@ def test_select_sets_a_dirichlet_against_a_logistic_normal():
     assert selection.table.loc["dirichlet", "score"] / 190 == pytest.approx(-1, abs=0.2)
 
 
+def test_weights_put_directions_on_the_scale_of_a_deviance():
+    model = by_hand(lambda v, t: fisher(v, pt.exp(t)[..., None] * POLE), DIRECTIONS)
+    result = pms.prequential_score(model, support="sphere", weights="auto", start=10, particles=64, **ref.QUIET)
+    assert result.score / 60 == pytest.approx(-1, abs=0.35)
+
+
+def test_whole_rows_may_be_missing():
+    with pytest.warns(pm.exceptions.ImputationWarning):
+        model = dirichlet_model(np.insert(SHARES, 20, np.nan, axis=0))
+    found, clean = (pms.prequential_score(m, start=8, **ref.QUIET) for m in (model, dirichlet_model()))
+    assert found.score == pytest.approx(clean.score, abs=6 * clean.mcse)
+
+
 @pytest.mark.parametrize(
     ("logp", "x", "support"),
     [
