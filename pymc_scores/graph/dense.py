@@ -9,7 +9,7 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.linalg import cholesky, solve_triangular
 
 from pymc_scores.backend.graphs import simplified
-from pymc_scores.graph.factors import DenseNormal, Observed
+from pymc_scores.graph.factors import DenseNormal, Marginal, Observed
 from pymc_scores.graph.slicing import Slicer
 
 
@@ -17,7 +17,9 @@ def with_dense(observed: Observed, dense: DenseNormal) -> Observed:
     """The variable with `dense` as its distribution."""
     dense = replace(dense, mean=simplified(dense.mean), scale=simplified(dense.scale))
     terms = _conditionals(dense, observed.value, observed.value)
-    return replace(observed, dense=dense, logp=terms.sum())
+    rows, value = observed.new_rows()
+    marginal = Marginal(rows, value, dense_conditionals(dense, observed.data, value, rows), needs_history=True)
+    return replace(observed, dense=dense, logp=terms.sum(), marginal=marginal)
 
 
 def dense_conditionals(dense: DenseNormal, data: np.ndarray, value: Variable, rows: Variable) -> Variable:

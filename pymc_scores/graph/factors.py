@@ -1,14 +1,18 @@
 """A model as the factors of its joint density, in plain tensors that share nothing with the user's graph."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytensor.tensor as pt
 import xarray as xr
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import clone_replace, vectorize_graph
+from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from pymc_scores.backend.compiled import evaluate
+from pymc_scores.graph.state_space import StateSpace
 from pymc_scores.spaces.base import Space
 
 
@@ -49,6 +53,32 @@ class DenseNormal:
 
 
 @dataclass(frozen=True, eq=False)
+class Marginal:
+    """What is left of a likelihood once latents are integrated out, as graphs of some `rows` and their `value`.
+
+    `logp[t]` reads `value` at t alone, and the data elsewhere. If it `needs_history`, it is the density given the
+    rows before t. If it has `alone`, it is a share of its group's density, and changes with `value[t]` as that does.
+    """
+
+    rows: Variable
+    value: Variable
+    logp: Variable
+    needs_history: bool = False
+    weights: Variable | None = None
+    total: Variable | None = None  # Σ weights · logp at the data, which costs less
+    alone: Variable | None = None  # the density of each row without the rest of its group
+    error: Variable | None = None  # of a sum or integral that is not exact, in the whole log likelihood
+    latent: str = ""
+    by_position: bool = False  # whether the latent splits the rows by their order, as a switchpoint does
+
+    def whole(self, observed: "Observed") -> Variable:
+        """`logp` for all rows."""
+        n = len(observed.data)
+        logp = clone_replace(self.logp, {self.rows: pt.arange(n), self.value: observed.value})
+        return pt.specify_shape(logp, observed.data.shape[: logp.ndim])
+
+
+@dataclass(frozen=True, eq=False)
 class Observed:
     """An observed variable, or data whose likelihood is a Potential. Missing values are left out of `data`."""
 
@@ -62,8 +92,28 @@ class Observed:
     positions: np.ndarray  # where each element of `data` lies in the flattened `layout`
     dim: str | None = None  # the leading dimension, if the user named it
     in_time_order: bool = False  # whether its rows are predicted from earlier rows
+    is_stepped: bool = False  # whether `logp` holds the one-step conditionals of a series
     dense: DenseNormal | None = None
     gaps: bool = False  # whether missing coordinates of a multivariate value are parameters
+    is_censored: bool = False  # whether it stands for the censored rows of another variable
+    marginal: Marginal | None = None
+    state_space: StateSpace | None = None  # if the model came with its matrices
+
+    def for_all_rows(self, parameter: Variable) -> Variable:
+        """A parameter of `dist` for the missing rows too. PyMC may have dropped them by a mask."""
+        if parameter.owner and isinstance(parameter.owner.op, AdvancedSubtensor) and len(self.data) < self.n_rows:
+            whole, *indices = parameter.owner.inputs
+            if whole.ndim == 1 and all(isinstance(v, Constant) for v in graph_inputs(indices)):
+                (taken,) = evaluate([parameter.owner.op(pt.arange(self.n_rows), *indices)])
+                return whole if np.array_equal(taken, self.rows) else parameter
+        return parameter
+
+    def new_rows(self) -> tuple[Variable, Variable]:
+        """Inputs for a choice of rows, and for the values in them."""
+        return pt.lvector(), pt.TensorType(self.value.dtype, (None, *self.data.shape[1:]))(self.name)
+
+    def with_marginal(self, marginal: Marginal, latent: str = "") -> "Observed":
+        return replace(self, logp=marginal.whole(self), dist=None, marginal=replace(marginal, latent=latent))
 
     @property
     def n_rows(self) -> int:
@@ -102,6 +152,17 @@ class Factors:
     parameters: list[Parameter]
     observed: list[Observed]
     potentials: list[Variable]  # scalars that belong to the prior
+    passes: list[str] = field(default_factory=list)  # what was integrated out, and how
+
+    def without(self, latents: list[Parameter], replaced: Sequence[Observed] = (), how: str = "") -> "Factors":
+        """The factors without some latents, and with the marginal variables in place of their namesakes."""
+        new, names = {o.name: o for o in replaced}, ", ".join(p.name for p in latents) or "the states"
+        return Factors(
+            [p for p in self.parameters if p not in latents],
+            [new.get(o.name, o) for o in self.observed],
+            self.potentials,
+            self.passes + [f"{names} {how}"] * bool(how),
+        )
 
     @property
     def prior_terms(self) -> list[Variable]:
@@ -117,7 +178,7 @@ class Factors:
         def apply[T](item: T) -> T:
             if isinstance(item, Variable):
                 return clone_replace(item, replacements)
-            if isinstance(item, Parameter | Observed | DenseNormal):
+            if isinstance(item, Parameter | Observed | DenseNormal | Marginal | StateSpace):
                 return replace(item, **{name: apply(part) for name, part in vars(item).items()})  # type: ignore[type-var]
             return item
 

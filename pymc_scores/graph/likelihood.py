@@ -15,6 +15,7 @@ from pymc_scores.backend.interpreter import NumPyFunction
 from pymc_scores.checks.base import NO_DERIVATIVE
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.operations import depends_on
+from pymc_scores.graph.repeats import representatives
 from pymc_scores.graph.rounding import without_cancellation
 from pymc_scores.graph.rows import RowGraph
 
@@ -66,6 +67,7 @@ class Likelihood:
         self.centred, self.can_uncentre = np.ones(graph.vector.size, bool), graph.vector.can_uncentre
         self.data = [term.observed.data for term in graph.terms]
         self.needs_history = [term.needs_history for term in graph.terms]
+        self._like = None if backend == "jax" else representatives(graph, graph.terms[0])
         self.whole, self.fixed_shapes = graph.whole, backend == "jax"
         theta, exact = graph.vector.theta, [simplified(g) for g in (graph.prior, *(t.logp for t in graph.terms))]
         prior, *logps = (without_cancellation(g, theta) for g in exact)
@@ -78,9 +80,14 @@ class Likelihood:
             return compile_function([batch, graph.vector.centred, *graph.inputs, *extra], batched, backend)
 
         self._pointwise = compiled([prior, *logps], [])
-        weights = [pt.dvector() for _ in logps]
+        weights = [pt.dvector() if t.total is None else t.observed.marginal.weights for t in graph.terms]
         has_idle_rows = len(logps) > 1 or any(self.needs_history)
-        total = sum(_weighted_sum(logp, w, has_idle_rows) for logp, w in zip(logps, weights))
+        total = sum(
+            _weighted_sum(logp, w, has_idle_rows)
+            if t.total is None
+            else without_cancellation(simplified(t.total), theta)
+            for t, logp, w in zip(graph.terms, logps, weights)
+        )
         self.has_gradient, outputs = gradient != "never", [[prior], [total]]
         if self.has_gradient:
             try:
@@ -100,7 +107,10 @@ class Likelihood:
         for i in differentiated:
             probe = graph.terms[i].value.type()
             self._slopes[i] = compiled(_slopes(graph, exact, i, probe), [probe])
-        self._profiles = {i: _profile(graph, i, logps[i], backend) for i in profiled}
+        self._profiles = {
+            i: _profile(graph, i, logps[i] if (t := graph.terms[i]).alone is None else simplified(t.alone), backend)
+            for i in profiled
+        }
         self._fixed_size, self._row_size = self._footprint()
         is_short = isinstance(self._total[1], NumPyFunction) and len(self._total[1].calls) <= SHORT_GRAPH
         self._tile_elements = TILE_ELEMENTS * (1 + is_short)
@@ -206,10 +216,8 @@ class Likelihood:
         """
         total, slope = np.zeros(len(theta)), np.zeros(theta.shape if gradient else 0)
 
-        def add(functions: tuple[ArrayFunction, ArrayFunction], tile: Tile) -> None:
-            arguments, weights = tile.arguments(), [np.zeros(len(rows)) for rows in tile.rows]
-            for w, own, steps in zip(weights, tile.own, tile.steps):
-                w[own] = np.where(steps < stop, 1.0, fraction)
+        def add(functions: tuple[ArrayFunction, ArrayFunction], tile: Tile, weights: list[np.ndarray]) -> None:
+            arguments = tile.arguments()
             for batch in tile.batches(len(theta)):
                 parts = self._call(functions[gradient], theta[batch], *arguments, *weights)
                 total[batch] += parts[0]
@@ -219,11 +227,33 @@ class Likelihood:
         first, end = start or 0, stop + (fraction > 0)
         with np.errstate(all="ignore"):
             if start is None:
-                add(self._prior, self.tile(schedule, 0, int(self.whole)))
-            for tile in self.tiles(schedule, first, end) if first < end else ():
-                add(self._total, tile)
+                tile = self.tile(schedule, 0, int(self.whole))
+                add(self._prior, tile, [np.zeros(len(rows)) for rows in tile.rows])
+            for tile, weights in self._weighted_tiles(schedule, first, stop, fraction) if first < end else ():
+                add(self._total, tile, weights)
         total[~np.isfinite(total)] = -np.inf
         return total, slope
+
+    def _weighted_tiles(
+        self, schedule: Schedule, start: int, stop: int, fraction: float
+    ) -> Iterator[tuple[Tile, list[np.ndarray]]]:
+        """The rows with their powers. One row stands for all that repeat it."""
+        end = stop + (fraction > 0)
+        if self._like is None:
+            for tile in self.tiles(schedule, start, end):
+                weights = [np.zeros(len(rows)) for rows in tile.rows]
+                for w, own, steps in zip(weights, tile.own, tile.steps):
+                    w[own] = np.where(steps < stop, 1.0, fraction)
+                yield tile, weights
+            return
+        taken = slice(*schedule.bounds[0][[start, end]])
+        counts = np.bincount(
+            self._like[schedule.rows[0][taken]], np.where(schedule.steps[0][taken] < stop, 1.0, fraction)
+        )
+        distinct = np.flatnonzero(counts)
+        for rows in np.array_split(distinct, 1 + len(distinct) // TILE_ROWS) if len(distinct) else ():
+            size = max(1, int(self._tile_elements // max(self._fixed_size, self._row_size * len(rows))))
+            yield Tile([rows], [self.data[0][rows]], [], [], size), [counts[rows]]
 
     def increments(self, schedule: Schedule, theta: np.ndarray, start: int, stop: int) -> np.ndarray:
         """The log likelihood of each step, with shape (particles, steps)."""
@@ -231,8 +261,12 @@ class Likelihood:
         with np.errstate(all="ignore"):
             for tile in self.tiles(schedule, start, stop):
                 arguments = tile.arguments()
+                picked: Sequence[slice | np.ndarray] = tile.own
+                if self._like is not None:
+                    rows, places = np.unique(self._like[tile.rows[0]], return_inverse=True)
+                    arguments, picked = [rows, self.data[0][rows]], [places[tile.own[0]]]
                 for batch in tile.batches(len(theta)):
-                    for logp, own, steps in zip(self.pointwise(theta[batch], arguments)[1:], tile.own, tile.steps):
+                    for logp, own, steps in zip(self.pointwise(theta[batch], arguments)[1:], picked, tile.steps):
                         add_by_step(result[batch], _by_row(logp)[:, own], steps - start)
         result[~np.isfinite(result)] = -np.inf
         return result

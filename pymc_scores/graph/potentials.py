@@ -12,7 +12,7 @@ from pytensor.scalar import math
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.operations import depends_on, operation
 
-PRIOR = "prior"
+PRIOR, CENSORED = "prior", "censored"
 _TAIL_PROBABILITIES = (math.Erf, math.Erfc, math.Erfcx, math.Log1mexp, math.GammaInc, math.GammaIncC, math.BetaInc)
 _LIKELIHOOD_WORDS = {"cens", "censor", "censored", "censoring", "survival", "likelihood", "loglikelihood"}
 _PRIOR_WORDS = {"prior", "penalty"}
@@ -21,7 +21,7 @@ _PRIOR_WORDS = {"prior", "penalty"}
 def potential_roles(
     model: BaseModel, labels: Mapping[str, str] | None, shapes: dict[Variable, tuple[int, ...]]
 ) -> dict[Variable, Variable | None]:
-    """Map each Potential to the data that it is pointwise in, or to None if it is part of the prior."""
+    """Map each Potential to the data that it is pointwise in, to itself for censored rows, or to None for a prior."""
     labels = {} if labels is None else labels
     if not isinstance(labels, Mapping) or not all(isinstance(label, str) for label in labels.values()):
         raise ScoreError(f'potentials={labels!r} must be a dict such as {{"name": "prior"}} or {{"name": "y"}}.')
@@ -44,13 +44,15 @@ def _role(
     inputs = set(ancestors([potential], blockers=model.basic_RVs))
     if label == PRIOR:
         return None
+    if label == CENSORED and model.named_vars.get(label) not in inputs - {potential}:
+        return potential
     if label is None:
         if may_hold_data(model, potential, shapes):
             raise ScoreError(
                 f"The Potential '{name}' holds data or a tail probability, so it may be a likelihood and not a prior. "
                 f'Say which: potentials={{"{name}": "prior"}}, or potentials={{"{name}": "<name of a pm.Data>"}} if it '
-                "is the log density of each element of that pm.Data. If it stands for censored rows, use pm.Censored "
-                'on all rows, with rule="log".'
+                "is the log density of each element of that pm.Data. If it is the log probability of censored rows, "
+                f'write potentials={{"{name}": "censored"}} with rule="log", or use pm.Censored on all rows.'
             )
         return None
     data = model.named_vars.get(label)

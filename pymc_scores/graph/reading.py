@@ -21,13 +21,16 @@ from pytensor.xtensor.type import XTensorType
 from pymc_scores.backend.compiled import evaluate
 from pymc_scores.backend.graphs import frozen, simplified
 from pymc_scores.errors import ScoreError
+from pymc_scores.graph.censoring import censored_rows
 from pymc_scores.graph.dense import with_dense
 from pymc_scores.graph.distributions import as_tensors
 from pymc_scores.graph.factors import DenseNormal, Factors, Observed, Parameter
 from pymc_scores.graph.families import family, parameters, support_of, unwrap, with_constant
+from pymc_scores.graph.gaps import with_gaps
 from pymc_scores.graph.model import layout_of
 from pymc_scores.graph.operations import depends_on, predictors
 from pymc_scores.graph.potentials import potential_roles
+from pymc_scores.graph.state_space import read_state_space
 from pymc_scores.results.timeline import is_lag
 from pymc_scores.spaces.integers import Integers
 from pymc_scores.spaces.interval import REAL
@@ -48,7 +51,9 @@ class _Reader:
         self.arrays = {rv: np.asarray(initial[rv.name]) for rv in model.free_RVs}
         self.arrays |= {rv: np.asarray(y, rv.dtype) for rv, y in zip(model.observed_RVs, data)}
         self.roles = potential_roles(model, labels, {rv: a.shape for rv, a in self.arrays.items()})
-        self.sources = list(dict.fromkeys([*model.observed_RVs, *(v for v in self.roles.values() if v is not None)]))
+        self.sources = list(
+            dict.fromkeys([*model.observed_RVs, *(v for p, v in self.roles.items() if v not in (None, p))])
+        )
         if not self.sources:
             raise ScoreError(
                 "The model has no observed variable, so there is nothing to score. Pass the data with "
@@ -80,10 +85,11 @@ class _Reader:
         self.logps |= {rv: with_constant(self._whole(rv), self.logps[rv]) for rv in model.observed_RVs}
 
     def factors(self) -> Factors:
+        censored = [p for p, data in self.roles.items() if data is p]
         priors = _plain([p for p, data in self.roles.items() if data is None], self.random)
         factors = Factors(
             [self._parameter(rv) for rv in self.model.free_RVs],
-            [self._observed(source) for source in self.sources],
+            [*map(self._observed, self.sources), *map(self._censored, censored)],
             [prior.sum() for prior in priors],
         )
         for source, observed in zip(self.sources, factors.observed):
@@ -131,6 +137,13 @@ class _Reader:
         name, value, is_random = self._user_name(source), self.values[source], source in self.random
         data, missing = self.point[value], self._missing_part(source)
         shape, positions = self.arrays[source].shape, np.arange(data.size)
+        if is_random and family(self.dists[source]) == "KalmanFilter":
+            system, rows = read_state_space(self.dists[source], name, data)
+            layout, value = (
+                layout_of(self.model, name, shape).squeeze(axis=1, drop=True),
+                pt.tensor(name, shape=rows.shape),
+            )
+            return Observed(name, value, data[rows, 0], value.sum(), None, REAL, layout, rows, state_space=system)
         if missing is not None:
             marks = {value: np.ones_like(data), self.values[missing]: np.zeros_like(self.arrays[missing])}
             (present,) = evaluate(_plain([self.model[name]], self.random), self.point | marks)
@@ -139,11 +152,14 @@ class _Reader:
         held = self.model.rvs_to_values[source] if is_random else source
         stand_ins = self.random | ({held: self.stand_ins[source]} if held in self.model.data_vars else {})
         extra = _plain([p for p, target in self.roles.items() if target is source], stand_ins)
-        logp = self._pointwise(name, [self.logps[source], *extra] if is_random else extra, data)
+        partial = is_random and family(self.dists[source]) == "PartialObserved"
+        gaps = partial and self._whole(source).owner.op.ndim_supp > 0
+        own = [self.logps[source].sum() + 0 if gaps else self.logps[source]] if is_random else []
+        logp = self._pointwise(name, own + extra, data)
         if not depends_on([logp], value):
             raise ScoreError(
-                f"The log density of '{name}' ignores the value that it is given, as that of a state-space "
-                "model does, so it cannot be scored. Write the model with latent states, or as one pm.MvNormal."
+                f"The log density of '{name}' ignores the value that it is given, so it cannot be scored. "
+                "Write it as a function of that value."
             )
         support = self.supports[source] if is_random else Integers() if data.dtype.kind in "biu" else REAL
         dist = self._whole(source) if is_random and not extra else None
@@ -156,8 +172,14 @@ class _Reader:
         )  # fmt: skip
         if dist is not None and family(dist) in ("MvNormal", "MvStudentT") and dist.ndim == 1:
             return with_dense(observed, _dense_normal(dist, positions if missing is not None else slice(None)))
-        partial = is_random and family(self.dists[source]) == "PartialObserved"
-        return replace(observed, gaps=partial and self._whole(source).owner.op.ndim_supp > 0)
+        if gaps and dist is not None and family(dist) in ("MvNormal", "MvStudentT") and dist.ndim == 2:
+            return with_gaps(observed)
+        return replace(observed, gaps=gaps)
+
+    def _censored(self, potential: Variable) -> Observed:
+        (logp,) = _plain([potential], self.random)
+        logp = simplified((logp.owner.inputs[0] if isinstance(logp.owner.op, Sum) else logp).ravel())
+        return censored_rows(potential.name, logp, len(evaluate([logp], self.point)[0]))
 
     def _pointwise(self, name: str, terms: list[Variable], data: np.ndarray) -> Variable:
         """The sum of the terms, with one element for each observation wherever the graph allows that."""

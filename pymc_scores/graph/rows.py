@@ -15,7 +15,6 @@ from pymc_scores.backend.interpreter import NumPyFunction
 from pymc_scores.checks.independence import reads_other_rows
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.centring import with_optional_centring
-from pymc_scores.graph.dense import dense_conditionals
 from pymc_scores.graph.factors import Factors, Observed, ParameterVector
 from pymc_scores.graph.families import ROUGH_PAST
 from pymc_scores.graph.operations import depends_on
@@ -32,8 +31,17 @@ class Term:
     value: Variable
     logp: Variable
     curvature: Variable | None = None  # the diagonal of this term's Hessian in `value`, if in closed form
-    needs_history: bool = False  # whether `rows` must begin at the first step
-    is_series: bool = False
+    total: Variable | None = None  # see Marginal
+    alone: Variable | None = None
+
+    @property
+    def needs_history(self) -> bool:
+        """Whether `rows` must begin at the first step."""
+        return bool(self.logp.ndim and self.observed.marginal and self.observed.marginal.needs_history)
+
+    @property
+    def is_series(self) -> bool:
+        return self.needs_history or self.observed.is_stepped
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +65,7 @@ def joint_graph(factors: Factors) -> RowGraph:
     values = [o.value for o in factors.observed]
     by_rows = all(o.logp.ndim for o in factors.observed) and not depends_on(factors.prior_terms, *values)
     if by_rows and _entangled(factors) is None:
-        return _sliced(factors, curvatures, series=[])
+        return _sliced(factors, curvatures)
     vector = ParameterVector(factors)
     terms = [
         Term(o, pt.lvector(), o.value, vector.bind([o.logp.sum()])[0], c if c is None else vector.bind([c])[0])
@@ -71,18 +79,7 @@ def sequential_graph(factors: Factors, scored: list[str], together: bool = True)
 
     If `together`, a variable reads its parents' values from the arguments, so they must come with the same rows.
     """
-    series, observed = [], []
-    for o in factors.observed:
-        if o.dense is None and (conditionals := one_step_conditionals(o)) is not None:
-            _require_same_density(o, conditionals, factors)
-            series.append(o.name)
-            support = (
-                replace(o.support, obstacle=None) if o.support.obstacle == ROUGH_PAST else o.support
-            )  # it is held fixed
-            o = replace(o, logp=simplified(conditionals), support=support, in_time_order=True)
-        observed.append(o)
-    factors = replace(factors, observed=observed)
-
+    factors = as_steps(factors)
     while (tangle := _obstruction(factors)) is not None:
         culprit, message = tangle
         ancestors = [o.value for o in factors.observed if o.name in scored]
@@ -90,8 +87,22 @@ def sequential_graph(factors: Factors, scored: list[str], together: bool = True)
             raise ScoreError(message)
         factors = factors.conditioned_on(culprit)
     factors = with_optional_centring(factors)
-    curvatures = [whole_density(o)[1] if o.logp.ndim and o.name not in series else None for o in factors.observed]
-    return _sliced(factors, curvatures, series, together)
+    curvatures = [whole_density(o)[1] if o.logp.ndim and not o.is_stepped else None for o in factors.observed]
+    return _sliced(factors, curvatures, together)
+
+
+def as_steps(factors: Factors) -> Factors:
+    """The factors with each known series as its one-step conditionals."""
+    stepped = []
+    for o in factors.observed:
+        if o.marginal is None and not o.is_stepped and (conditionals := one_step_conditionals(o)) is not None:
+            _require_same_density(o, conditionals, factors)
+            is_held_fixed = o.support.obstacle == ROUGH_PAST
+            support = replace(o.support, obstacle=None) if is_held_fixed else o.support
+            stepped.append(
+                replace(o, logp=simplified(conditionals), support=support, in_time_order=True, is_stepped=True)
+            )
+    return factors.without([], stepped)
 
 
 def _obstruction(factors: Factors) -> tuple[Observed, str] | None:
@@ -132,10 +143,10 @@ def _entangled(factors: Factors) -> tuple[Observed, Observed] | None:
         for parent, parent_dimension in zip(factors.observed, dimensions):
             if not depends_on([child.logp], parent.value) or (parent is child and _needs_no_probe(child)):
                 continue
-            if parent_dimension != child_dimension or child.dense is not None:
+            if parent_dimension != child_dimension or (child.marginal and child.marginal.needs_history):
                 return parent, child
             if np.array_equal(parent.rows, child.rows):
-                slicer = Slicer(pt.lvector(), len(child.data), {parent.value: _rows_of(parent)})
+                slicer = Slicer(pt.lvector(), len(child.data), {parent.value: parent.new_rows()[1]})
                 if not depends_on([slicer.take(child.logp)], parent.value):
                     continue
             others = {o.value: pt.constant(o.data) for o in factors.observed if o is not parent}
@@ -152,8 +163,8 @@ def _first_output(function: NumPyFunction, *arguments: np.ndarray) -> np.ndarray
 
 
 def _needs_no_probe(o: Observed) -> bool:
-    """Dense rows have their own treatment, and a batch axis of one of PyMC's distributions is independent."""
-    if o.dense is not None:
+    """A marginal has its own treatment, and a batch axis of one of PyMC's distributions is independent."""
+    if o.marginal is not None:
         return True
     if o.dist is None or o.gaps or not o.support.declared:
         return False
@@ -172,36 +183,36 @@ def _require_same_density(observed: Observed, conditionals: Variable, factors: F
         )
 
 
-def _sliced(factors: Factors, curvatures: list[Variable | None], series: list[str], together: bool = True) -> RowGraph:
+def _sliced(factors: Factors, curvatures: list[Variable | None], together: bool = True) -> RowGraph:
     vector, observed = ParameterVector(factors), factors.observed
     dimensions = _dimensions(observed)
-    rows, values = [pt.lvector() for _ in observed], [_rows_of(o) for o in observed]
+    rows, values = zip(*((o.marginal.rows, o.marginal.value) if o.marginal else o.new_rows() for o in observed))
     # Where slicing stops short of a value, its rows are put back among the data.
     refilled = {o.value: pt.constant(o.data)[r].set(v) for o, r, v in zip(observed, rows, values)}
     fixed, terms = {o.value: pt.constant(o.data) for o in observed}, []
     for o, own_rows, value, dimension, curvature in zip(observed, rows, values, dimensions, curvatures):
-        if o.dense is not None:
-            graphs = [dense_conditionals(o.dense, o.data, value, own_rows)]
+        if (m := o.marginal) is not None:
+            graphs = {"logp": m.logp, "total": m.total, "alone": m.alone}
         else:
             in_step = {
                 other.value: other_value
                 for other, other_value, other_dimension in zip(observed, values, dimensions)
                 if other_dimension == dimension
-                and other.dense is None
+                and not (other.marginal and other.marginal.needs_history)
                 and np.array_equal(other.rows, o.rows)
                 and (together or other is o)
             }
             slicer = Slicer(own_rows, len(o.data), in_step)
-            graphs = [slicer.take(g) for g in ([o.logp] if curvature is None else [o.logp, simplified(curvature)])]
-        graphs = clone_replace(vector.bind(graphs), refilled if together else fixed | {o.value: refilled[o.value]})
-        dense = o.dense is not None
-        logp, curvature = graphs[0], graphs[1] if len(graphs) > 1 else None
-        terms.append(Term(o, own_rows, value, logp, curvature, dense, is_series=dense or o.name in series))
+            graphs = {
+                "logp": slicer.take(o.logp),
+                "curvature": None if curvature is None else slicer.take(simplified(curvature)),
+            }
+        graphs = {name: graph for name, graph in graphs.items() if graph is not None}
+        bound = clone_replace(
+            vector.bind(list(graphs.values())), refilled if together else fixed | {o.value: refilled[o.value]}
+        )
+        terms.append(Term(o, own_rows, value, **dict(zip(graphs, bound))))
     return RowGraph(vector, terms, _prior(factors, vector), dimensions)
-
-
-def _rows_of(observed: Observed) -> Variable:
-    return pt.TensorType(observed.value.dtype, (None, *observed.data.shape[1:]))(observed.name)
 
 
 def _prior(factors: Factors, vector: ParameterVector) -> Variable:

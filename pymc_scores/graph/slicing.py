@@ -3,6 +3,8 @@
 PyTensor's rewriter leaves ``logp[rows]`` as it is, and computes every row first.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
@@ -16,12 +18,23 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax, XLog1PY, XLogY
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor, Subtensor
 
+from pymc_scores.graph.operations import depends_on
+
 
 class Slicer:
-    """Takes `rows` out of `length`. `known` gives the rows of inputs that are passed in already sliced."""
+    """Takes `rows` out of `length`. `known` gives the rows of inputs that are passed in already sliced.
 
-    def __init__(self, rows: Variable, length: int, known: dict[Variable, Variable] | None = None) -> None:
-        self.rows, self.length = rows, length
+    A lookup in a table that depends on the inputs `through` is pushed down too, as far as those inputs.
+    """
+
+    def __init__(
+        self,
+        rows: Variable,
+        length: int,
+        known: dict[Variable, Variable] | None = None,
+        through: Sequence[Variable] = (),
+    ) -> None:
+        self.rows, self.length, self.through = rows, length, through
         self.taken = {(whole, 0): part for whole, part in (known or {}).items()}
 
     def take(self, var: Variable, axis: int = 0) -> Variable:
@@ -91,8 +104,9 @@ class Slicer:
             if _counts_up(whole.data.ravel()) and table.type.shape[0] == self.length:  # as in p[arange(n), y]
                 places = pt.shape_padright(pt.arange(self.rows.shape[0]), ndim - 1)
                 return self.take(table)[(places, *rest)] if rest or ndim > 1 else self.take(table)
-            if ndim == 1 and not rest and (table.type.shape[0] or 0) > self.length:  # a subset, as with missing values
-                return Slicer(first, table.type.shape[0]).take(table)
+            is_subset = (table.type.shape[0] or 0) > self.length  # as with missing values
+            if ndim == 1 and not rest and table.type.shape[0] and (is_subset or depends_on([table], *self.through)):
+                return Slicer(first, table.type.shape[0], through=self.through).take(table)
         return table[(first, *rest)]
 
     def _scatter(self, var: Variable, axis: int) -> Variable | None:

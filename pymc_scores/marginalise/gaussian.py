@@ -1,7 +1,5 @@
 """Integrate out Gaussian latents that enter the mean of a Normal likelihood linearly."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
@@ -36,7 +34,7 @@ def without_gaussian_latents(factors: Factors) -> Factors:
         return factors
     mean, noise = (simplified(_per_observation(p, observed)) for p in parameters(observed.dist))
     latents = [p for p in latents if depends_on([mean], p.value) and not depends_on([noise], p.value)]
-    rest = replace(factors, parameters=[p for p in factors.parameters if p not in latents])
+    rest = factors.without(latents)
     size = sum(p.initial.size for p in latents)
     if not latents or size > 4 * MAX_MARGINAL or depends_on(rest.prior_terms, *(p.value for p in latents)):
         return factors
@@ -66,7 +64,7 @@ def without_gaussian_latents(factors: Factors) -> Factors:
     if not _hold(claims, factors, state):
         return factors
     dense = DenseNormal(level + shift_white @ loadings_white, scale, logged=family(observed.dist) == "LogNormal")
-    return replace(rest, observed=[with_dense(observed, dense)])
+    return factors.without(latents, [with_dense(observed, dense)], "as one multivariate Normal")
 
 
 def _per_observation(parameter: Variable, observed: Observed) -> Variable:

@@ -64,7 +64,7 @@ def score_jointly(
         draws=len(draws.theta),
         warnings=warnings,
         notes=notes,
-        diagnostics=xr.Dataset(draws.convergence | {"pareto_k": np.fmax.reduce(shapes)}),
+        diagnostics=xr.Dataset(draws.convergence | {"pareto_k": np.fmax.reduce(shapes)} | prepared.marginalised),
     )
 
 

@@ -96,7 +96,17 @@ class Options:
             own = (self.response or {}).get(name), (self.potentials or {}).get(name)
             model = built_bambi(entry[0]) if entry[0] is not None and is_bambi(entry[0]) else entry[0]
             with inside_graph([rv.name for rv in as_pymc_model(model).observed_RVs]):
-                return prepare(model, self.kind, self.var_names, self.support, *own)
+                return prepare(
+                    model,
+                    self.kind,
+                    self.var_names,
+                    self.support,
+                    *own,
+                    self.groups,
+                    self.rule,
+                    self.order is not None or bool(self.shuffles),
+                    self.backend,
+                )
 
         return for_each(entries, read)
 

@@ -20,6 +20,7 @@ from pymc_scores.rules import Brier, DerivativeRule, Log, RatioRule, Root, Rule
 from pymc_scores.rules.choice import RuleLike, choose_rule
 from pymc_scores.spaces.base import Space, require_inside
 from pymc_scores.spaces.choice import SupportLike, choose_transform, narrowest, parse_support
+from pymc_scores.spaces.responses import Monotone
 from pymc_scores.spaces.scales import ScaleLike, SquareRoot, derivatives, on_scale
 from pymc_scores.validation import ByName, for_variable, require_known, same_values
 
@@ -63,7 +64,7 @@ class Outcome:
             self.space + detail,
             getattr(self.transform, "name", ""),
             jacobians,
-            potential=o.dist is None,
+            potential=o.dist is None and o.marginal is None,
         )
 
 
@@ -103,6 +104,8 @@ def agree(
     """Settle how all the models score the same data in the same way."""
     require_known(transform, "transform", (name for m in models.values() for name in m.names))
     require_known(support, "support", (o.name for m in models.values() for o in m.observed))
+    plain = [m.observed[i].data for m in models.values() for i in m.scored if m.responses[m.observed[i].name] is None]
+    models = for_each(models, lambda _, model: _with_inverses(model, plain))
     first, reference = next(iter(models.items()))
     # For each variable: its index in each model, the common response, and its support under that model.
     columns: list[dict[Hashable, tuple[int, np.ndarray, Space]]] = [{} for _ in reference.scored]
@@ -137,12 +140,22 @@ def agree(
     return for_each(models, lambda name, model: _checked(model, outcomes[name], transform))
 
 
+def _with_inverses(prepared: PreparedModel, plain: list[np.ndarray]) -> PreparedModel:
+    fitted = {
+        o.name: response.fitted(o.name, o.data, plain)
+        for o in prepared.observed
+        if isinstance(response := prepared.responses.get(o.name), Monotone)
+    }
+    return replace(prepared, responses=prepared.responses | fitted) if fitted else prepared
+
+
 def _checked(prepared: PreparedModel, outcomes: list[Outcome], transform: ByName[ScaleLike]) -> ScoredModel:
     notes, warnings = prepared.check({o.index: o.rule for o in outcomes}, prepared.probes), []
     for outcome in outcomes:
         o = outcome.observed
         _require_inside(outcome, prepared.responses[o.name])
-        hand_written = not o.support.declared and (o.dist is None or family(o.dist) == "CustomDist")
+        (written,) = (own.dist for own in prepared.as_written.observed if own.name == o.name)
+        hand_written = not o.support.declared and (written is None or family(written) == "CustomDist")
         if hand_written and o.name not in prepared.stated:
             warnings += guess_warnings(o.name, o.data, prepared.supports[outcome.index], outcome.rule)
         warnings += edge_warnings(o.name, outcome.support, outcome.transform, outcome.rule)

@@ -5,17 +5,20 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 import pytensor.tensor as pt
 from pymc.logprob.transforms import Transform
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.extra_ops import CumOp
 
+from pymc_scores.backend.compiled import compile_function
 from pymc_scores.backend.graphs import simplified
 from pymc_scores.checks.density import check_density, require_proper
 from pymc_scores.checks.independence import is_coupled
 from pymc_scores.checks.support import find_support
 from pymc_scores.errors import ScoreError
+from pymc_scores.graph.censoring import with_tails_as_censored
 from pymc_scores.graph.density import DensityGraph
 from pymc_scores.graph.factors import Factors, Observed
 from pymc_scores.graph.families import family
@@ -23,16 +26,20 @@ from pymc_scores.graph.model import Model, as_pymc_model, named_column
 from pymc_scores.graph.operations import depends_on, has_break, predictors
 from pymc_scores.graph.reading import read_model
 from pymc_scores.graph.rows import RowGraph, joint_graph, sequential_graph
-from pymc_scores.marginalise.gaussian import without_gaussian_latents
+from pymc_scores.marginalise.discrete import discrete
+from pymc_scores.marginalise.passes import for_joint_score, for_prequential_score
 from pymc_scores.results.cautions import has_sorted_column
 from pymc_scores.results.timeline import Groups, Timeline
-from pymc_scores.rules import Brier, Rule
+from pymc_scores.rules import Brier, Log, Rule
+from pymc_scores.rules.choice import RuleLike
 from pymc_scores.spaces.base import Space
 from pymc_scores.spaces.choice import SupportLike, parse_support
-from pymc_scores.spaces.scales import ScaleLike, named_transform
+from pymc_scores.spaces.responses import named_response
+from pymc_scores.spaces.scales import ScaleLike
 from pymc_scores.validation import ByName, for_variable, require_known
 
 MAX_PARAMETERS = 2000  # of the prequential score, whose moves use a dense metric
+MAX_MARGINAL_ERROR = 0.05
 MAX_DENSE = {"prequential": 2000, "joint": 5000}
 LATENT_SERIES = ("RandomWalk", "AutoRegressive", "EulerMaruyama", "GARCH11", "DiscreteMarkovChain")
 
@@ -61,11 +68,18 @@ class PreparedModel:
 
     @property
     def n_parameters(self) -> int:
-        return sum(p.size for p in self.as_written.parameters)
+        """What the start must outlast. Continuous latents count as long as the sampler could have moved them."""
+        size = sum(p.size for p in self.as_written.parameters)
+        return self.graph.vector.size if discrete(self.as_written) or size > MAX_PARAMETERS else size
+
+    @property
+    def marginalised(self) -> dict[str, str]:
+        """The passes that ran, as an entry for a result's diagnostics."""
+        return {"marginalised": "; ".join(self.factors.passes)} if self.factors.passes else {}
 
     @property
     def discrete_latents(self) -> list[str]:
-        return _discrete(self.factors)
+        return [p.name for p in discrete(self.factors)]
 
     @property
     def series(self) -> str | None:
@@ -73,6 +87,9 @@ class PreparedModel:
         for o in self.observed:
             if o.in_time_order:
                 return f"'{o.name}' is a time series"
+        for o in self.observed:
+            if o.marginal and o.marginal.by_position:
+                return f"'{o.marginal.latent}' is a position in the rows"
         for o in self.as_written.observed:
             sums = [v for v in ancestors([o.logp]) if v.owner and isinstance(v.owner.op, CumOp)]
             for p in self.as_written.parameters:
@@ -124,9 +141,27 @@ class PreparedModel:
         for i, (o, support) in enumerate(zip(self.observed, self.supports)):
             rule, points = rules.get(i), list(thetas[:, None])
             notes += check_density(o.name, support, rule, self.densities.get(i), points, is_likelihood=True)
+            if isinstance(rule, Brier) and o.marginal and o.marginal.alone is not None:
+                raise ScoreError(
+                    f"The Brier score takes one number at a time, and '{o.name}' is multivariate. Use rule=\"log\"."
+                )
             if not (isinstance(rule, Brier) and self.kind == "prequential"):  # which predicts it before its children
                 require_proper(o.name, self._obstacle_in_children(o), rule)
         return notes
+
+    def marginal_warnings(self, thetas: np.ndarray) -> list[str]:
+        """Whether the sums and integrals over latents hold at these parameters."""
+        vector, texts = self.graph.vector, []
+        point = {vector.centred: np.ones(vector.size, bool)} | {o.value: o.data for o in self.observed}
+        for m in (o.marginal for o in self.observed if o.marginal and o.marginal.error is not None):
+            function = compile_function([vector.theta, *point], vector.bind([m.error]), stable=True)
+            errors = np.abs([function(theta, *point.values())[0] for theta in thetas])
+            if not (error := np.fmax.reduce(errors)) < MAX_MARGINAL_ERROR:
+                texts.append(
+                    f"The sum over '{m.latent}' is off by about {error:.2g} in the log likelihood, since its "
+                    "distribution is too wide or has several peaks, and the score may be off too. Narrow its prior."
+                )
+        return texts
 
     def _obstacle_in_children(self, parent: Observed) -> str | None:
         """Why another variable's density is not smooth in this one, if it is not."""
@@ -164,20 +199,43 @@ def prepare(
     support: ByName[SupportLike | None] = None,
     response: ByName[ScaleLike] = None,
     potentials: Mapping[str, str] | None = None,
+    groups: Groups = None,
+    rule: RuleLike = "auto",
+    reordered: bool = False,
+    backend: str | None = None,
 ) -> PreparedModel:
     """Read a model into a private copy, integrate out what latents allow it, and make its likelihood one of rows."""
     as_written = read_model(as_pymc_model(model), potentials, MAX_DENSE[kind])
+    if rule == "log" or isinstance(rule, Log):
+        as_written = with_tails_as_censored(as_written)
+    censored = [o.name for o in as_written.observed if o.is_censored]
     names = _scored_names([o.name for o in as_written.observed], var_names)
     require_known(response, "response", names)
-    responses = {name: named_transform(for_variable(response, name, None), "response") for name in names}
+    if censored and not ((rule == "log" or isinstance(rule, Log)) and kind == "prequential" and var_names is None):
+        raise ScoreError(
+            f"'{censored[0]}' holds censored rows, so the events alone are a biased sample. Score all rows by the "
+            'prequential score, with rule="log" and without var_names=.'
+        )
+    responses = {
+        name: None if name in censored else named_response(for_variable(response, name, None)) for name in names
+    }
     stated = {}
     for o in as_written.observed:
         given = for_variable(support, o.name, None) if o.name in names or isinstance(support, Mapping) else None
-        if given is not None and not responses.get(o.name):
+        if given is not None and not responses.get(o.name) and not o.is_censored:
             stated[o.name] = _checked_against(o, parse_support(given))
     observed = [_reading_canonical(o, stated.get(o.name, o.support)) for o in as_written.observed]
-    factors = without_gaussian_latents(replace(as_written, observed=observed))
-    if kind == "prequential":
+    factors = replace(as_written, observed=observed)
+    if kind == "joint":
+        if series := [o.name for o in observed if o.state_space]:
+            raise ScoreError(
+                f"'{series[0]}' is a state-space model, which has no joint score. Use the prequential score."
+            )
+        factors = for_joint_score(factors, names)
+    else:
+        steps = _groups_scored_at_once(model, factors, groups, rule)
+        in_order, compiled = groups is None and not reordered, backend not in (None, "numpy")
+        factors = for_prequential_score(factors, names, steps, in_order=in_order, compiled=compiled)
         _require_samplable(factors)
     graph = joint_graph(factors) if kind == "joint" else sequential_graph(factors, names)
     probes = graph.vector.initial + np.random.default_rng(0).uniform(-0.3, 0.3, (3, graph.vector.size))
@@ -209,16 +267,15 @@ def _reading_canonical(observed: Observed, space: Space) -> Observed:
     return replace(observed, logp=logp)
 
 
-def _discrete(factors: Factors) -> list[str]:
-    return [p.name for p in factors.parameters if p.initial.dtype.kind != "f"]
+def _groups_scored_at_once(model: Model, factors: Factors, groups: Groups, rule: RuleLike) -> np.ndarray | None:
+    """The group of each row, unless the Brier rule may be used, which takes a group's rows one at a time."""
+    has_categories = any(o.space.binary or o.space.kind == "categories" for o in factors.observed)
+    if groups is None or isinstance(rule, Brier) or rule == "brier" or (rule == "auto" and has_categories):
+        return None
+    return pd.factorize(np.ravel(named_column(model, groups) if isinstance(groups, str) else groups))[0]
 
 
 def _require_samplable(factors: Factors) -> None:
-    if discrete := _discrete(factors):
-        raise ScoreError(
-            f"The prequential sampler moves by gradients, and {discrete} are discrete. Marginalise "
-            "them with pm.Mixture, or use the joint score."
-        )
     if (size := sum(p.initial.size for p in factors.parameters)) > MAX_PARAMETERS:
         raise ScoreError(
             f"The model has {size:,} parameters, and the prequential score takes up to {MAX_PARAMETERS:,}. "

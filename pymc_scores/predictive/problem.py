@@ -25,7 +25,7 @@ from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.population import Population
 from pymc_scores.spaces.base import MOVING
 
-PARTICLES, DENSE_PARTICLES = 1024, 256
+PARTICLES, MARGINAL_PARTICLES = 1024, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,13 +112,16 @@ class PrequentialProblem:
         typical = centred.converted(guess.centre + z @ guess.root, centred.with_centring(False))
         notes, arguments = self.prepared.check(self.model.rules, typical), (self.likelihood, typical)
         warnings = [w for o in self.outcomes for w in vanishing_noise(self.prepared, o, self.likelihood, typical[0])]
+        warnings += self.prepared.marginal_warnings(typical)
+        notes += [f"Integrated out: {text}." for text in self.prepared.factors.passes]
         estimated = [o for o in self.outcomes if not isinstance(o.rule, Log)]
         estimators = [estimator_for(self.prepared, o, *arguments, before=self.by_rows) for o in estimated]
         return Plan(estimators, warnings, notes + [note for o in self.outcomes for note in rule_notes(o.rule)], typical)
 
     def job(self, name: Hashable, plan: Plan, particles: int | None, shared_by: int = 1) -> Job:
         """By default, the particles of eight chains are `shared_by` this many times as many."""
-        default = (DENSE_PARTICLES if any(self.likelihood.needs_history) else PARTICLES) // shared_by
+        is_costly = any(o.marginal for o in self.prepared.observed)
+        default = (MARGINAL_PARTICLES if is_costly else PARTICLES) // shared_by
         population = Population(particles or default, len(self.likelihood.initial), tapered=particles is None)
         posterior = Posterior(self.likelihood, self.schedule(self.timeline.natural)).with_centring(False)
         # Where the orders vary more than the particles do, rejuvenating less often costs little accuracy.

@@ -138,7 +138,9 @@ class Run:
             groups=problem.timeline.groups,
             draws=self.job.population.base * len(self.chains[0]),
             sorted_by_predictor=is_sorted,
-            diagnostics=diagnostics.by_step(self.chains, self._ticks[1], self.start, self.shuffled),
+            diagnostics=diagnostics.by_step(self.chains, self._ticks[1], self.start, self.shuffled).assign(
+                problem.prepared.marginalised
+            ),
             warnings=self.warnings,
             notes=self.plan.notes,
         )

@@ -34,8 +34,7 @@ def vanishing_noise(prepared: PreparedModel, outcome: Outcome, likelihood: Likel
     parameters = prepared.graph.vector.parameters
     sizes = np.array([p.size for p in parameters], int)
     is_latent = np.repeat(sizes > min(8, y.size // 4), sizes)
-    dense = outcome.observed.dense is not None
-    if dense or not isinstance(outcome.rule, DerivativeRule) or is_latent.sum() < 0.9 * y.size:
+    if outcome.observed.marginal or not isinstance(outcome.rule, DerivativeRule) or is_latent.sum() < 0.9 * y.size:
         return []
     every = 1 if likelihood.whole else 1 + len(y) // 16
     arguments = [a for data in likelihood.data for a in (np.arange(len(data))[::every], data[::every])]

@@ -14,7 +14,7 @@ from pymc_scores.smc.start import settle
 
 SHARE_KEPT = 0.6  # of the effective sample size, between rejuvenations
 MAX_STAGES = 400  # of tempering within one step
-MAX_BATCH = 256  # steps whose likelihood is evaluated at once
+MAX_BATCH = 256  # steps whose likelihood is evaluated at once; more late in a series, whose filter starts anew
 
 
 class ImpossibleStep(Exception):
@@ -56,18 +56,19 @@ def ibis(state: State, stop: int, rng: np.random.Generator, share_kept: float = 
     while (step := state.position.steps) < stop:
         # Reweight by the likelihood of the next steps, for as long as the effective sample size holds up.
         increments = state.kernel.target.increments(state.particles.theta, step, min(stop, step + batch))
+        longest = min(max(MAX_BATCH, step // 4), max(4, 2**20 // len(increments)))
         state, before, after = reweight(state, increments, floor)
         yield before
         if taken := len(after.steps):
             yield after
         if taken == increments.shape[1]:
-            batch = min(2 * batch, MAX_BATCH, max(4, 2**20 // len(increments)))
+            batch = min(2 * batch, longest)
             continue
         # Resample and move, to take in the step at which it would not.
         state, after = temper(state, increments[:, taken], floor, rng)
         yield after
         # The next rejuvenation should be about as far off as the last one was.
-        batch = min(4 + 2 * (step + taken - rejuvenated), MAX_BATCH)
+        batch = min(4 + 2 * (step + taken - rejuvenated), longest)
         rejuvenated, floor = step + taken, share_kept * max(state.particles.efficiency, 0.55)
 
 

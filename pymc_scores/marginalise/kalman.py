@@ -1,0 +1,93 @@
+"""Integrate out linear Gaussian states by the Kalman filter, in time linear in the rows."""
+
+from dataclasses import replace
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.extra_ops import CumOp
+
+from pymc_scores.backend.graphs import simplified
+from pymc_scores.graph.centring import is_gaussian
+from pymc_scores.graph.factors import Factors, Marginal, Observed, Parameter
+from pymc_scores.graph.families import family, parameters
+from pymc_scores.graph.operations import depends_on
+from pymc_scores.graph.slicing import Slicer
+from pymc_scores.graph.state_space import StateSpace
+from pymc_scores.marginalise.filters import Filter
+from pymc_scores.marginalise.states import NotLinear, state_space
+from pymc_scores.marginalise.units import readers
+
+HOW = "by the Kalman filter"
+
+
+def with_given_states(factors: Factors) -> Factors:
+    """Filter the state-space models of pymc-extras, and observed Gaussian series that have gaps."""
+    for o in factors.observed:
+        if o.state_space is not None:
+            factors = factors.without([], [_filtered(o, o.state_space, "")], HOW)
+        elif o.gaps and o.layout.ndim == 1:
+            whole = pt.tensor(shape=o.layout.shape)
+            missing = [p for p in factors.parameters if p.name == f"{o.name}_unobserved"]
+            if [other.name for other in readers(factors, missing, [])] in ([], [o.name]) and not depends_on(
+                factors.without(missing).prior_terms, *(p.value for p in missing)
+            ):
+                try:
+                    system = state_space(whole, pt.constant(0.0), {whole: o.dist}, o.n_rows)
+                except NotLinear:
+                    continue
+                factors = factors.without(missing, [replace(_filtered(o, system, ""), gaps=False)], HOW)
+    return factors
+
+
+def without_states(factors: Factors, scored: list[str]) -> Factors:
+    """Filter the latent series that enter the mean of a Normal likelihood linearly."""
+    for o in factors.observed:
+        if o.dist is None or family(o.dist) not in ("Normal", "LogNormal") or o.layout.ndim != 1:
+            continue
+        if depends_on([o.logp], *(other.value for other in factors.observed if other is not o)):
+            continue
+        mean, noise = map(o.for_all_rows, parameters(o.dist))
+        latents = _series_behind(mean, factors)
+        if not latents or readers(factors, latents, scored) != [o] or depends_on([noise], *(p.value for p in latents)):
+            continue
+        try:
+            system = state_space(mean, noise**2, {p.value: p.dist for p in latents}, o.n_rows)
+        except NotLinear:
+            continue
+        if not depends_on(system.graphs, *(p.value for p in latents)):
+            factors = factors.without(latents, [_filtered(o, system, latents[0].name)], HOW)
+    return factors
+
+
+def _series_behind(mean: Variable, factors: Factors) -> list[Parameter]:
+    sums = [v for v in ancestors([mean]) if v.owner and isinstance(v.owner.op, CumOp)]
+    return [
+        p
+        for p in factors.parameters
+        if is_gaussian(p) and p.initial.ndim == 1 and p.size > 8 and depends_on([mean], p.value)
+        if family(p.dist) in ("RandomWalk", "AutoRegressive") or depends_on(sums, p.value)
+    ]
+
+
+def _filtered(o: Observed, system: StateSpace, latent: str) -> Observed:
+    rows, value = o.new_rows()
+    slicer, count, weights = Slicer(pt.constant(o.rows)[rows], o.n_rows), rows.shape[0], pt.dvector()
+
+    def taken(graph: Variable, *core: int) -> Variable:
+        graph = simplified(pt.atleast_Nd(graph, n=1 + len(core)).astype("float64"))
+        return pt.alloc(graph if graph.type.broadcastable[0] else slicer.take(graph), count, *core)
+
+    logged, data = o.dist is not None and family(o.dist) == "LogNormal", o.data.ravel().astype(float)
+    offset, past = taken(system.offset), pt.constant(np.log(data) if logged else data)[rows]
+    moves = [simplified(v.astype("float64")) for v in (system.T, system.c, system.W)]
+    floats = [past - offset, taken(system.Z, system.size), taken(system.H), *moves]
+    times = pt.constant(system.times[o.rows])[rows]
+    mean, variance = Filter("kalman").predict(floats, times)
+    shaped = [v[:, None] if value.ndim > 1 else v for v in (offset + mean, pt.sqrt(variance))]
+    logp = pm.logp((pm.LogNormal if logged else pm.Normal).dist(*shaped), value)
+    total = Filter("kalman").total(floats, weights, times) - (pt.dot(past, weights) if logged else 0)
+    marginal = Marginal(rows, value, logp, True, weights, total)
+    return replace(o.with_marginal(marginal, latent), in_time_order=True, state_space=None)

@@ -1,0 +1,29 @@
+"""The passes in their order, for one kind of score."""
+
+import numpy as np
+
+from pymc_scores.graph.factors import Factors
+from pymc_scores.marginalise.conjugate import without_row_effects
+from pymc_scores.marginalise.discrete import without_labels, without_shared
+from pymc_scores.marginalise.gaussian import without_gaussian_latents
+from pymc_scores.marginalise.kalman import with_given_states, without_states
+from pymc_scores.marginalise.quadrature import by_quadrature
+
+
+def for_joint_score(factors: Factors, scored: list[str]) -> Factors:
+    """The draws serve for most latents, but not for one that can make the noise vanish."""
+    return without_gaussian_latents(without_row_effects(factors, scored))
+
+
+def for_prequential_score(
+    factors: Factors, scored: list[str], steps: np.ndarray | None, *, in_order: bool, compiled: bool
+) -> Factors:
+    """`steps` labels groups that are scored at once. `in_order` is whether the rows come singly, as they are held.
+
+    A `compiled` backend cannot run the filters, so it keeps the latents that the sampler can move.
+    """
+    factors = without_row_effects(with_given_states(factors), scored)
+    if in_order and not compiled:
+        factors = without_states(factors, scored)
+    factors = without_labels(without_gaussian_latents(factors), scored, steps)
+    return without_shared(factors if compiled else by_quadrature(factors, scored, steps))

@@ -1,0 +1,103 @@
+"""Integrate out one continuous latent for each row or group, under any smooth likelihood."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.graph.replace import clone_replace
+from pytensor.scalar.math import Erf, Erfc, Sigmoid, Softplus
+from pytensor.tensor.elemwise import Elemwise
+
+from pymc_scores.backend.graphs import simplified
+from pymc_scores.graph.factors import Factors, Marginal, Observed, Parameter
+from pymc_scores.graph.families import family, parameters
+from pymc_scores.graph.operations import dependents, read_inputs
+from pymc_scores.marginalise.peak import find_peak
+from pymc_scores.marginalise.units import arrive_together, in_turn, prior_view, readers, row_view, within_groups
+from pymc_scores.spaces.base import KINK, MOVING
+
+NODES, MORE_NODES = 21, 81
+STRETCH = 2.0  # in widths of the peak: beyond that the nodes thin out
+MIN_UNITS = 5
+_SMOOTH_PRIORS = (
+    "Normal",
+    "StudentT",
+    "Cauchy",
+    "Logistic",
+    "Gumbel",
+    "SkewNormal",
+    "LogNormal",
+    "LogitNormal",
+    "Beta",
+)
+_SMOOTH_PRIORS += ("Gamma", "InvGamma", "Exponential", "WeibullBeta", "HalfNormal", "HalfStudentT", "HalfCauchy")
+_MONOTONE = (ps.Add, ps.Sub, ps.Mul, ps.Neg, ps.TrueDiv, ps.Reciprocal, ps.Exp, ps.Log, ps.Log1p, ps.Expm1, ps.Sqrt)
+_MONOTONE += (ps.Tanh, ps.Second, ps.Cast, ps.Identity, Sigmoid, Softplus, Erf, Erfc)
+
+
+def by_quadrature(factors: Factors, scored: list[str], steps: np.ndarray | None) -> Factors:
+    """`steps` labels the rows' groups, if the rule can score a group at once."""
+    for p in sorted(factors.parameters, key=lambda p: -p.size):
+        if p.initial.ndim == 0 or len(p.initial) < MIN_UNITS or family(p.dist) not in _SMOOTH_PRIORS:
+            continue
+        observed = readers(factors, [p], scored)
+        if not observed or not all(_has_one_peak(o, p) for o in observed):
+            continue
+        built = [list(_marginals(observed, p, steps, count)) for count in (NODES, MORE_NODES)]
+        if built[0]:
+            replaced = [
+                o.with_marginal(replace(m, error=m.whole(o).sum() - finer.whole(o).sum()), p.name)
+                for o, m, finer in zip(observed, *built)
+            ]
+            return factors.without([p], replaced, "by quadrature")
+    return factors
+
+
+def _marginals(observed: list[Observed], p: Parameter, steps: np.ndarray | None, count: int) -> Iterator[Marginal]:
+    """On the unconstrained scale, where the integrand has no ends."""
+    if p.transformed:
+        natural = {p.value: p.backward}
+        observed = [replace(o, logp=simplified(clone_replace(o.logp, natural))) for o in observed]
+        p = replace(p, value=p.unconstrained, logp=clone_replace(p.logp, natural), initial=np.zeros(p.initial.shape))
+    rule = partial(_nodes, count, p.initial)
+    if (marginals := in_turn(observed, [p], rule)) is not None:
+        yield from marginals
+    elif len(observed) == 1:
+        view, prior = row_view(observed[0], [p]), prior_view([p])
+        if view and prior and arrive_together(view, observed[0], steps):
+            yield within_groups(observed[0], view, prior, rule)
+
+
+def _nodes(
+    count: int, initial: np.ndarray, log_integrand: Variable, z: list[Variable], units: Variable
+) -> tuple[list[Variable], Variable]:
+    """The trapezoidal rule after a sinh substitution. Unlike Gauss–Hermite, it copes with a skewed peak."""
+    mode, width, left, right = find_peak(log_integrand, z[0], pt.constant(initial.astype(float))[units])
+    unit = STRETCH * width
+    low, high = -pt.arcsinh(left / unit), pt.arcsinh(right / unit)
+    growth = pt.exp(low + (high - low) * np.linspace(0, 1, count).reshape(-1, *(1,) * mode.ndim))
+    spacing = unit * (high - low) / (2 * count - 2)
+    return [mode + unit / 2 * (growth - 1 / growth)], pt.log(spacing * (growth + 1 / growth))
+
+
+def _has_one_peak(observed: Observed, p: Parameter) -> bool:
+    """Whether the latent moves a smooth likelihood one way only. Its square, say, would give two peaks."""
+    dist = observed.dist
+    while dist is not None and family(dist) == "Censored":
+        dist = dist.owner.inputs[0]
+    if dist is None or observed.support.obstacle in (KINK, MOVING) or observed.logp.ndim == 0:
+        return False
+    if family(dist) in ("Mixture", "_Hurdle", "VonMises") or not observed.support.declared:
+        return False
+    for graph in parameters(dist):
+        moving = dependents(graph, p.value)
+        for node in (v.owner for v in moving if v.owner and isinstance(v.owner.op, Elemwise)):
+            once = len(moving.intersection(read_inputs(node))) == 1
+            is_ratio = isinstance(node.op.scalar_op, ps.TrueDiv) and family(dist) == "NegBinomial"  # α/(μ + α)
+            if not (isinstance(node.op.scalar_op, _MONOTONE) and (once or is_ratio)):
+                return False
+    return True

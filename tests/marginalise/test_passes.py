@@ -1,0 +1,303 @@
+"""Each pass against the same model marginalised by hand, with one free parameter `a` on a grid."""
+
+from itertools import product
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from pymc_extras.distributions import DiscreteMarkovChain
+from scipy import special, stats
+
+import pymc_scores as pms
+from pymc_scores.graph.likelihood import Likelihood, Schedule
+from pymc_scores.predictive.prepared import prepare
+
+pytestmark = pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+N, RNG = 12, np.random.default_rng(0)
+Y, X, COUNTS, GROUP = RNG.normal(size=N), RNG.normal(size=N), RNG.poisson(2, N), RNG.permutation(N) % 5
+GAPPY = np.where(np.isin(np.arange(N), [3, 4, 9]), np.nan, Y)
+Z, DZ = np.linspace(-12, 12, 4001, retstep=True)
+SUM = np.tri(N)
+CASES = {}
+
+
+def case(how, y=Y, **options):
+    """The function builds the model from `a` and the data, and returns log p(y | a) by hand."""
+    return lambda build: CASES.setdefault(build.__name__, (build, how, y, options))
+
+
+def gaussian(y, mean, loadings, noise):
+    seen = np.isfinite(y)
+    covariance = loadings @ loadings.T + np.eye(N) * noise**2
+    return stats.multivariate_normal.logpdf(y[seen], (mean + np.zeros(N))[seen], covariance[np.ix_(seen, seen)])
+
+
+def by_group(logp, prior):
+    return sum(special.logsumexp(logp[:, g == GROUP].sum(axis=1) + prior) for g in range(5))
+
+
+@case("states", COUNTS)
+def switchpoint(a, y):
+    last = pm.DiscreteUniform("last", 0, N - 1)
+    pm.Poisson("y", pm.math.switch(np.arange(N) <= last, pt.exp(a), 2), observed=y)
+    return lambda a, y: special.logsumexp(stats.poisson.logpmf(y, np.where(SUM, np.exp(a), 2)).sum(1), b=1 / N)
+
+
+@case("states")
+def two_ordered_switchpoints(a, y):
+    first = pm.DiscreteUniform("first", 0, 8)
+    second, t = pm.DiscreteUniform("second", first, N - 1), np.arange(N)
+    pm.Normal("y", a * (t > first) + 1.0 * (t > second), observed=y)
+    pairs = [(i, j) for i in range(9) for j in range(i, N)]
+    return lambda a, y: special.logsumexp(
+        [stats.norm.logpdf(y, a * (t > i) + (t > j)).sum() - np.log(9 * (N - i)) for i, j in pairs]
+    )
+
+
+@case("states")
+def inclusion_flags(a, y):
+    design = np.column_stack([X, X**2, X**3, X**0])
+    pm.Normal("y", design @ (a * pm.Bernoulli("flags", 0.3, shape=4)), observed=y)
+    flags = np.array(list(product([0, 1], repeat=4)))
+    prior = stats.bernoulli.logpmf(flags, 0.3).sum(axis=1)
+    return lambda a, y: special.logsumexp(stats.norm.logpdf(y, a * flags @ design.T).sum(axis=1) + prior)
+
+
+@case("states", COUNTS)
+def unknown_count(a, y):
+    pm.Binomial("y", pm.Poisson("size", 9), pt.sigmoid(a), observed=y)
+    k = np.arange(90)
+    return lambda a, y: special.logsumexp(
+        stats.binom.logpmf(y, k[:, None], special.expit(a)).sum(axis=1) + stats.poisson.logpmf(k, 9)
+    )
+
+
+@case("each row", COUNTS)
+def zero_inflation(a, y):
+    pm.Poisson("y", pm.Bernoulli("z", pt.sigmoid(X), shape=N) * pt.exp(a), observed=y)
+    return lambda a, y: np.log(special.expit(X) * stats.poisson.pmf(y, np.exp(a)) + special.expit(-X) * (y == 0)).sum()
+
+
+@case("each row", GAPPY)
+def mixture_with_gaps(a, y):
+    pm.Normal("y", pt.stack([a, 1, -a])[pm.Categorical("z", [0.2, 0.3, 0.5], shape=N)], observed=y)
+    return lambda a, y: np.nansum(np.log(stats.norm.pdf(y[:, None], [a, 1, -a]) @ [0.2, 0.3, 0.5]))
+
+
+@case("each row", RNG.binomial(1, 0.3, (N, 3)))
+def occupancy(a, y):
+    pm.Bernoulli("y", pm.Bernoulli("z", 0.6, shape=N)[:, None] * pt.sigmoid(a), observed=y)
+    return lambda a, y: np.log(0.6 * stats.bernoulli.pmf(y, special.expit(a)).prod(1) + 0.4 * ~y.any(axis=1)).sum()
+
+
+@case("each row")
+def label_of_two_variables(a, y):
+    z = pm.Bernoulli("z", 0.4, shape=N)
+    pm.Normal("x", z, observed=X), pm.Normal("y", a * z, observed=y)
+    return lambda a, y: np.log(
+        (stats.norm.pdf(X[:, None], [0, 1]) * stats.norm.pdf(y[:, None], [0, a])) @ [0.6, 0.4]
+    ).sum()
+
+
+def labelled_groups(a, y):
+    pm.Poisson("y", pm.Bernoulli("z", pt.sigmoid(a), shape=5)[GROUP] * pt.exp(a), observed=y)
+    return lambda a, y: by_group(stats.poisson.logpmf(y, [[0], [np.exp(a)]]), special.log_expit([-a, a]))
+
+
+CASES["labelled_groups"] = labelled_groups, "each group", COUNTS * (GROUP > 1), {}
+CASES["labelled_groups_as_steps"] = labelled_groups, "each group", COUNTS * (GROUP > 1), {"groups": GROUP}
+
+
+@case("forward", GAPPY)
+def hidden_markov(a, y):
+    stay = pt.sigmoid(a)
+    P = pt.stack([pt.stack([stay, 1 - stay]), [0.3, 0.7]])
+    pm.Normal("y", a * DiscreteMarkovChain("z", P=P, init_dist=pm.Categorical.dist([0.2, 0.8]), shape=N), observed=y)
+
+    def by_hand(a, y):
+        forward = np.array([0.2, 0.8])
+        for density in np.nan_to_num(stats.norm.pdf(y[:, None], [0, a]), nan=1):
+            forward = forward * density @ [special.expit([a, -a]), [0.3, 0.7]]
+        return np.log(forward.sum())
+
+    return by_hand
+
+
+@case("Kalman", GAPPY)
+def drifting_walk(a, y):
+    level = pm.GaussianRandomWalk("level", a, pt.exp(a), init_dist=pm.Normal.dist(1, 3), shape=N)
+    pm.Normal("y", X * level + a, 0.5, observed=y)
+    return lambda a, y: gaussian(y, X * (1 + a * np.arange(N)) + a, X[:, None] * SUM * [3, *[np.exp(a)] * (N - 1)], 0.5)
+
+
+@case("Kalman")
+def local_trend_by_cumsum(a, y):
+    slope = pt.cumsum(a * pm.Normal("u", shape=N))
+    level = pt.concatenate([[2.0], 2 + pt.cumsum(slope[:-1] + pm.Normal("e", 0.1, 0.7, shape=N - 1))])
+    pm.Normal("y", level, pt.exp(a), observed=y)
+    lagged = np.tri(N, k=-1)
+    return lambda a, y: gaussian(y, 2 + 0.1 * np.arange(N), np.hstack([a * lagged @ SUM, 0.7 * lagged]), np.exp(a))
+
+
+def ar_moments(a):
+    inverse = np.linalg.inv(np.eye(N) - (np.arange(N) > 1)[:, None] * (a * np.eye(N, k=-1) - 0.3 * np.eye(N, k=-2)))
+    return inverse @ [1, 1, *[0.2] * (N - 2)], inverse * [2, 2, *[0.8] * (N - 2)]
+
+
+@case("Kalman")
+def autoregressive_state(a, y):
+    state = pm.AR("state", pt.stack([0.2, a, -0.3]), 0.8, constant=True, init_dist=pm.Normal.dist(1, 2), shape=N)
+    pm.Normal("y", state, 0.5, observed=y)
+    return lambda a, y: gaussian(y, *ar_moments(a), 0.5)
+
+
+@case("Kalman", GAPPY)
+def observed_series_with_gaps(a, y):
+    pm.AR("y", pt.stack([0.2, a, -0.3]), 0.8, constant=True, init_dist=pm.Normal.dist(1, 2), observed=y)
+    return lambda a, y: gaussian(y, *ar_moments(a), 0)
+
+
+@case("Kalman")
+def several_rows_for_each_time(a, y):
+    times = np.array([1, 1, 2, 4, 4, 4, 5, 6, 8, 9, 9, 11])
+    pm.Normal("y", pt.cumsum(pm.Normal("e", 0, pt.exp(a), shape=N))[times], observed=y)
+    return lambda a, y: gaussian(y, 0, np.exp(a) * SUM[times], 1)
+
+
+@case("closed form", GAPPY)
+def measurement_error(a, y):
+    truth = pm.Normal("truth", 1, 2, shape=N)
+    pm.Normal("y", a * truth, 0.1, observed=y), pm.Normal("x", truth, 0.5, observed=X)
+    mean, variance = 1 + (X - 1) * 4 / 4.25, 1 / 4.25
+    constant = stats.norm.logpdf(X, 1, np.sqrt(4.25)).sum()
+    return lambda a, y: np.nansum(stats.norm.logpdf(y, a * mean, np.sqrt(a**2 * variance + 0.01))) + constant
+
+
+@case("quadrature", COUNTS**3)
+def gamma_frailty(a, y):
+    pm.Poisson("y", 5 * pm.Gamma("frailty", pt.exp(a), 1, shape=N), observed=y)
+    return lambda a, y: stats.nbinom.logpmf(y, np.exp(a), 1 / 6).sum()
+
+
+@case("quadrature", COUNTS)
+def binomial_with_an_effect_for_each_row(a, y):
+    pm.Binomial("y", 7, pt.sigmoid(a + 3 * pm.Normal("z", shape=N)), observed=y)
+    return lambda a, y: np.log(DZ * stats.norm.pdf(Z) @ stats.binom.pmf(y, 7, special.expit(a + 3 * Z[:, None]))).sum()
+
+
+@case("quadrature", groups=GROUP)
+def random_intercepts(a, y):
+    pm.Logistic("y", pm.Normal("z", a, pt.exp(a), shape=5)[GROUP] + X, observed=y)
+    return lambda a, y: by_group(
+        stats.logistic.logpdf(y, Z[:, None] + X), stats.norm.logpdf(Z, a, np.exp(a)) + np.log(DZ)
+    )
+
+
+@case("", np.column_stack([GAPPY, GAPPY[::-1], X]))
+def student_rows_with_gaps(a, y):
+    pm.MvStudentT("y", nu=4, mu=a * X[:, None] * [1, 2, 3], scale=np.eye(3) + pt.exp(a), observed=y)
+    return lambda a, y: sum(
+        stats.multivariate_t.logpdf(row[s], (a * x * np.arange(1, 4))[s], np.eye(s.sum()) + np.exp(a), df=4)
+        for row, s, x in zip(y, np.isfinite(y), X)
+    )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_likelihood_and_its_derivatives(name):
+    build, how, y, options = CASES[name]
+    with pm.Model() as model:
+        by_hand = build(pm.Flat("a"), y)
+    prepared, is_real = prepare(model, **options), y.dtype.kind == "f"
+    assert prepared.graph.vector.labels == ["a"] and how in "".join(prepared.factors.passes)
+    index = [o.name for o in prepared.observed].index("y")
+    likelihood = Likelihood(prepared.graph, [index] * is_real, None, "always", [index] * is_real)
+    schedule, theta = Schedule([o.rows for o in prepared.observed], N), np.array([[-0.6], [0.4]])
+    expected = np.array([[by_hand(a + h, y) for h in (0, -1e-5, 1e-5)] for a in theta[:, 0]])
+    total, slope = likelihood.log_density(schedule, theta, N, gradient=True)
+    np.testing.assert_allclose(total, expected[:, 0], atol=2e-3 if how == "quadrature" else 1e-7)
+    np.testing.assert_allclose(
+        slope[:, 0], np.diff(expected[:, 1:]).ravel() / 2e-5, atol=1e-2 if how == "quadrature" else 1e-5
+    )
+    parts = [likelihood.increments(schedule, theta, *steps).sum(axis=1) for steps in ((0, 5), (5, N))]
+    np.testing.assert_allclose(sum(parts), total)
+    assert not prepared.marginal_warnings(theta)
+
+    # Another value in the last row changes its term as it changes the whole likelihood.
+    tile, other = likelihood.tile(schedule, 0, N), y.copy()
+    other.flat[-1] += 1 if is_real or not y.flat[-1] else -1
+    arguments = tile.arguments(index, other[np.isfinite(other)].reshape(likelihood.data[index].shape))
+    new, old = (sum(v.sum() for v in likelihood.pointwise(theta[:1], a)[1:]) for a in (arguments, tile.arguments()))
+    assert new - old == pytest.approx(by_hand(-0.6, other) - expected[0, 0], abs=2e-3)
+    if is_real and len(prepared.observed) == 1:
+        step = 1e-3 * (other - y)
+        levels = [by_hand(-0.6, y + k * np.nan_to_num(step)) for k in (-1, 0, 1)]
+        slopes = [v[0, -1] for v in likelihood.slopes(index, theta, tile.arguments(), np.ones(len(tile.rows[index])))]
+        np.testing.assert_allclose(slopes, [(levels[2] - levels[0]) / 2e-3, np.diff(levels, 2)[0] / 1e-6], atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    "name", ["switchpoint", "hidden_markov", "drifting_walk", "random_intercepts", "gamma_frailty"]
+)
+def test_select_and_the_diagnostics(name):
+    build, how, y, options = CASES[name]
+    models = {}
+    for width in (0.3, 0.6):
+        with pm.Model() as models[f"prior {width}"]:
+            by_hand = build(pm.Normal("a", 0, width), y)
+    grid = np.linspace(-3, 3, 121)
+    evidence = special.logsumexp([by_hand(a, y) for a in grid] + stats.norm.logpdf(grid, 0, 0.6), b=0.05)
+    run = {"start": 0, "cores": 1, "random_seed": 1, "progressbar": False} | options
+    result = pms.prequential_score(models["prior 0.6"], rule="log", **run)
+    assert result.score == pytest.approx(-evidence, abs=0.1) and how in result.diagnostics["marginalised"].item()
+    with pytest.warns(pms.ScoreWarning) if options or y is GAPPY else np.errstate():
+        selection = pms.select(models, rule="hyvarinen", **run | {"shuffles": 0})
+    assert np.isfinite(selection.results["prior 0.6"].score)
+
+
+NEAR_MISSES = {
+    "a latent shared between rows": lambda z: pm.Poisson("y", pt.exp(z + pt.roll(z, 1)), observed=COUNTS),
+    "rows of a group in different steps": lambda z: pm.Poisson("y", pt.exp(z[GROUP]), observed=COUNTS),
+    "a latent with two peaks": lambda z: pm.Normal("y", z**2, observed=Y),
+    "a state that enters nonlinearly": lambda z: pm.Normal("y", pt.exp(z.cumsum()), observed=Y),
+    "a state in the noise": lambda z: pm.Normal("y", 0, pt.exp(z.cumsum()), observed=Y),
+    "a state under counts": lambda z: pm.Poisson("y", pt.exp(z.cumsum()), observed=COUNTS),
+    "a kink": lambda z: pm.Laplace("y", z, 1, observed=Y),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses_are_left_to_the_sampler(name):
+    with pm.Model() as model:
+        NEAR_MISSES[name](pm.Normal("z", shape=N))
+    assert prepare(model).graph.vector.size == N
+
+
+def test_a_prior_that_a_flag_selects_becomes_a_mixture():
+    with pm.Model() as model:
+        flag = pm.Bernoulli("flag", 0.3)
+        pm.Normal("y", pm.Normal("b", 0, pm.math.switch(flag, 2, 0.5)) * X + flag, observed=Y)
+    result = pms.prequential_score(model, rule="log", start=0, cores=1, random_seed=1, progressbar=False)
+    each = [gaussian(Y, k, width * X[:, None], 1) for k, width in enumerate([0.5, 2])]
+    assert result.score == pytest.approx(-special.logsumexp(each, b=[0.7, 0.3]), abs=0.1)
+
+
+def test_too_many_states_are_refused_and_fewer_are_summed():
+    def flagged(count):
+        with pm.Model() as model:
+            pm.Normal("y", np.ones((N, count)) @ pm.Bernoulli("flags", 0.5, shape=count), observed=Y)
+        return model
+
+    with pytest.raises(pms.ScoreError, match=r"about 10\^12 joint states.*up to 16,384"):
+        prepare(flagged(40))
+    assert prepare(flagged(10)).factors.passes == ["flags by a sum over 1,024 states"]
+
+
+def test_a_count_that_the_data_push_past_the_cut_is_reported():
+    def counted(size):
+        with pm.Model() as model:
+            pm.Normal("y", size() + pm.Normal("a"), observed=Y + 60)
+        return prepare(model).marginal_warnings(np.zeros((1, 1)))
+
+    assert "sum over 'size' is off" in counted(lambda: pm.Poisson("size", 3))[0]
+    assert not counted(lambda: pm.DiscreteUniform("size", 0, 100))
