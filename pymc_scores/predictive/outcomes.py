@@ -174,14 +174,6 @@ def _checked(prepared: PreparedModel, outcomes: list[Outcome], transform: ByName
     for outcome in outcomes:
         o = outcome.observed
         _require_inside(outcome, prepared.responses[o.name])
-        if isinstance(outcome.support, Surface):
-            (as_given,) = (written.data for written in prepared.as_written.observed if written.name == o.name)
-            notes += (rounding := outcome.support.rounding_notes(o.name, as_given))
-            if rounding and prepared.kind == "joint":
-                raise ScoreError(
-                    f"The rows of '{o.name}' are rounded, and the draws were fitted to them as they stand. Divide "
-                    f"each row by its {outcome.support.radii}, and sample again."
-                )
         (written,) = (own.dist for own in prepared.as_written.observed if own.name == o.name)
         hand_written = not o.support.declared and (written is None or family(written) == "CustomDist")
         if hand_written and o.name not in prepared.stated:

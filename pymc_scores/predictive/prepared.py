@@ -37,6 +37,7 @@ from pymc_scores.spaces.base import Space
 from pymc_scores.spaces.choice import SupportLike, parse_support
 from pymc_scores.spaces.responses import named_response
 from pymc_scores.spaces.scales import ScaleLike
+from pymc_scores.spaces.surface import Surface
 from pymc_scores.validation import ByName, for_variable, require_known
 
 MAX_PARAMETERS = 2000  # of the prequential score, whose moves use a dense metric
@@ -142,6 +143,7 @@ class PreparedModel:
         for i, (o, support) in enumerate(zip(self.observed, self.supports)):
             rule, points = rules.get(i), list(thetas[:, None])
             notes += check_density(o.name, support, rule, self.densities.get(i), points, is_likelihood=True)
+            notes += self._rounding_notes(o.name, support) if isinstance(support, Surface) else []
             if isinstance(rule, Tsallis) and o.marginal and o.marginal.alone is not None:
                 raise ScoreError(
                     f"The {type(rule).__name__} score takes one number at a time, and '{o.name}' is multivariate. "
@@ -164,6 +166,15 @@ class PreparedModel:
                     "distribution is too wide or has several peaks, and the score may be off too. Narrow its prior."
                 )
         return texts
+
+    def _rounding_notes(self, name: str, surface: Surface) -> list[str]:
+        (as_given,) = (o.data for o in self.as_written.observed if o.name == name)
+        if (notes := surface.rounding_notes(name, as_given)) and self.kind == "joint":
+            raise ScoreError(
+                f"The rows of '{name}' are rounded, and the draws were fitted to them as they stand. Divide each row "
+                f"by its {surface.radii}, and sample again."
+            )
+        return notes
 
     def _obstacle_in_children(self, parent: Observed) -> str | None:
         """Why another variable's density is not smooth in this one, if it is not."""
