@@ -1,11 +1,13 @@
 """The score of every subset of a regression's predictors."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 from itertools import batched, combinations
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from rich.progress import track
 from scipy.special import ndtr
 
 from pymc_scores.errors import ScoreError, warn
@@ -14,6 +16,7 @@ from pymc_scores.exact.recursion import joint_terms, prequential_terms
 from pymc_scores.results.cautions import before_scoring
 
 MAX_PREDICTORS = 20
+QUICK = 10**8  # subsets × rows × columns, which take some seconds
 MAX_TERMS = 10**9  # subsets × rows
 
 
@@ -27,6 +30,7 @@ def compare_subsets(
     order: ArrayLike | None = None,
     intercept: bool = True,
     always: Sequence[Hashable] = (),
+    progressbar: bool = True,
 ) -> pd.DataFrame:
     """Rank all 2ᵏ subsets of k predictors by `linear_score` under flat priors, on one start and order.
 
@@ -40,6 +44,8 @@ def compare_subsets(
         Keep an intercept in every model. A constant column of `X` serves as that intercept.
     always : sequence of column names
         Predictors to keep in every model.
+    progressbar : bool
+        Whether a long job shows the time left.
 
     Returns
     -------
@@ -90,9 +96,12 @@ def compare_subsets(
 
     # Two passes, so that memory does not grow with subsets × rows.
     subsets = [subset for batch in batches() for subset in batch]
-    scores = np.concatenate([terms(batch).sum(axis=1) for batch in batches()])
+    shown = partial(track, list(batches()), disable=not progressbar or len(subsets) * data.size < QUICK)
+    scores = np.concatenate([terms(batch).sum(axis=1) for batch in shown(description="Scores (1 of 2)")])
     best = terms([subsets[scores.argmin()]])
-    variances = [np.var([own := terms(batch), own - best], axis=2, ddof=1) for batch in batches()]
+    variances = [
+        np.var([own := terms(batch), own - best], axis=2, ddof=1) for batch in shown(description="Errors (2 of 2)")
+    ]
     se, dse = np.sqrt(best.size * np.concatenate(variances, axis=1))
     dse[scores.argmin()] = 0
     predictors = [tuple(design.columns[j] for j in sorted((*kept, *s)) if j not in constant) for s in subsets]

@@ -80,7 +80,9 @@ class Likelihood:
             return compile_function([batch, graph.vector.centred, *graph.inputs, *extra], batched, backend)
 
         self._pointwise = compiled([prior, *logps], [])
-        weights = [pt.dvector() if t.total is None else t.observed.marginal.weights for t in graph.terms]
+        weights = [
+            m.weights if (m := t.observed.marginal) and t.total is not None else pt.dvector() for t in graph.terms
+        ]
         has_idle_rows = len(logps) > 1 or any(self.needs_history)
         total = sum(
             _weighted_sum(logp, w, has_idle_rows)
@@ -189,7 +191,12 @@ class Likelihood:
 
     def pointwise(self, theta: np.ndarray, arguments: list[np.ndarray]) -> list[np.ndarray]:
         """The log prior, then each variable's log densities, for one batch and one tile."""
-        return self._call(self._pointwise, theta, *arguments)
+        if self._like is None or arguments[1].ndim > 1:
+            return self._call(self._pointwise, theta, *arguments)
+        rows, values = arguments
+        _, firsts, places = np.unique(self._like[rows] + 1j * values, return_index=True, return_inverse=True)
+        prior, logp = self._call(self._pointwise, theta, rows[firsts], values[firsts])
+        return [prior, logp[:, places]]
 
     def profile(self, index: int, theta: np.ndarray, arguments: list[np.ndarray], grid: np.ndarray) -> np.ndarray:
         """One variable's log densities at each of a `grid` of its values, with shape (particles, grid, rows, …)."""
@@ -261,12 +268,8 @@ class Likelihood:
         with np.errstate(all="ignore"):
             for tile in self.tiles(schedule, start, stop):
                 arguments = tile.arguments()
-                picked: Sequence[slice | np.ndarray] = tile.own
-                if self._like is not None:
-                    rows, places = np.unique(self._like[tile.rows[0]], return_inverse=True)
-                    arguments, picked = [rows, self.data[0][rows]], [places[tile.own[0]]]
                 for batch in tile.batches(len(theta)):
-                    for logp, own, steps in zip(self.pointwise(theta[batch], arguments)[1:], picked, tile.steps):
+                    for logp, own, steps in zip(self.pointwise(theta[batch], arguments)[1:], tile.own, tile.steps):
                         add_by_step(result[batch], _by_row(logp)[:, own], steps - start)
         result[~np.isfinite(result)] = -np.inf
         return result

@@ -66,6 +66,6 @@ def read_state_space(dist: Variable, name: str, data: np.ndarray) -> tuple[State
     size, W = simplified(x0).type.shape[0], R @ Q @ R.mT
     if W.ndim > 2 or size is None:
         raise ScoreError(f"The state's noise in '{name}' changes with time, which is not covered. Keep it constant.")
-    moves = [pt.stack(pair) for pair in ((pt.zeros_like(T), T), (x0, c), (P0, W))]
-    system = StateSpace(d[..., 0], Z[..., 0, :], H[..., 0, 0], *moves, np.arange(len(data)), size)
+    T, c, W = [pt.stack(pair) for pair in ((pt.zeros_like(T), T), (x0, c), (P0, W))]
+    system = StateSpace(d[..., 0], Z[..., 0, :], H[..., 0, 0], T, c, W, np.arange(len(data)), size)
     return system, np.flatnonzero(~np.isin(data[:, 0], fills))

@@ -50,12 +50,14 @@ def without_labels(factors: Factors, scored: list[str], steps: np.ndarray | None
     for shape in dict.fromkeys(p.initial.shape for p in discrete(factors)):
         labels = [p for p in discrete(factors) if p.initial.shape == shape]
         observed = readers(factors, labels, scored)
-        if not observed or None in (prior := prior_view(labels), view := row_view(observed[0], labels)):
+        if not observed or not (prior := prior_view(labels)) or not (view := row_view(observed[0], labels)):
             continue
         states, is_cut = _states(factors, labels, len(view.units), per_element=False)
         built = [_labelled(observed, labels, view, prior, kept, steps) for kept in _with_fewer(states, is_cut)]
-        if built[0] is not None:
-            replaced = [o.with_marginal(_with_error(o, *pair), labels[0].name) for o, *pair in zip(observed, *built)]
+        if found := [marginals for marginals in built if marginals]:
+            replaced = [
+                o.with_marginal(_with_error(o, *pair), labels[0].name) for o, pair in zip(observed, zip(*found))
+            ]
             factors = factors.without(labels, replaced, "by a sum for each " + ("group" if view.is_grouped else "row"))
     return factors
 
@@ -74,7 +76,7 @@ def _labelled(
     start = over(prior.at(units, prior.value, view.z), view.z, states, count) * pt.zeros(count)[firsts].set(1)
     start, now = pt.where(pt.isnan(start), 0, start).T, over(view.logp, view.z, states, count).T
     classes = np.broadcast_to(np.arange(len(states[0])), (len(view.units), len(states[0])))
-    integers = [view.rows, units, pt.constant(classes)]
+    integers = [view.rows, units, pt.argsort(units, kind="stable"), pt.constant(classes)]
     return [_filtered("mixture", o, view.rows, view.value, now + start, [np.zeros(len(states[0]))], integers, firsts)]
 
 
@@ -168,7 +170,15 @@ def _shared(o: Observed, latents: list[Variable], states: list[np.ndarray], prio
         now, classes = over(logp, z, nodes, rows.shape[0]), np.ascontiguousarray(classes.reshape(count, n).T)
     else:
         now, classes = _stacked(logp, latents, states), np.tile(np.arange(count), (n, 1))
-    marginal = _filtered("mixture", o, rows, value, now.T, [prior], [rows, pt.zeros_like(rows), pt.constant(classes)])
+    marginal = _filtered(
+        "mixture",
+        o,
+        rows,
+        value,
+        now.T,
+        [prior],
+        [rows, pt.zeros_like(rows), pt.arange(rows.shape[0]), pt.constant(classes)],
+    )
     changes = (np.diff(classes, axis=0) != 0).sum(axis=0).max(initial=0)
     return replace(marginal, by_position=bool(0 < changes <= len(latents) * max(x[0].size for x in states)))
 

@@ -10,7 +10,7 @@ from pytensor.graph.op import Op
 from pytensor.graph.replace import _vectorize_node, clone_replace
 from pytensor.graph.traversal import toposort
 
-from pymc_scores.backend.compiled import compile_function
+from pymc_scores.backend.compiled import ArrayFunction, compile_function
 from pymc_scores.backend.graphs import simplified, vectorised
 
 MAX_STEPS = 50
@@ -21,7 +21,7 @@ def find_peak(log_integrand: Variable, z: Variable, start: Variable) -> list[Var
     """For each element of `z`: the mode, its width, and the reach to the left and right. None has a gradient."""
     level = simplified(log_integrand)
     slope = simplified(pt.grad(level.sum(), z))
-    graphs, moving, fixed = [level, slope, simplified(pt.grad(slope.sum(), z))], {z}, {}
+    graphs, moving, fixed = [level, slope, simplified(pt.grad(slope.sum(), z))], {z}, dict[Variable, Variable]()
     for node in toposort(graphs):  # what does not depend on z is computed once, outside the search
         if not moving.isdisjoint(node.inputs):
             moving.update(node.outputs)
@@ -35,14 +35,14 @@ class Peak(Op):
     """Newton's method with backtracking, on a graph of the log integrand and its two derivatives."""
 
     def __init__(self, inputs: list[Variable], outputs: list[Variable]) -> None:
-        self.inputs, self.outputs, self.functions = inputs, outputs, ()
+        self.inputs, self.outputs, self.functions = inputs, outputs, list[ArrayFunction]()
 
     def make_node(self, *inputs: Variable) -> Apply:
         return Apply(self, list(inputs), [self.inputs[0].type() for _ in range(4)])
 
     def prepare_node(self, node: Apply, storage_map: object, compute_map: object, impl: str | None) -> None:
         if not self.functions:
-            self.functions = tuple(compile_function(self.inputs, self.outputs[:k], "numpy") for k in (1, 3))
+            self.functions = [compile_function(self.inputs, self.outputs[:k], "numpy") for k in (1, 3)]
 
     def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: list) -> None:
         self.prepare_node(node, None, None, None)

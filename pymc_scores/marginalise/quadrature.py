@@ -24,19 +24,13 @@ NODES, MORE_NODES = 21, 81
 STRETCH = 2.0  # in widths of the peak: beyond that the nodes thin out
 MIN_UNITS = 5
 _SMOOTH_PRIORS = (
-    "Normal",
-    "StudentT",
-    "Cauchy",
-    "Logistic",
-    "Gumbel",
-    "SkewNormal",
-    "LogNormal",
-    "LogitNormal",
-    "Beta",
+    *("Normal", "StudentT", "Cauchy", "Logistic", "Gumbel", "SkewNormal", "LogNormal", "LogitNormal", "Beta"),
+    *("Gamma", "InvGamma", "Exponential", "WeibullBeta", "HalfNormal", "HalfStudentT", "HalfCauchy"),
 )
-_SMOOTH_PRIORS += ("Gamma", "InvGamma", "Exponential", "WeibullBeta", "HalfNormal", "HalfStudentT", "HalfCauchy")
-_MONOTONE = (ps.Add, ps.Sub, ps.Mul, ps.Neg, ps.TrueDiv, ps.Reciprocal, ps.Exp, ps.Log, ps.Log1p, ps.Expm1, ps.Sqrt)
-_MONOTONE += (ps.Tanh, ps.Second, ps.Cast, ps.Identity, Sigmoid, Softplus, Erf, Erfc)
+_MONOTONE = (
+    *(ps.Add, ps.Sub, ps.Mul, ps.Neg, ps.TrueDiv, ps.Reciprocal, ps.Exp, ps.Log, ps.Log1p, ps.Expm1, ps.Sqrt),
+    *(ps.Tanh, ps.Second, ps.Cast, ps.Identity, Sigmoid, Softplus, Erf, Erfc),
+)
 
 
 def by_quadrature(factors: Factors, scored: list[str], steps: np.ndarray | None) -> Factors:
@@ -76,7 +70,9 @@ def _nodes(
     count: int, initial: np.ndarray, log_integrand: Variable, z: list[Variable], units: Variable
 ) -> tuple[list[Variable], Variable]:
     """The trapezoidal rule after a sinh substitution. Unlike Gauss–Hermite, it copes with a skewed peak."""
-    mode, width, left, right = find_peak(log_integrand, z[0], pt.constant(initial.astype(float))[units])
+    mode, width, left, right = find_peak(
+        log_integrand, z[0], pt.alloc(float(np.median(initial)), units.shape[0], *initial.shape[1:]).astype("float64")
+    )
     unit = STRETCH * width
     low, high = -pt.arcsinh(left / unit), pt.arcsinh(right / unit)
     growth = pt.exp(low + (high - low) * np.linspace(0, 1, count).reshape(-1, *(1,) * mode.ndim))

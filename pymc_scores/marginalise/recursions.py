@@ -5,37 +5,57 @@ one-step predictions instead. Numba takes a while to import, so this module is l
 """
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
-from numba import guvectorize
+from numba import guvectorize, njit
 from numpy import ndarray as Array
 
 MAX_DRIFT = 300.0  # in log probability, before a state that has underflowed could matter again
 
 
 def _gufunc(signature: str, integers: tuple[int, ...]) -> Callable:
-    """All arguments are floats, but for those at the positions `integers`."""
+    """All arguments are floats, but for those at the positions `integers`. It is compiled when first called."""
     cores = [core.split(")")[0] for core in signature.split("(")[1:]]
     types = [f"{'i8' if i in integers else 'f8'}[{','.join(':' * (1 + c.count(',')))}]" for i, c in enumerate(cores)]
-    return guvectorize([f"void({','.join(types)})"], signature, cache=True)
+    compile_once = cache(guvectorize([f"void({','.join(types)})"], signature, cache=True))
+    return lambda function: lambda *arguments: compile_once(function)(*arguments)
 
 
-@_gufunc("(t,c),(k),(t),(t),(t),(n,k)->(),(t,c),(k),(t,c)", integers=(3, 4, 5))
+@njit(cache=True, error_model="numpy")
+def _softmax(level: Array, share: Array) -> float:
+    """Fill `share`, and return the logarithm of its normaliser."""
+    top, total = -np.inf, 0.0
+    for k in range(len(level)):
+        top = max(top, level[k])
+    for k in range(len(level)):
+        share[k] = np.exp(level[k] - top)
+        total += share[k]
+    for k in range(len(level)):
+        share[k] /= total
+    return top + np.log(total)
+
+
+@_gufunc("(t,c),(k),(t),(t),(t),(t),(n,k)->(),(t,c),(k),(t,c)", integers=(3, 4, 5, 6))
 def mixture(
-    logp: Array, prior: Array, weights: Array, rows: Array, groups: Array, classes: Array,
+    logp: Array, prior: Array, weights: Array, rows: Array, groups: Array, order: Array, classes: Array,
     total: Array, d_logp: Array, d_prior: Array, predicted: Array,
 ) -> None:  # fmt: skip
-    """Each group of rows has one unknown state k, in which row r has the density of class ``classes[r, k]``."""
+    """Each group of rows has one unknown state k, in which row r has the density of class ``classes[r, k]``.
+
+    `order` brings each group's rows together.
+    """
     total[0], d_logp[:], d_prior[:], predicted[:] = 0.0, 0.0, 0.0, 0.0
     (length, n_classes), n_states, summing = logp.shape, len(prior), weights.any()
-    order = np.argsort(groups, kind="mergesort")
     level, share, factor = np.empty(n_states), np.empty(n_states), np.empty(n_classes)
-    later, first = np.empty(n_states), 0
+    first = 0
     while first < length:
         last = first + 1
         while last < length and groups[order[last]] == groups[order[first]]:
             last += 1
-        level[:], later[:], drift = prior, 0.0, np.inf
+        drift = np.inf
+        for k in range(n_states):
+            level[k] = prior[k]
         for j in range(first, last):
             t = order[j]
             own = classes[rows[t]]
@@ -45,11 +65,10 @@ def mixture(
                 # The one-step terms telescope, so the evidence is needed only where the weight changes.
                 change = weights[t] - (weights[order[j + 1]] if j + 1 < last else 0.0)
                 if change != 0:
-                    top = level.max()
-                    share[:] = np.exp(level - top)
-                    total[0] += change * (top + np.log(share.sum()))
-                    share *= change / share.sum()
-                    d_prior += share
+                    total[0] += change * _softmax(level, share)
+                    for k in range(n_states):
+                        share[k] *= change
+                        d_prior[k] += share[k]
                     for i in range(first, j + 1):
                         earlier = classes[rows[order[i]]]
                         for k in range(n_states):
@@ -70,8 +89,9 @@ def mixture(
                     predicted[t, own[k]] = max(predicted[t, own[k]], level[k])
                 for k in range(n_states):
                     factor[own[k]] += np.exp(level[k] - predicted[t, own[k]]) if level[k] > -np.inf else 0.0
-                predicted[t] += np.log(factor) - level.max()
-                predicted[t] -= np.log(np.exp(predicted[t]).sum())
+                evidence = _softmax(level, share)
+                for c in range(n_classes):
+                    predicted[t, c] += np.log(factor[c]) - evidence
             else:
                 for k in range(n_states):
                     factor[own[k]] += share[k]
@@ -83,7 +103,8 @@ def mixture(
             for k in range(n_states):
                 level[k] += logp[t, own[k]]
             if exact:
-                share[:], drift = np.exp(level - level.max()), 0.0
+                _softmax(level, share)
+                drift = 0.0
         first = last
 
 

@@ -16,6 +16,7 @@ from pymc_scores.backend.graphs import simplified, vectorised
 from pymc_scores.graph.factors import Factors, Marginal, Observed, Parameter
 from pymc_scores.graph.operations import dependents, depends_on
 from pymc_scores.graph.slicing import Slicer
+from pymc_scores.spaces.interval import REAL
 
 UNROLLED = 8  # so few states each get a graph of their own, in which a term such as 0·λ folds away
 
@@ -102,7 +103,7 @@ def prior_view(latents: list[Parameter]) -> RowView | None:
     if not terms or any(term.ndim != first.initial.ndim for term in terms):
         return None
     logp, positions = simplified(pt.add(0.0, *terms)), np.arange(first.initial.size).reshape(first.initial.shape)
-    view = row_view(Observed("", first.value.type(), first.initial, logp, None, None, first.layout, positions), latents)
+    view = row_view(Observed("", first.value.type(), first.initial, logp, None, REAL, first.layout, positions), latents)
     return view if view is not None and np.array_equal(view.units, np.arange(len(first.initial))) else None
 
 

@@ -14,7 +14,8 @@ from pymc_scores.predictive.integrands import Densities, Integrands
 from pymc_scores.predictive.modes import Multimodality, cover_modes, has_rival_modes
 from pymc_scores.predictive.posterior import Posterior
 from pymc_scores.predictive.tails import tail_shape
-from pymc_scores.smc.ibis import SHARE_KEPT, After, Before, ImpossibleStep, ibis
+from pymc_scores.predictive.workers import report_progress
+from pymc_scores.smc.ibis import SHARE_KEPT, AbsurdStep, After, Before, ImpossibleStep, ibis
 from pymc_scores.smc.laplace import Guess
 from pymc_scores.smc.particles import Position, efficiency
 from pymc_scores.smc.population import Population
@@ -89,6 +90,12 @@ class Job:
         with about(self.name), inside_graph(name for name, _ in self.rows), np.errstate(all="ignore"):
             try:
                 yield
+            except AbsurdStep as error:
+                raise ScoreError(
+                    f"The value in {self.describe(course, error.step)} is so far from its prediction that it would "
+                    "move the posterior by hundreds of standard deviations. If it is a code for a missing value, replace "
+                    "it by NaN. If it is real, use a likelihood with heavier tails, such as a StudentT."
+                ) from None
             except ImpossibleStep as error:
                 raise ScoreError(
                     f"No particle gives {self.describe(course, error.step)} a finite log density. Check that row and "
@@ -112,6 +119,7 @@ class Job:
         record = _Record(self, course, posterior, rng)
         for block in ibis(state, course.schedule.n_steps, rng, self.share_kept if mixture is None else 0):
             record.add(block)
+            report_progress(block.steps.stop / course.schedule.n_steps)
         size = _target(block.state).effective_parameters(block.state.particles.theta, block.weights[:, -1])
         held = [record.held[k] for k in sorted(record.held)]
         return Chain(record.means, record.information, record.by_step, unsettled, held, log_likelihood.mean(), size)

@@ -4,9 +4,9 @@ import multiprocessing
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Executor, ProcessPoolExecutor, as_completed
-from contextlib import AbstractContextManager, contextmanager
-from functools import cache, lru_cache
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, ProcessPoolExecutor, wait
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import cloudpickle
@@ -19,12 +19,22 @@ from pymc_scores.errors import ScoreError
 type Task[T] = tuple[Callable[[Any], T], object]  # a function and its argument
 
 
+_local = threading.local()  # `report` takes the share of the present task that is done
+
+
+def report_progress(share: float) -> None:
+    """Tell the progress bar, if there is one within reach, how far the present task has come."""
+    if report := getattr(_local, "report", None):
+        report(share)
+
+
 @contextmanager
-def progress_bar(show: bool, description: str, total: int) -> Iterator[Callable[[], None]]:
+def progress_bar(show: bool, description: str, total: int) -> Iterator[Callable[[float], None]]:
+    """Yields a function that takes the number of tasks done."""
     progress = create_simple_progress(progressbar=show)
     with progress:
         task = progress.add_task(description, completed=0, total=total)
-        yield lambda: progress.advance(task)
+        yield lambda done: progress.update(task, completed=done)
 
 
 def one_blas_thread() -> AbstractContextManager:
@@ -42,40 +52,51 @@ def run_all[T](tasks: list[Task[T]], cores: int, executor: Executor | None, prog
     if executor is not None:
         return _submitted(tasks, executor, progressbar)
     if cores > 1 and len(tasks) > 1 and not multiprocessing.current_process().daemon:
-        with _local_pool(min(cores, len(tasks))) as pool:
-            return _submitted(tasks, pool, progressbar)
-    results = []
-    with progress_bar(progressbar, "Scoring", len(tasks)) as advance:
+        with _local_pool(min(cores, len(tasks)), len(tasks)) as (pool, shares):
+            return _submitted(tasks, pool, progressbar, shares)
+    results = list[T]()
+    with progress_bar(progressbar, "Scoring", len(tasks)) as show, ExitStack() as stack:
+        _local.report = lambda share: show(len(results) + share)
+        stack.callback(vars(_local).pop, "report", None)
         for function, argument in tasks:
             results.append(function(argument))
-            advance()
+            show(len(results))
     return results
 
 
 @contextmanager
-def _local_pool(workers: int) -> Iterator[Executor]:
+def _local_pool(workers: int, tasks: int) -> Iterator[tuple[Executor, Any]]:
     others = set(multiprocessing.active_children())
     context = _initialize_multiprocessing_context(None, quiet=True)
-    with ProcessPoolExecutor(workers, context, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+    shares = context.RawArray("d", tasks)
+    with ProcessPoolExecutor(workers, context, _start_worker, (shares,)) as pool:
         try:
-            yield pool
+            yield pool, shares
         except BaseException:  # Ctrl-C included: do not wait for the running chains
             for process in set(multiprocessing.active_children()) - others:
                 process.kill()
             raise
 
 
-def _submitted[T](tasks: list[Task[T]], executor: Executor, progressbar: bool) -> list[T]:
+def _start_worker(shares: Any) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _local.shares = shares
+
+
+def _submitted[T](tasks: list[Task[T]], executor: Executor, progressbar: bool, shares: Any = None) -> list[T]:
     distinct = {id(function): function for function, _ in tasks}
     pickled = {key: cloudpickle.dumps(function) for key, function in distinct.items()}
-    futures = []
+    futures: list[Future] = []
     try:
         for function, argument in tasks:  # before the bar starts its thread, since this may fork
-            futures.append(executor.submit(_call, pickled[id(function)], argument))
-        with progress_bar(progressbar, "Scoring", len(tasks)) as advance:
-            for future in as_completed(futures):
-                future.result()
-                advance()
+            futures.append(executor.submit(_call, pickled[id(function)], argument, len(futures)))
+        with progress_bar(progressbar, "Scoring", len(tasks)) as show:
+            pending = set(futures)
+            while pending:
+                done, pending = wait(pending, timeout=0.25, return_when=FIRST_COMPLETED)
+                for future in done:
+                    future.result()
+                show(sum(1 if f.done() else shares[i] if shares else 0 for i, f in enumerate(futures)))
         return [future.result() for future in futures]
     except ScoreError:
         raise
@@ -89,7 +110,8 @@ def _submitted[T](tasks: list[Task[T]], executor: Executor, progressbar: bool) -
             future.cancel()
 
 
-def _call(pickled: bytes, argument: object) -> Any:
+def _call(pickled: bytes, argument: object, index: int) -> Any:
+    _local.report = partial(_local.shares.__setitem__, index) if hasattr(_local, "shares") else None
     with one_blas_thread():
         return _loaded(pickled, threading.get_ident())(argument)
 

@@ -14,6 +14,7 @@ from pymc_scores.smc.start import settle
 
 SHARE_KEPT = 0.6  # of the effective sample size, between rejuvenations
 MAX_STAGES = 400  # of tempering within one step
+TRIAL_STAGES = 20  # after which their pace tells how many it would take
 MAX_BATCH = 256  # steps whose likelihood is evaluated at once; more late in a series, whose filter starts anew
 
 
@@ -23,6 +24,10 @@ class ImpossibleStep(Exception):
     def __init__(self, step: int) -> None:
         super().__init__(step)
         self.step = step
+
+
+class AbsurdStep(ImpossibleStep):
+    """The step moves the posterior so far that tempering would never get there."""
 
 
 @dataclass(frozen=True)
@@ -93,12 +98,21 @@ def reweight(state: State, increments: np.ndarray, floor: float) -> tuple[State,
 def temper(state: State, increment: np.ndarray, floor: float, rng: np.random.Generator) -> tuple[State, After]:
     """Take in the next step by raising the power of its likelihood to 1, rejuvenating at each stage."""
     (step, fraction), log_predictive, stages, collapsed = state.position, 0.0, 0, False
+    powers: list[float] = []
     while fraction < 1:
         particles = state.particles
         if not np.isfinite(particles.log_weights + increment).any():
             raise ImpossibleStep(step)
         share = min(0.9, floor / particles.efficiency) if stages == 0 else SHARE_KEPT
         power = tempering_step(particles.log_weights, increment, 1 - fraction, share)
+        powers.append(power)
+        # From a vague posterior the powers start tiny too, but they grow geometrically.
+        if (
+            stages >= TRIAL_STAGES
+            and power * MAX_STAGES < 1 - fraction
+            and sum(powers[-10:]) < 1.5 * sum(powers[-20:-10])
+        ):
+            raise AbsurdStep(step)
         power = power if stages < MAX_STAGES else 1 - fraction
         heavier = particles.reweighted(power * increment)
         log_predictive += log_total(heavier.log_weights) - log_total(particles.log_weights)

@@ -19,8 +19,9 @@ _SIZES = np.logspace(-30, 30, 2401)
 
 def named_response(response: ScaleLike | Callable) -> Transform | None:
     """Read ``response=``."""
-    is_function = callable(response) and not isinstance(response, Transform)
-    return Monotone(response) if is_function else named_transform(response, "response")
+    if callable(response) and not isinstance(response, Transform):
+        return Monotone(response)
+    return named_transform(response, "response")
 
 
 class Monotone(Transform):

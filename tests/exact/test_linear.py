@@ -97,6 +97,7 @@ def test_the_prequential_score_is_consistent_and_the_joint_one_is_aic():
 
 @pytest.mark.parametrize("kind", ["prequential", "joint"])
 @pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.filterwarnings("ignore:The data cannot tell")
 def test_subsets_match_single_models(kind, intercept):
     frame = pd.DataFrame({"a": X[:, 1], "b": X[:, 2], "c": np.arange(70) % 3})
     table = compare_subsets(frame, Y, kind=kind, intercept=intercept)

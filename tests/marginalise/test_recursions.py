@@ -56,11 +56,12 @@ def test_mixture(size):
     rng, groups, rows = np.random.default_rng(0), np.array([1, 0, 1, 1, 0]), np.array([4, 2, 0, 1, 3])
     logp, prior, classes = size * rng.normal(size=(5, 3)), np.log([0.1, 0.2, 0.3, 0.4]), rng.integers(3, size=(5, 4))
     each, steps = np.take_along_axis(logp, classes[rows], axis=1), np.zeros(5)
+    order = groups.argsort(kind="stable")
     for own in (groups == 0, groups == 1):
         steps[own] = np.diff(special.logsumexp(prior + each[own].cumsum(axis=0), axis=1), prepend=0)
-    assert recursions.mixture(logp, prior, WEIGHTS, rows, groups, classes)[0] == pytest.approx(WEIGHTS @ steps)
+    assert recursions.mixture(logp, prior, WEIGHTS, rows, groups, order, classes)[0] == pytest.approx(WEIGHTS @ steps)
     with np.errstate(all="ignore"):
-        predicted = recursions.mixture(logp, prior, 0 * WEIGHTS, rows, groups, classes)[-1]
+        predicted = recursions.mixture(logp, prior, 0 * WEIGHTS, rows, groups, order, classes)[-1]
     np.testing.assert_allclose(special.logsumexp(predicted + logp, axis=1), steps)
     if size == 1:
-        assert_gradients(recursions.mixture, [logp, prior], [WEIGHTS, rows, groups, classes])
+        assert_gradients(recursions.mixture, [logp, prior], [WEIGHTS, rows, groups, order, classes])

@@ -76,6 +76,7 @@ def test_arviz_pairs_only_results_of_one_order():
         az.compare({"a": natural, "b": backward})
 
 
+@pytest.mark.filterwarnings("ignore:Only 8 steps")
 def test_a_model_beside_a_result_inherits_its_groups():
     labels = np.arange(60) % 12
     done = pms.prequential_score(ref.regression(X, Y), groups=labels, start=4, particles=128, **ref.QUIET)

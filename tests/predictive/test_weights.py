@@ -90,6 +90,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.filterwarnings("ignore:The rows are sorted by the response")
 def test_a_weight_is_the_reciprocal_of_the_information(name):
     build, y, options, expected = CASES[name]
     np.testing.assert_allclose(weights_of(build, y, **options)[-1], expected, rtol=0.06)
