@@ -93,8 +93,8 @@ class Job:
             except AbsurdStep as error:
                 raise ScoreError(
                     f"The value in {self.describe(course, error.step)} is so far from its prediction that it would "
-                    "move the posterior by hundreds of standard deviations. If it is a code for a missing value, replace "
-                    "it by NaN. If it is real, use a likelihood with heavier tails, such as a StudentT."
+                    "move the posterior by hundreds of standard deviations. If it is a code for a missing value, "
+                    "replace it by NaN. If it is real, use a likelihood with heavier tails, such as a StudentT."
                 ) from None
             except ImpossibleStep as error:
                 raise ScoreError(

@@ -26,7 +26,7 @@ HOW_TO_RUN = {"cores", "executor", "random_seed", "progressbar", "backend"}  # t
 _PREQUENTIAL = ("start", "order", "shuffles", "weights", "particles", "chains")
 
 type Entry = tuple[Model, xr.DataTree | None]
-type Models = Mapping[Hashable, Model | Entry]
+type Models = Mapping[Any, Model | Entry]
 
 
 @dataclass(frozen=True)

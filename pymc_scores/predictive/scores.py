@@ -68,10 +68,12 @@ def prequential_score(
     support : str, pair of bounds, range, or dict of these by variable, optional
         The sample space, where the distribution does not say: "real", "positive", "unit", "circular" or
         "counts".
-    response : "log", "sqrt" or PyMC transform, optional
-        Says that the model observes this function of the response that other models observe.
+    response : "log", "sqrt", function or PyMC transform, optional
+        Says that the model observes this function of the response that other models observe. A function, such as
+        ``lambda y: 1 / y``, must be smooth and monotone on the data, and written with arithmetic and ``pm.math``.
     potentials : dict, optional
-        For each Potential that holds data: "prior", or the name of the ``pm.Data`` whose likelihood it is.
+        For each Potential that holds data: "prior", the name of the ``pm.Data`` whose likelihood it is, or
+        "censored" if it is the log probability of censored rows.
     groups : array or str, optional
         A label for each row, or the name of such a ``pm.Data`` or column. A group is one step.
     start : int, optional

@@ -17,7 +17,7 @@ from pymc_scores.validation import same_values
 _SIZES = np.logspace(-30, 30, 2401)
 
 
-def named_response(response: ScaleLike | Callable) -> Transform | None:
+def named_response(response: ScaleLike) -> Transform | None:
     """Read ``response=``."""
     if callable(response) and not isinstance(response, Transform):
         return Monotone(response)

@@ -13,7 +13,7 @@ from pymc_scores.backend.compiled import evaluate
 from pymc_scores.errors import ScoreError
 
 type Bound = float | np.ndarray
-type ScaleLike = str | Transform | None
+type ScaleLike = str | Transform | Callable | None
 
 
 class Unbounded(Transform):

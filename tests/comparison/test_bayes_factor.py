@@ -46,8 +46,8 @@ def test_the_three_means_over_all_minimal_samples():
 @pytest.mark.parametrize("method", ["intrinsic", "arithmetic", "median"])
 def test_the_error_of_random_samples(method):
     x, y = ref.regression_data(60, 2)
-    found = [pms.exact.bayes_factor(x, x[:, :1], y, method=method, start=12, random_seed=s) for s in range(15)]
-    assert np.std([f.log_value for f in found]) == pytest.approx(np.mean([f.mcse for f in found]), rel=0.6)
+    found = [pms.exact.bayes_factor(x, x[:, :1], y, method=method, start=12, random_seed=s) for s in range(80)]
+    assert np.std([f.log_value for f in found]) == pytest.approx(np.mean([f.mcse for f in found]), rel=0.35)
 
 
 @pytest.mark.parametrize("method", ["partial", "intrinsic", "fractional"])

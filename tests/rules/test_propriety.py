@@ -65,7 +65,7 @@ CASES = [
         for f in ("real", "positive", "unit", "circular")
         for r in ("hyvarinen", "logcosh", "keylocal", "brier", "log")
     ],
-    *[(f, r) for f in ("counts", "finite") for r in ("hyvarinen", "central", "own", "brier", "log")],
+    *[(f, r) for f in ("counts", "finite") for r in ("hyvarinen", "root", "central", "own", "brier", "log")],
     ("circular", "conditional"),
     ("finite", "conditional"),
 ]
