@@ -158,9 +158,9 @@ class Selection:
         probabilities = np.array(columns["probability"])
         if np.isfinite(probabilities).all():
             kind, k = "intrinsic" if attrs["orders"] > 1 else "partial", int(probabilities.argmax())
-            verdict = f"The {kind} Bayes factors give {best} a probability of {rounded(probabilities[0], 2)}"
+            verdict = f"The {kind} Bayes factors give {best} a probability of {_probability(probabilities[0])}"
             disagreement = "The two rules disagree. " if method.rule != "log" else ""
-            other = f", and favour '{self._names[k]}' ({rounded(probabilities[k], 2)})"
+            other = f", and favour '{self._names[k]}' ({_probability(probabilities[k])})"
             sentences.append(f"{verdict}." if k == 0 else f"{disagreement}{verdict}{other}.")
         return sentences
 
@@ -174,6 +174,10 @@ class Selection:
     def _repr_html_(self) -> str:
         table = self._shown().to_html(max_rows=20, float_format=lambda value: rounded(value, 4), escape=True)
         return as_html([" ".join(self._sentences())], table, self.warnings, self.notes)
+
+
+def _probability(p: float) -> str:
+    return "more than 0.99" if p > 0.995 else rounded(p, 2)
 
 
 def ready(results: dict[Hashable, ScoreResult], log_results: dict[Hashable, ScoreResult]) -> BothResults:
