@@ -90,6 +90,9 @@ class Likelihood:
             else without_cancellation(simplified(t.total), theta)
             for t, logp, w in zip(graph.terms, logps, weights)
         )
+        # The prior rides with the first tile, since the two share the transforms of the parameters.
+        with_prior = pt.scalar(dtype="bool")
+        total += pt.where(with_prior, prior, 0)
         self.has_gradient, outputs = gradient != "never", [[prior], [total]]
         if self.has_gradient:
             try:
@@ -101,7 +104,8 @@ class Likelihood:
                 self.has_gradient = False
         # Each is a pair of functions, without and with the gradient.
         self._prior, self._total = (
-            (f.pruned() if isinstance(f, NumPyFunction) else f, f) for f in (compiled(o, weights) for o in outputs)
+            (f.pruned() if isinstance(f, NumPyFunction) else f, f)
+            for f in (compiled(o, [*weights, with_prior]) for o in outputs)
         )
         if self.can_uncentre.any():
             self._standardisation = compiled(graph.vector.standardisation(), [])
@@ -223,21 +227,25 @@ class Likelihood:
         """
         total, slope = np.zeros(len(theta)), np.zeros(theta.shape if gradient else 0)
 
-        def add(functions: tuple[ArrayFunction, ArrayFunction], tile: Tile, weights: list[np.ndarray]) -> None:
+        def add(
+            functions: tuple[ArrayFunction, ArrayFunction], tile: Tile, weights: list[np.ndarray], with_prior: bool
+        ) -> None:
             arguments = tile.arguments()
             for batch in tile.batches(len(theta)):
-                parts = self._call(functions[gradient], theta[batch], *arguments, *weights)
+                parts = self._call(functions[gradient], theta[batch], *arguments, *weights, np.array(with_prior))
                 total[batch] += parts[0]
                 if gradient:
                     slope[batch] += parts[1]
 
         first, end = start or 0, stop + (fraction > 0)
         with np.errstate(all="ignore"):
-            if start is None:
+            if start is None and end == 0:
                 tile = self.tile(schedule, 0, int(self.whole))
-                add(self._prior, tile, [np.zeros(len(rows)) for rows in tile.rows])
-            for tile, weights in self._weighted_tiles(schedule, first, stop, fraction) if first < end else ():
-                add(self._total, tile, weights)
+                add(self._prior, tile, [np.zeros(len(rows)) for rows in tile.rows], True)
+            for k, (tile, weights) in enumerate(
+                self._weighted_tiles(schedule, first, stop, fraction) if first < end else ()
+            ):
+                add(self._total, tile, weights, start is None and k == 0)
         total[~np.isfinite(total)] = -np.inf
         return total, slope
 
@@ -246,7 +254,7 @@ class Likelihood:
     ) -> Iterator[tuple[Tile, list[np.ndarray]]]:
         """The rows with their powers. One row stands for all that repeat it."""
         end = stop + (fraction > 0)
-        if self._like is None:
+        if self._like is None or schedule.bounds[0][start] == schedule.bounds[0][end]:
             for tile in self.tiles(schedule, start, end):
                 weights = [np.zeros(len(rows)) for rows in tile.rows]
                 for w, own, steps in zip(weights, tile.own, tile.steps):
@@ -258,7 +266,7 @@ class Likelihood:
             self._like[schedule.rows[0][taken]], np.where(schedule.steps[0][taken] < stop, 1.0, fraction)
         )
         distinct = np.flatnonzero(counts)
-        for rows in np.array_split(distinct, 1 + len(distinct) // TILE_ROWS) if len(distinct) else ():
+        for rows in np.array_split(distinct, 1 + len(distinct) // TILE_ROWS):
             size = max(1, int(self._tile_elements // max(self._fixed_size, self._row_size * len(rows))))
             yield Tile([rows], [self.data[0][rows]], [], [], size), [counts[rows]]
 
