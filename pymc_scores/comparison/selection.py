@@ -48,7 +48,8 @@ def select(
     shuffles : "auto" or int, default "auto"
         The number of random orders. "auto" is 32 (16 past 2,000 steps), and none for a series or with ``order=``.
     start : int, optional
-        By default 4 more than the number of parameters of the largest model, and fewer for short data.
+        By default 4 more than the number of parameters of the largest model, and fewer for short data. Latents that
+        are integrated out do not count.
     **kwargs
         As in `score_models`. By default each order has one chain, and the orders share the particles of eight.
 
@@ -138,7 +139,7 @@ def _run(
     rule = RULES_BY_NAME.get(options.rule) if isinstance(options.rule, str) else options.rule
     if is_auto(options.weights) and rule is not None and not has_information(rule):
         options = replace(options, weights=None)
-    arrangement = arrange(problems_of(prepared, options), options, SPARE_STEPS_WEIGHTED)
+    arrangement = arrange(problems_of(prepared, options), options, SPARE_STEPS_WEIGHTED, as_written=False)
     announce(general := arrangement.cautions(len(prepared)))
     return run_chains(arrangement, options, announce, orders_as_chains=True), options, general
 

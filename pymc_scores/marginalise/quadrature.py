@@ -52,8 +52,14 @@ def by_quadrature(factors: Factors, scored: list[str], steps: np.ndarray | None)
 
 
 def _marginals(observed: list[Observed], p: Parameter, steps: np.ndarray | None, count: int) -> Iterator[Marginal]:
-    """On the unconstrained scale, where the integrand has no ends."""
-    if p.transformed:
+    """On a scale where the integrand has no ends, and where a vanishing prior width does not round the nodes away."""
+    if family(p.dist) in ("Normal", "LogNormal") and p.transformed == (family(p.dist) == "LogNormal"):
+        z, (location, scale) = p.value.type(), parameters(p.dist)
+        natural = {p.value: (pt.exp if p.transformed else pt.as_tensor)(location + scale * z).astype(z.dtype)}
+        observed = [replace(o, logp=simplified(clone_replace(o.logp, natural))) for o in observed]
+        logp = (-(z**2) / 2 - np.log(2 * np.pi) / 2).sum()
+        p = replace(p, value=z, logp=logp, log_jacobian=pt.constant(0.0), initial=np.zeros(p.initial.shape))
+    elif p.transformed:
         natural = {p.value: p.backward}
         observed = [replace(o, logp=simplified(clone_replace(o.logp, natural))) for o in observed]
         p = replace(p, value=p.unconstrained, logp=clone_replace(p.logp, natural), initial=np.zeros(p.initial.shape))

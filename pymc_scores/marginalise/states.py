@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import graph_inputs
@@ -41,7 +42,7 @@ def state_space(mean: Variable, variance: Variable, latents: dict[Variable, Vari
     """`latents` maps each series to its distribution."""
     reader = _Reader(latents)
     loadings, times = reader.observed(mean)
-    if len(times) != n_rows or (np.diff(times) < 0).any():
+    if len(times) != n_rows or (np.diff(times) < 0).any() or depends_on(loadings.values(), reader.time):
         raise NotLinear
     needed = set(loadings) | {j for state in reader.states for j in state.T}
     kept, first = sorted(needed), min(reader.changes)
@@ -79,7 +80,7 @@ class _Reader:
                 raise NotLinear
             picked = {i: v if all(v.type.broadcastable) else op(v, *inputs[1:]) for i, v in loadings.items()}
             return picked, evaluate([op(pt.constant(times), *inputs[1:])])[0]
-        if isinstance(op, Elemwise | SpecifyShape):
+        if isinstance(op, Elemwise | SpecifyShape | ViewOp):
             parts = [(factor, *self.observed(term)) for factor, term in linear_terms(var, self.latents)]
             if not all(np.array_equal(parts[0][2], times) for _, _, times in parts):
                 raise NotLinear
@@ -87,7 +88,7 @@ class _Reader:
         return self.hidden(var, 0), np.arange(_length(var))
 
     def hidden(self, var: Variable, delay: int) -> Loadings:
-        """The same for a graph whose loadings must be constant, and which is zero before its first element."""
+        """The same for a graph which is zero before its first element, with loadings that are graphs of the time."""
         if var.ndim != 1:
             raise NotLinear
         if var in self.latents:
@@ -103,10 +104,17 @@ class _Reader:
         if isinstance(op, Subtensor) and inputs[0].ndim == 1 and (s := op.idx_list[0]).start is None and s.step is None:
             return self.hidden(inputs[0], delay)
         return {
-            i: _scalar(k) * v
+            i: self._in_time(k, delay) * v
             for k, term in linear_terms(var, self.latents)
             for i, v in self.hidden(term, delay).items()
         }
+
+    def _in_time(self, coefficient: Variable, delay: int) -> Variable:
+        coefficient = simplified(pt.as_tensor(coefficient))
+        if all(coefficient.type.broadcastable):
+            return coefficient.squeeze()
+        self.changes.add(delay + (length := _length(coefficient)) - 1)
+        return coefficient[(self.time - delay).clip(0, length - 1)]
 
     def _moves(self, *graphs: Variable) -> bool:
         return depends_on(graphs, *self.latents)
@@ -128,11 +136,11 @@ class _Reader:
         """White noise, a random walk and an autoregression are all autoregressions after some first values."""
         inputs, kind, own = dist.owner.inputs, family(dist), len(self.states)
         if kind == "Normal":
-            first, (constant, sigma), rho = None, map(_scalar, _normal(dist)), []
+            first, (constant, sigma), rho = None, (self._in_time(v, delay) for v in _normal(dist)), []
         elif kind == "RandomWalk" and dist.ndim == 1:
-            first, (constant, sigma), rho = inputs[0], map(_scalar, _normal(inputs[1])), [1.0]
+            first, (constant, sigma), rho = inputs[0], (self._in_time(v, delay + 1) for v in _normal(inputs[1])), [1.0]
         elif kind == "AutoRegressive" and dist.ndim == 1:
-            op, first, sigma = dist.owner.op, inputs[2], _scalar(inputs[1])
+            op, first, sigma = dist.owner.op, inputs[2], self._in_time(inputs[1], delay)
             constant, rho = (
                 inputs[0][0] * int(op.constant_term),
                 [inputs[0][op.constant_term + k] for k in range(op.ar_order)],
@@ -158,7 +166,7 @@ def linear_terms(var: Variable, latents: Iterable[Variable]) -> list[tuple[Varia
     """The factor of each input that depends on the latents, in a linear operation."""
     op, inputs, one = var.owner.op, var.owner.inputs, pt.constant(1.0, dtype="float64")
     scalar_op, moving = getattr(op, "scalar_op", None), [v for v in inputs if depends_on([v], *latents)]
-    if isinstance(op, SpecifyShape) or isinstance(scalar_op, ps.Add | ps.Identity):
+    if isinstance(op, SpecifyShape | ViewOp) or isinstance(scalar_op, ps.Add | ps.Identity):
         return [(one, v) for v in moving]
     if isinstance(scalar_op, ps.Sub | ps.Neg):
         return [(-one if v is inputs[-1] else one, v) for v in moving]
@@ -173,12 +181,6 @@ def _normal(dist: Variable) -> list[Variable]:
     if family(dist := unwrap(dist)) != "Normal":
         raise NotLinear
     return parameters(dist)
-
-
-def _scalar(var: Variable) -> Variable:
-    if not all((var := simplified(pt.as_tensor(var))).type.broadcastable):
-        raise NotLinear
-    return var.squeeze()
 
 
 def _length(var: Variable) -> int:

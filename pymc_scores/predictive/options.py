@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from typing import Any, Self
 
+import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
@@ -83,6 +84,11 @@ class Options:
         # JAX has threads of its own, which a fork would break.
         return run_all(tasks, 1 if self.backend == "jax" else self.cores or default, self.executor, self.progressbar)
 
+    @property
+    def is_reordered(self) -> bool:
+        order = np.atleast_1d([] if self.order is None else self.order)
+        return bool(self.shuffles) or not np.array_equal(order, np.arange(len(order)))
+
     def prepare(self, entries: Mapping[Hashable, Entry]) -> dict[Hashable, PreparedModel]:
         for argument, option in {"response": self.response, "potentials": self.potentials}.items():
             if option is not None and not isinstance(option, Mapping):
@@ -105,7 +111,7 @@ class Options:
                     *own,
                     self.groups,
                     self.rule,
-                    self.order is not None or bool(self.shuffles),
+                    self.is_reordered,
                     self.backend,
                 )
 

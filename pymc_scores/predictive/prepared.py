@@ -108,7 +108,7 @@ class PreparedModel:
     @property
     def is_sorted_by_predictor(self) -> bool:
         tables = (t for o in self.as_written.observed for t in predictors([o.logp], len(o.data)) if t.dtype.kind == "f")
-        return self.series is None and any(map(has_sorted_column, tables))
+        return any(map(has_sorted_column, tables))
 
     @cached_property
     def densities(self) -> dict[int, DensityGraph]:

@@ -60,21 +60,22 @@ class Arrangement:
 
     @property
     def is_sorted(self) -> bool:
-        return self.as_held and any(p.prepared.is_sorted_by_predictor for p in self.problems.values())
+        models = [p.prepared for p in self.problems.values()]
+        return self.as_held and not any(m.series for m in models) and any(m.is_sorted_by_predictor for m in models)
 
     def cautions(self, models: int) -> list[str]:
         return before_scoring(models, self.n_scored, self.is_sorted)
 
 
-def arrange(problems: Problems, options: Options, spare: int = SPARE_STEPS) -> Arrangement:
-    """The default start is `spare` steps longer than the largest model has parameters."""
+def arrange(problems: Problems, options: Options, spare: int = SPARE_STEPS, as_written: bool = True) -> Arrangement:
+    """The default start is `spare` steps longer than the largest model has parameters, `as_written` or as sampled."""
     entropy = generator(options.random_seed).integers(2**63, size=2).tolist()
     for_orders, *for_models = np.random.SeedSequence(entropy).spawn(1 + len(problems))
     in_time_order = _require_compatible(problems, options)
     orders = _orders(problems, options, np.random.default_rng(for_orders))
     shuffled = bool(options.shuffles) or np.asarray(options.order).ndim == 2
     may_reorder = not in_time_order and options.order is None and (options.start is None or shuffled)
-    start, samples = _first_start(problems, options.start, spare), list[TrainingSample]()
+    start, samples = _first_start(problems, options.start, spare, as_written), list[TrainingSample]()
     while len(samples) < len(orders):
         order, earlier = orders[len(samples)], samples[0] if samples else None
         sample = find_training_sample(problems, order, start, may_reorder, spare * (options.start is None), earlier)
@@ -187,10 +188,15 @@ def _orders(problems: Problems, options: Options, rng: np.random.Generator) -> n
     return timeline.arranged(timeline.natural)[None]
 
 
-def _first_start(problems: Problems, given: int | None, spare: int) -> int:
+def _first_start(problems: Problems, given: int | None, spare: int, as_written: bool) -> int:
     models, steps = [p.prepared for p in problems.values()], next(iter(problems.values())).timeline.n_steps
     least, name = max((initial_rows(o), o.name) for model in models for o in model.as_written.observed)
     if given is not None and given < least:
         raise ScoreError(f"The first {least} values of '{name}' have no predictive density. Use start={least} or more.")
-    default = max(default_start(max(model.n_parameters for model in models), steps, spare), least)
+    default = max(
+        default_start(
+            max(model.n_parameters if as_written else model.graph.vector.size for model in models), steps, spare
+        ),
+        least,
+    )
     return checked_start(default if given is None else given, steps)

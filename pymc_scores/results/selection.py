@@ -159,7 +159,9 @@ class Selection:
         if np.isfinite(probabilities).all():
             kind, k = "intrinsic" if attrs["orders"] > 1 else "partial", int(probabilities.argmax())
             verdict = f"The {kind} Bayes factors give {best} a probability of {_probability(probabilities[0])}"
-            disagreement = "The two rules disagree. " if method.rule != "log" else ""
+            disagreement = (
+                "The two rules disagree. " if method.rule != "log" and probabilities[k] > 2 * probabilities[0] else ""
+            )
             other = f", and favour '{self._names[k]}' ({_probability(probabilities[k])})"
             sentences.append(f"{verdict}." if k == 0 else f"{disagreement}{verdict}{other}.")
         return sentences

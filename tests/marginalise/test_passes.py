@@ -141,6 +141,13 @@ def local_trend_by_cumsum(a, y):
     return lambda a, y: gaussian(y, 2 + 0.1 * np.arange(N), np.hstack([a * lagged @ SUM, 0.7 * lagged]), np.exp(a))
 
 
+@case("Kalman")
+def steps_of_unequal_size(a, y):
+    steps = pm.Normal("e", X, pt.exp(a * X), shape=N) * np.arange(1, N + 1)
+    pm.Normal("y", pm.Deterministic("level", steps.cumsum()), observed=y)
+    return lambda a, y: gaussian(y, SUM @ (X * np.arange(1, N + 1)), SUM * np.exp(a * X) * np.arange(1, N + 1), 1)
+
+
 def ar_moments(a):
     inverse = np.linalg.inv(np.eye(N) - (np.arange(N) > 1)[:, None] * (a * np.eye(N, k=-1) - 0.3 * np.eye(N, k=-2)))
     return inverse @ [1, 1, *[0.2] * (N - 2)], inverse * [2, 2, *[0.8] * (N - 2)]
