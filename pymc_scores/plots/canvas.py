@@ -4,6 +4,7 @@ import html
 import textwrap
 from collections.abc import Mapping, Sequence
 from importlib import import_module
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +20,10 @@ type Panel = tuple[str, str | None]  # a variable of the plotted data, and a mod
 
 NAME_WIDTH = 34  # characters in a line of a model's name
 LINE = 18  # the height of a line of text, in hundredths of an inch like all sizes here
+COLOURS = (
+    "#1f6fb2", "#e07b00", "#1a9473", "#c23b4b", "#8661b8", "#8a5a3c",
+    "#d765b0", "#2bb0cf", "#8f9410", "#24357a", "#5e6b73", "#7a1f5c",
+)  # fmt: skip
 _TEXT = ("heading", "title", "xlabel", "ylabel")
 
 
@@ -38,9 +43,15 @@ def most_lines(texts: Sequence[str]) -> int:
 
 
 class Canvas:
-    """`known` lists the plot's own visuals, and `heading` the lines above its panels."""
+    """`known` lists the plot's own visuals, and `heading` the lines above its panels.
 
-    def __init__(self, backend: str | None, visuals: Visuals, known: Sequence[str], heading: Sequence[str]) -> None:
+    `ranking` names all the models, shown or not, so that each has the same colour in every plot.
+    """
+
+    def __init__(
+        self, backend: str | None, visuals: Visuals, known: Sequence[str], heading: Sequence[str], ranking: list[str]
+    ) -> None:
+        self.colours = dict(zip(ranking, cycle(COLOURS)))
         self.visuals, known = dict(visuals or {}), [*known, *_TEXT]
         if unknown := [key for key in self.visuals if key not in known]:
             raise ScoreError(f"visuals= has the unknown keys {unknown}. This plot's are {known}.")
@@ -50,9 +61,18 @@ class Canvas:
         self.artists: dict[str, dict[str, dict[str | None, Any]]] = {}
 
     def open(
-        self, data: xr.Dataset, size: tuple[float, float], defaults: dict[str, Any], given: dict[str, Any]
+        self,
+        data: xr.Dataset,
+        size: tuple[float, float],
+        defaults: dict[str, Any],
+        given: dict[str, Any],
+        rows: int = 1,
+        gap: float = 0,
     ) -> None:
-        """Make the panels, which together take up `size`. The user's options override `defaults`."""
+        """Make the panels, which together take up `size`. The user's options override `defaults`.
+
+        The text between two of the `rows` needs `gap`, which plotly does not find by itself.
+        """
         from arviz_plots import PlotCollection
 
         if fixed := sorted({"rows", "cols"} & set(given)):
@@ -66,6 +86,9 @@ class Canvas:
             figure |= {"figsize": (width / 100, height / 100), "figsize_units": "inches"}
         if self.backend == "matplotlib":
             figure.setdefault("layout", "constrained")
+        elif rows > 1:
+            figure.setdefault("vertical_spacing", min(gap / size[1], 0.6 / rows))
+        self.shares_y = "sharey" not in given.get("figure_kwargs", {})
         arrange = PlotCollection.grid if "rows" in defaults else PlotCollection.wrap
         self.collection = arrange(data, backend=self.backend, **defaults | given | {"figure_kwargs": figure})
 
@@ -80,11 +103,13 @@ class Canvas:
         return self.collection.get_target(panel[0], _selection(panel))
 
     def draw(self, visual: str, primitive: str, panel: Panel, *args: Any, **style: Any) -> None:
-        """Call a primitive of arviz-plots, unless the user has switched this visual off."""
+        """Call a primitive of arviz-plots, unless the user has switched this visual off. "C0" is the model's colour."""
         if (given := self.visuals.get(visual, True)) is False:
             return
         if style.get("color") == "C0" and "color" in self.collection.aes_set:
             style |= self.collection.get_aes_kwargs(["color"], panel[0], _selection(panel))
+        elif style.get("color") == "C0" and panel[1] is not None:
+            style["color"] = self.colours[panel[1]]
         if primitive == "scatter" and self.backend == "plotly":
             style["size"] *= 2  # its markers are measured in pixels, and matplotlib's in points
         style |= {} if given is True else given
@@ -113,6 +138,22 @@ class Canvas:
     def limits(self, axis: str, panel: Panel, low: float, high: float) -> None:
         getattr(self.primitives, f"{axis}lim")((low, high), self.target(panel))
 
+    def share_y(self, panels: Sequence[Panel], limits: tuple[float, float]) -> None:
+        """Give the panels one vertical scale, unless the user has set ``sharey``."""
+        for panel in panels if self.shares_y else ():
+            self.limits("y", panel, *limits)
+
+    def extents(self, panels: Sequence[Panel]) -> list[tuple[float, float]]:
+        """Each panel's width and height in the unit of `font`, once all the text around them is written."""
+        figure, targets = self._headed_figure(), [self.target(panel) for panel in panels]
+        if self.backend == "matplotlib":
+            figure.draw_without_rendering()
+            return [tuple(target.get_window_extent().size * 72 / figure.dpi) for target in targets]
+        # Long tick labels widen the margins in the browser, so these are on the small side.
+        width, height = (figure.layout.width or 700) - 140, (figure.layout.height or 450) - figure.layout.margin.t - 130
+        subplots = [figure.get_subplot(target.row, target.col) for target in targets]
+        return [(width * np.ptp(own.xaxis.domain), height * np.ptp(own.yaxis.domain)) for own in subplots]
+
     def hover(self, labels: Sequence[str]) -> dict[str, Any]:
         """The options that name each point under the pointer."""
         if self.backend != "plotly":
@@ -122,9 +163,9 @@ class Canvas:
     def font(self, points: float) -> float:
         return 1.3 * points if self.backend == "plotly" else points
 
-    def finish(self) -> "PlotCollection":
-        collection, text = self.collection, self.plain("\n".join(self.heading))
-        figure, style = collection.get_viz("figure"), {"size": self.font(10.5)}
+    def _headed_figure(self) -> Any:
+        text = self.plain("\n".join(self.heading))
+        figure, style = self.collection.get_viz("figure"), {"size": self.font(10.5)}
         if (given := self.visuals.get("heading", True)) is not False:
             self.primitives.set_figure_title(figure, text, **style | ({} if given is True else dict(given)))
         if self.backend == "plotly":  # it makes no room for titles by itself
@@ -133,7 +174,11 @@ class Canvas:
             figure.update_layout(title_y=1 - 25 / (figure.layout.height or 450), modebar_orientation="v")
             figure.update_xaxes(automargin=True, zeroline=False, exponentformat="e")
             figure.update_yaxes(automargin=True, zeroline=False, exponentformat="e")
-        models = collection.data["model"].values.tolist()
+        return figure
+
+    def finish(self) -> "PlotCollection":
+        self._headed_figure()
+        collection, models = self.collection, self.collection.data["model"].values.tolist()
         for visual, by_variable in self.artists.items():
             arrays = {variable: _boxed(by_model, models) for variable, by_model in by_variable.items()}
             collection.viz[visual] = xr.DataTree(xr.Dataset(arrays))

@@ -8,7 +8,7 @@ import xarray as xr
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.plots.canvas import LINE, Canvas, Panel, Visuals, around, most_lines
-from pymc_scores.plots.paired import FLAG, as_text, flagged
+from pymc_scores.plots.paired import FLAG, PairedComparison, as_text, flagged
 from pymc_scores.predictive.draws import MAX_R_HAT, MIN_ESS
 from pymc_scores.predictive.tails import HEAVY
 from pymc_scores.results.pairing import Results, paired
@@ -36,12 +36,14 @@ def plot_diagnostics(
     For a prequential score: the effective sample size (Σw)²/Σw² of a chain's weights, the moves spent on the
     step, and the tail shape k of what is averaged, whose Monte Carlo error is unreliable above 0.7. Each is
     a mean over chains; under ``shuffles``, the worst order's. For a joint score: R-hat, bulk ESS,
-    divergences and k. Dashed lines mark the limits beyond which a result gets a warning.
+    divergences and k. Dashed lines mark the limits beyond which a result gets a warning. Steps count from zero,
+    as in the warnings, and the panels of one diagnostic share a scale.
 
     Parameters
     ----------
     results : Selection or dict of ScoreResult
-        Of one kind. They need not be comparable. Exact results have no diagnostics, and are left out.
+        Of one kind. They need not be comparable, and if they are, the best comes first.
+        Exact results have no diagnostics, and are left out.
     backend, **pc_kwargs
         As in `plot_compare`.
     visuals : dict, optional
@@ -62,13 +64,17 @@ def plot_diagnostics(
     >>> list(pms.plot_diagnostics({"level": result}).data)
     ['ess', 'moves', 'pareto_k']
     """
-    results = results.results if isinstance(results, Selection) else results
+    given, results = results, results.results if isinstance(results, Selection) else results
     # Paired one at a time, which checks what they are and does not ask that they be comparable.
     singles: list[Results]
     singles = [{name: results[name]} for name in results] if isinstance(results, Mapping) else []
     for single in singles or [results]:
         paired(single)
-    sampled = {name: result for name, result in results.items() if result.diagnostics.data_vars}
+    try:
+        ranking = list(PairedComparison(given).terms)
+    except ScoreError:
+        ranking = list(results)
+    sampled = {name: results[name] for name in ranking if results[name].diagnostics.data_vars}
     if not sampled:
         raise ScoreError("These results are exact: no sampler was run, so there is nothing to diagnose.")
     if len(kinds := {result.kind for result in sampled.values()}) > 1:
@@ -82,7 +88,7 @@ def plot_diagnostics(
         f"Exact, and not shown: {', '.join(exact)}" * bool(exact),
         f"{FLAG} has a warning: read it before you rely on the score" * any(r.warnings for r in sampled.values()),
     ]
-    canvas = Canvas(backend, visuals, _VISUALS, heading)
+    canvas = Canvas(backend, visuals, _VISUALS, heading, as_text(ranking))
     if kinds == {"joint"}:
         _of_draws(canvas, own, models, labels, pc_kwargs)
     else:
@@ -104,7 +110,8 @@ def _by_step(
     data = xr.concat(own, "model", join="outer").assign_coords(model=models)
     size = 960, len(models) * (140 + LINE * most_lines(labels))
     layout = {"rows": ["model"], "cols": ["__variable__"], "figure_kwargs": {"sharex": True}}
-    canvas.open(data, size, layout, options)
+    canvas.open(data, size, layout, options, len(models), LINE * most_lines(labels) + 25)
+    computed: dict[str, list[Panel]] = {name: [] for name in _BY_STEP}
     for model, label, diagnostics in zip(models, labels, own):
         for name, meaning in _BY_STEP.items():
             panel, steps, values = (name, model), diagnostics["step"].values, diagnostics[name].values
@@ -116,16 +123,16 @@ def _by_step(
                 canvas.draw("values", "line", panel, steps, values, color="C0", width=1)
             else:
                 canvas.draw("values", "scatter", panel, steps, values, color="C0", size=9, width=0)
-            if name == "ess":
-                canvas.limits("y", panel, 0, 1.08 * np.nanmax([1, *values]))
+            computed[name] += [] if np.isnan(values).all() else [panel]
             if name == "pareto_k" and not np.isnan(values).all():
                 canvas.draw("threshold", "hline", panel, HEAVY, color="B2", linestyle="C1", width=1)
-                canvas.limits("y", panel, *around([0, HEAVY, *values], 0.1))
             canvas.whole_ticks(panel)
             texts = {"title": label} if name == "moves" else {}
             if 0 < (lacking := (~np.isfinite(values)).sum()) < len(steps):
                 texts = {"title": f"not computed at {lacking} of {len(steps)} steps"} | texts
             canvas.write(panel, ylabel=meaning, **texts | ({"xlabel": "step"} if model == models[-1] else {}))
+    for name, panels in computed.items():
+        canvas.share_y(panels, around(np.append(data[name], [0, _THRESHOLDS.get(name, 1)]), 0.08))
 
 
 def _of_draws(

@@ -23,9 +23,9 @@ def flagged(name: Hashable, doubtful: bool) -> str:
     return wrapped(f"{name} {FLAG}" if doubtful else str(name))
 
 
-def wrapping(panels: int, options: dict[str, Any]) -> tuple[int, int]:
+def wrapping(panels: int, options: dict[str, Any], wide: bool = False) -> tuple[int, int]:
     """The numbers of rows and columns."""
-    columns = min(panels, max(1, options.get("col_wrap") or (2 if panels == 4 else 3)))
+    columns = min(panels, max(1, options.get("col_wrap") or (2 if wide or panels == 4 else 3)))
     return -(-panels // columns), columns
 
 
@@ -47,6 +47,8 @@ class PairedComparison:
         ties = {name for name, gap in self.gaps.items() if gap.doubts(name, self.reference) and not selection}
         ties |= {self.reference} if ties else set()
         self.doubtful = {name for name in terms if results[name].warnings or name in ties}
+        self.doubtful |= set(selection.table.query("warning").index) if selection else set()
+        self.ranking = as_text(self.terms)
 
     @property
     def alone(self) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.plots.canvas import LINE, Canvas, Visuals, most_lines
+from pymc_scores.plots.canvas import LINE, Canvas, Visuals, around, most_lines
 from pymc_scores.plots.paired import PairedComparison, as_text, wrapping
 from pymc_scores.results.pairing import Results
 from pymc_scores.results.selection import Selection
@@ -15,7 +15,8 @@ from pymc_scores.results.selection import Selection
 if TYPE_CHECKING:
     from arviz_plots import PlotCollection
 
-_VISUALS = ("path", "mcse_band", "orders", "ref_line")
+_VISUALS = ("path", "mcse_band", "order_band", "orders", "ref_line")
+MAX_THIN_LINES = 8
 
 
 def plot_score_path(
@@ -28,9 +29,10 @@ def plot_score_path(
 ) -> "PlotCollection":
     """The score factor of each model against a reference, as the data arrive. Lower is better.
 
-    After t steps the path is Σ [Sₛ(model) − Sₛ(reference)] over start < s ≤ t. The band spans ±2 Monte Carlo
-    errors, and says nothing of the error due to the data. Under ``shuffles``, the path is the mean of the
-    orders, and each has a thin line. A single model is shown by its own running score.
+    At step t the path is Σ [Sₛ(model) − Sₛ(reference)] over start ≤ s ≤ t, where steps count from zero, as in
+    the warnings. With several orders it is their mean, and a pale band spans ±2 standard deviations over them.
+    The dark band spans ±2 Monte Carlo errors. Neither says anything of the error due to the data. A single model
+    is shown by its own running score.
 
     Parameters
     ----------
@@ -39,15 +41,17 @@ def plot_score_path(
     reference : model name, optional
         By default the best model.
     backend, **pc_kwargs
-        As in `plot_compare`. ``col_wrap`` sets the number of panels in a row.
+        As in `plot_compare`. ``col_wrap`` sets the number of panels in a row. They share a scale, unless
+        ``figure_kwargs={"sharey": False}``.
     visuals : dict, optional
-        Style options, or False to leave out, for "path", "mcse_band", "orders", "ref_line", "heading",
-        "title", "xlabel" and "ylabel".
+        Style options, or False to leave out, for "path", "mcse_band", "order_band", "orders", "ref_line",
+        "heading", "title", "xlabel" and "ylabel". Past 8 orders, their thin lines need ``{"orders": True}``.
 
     Returns
     -------
     arviz_plots.PlotCollection
-        Its ``data`` holds ``path``, ``mcse`` and ``by_order``, by ``model`` and the number of steps ``seen``.
+        Its ``data`` holds ``path``, ``mcse``, ``shuffle_sd`` and ``by_order``, by ``model`` and the number of
+        steps ``seen``, which is one more than the ``step``.
 
     Examples
     --------
@@ -68,31 +72,40 @@ def plot_score_path(
     by_order = np.insert([own.by_step.cumsum(axis=1) for own in shown.values()], 0, 0, axis=2)
     paths, errors = by_order.mean(axis=1), np.insert([own.mcse_path for own in shown.values()], 0, 0, axis=1)
     seen, orders = comparison.start + np.arange(paths.shape[1]), by_order.shape[1]
+    steps, spreads = seen - 1, by_order.std(axis=1, ddof=1) if orders > 1 else np.full_like(paths, np.nan)
     columns = {
         "path": (("model", "seen"), paths),
         "mcse": (("model", "seen"), errors),
+        "shuffle_sd": (("model", "seen"), spreads),
         "by_order": (("model", "order", "seen"), by_order),
     }
-    keys = ["Band: ±2 Monte Carlo errors"] * bool(errors.any())
-    keys += [f"Thin lines: {orders} orders, about their mean"] * (orders > 1)
+    has_lines = orders > 1 and (visuals or {}).get("orders", orders <= MAX_THIN_LINES) is not False
+    keys = [f"Pale band: ±2 sd over {orders} orders" if orders > 1 else "One order"]
+    keys += ["Thin lines: each order"] * has_lines + ["Dark band: ±2 Monte Carlo errors"] * bool(errors.any())
 
-    canvas = Canvas(backend, visuals, _VISUALS, comparison.heading(". ".join(keys)))
+    canvas = Canvas(backend, visuals, _VISUALS, comparison.heading(". ".join(keys)), comparison.ranking)
     titles = [comparison.label(name) for name in shown]
-    n_rows, n_columns = wrapping(len(models), pc_kwargs)
-    size = max(720, 340 * n_columns), n_rows * (210 + LINE * most_lines(titles))
-    layout = {"cols": ["model"], "col_wrap": n_columns}
-    canvas.open(xr.Dataset(columns, {"model": models, "seen": seen}), size, layout, pc_kwargs)
-    for i, (model, path, error) in enumerate(zip(models, paths, errors)):
+    (n_rows, n_columns), above = wrapping(len(models), pc_kwargs), LINE * most_lines(titles)
+    size = max(720, 340 * n_columns), n_rows * (210 + above)
+    data = xr.Dataset(columns, {"model": models, "seen": seen, "step": ("seen", steps)})
+    canvas.open(data, size, {"cols": ["model"], "col_wrap": n_columns}, pc_kwargs, n_rows, above + 60)
+    for i, (model, path, error, spread) in enumerate(zip(models, paths, errors, spreads)):
         panel = ("path", model)
         if orders > 1:
-            canvas.draw("orders", "multiple_lines", panel, seen, by_order[i].T, color="B3", alpha=0.6, width=0.7)
+            band = steps, path - 2 * spread, path + 2 * spread
+            canvas.draw("order_band", "fill_between_y", panel, *band, color="C0", alpha=0.15)
+        if has_lines:
+            canvas.draw("orders", "multiple_lines", panel, steps, by_order[i].T, color="B3", alpha=0.6, width=0.7)
         if error.any():
-            band = seen, path - 2 * error, path + 2 * error
-            canvas.draw("mcse_band", "fill_between_y", panel, *band, color="C1", alpha=0.5)
-        canvas.draw("path", "line", panel, seen, path, color="C0", width=1.5)
+            band = steps, path - 2 * error, path + 2 * error
+            canvas.draw("mcse_band", "fill_between_y", panel, *band, color="C0", alpha=0.45)
+        canvas.draw("path", "line", panel, steps, path, color="C0", width=1.5)
         canvas.draw("ref_line", "hline", panel, 0, color="B3", linestyle="C1", width=1)
         canvas.whole_ticks(panel)
-        texts = {"xlabel": "steps seen"} if i + n_columns >= len(models) else {}
+        texts = {"xlabel": "step"} if i + n_columns >= len(models) else {}
         texts |= {"ylabel": f"running {comparison.quantity}"} if i % n_columns == 0 else {}
         canvas.write(panel, title=titles[i], **texts)
+    reach = 2 * np.fmax(errors, spreads)
+    drawn = np.append([paths - reach, paths + reach], by_order if has_lines else [])
+    canvas.share_y([("path", model) for model in models], around(drawn))
     return canvas.finish()

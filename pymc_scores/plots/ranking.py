@@ -14,7 +14,7 @@ from pymc_scores.results.selection import Selection
 if TYPE_CHECKING:
     from arviz_plots import PlotCollection
 
-_VISUALS = ("point_estimate", "error_bar", "mcse_bar", "orders", "ref_line")
+_VISUALS = ("point_estimate", "error_bar", "mcse_bar", "orders", "contenders", "ref_line")
 
 
 def plot_compare(
@@ -24,6 +24,8 @@ def plot_compare(
 
     The point is S(model) − S(best). The line spans ±2 dse, where dse = √(n · Var(dₜ)) for the n paired
     terms dₜ, and the broad bar ±2 Monte Carlo errors. Under ``shuffles``, a tick marks each order.
+    For a `Selection`, the rows of the contenders are shaded, and the other points are hollow. Its best model is
+    the lowest after an allowance for size, so a larger model can lie a little below zero.
 
     Parameters
     ----------
@@ -33,14 +35,15 @@ def plot_compare(
         By default ArviZ's ``rcParams["plot.backend"]``.
     visuals : dict, optional
         Style options, or False to leave out, for "point_estimate", "error_bar", "mcse_bar", "orders",
-        "ref_line", "heading" and "xlabel".
+        "contenders", "ref_line", "heading" and "xlabel".
     **pc_kwargs
         Passed to ``arviz_plots.PlotCollection``, such as ``figure_kwargs``.
 
     Returns
     -------
     arviz_plots.PlotCollection
-        Its ``data`` holds ``score_diff``, ``dse``, ``mcse_diff`` and ``by_order`` by model, best first.
+        Its ``data`` holds ``score_diff``, ``dse``, ``mcse_diff`` and ``by_order`` by model, best first, and
+        for a `Selection` also ``contender``.
 
     Examples
     --------
@@ -61,33 +64,42 @@ def plot_compare(
         "by_order": (("model", "order"), [gap.by_step.sum(axis=1) for gap in gaps]),
     }
     data = xr.Dataset(columns, {"model": models})
+    if comparison.contenders:
+        data["contender"] = "model", [name in comparison.contenders for name in comparison.gaps]
     orders = data.sizes["order"]
     key = "Line: ±2 paired standard errors" if np.isfinite(data["dse"]).all() else "No standard errors"
     key += ". Bar: ±2 Monte Carlo errors" * bool(data["mcse_diff"].any())
     key += f". Ticks: {orders} orders" * (orders > 1)
+    marks = "Shaded: the contenders, which the data do not rule out" * bool(comparison.contenders)
 
-    canvas = Canvas(backend, visuals, _VISUALS, comparison.heading(key, against=False))
+    canvas = Canvas(backend, visuals, _VISUALS, comparison.heading(key, marks, against=False), comparison.ranking)
     labels = [comparison.label(name) for name in comparison.gaps]
     height = len(models) * LINE * (most_lines(labels) + 0.8) + LINE
     canvas.open(data, (760, height), {}, pc_kwargs)
     rows = -np.arange(len(models))
-    for row, model, gap in zip(rows, models, gaps):
+    widest = 2 * np.fmax(data["dse"].values, data["mcse_diff"].values)
+    limits = around(np.append(data["score_diff"].values + np.outer([-1, 1], widest), data["by_order"]))
+    for row, model, (name, gap) in zip(rows, models, comparison.gaps.items()):
         panel, level, reach = ("score_diff", model), [row, row], np.array([-2, 2])
+        if name in comparison.contenders:
+            shade = limits, [row - 0.5] * 2, [row + 0.5] * 2
+            canvas.draw("contenders", "fill_between_y", panel, *shade, color="#e6c229", alpha=0.18)
         if gap.mcse:
             # A band, since the round ends of a broad line would overstate a small error.
             band = gap.total + reach * gap.mcse, [row - 0.2] * 2, [row + 0.2] * 2
-            canvas.draw("mcse_bar", "fill_between_y", panel, *band, color="C1", alpha=0.7)
+            canvas.draw("mcse_bar", "fill_between_y", panel, *band, color="C0", alpha=0.4)
         if orders > 1 and row:
             ticks = gap.by_step.sum(axis=1), np.full(orders, row)
             canvas.draw("orders", "scatter", panel, *ticks, color="B3", marker="|", size=150, width=1)
         canvas.draw("error_bar", "line", panel, gap.total + reach * gap.se, level, color="C0", width=1.5)
-        canvas.draw("point_estimate", "scatter", panel, [gap.total], [row], color="C0", size=36)
+        hollow = (
+            {"facecolor": "B0", "width": 1.5} if comparison.contenders and name not in comparison.contenders else {}
+        )
+        canvas.draw("point_estimate", "scatter", panel, [gap.total], [row], color="C0", size=36, **hollow)
     whole = ("score_diff", None)
     canvas.draw("ref_line", "vline", whole, 0, color="B3", linestyle="C1", width=1)
     canvas.ticks("y", whole, rows, labels)
-    widest = 2 * np.fmax(data["dse"].values, data["mcse_diff"].values)
-    ends = data["score_diff"].values + np.outer([-1, 1], widest)
-    canvas.limits("x", whole, *around(np.append(ends, data["by_order"])))
+    canvas.limits("x", whole, *limits)
     canvas.limits("y", whole, rows[-1] - 0.6, 0.6)
     canvas.write(whole, xlabel="score difference from the best model")
     return canvas.finish()

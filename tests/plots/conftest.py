@@ -104,6 +104,27 @@ def _texts(pc):
     return [html.unescape(text) for text in raw]
 
 
+def _colour(pc, visual, model):
+    artist = _artist(pc, visual, model)
+    if pc.backend == "plotly":
+        return artist.line.color or artist.marker.line.color
+    return matplotlib.colors.to_hex(artist.get_color() if hasattr(artist, "get_color") else artist.get_edgecolor()[0])
+
+
+def _limits(pc, axis, model, variable=None):
+    target = pc.get_target(variable or next(iter(pc.data)), {"model": str(model)})
+    if pc.backend == "plotly":
+        return getattr(pc.get_viz("figure").get_subplot(target.row, target.col), f"{axis}axis").range
+    return getattr(target, f"get_{axis}lim")()
+
+
+@pytest.fixture
+def selection():
+    x, noise, other = np.random.default_rng(0).normal(size=(3, 60))
+    designs = {"level": x**0, "plane": np.c_[x**0, x, other], "line": np.c_[x**0, x]}
+    return pms.exact.select(designs, x + noise / 2, random_seed=1)
+
+
 @pytest.fixture
 def read():
-    return SimpleNamespace(artist=_artist, xy=_xy, band=_band, texts=_texts)
+    return SimpleNamespace(artist=_artist, xy=_xy, band=_band, texts=_texts, colour=_colour, limits=_limits)

@@ -6,7 +6,9 @@ import sys
 import arviz_base
 import arviz_plots
 import matplotlib.pyplot as plt
+import numpy as np
 import pytest
+import xarray as xr
 
 import pymc_scores as pms
 
@@ -38,6 +40,46 @@ def test_only_a_dict_of_results_is_taken(polynomials, plot):
     for wrong in ({}, pms.compare(results), results["line"], {"a": 1.0}):
         with pytest.raises(pms.ScoreError, match="score_models"):
             plot(wrong)
+
+
+@pytest.fixture
+def twelve(made_up):
+    """The worst comes first, and each has diagnostics of its own size."""
+
+    def diagnostics(k):
+        by_step = {name: ("step", np.linspace(0, k + 1, 10)) for name in ("ess", "moves", "pareto_k")}
+        return xr.Dataset(by_step, {"step": range(2, 12)})
+
+    return {f"m{k}": made_up(3 * k, diagnostics=diagnostics(k)) for k in reversed(range(12))}
+
+
+def test_one_order_colour_and_numbering_in_all_four(twelve, read, backend):
+    three, ranking = {name: twelve[name] for name in ("m2", "m0", "m1")}, ["m0", "m1", "m2"]
+    plots = {
+        "error_bar": pms.plot_compare(three, backend=backend),
+        "path": pms.plot_score_path(three, reference="m1", backend=backend),
+        "points": pms.plot_pointwise(three, backend=backend),
+        "values": pms.plot_diagnostics(three, backend=backend),
+    }
+    colours = {name: read.colour(plots["error_bar"], "error_bar", name) for name in ranking}
+    for visual, pc in plots.items():
+        shown = pc.data.model.values.tolist()
+        assert shown == sorted(shown)
+        assert [read.colour(pc, visual, name) for name in shown] == [colours[name] for name in shown]
+    for visual in ("path", "points", "values"):  # the rows are in their own order, so a row is a step
+        assert list(read.xy(plots[visual], visual, "m2")[0, -10:]) == list(range(2, 12))
+
+
+def test_twelve_models_have_twelve_colours(twelve, read):
+    pc = pms.plot_compare(twelve)
+    assert len({read.colour(pc, "error_bar", name) for name in twelve}) == 12
+
+
+@pytest.mark.parametrize("plot", [pms.plot_score_path, pms.plot_pointwise, pms.plot_diagnostics])
+def test_panels_share_a_scale_unless_told_not_to(twelve, read, backend, plot):
+    three = {name: twelve[name] for name in ("m0", "m1", "m9")}
+    shared, free = (plot(three, backend=backend, figure_kwargs=options) for options in ({}, {"sharey": False}))
+    assert read.limits(shared, "y", "m1") == read.limits(shared, "y", "m9") != read.limits(free, "y", "m1")
 
 
 def test_visuals_and_collection_options(polynomials, read):

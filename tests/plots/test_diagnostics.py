@@ -29,6 +29,15 @@ def test_each_model_on_its_own_steps_and_the_worst_order(sampled, polynomials, r
     assert any("Exact, and not shown: 'closed form'" in text for text in read.texts(pc))
 
 
+def test_a_selection_in_its_own_order():
+    y, models = np.random.default_rng(0).normal(size=20), {}
+    for name, sigma in {"wide": 5, "right": 1}.items():
+        with pm.Model() as models[name]:
+            pm.Normal("y", pm.Flat("mu"), sigma, observed=y)
+    selection = pms.select(models, shuffles=8, random_seed=1, cores=1, progressbar=False)
+    assert pms.plot_diagnostics(selection).data.model.values.tolist() == ["right", "wide"]
+
+
 def test_a_tail_shape_that_is_missing_is_said_to_be(made_up, read, backend):
     by_step = {"ess": ("step", np.ones(10)), "moves": ("step", np.ones(10))}
     diagnostics = xr.Dataset(by_step | {"pareto_k": ("step", np.full(10, np.nan))}, {"step": range(2, 12)})

@@ -49,10 +49,10 @@ def test_each_point_of_the_path_is_the_factor_of_the_data_so_far(read, backend):
     def scores(n):
         return {k: pms.exact.linear_score(np.vander(x[:n], k), (x + noise)[:n], start=8 + k) for k in (1, 2)}
 
-    seen, path = read.xy(pms.plot_score_path(scores(60), backend=backend), "path", 1)
-    assert (seen[0], path[0]) == (10, 0)
+    steps, path = read.xy(pms.plot_score_path(scores(60), backend=backend), "path", 1)
+    assert (steps[0], path[0]) == (9, 0)
     for n in (15, 37, 60):
-        assert path[seen == n] == pytest.approx(pms.score_factor(*scores(n).values()).value)
+        assert path[steps == n - 1] == pytest.approx(pms.score_factor(*scores(n).values()).value)
 
 
 def test_path_band_and_orders_against_a_named_reference(made_up, read, backend):
@@ -61,8 +61,32 @@ def test_path_band_and_orders_against_a_named_reference(made_up, read, backend):
     assert read.xy(pc, "path", "a")[1, -1] == pytest.approx(factor.value)
     _, lower, upper = read.band(pc, "mcse_band", "a")
     assert_allclose([lower[-1], upper[-1]], [factor.value - 2 * factor.mcse, factor.value + 2 * factor.mcse])
-    seen, thin = read.xy(pc, "orders", "a")
-    assert_allclose(thin[seen == 12], a.shuffle_scores - b.shuffle_scores)
+    steps, thin = read.xy(pc, "orders", "a")
+    assert_allclose(thin[steps == 11], a.shuffle_scores - b.shuffle_scores)
+    _, lower, upper = read.band(pc, "order_band", "a")
+    assert_allclose([lower[-1], upper[-1]], factor.value + np.array([-2, 2]) * factor.shuffle_sd)
+
+
+def test_many_orders_are_a_band_unless_their_lines_are_asked_for(selection, read, backend):
+    pc = pms.plot_score_path(selection, backend=backend)
+    assert "orders" not in pc.viz.children and "order_band" in pc.viz.children
+    assert read.xy(pc, "path", "level")[1, -1] == pytest.approx(selection.table.score_diff["level"])
+    assert "orders" in pms.plot_score_path(selection, visuals={"orders": True}, backend=backend).viz.children
+
+
+def test_the_contenders_are_shaded(selection, read, backend):
+    pc = pms.plot_compare(selection, backend=backend)
+    assert selection.contenders == ("line", "plane") == tuple(pc.data.model[pc.data.contender].values)
+    assert [read.artist(pc, "contenders", name) is not None for name in selection.table.index] == [True, True, False]
+    assert_allclose(pc.data.score_diff, selection.table.score_diff)
+    assert "contenders" not in pms.plot_compare(selection.results, backend=backend).viz.children
+
+
+def test_a_warning_about_the_whole_selection_is_flagged(read):
+    x, noise = np.random.default_rng(0).normal(size=(2, 12))
+    with pytest.warns(pms.ScoreWarning, match="too few"):
+        short = pms.exact.select({"level": x**0, "line": np.c_[x**0, x]}, x + noise, random_seed=1)
+    assert {"level †", "line †"} <= set(read.texts(pms.plot_compare(short)))
 
 
 def test_one_model_has_a_path_and_no_ranking(polynomials, read, backend):

@@ -1,6 +1,7 @@
 """Each point lies at its own observation, and the points add up to the score factor."""
 
 import html
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -83,6 +84,48 @@ def test_dates_keep_their_spacing_and_a_dim_may_be_called_model(made_up, read):
     assert_allclose(read.xy(pms.plot_pointwise({"a": result}), "points", "a"), [[0, 1, 31], result.pointwise.y])
 
 
+def test_a_covariate_is_matched_by_position(selection, read, backend):
+    dose = pd.Series(np.linspace(5, 1, 60), np.arange(60)[::-1], name="<i>$dose$")
+    pc = pms.plot_pointwise(selection, x=dose, coords={"y_dim_0": slice(10, 29)}, backend=backend)
+    gap = selection.results["level"].pointwise.y - selection.results["line"].pointwise.y
+    assert_allclose(read.xy(pc, "points", "level"), [dose.values[10:30], gap[10:30]])
+    assert {"<i>$dose$", str(10 + np.abs(gap.values[10:30]).argmax())} <= set(read.texts(pc))
+
+
+def test_equal_categories_share_a_place(made_up, read, backend):
+    sizes = pd.Series(pd.Categorical(["large", "small"] * 6, ["small", "large"]))
+    pc = pms.plot_pointwise({"a": made_up(1)}, x=sizes, backend=backend)
+    assert list(read.xy(pc, "points", "a")[0]) == [1, 0] * 5
+    assert {"small", "large"} <= set(read.texts(pc))
+
+
+def test_coords_choose_before_the_sum(made_up, read):
+    result = made_up(1, two_variables())
+    pc = pms.plot_pointwise({"a": result}, coords={"year": [2001, 2010], "site": slice("d", "f")})
+    expected = result.pointwise.sel(year=[2001, 2010], site=slice("d", "f"))
+    assert_allclose(read.xy(pc, "points", "a", "grid")[1], expected.grid.sum("year"))
+    assert_allclose(pc.data.weight[0], expected.weight)
+
+
+def test_the_start_takes_no_space(made_up, read, backend):
+    low, high = read.limits(pms.plot_pointwise({"a": made_up(1, start=8)}, backend=backend), "x", "a")
+    assert 7.5 < low < 8 and 11 < high < 11.5
+
+
+@pytest.mark.parametrize("size", [(7, 4), (3, 3)])
+@pytest.mark.parametrize("top", [5, 40])
+def test_no_name_covers_another_or_leaves_its_panel(made_up, size, top):
+    layout = xr.DataArray(np.zeros(40), {"site": [f"WOMBAT HOLLOW, site {i}" for i in range(40)]}, name="y")
+    pc = pms.plot_pointwise(
+        {"a": made_up(1, [layout])}, x=np.arange(40) // 20, top=top, figure_kwargs={"figsize": size}
+    )
+    (axes,) = pc.get_viz("figure").axes
+    axes.figure.canvas.draw()
+    boxes = [text.get_window_extent() for text in axes.texts]
+    assert len(boxes) >= 3 and not any(a.overlaps(b) for a, b in combinations(boxes, 2))
+    assert all(axes.bbox.contains(*box.p0) and axes.bbox.contains(*box.p1) for box in boxes)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -90,6 +133,13 @@ def test_dates_keep_their_spacing_and_a_dim_may_be_called_model(made_up, read):
         ({"var_names": []}, "among the scored"),
         ({"dim": "county"}, "has the dims"),
         ({"dim": "year", "var_names": "grid"}, "as a whole"),
+        ({"coords": {"year": 2001}}, "as a whole"),
+        ({"coords": {"county": "a"}}, "some of the dims"),
+        ({"coords": {"site": ["a", "z"]}}, "lacks"),
+        ({"coords": {"site": "a"}}, "in the start"),
+        ({"x": [1, 2]}, "needs 6 values"),
+        ({"x": "site"}, "covariate itself"),
+        ({"x": [1, 2, 3, 4, 5, np.nan]}, "missing or infinite for 1"),
         ({"top": -1}, "whole number"),
     ],
 )
