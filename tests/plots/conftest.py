@@ -1,6 +1,7 @@
 """Results to plot, and a way to read the marks back from either backend."""
 
 import html
+import warnings
 from types import SimpleNamespace
 
 import matplotlib
@@ -17,7 +18,9 @@ matplotlib.use("agg")
 
 
 @pytest.fixture(autouse=True)
-def close_figures():
+def short_data_and_closed_figures():
+    # The data here are short, and the tables that the marks are checked against say so.
+    warnings.filterwarnings("ignore", r"A few steps decide|Only \d+ steps", pms.ScoreWarning)
     yield
     plt.close("all")
 
