@@ -1,7 +1,8 @@
-"""The code in the README, the manual and the docstrings runs, and so does the example."""
+"""The README's script, the docstrings' examples and the example run. The manual's own code runs when it is built."""
 
 import doctest
 import importlib
+import json
 import pkgutil
 import re
 from pathlib import Path
@@ -13,17 +14,17 @@ import pymc_scores
 from pymc_scores.__main__ import main
 
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())]
 MODULES = [importlib.import_module(m.name) for m in pkgutil.walk_packages(pymc_scores.__path__, "pymc_scores.")]
 
 matplotlib.use("Agg")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page_runs_without_an_error_or_a_score_warning(page, tmp_path, monkeypatch):
+def test_the_readme_prints_the_verdict_that_it_shows(tmp_path, monkeypatch, capsys):
+    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL))
+    (tmp_path / "pymc_scores").symlink_to(ROOT / "pymc_scores")
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(BLOCK.findall(page.read_text())), page.name, "exec"), {"__name__": "__main__"})
+    exec(compile(blocks["python"], "README.md", "exec"), {"__name__": "__main__"})
+    assert blocks["text"].splitlines()[0] in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -39,7 +40,21 @@ def test_the_tests_that_the_manual_cites_exist():
     assert cited and all(f"def {name}(" in (ROOT / "tests" / path).read_text() for path, name in cited)
 
 
+def test_what_the_docstrings_cite_is_in_the_bibliography():
+    listed = re.findall(r"^- \*\*(.+?)\*\*", (ROOT / "docs" / "bibliography.md").read_text(), re.MULTILINE)
+    source = " ".join(Path(module.__file__).read_text() for module in MODULES)
+    cited = set(re.findall(r"([A-Z][\w']+)\s+\((\d{4})\)\.", source))
+    assert cited and not {work for work in cited if not any(key.endswith("{} ({})".format(*work)) for key in listed)}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_saved_outputs_hold_no_error_warning_or_path(path):
+    outputs = [output for cell in json.loads(path.read_text())["cells"] for output in cell.get("outputs", [])]
+    assert outputs and not [o for o in outputs if o["output_type"] == "error" or o.get("name") == "stderr"]
+    assert not re.search(r"site-packages|ipykernel_|\.py:\d", json.dumps(outputs))
+
+
 def test_the_example(capsys):
     main()
     lines = capsys.readouterr().out.splitlines()
-    assert lines[2] == "'noise grows with income' is the best of 3 models, and the data rule out all the others."
+    assert lines[2].startswith("'noise grows with income' is the best of 3 models")

@@ -12,6 +12,7 @@ from pymc_scores.plots.paired import FLAG, PairedComparison, as_text, flagged
 from pymc_scores.predictive.draws import MAX_R_HAT, MIN_ESS
 from pymc_scores.predictive.tails import HEAVY
 from pymc_scores.results.pairing import Results, paired
+from pymc_scores.results.score import ScoreResult
 from pymc_scores.results.selection import Selection
 
 if TYPE_CHECKING:
@@ -35,7 +36,8 @@ def plot_diagnostics(
 
     For a prequential score: the effective sample size (Σw)²/Σw² of a chain's weights, the moves spent on the
     step, and the tail shape k of what is averaged, whose Monte Carlo error is unreliable above 0.7. Each is
-    a mean over chains; under ``shuffles``, the worst order's. For a joint score: R-hat, bulk ESS,
+    a mean over chains; under ``shuffles``, the worst order's, and in a `Selection`, whose orders serve as its
+    chains, their mean. For a joint score: R-hat, bulk ESS,
     divergences and k. Dashed lines mark the limits beyond which a result gets a warning. Steps count from zero,
     as in the warnings, and the panels of one diagnostic share a scale.
 
@@ -79,7 +81,7 @@ def plot_diagnostics(
         raise ScoreError("These results are exact: no sampler was run, so there is nothing to diagnose.")
     if len(kinds := {result.kind for result in sampled.values()}) > 1:
         raise ScoreError("Joint and prequential scores have different diagnostics. Plot each kind by itself.")
-    models, own = as_text(sampled), [result.diagnostics for result in sampled.values()]
+    models, own = as_text(sampled), [_pooled(result) for result in sampled.values()]
     labels = [flagged(name, bool(result.warnings)) for name, result in sampled.items()]
     exact = [f"'{name}'" for name in results if name not in sampled]
     heading = [
@@ -94,6 +96,12 @@ def plot_diagnostics(
     else:
         _by_step(canvas, own, models, labels, pc_kwargs)
     return canvas.finish()
+
+
+def _pooled(result: ScoreResult) -> xr.Dataset:
+    """An order with one small chain is as noisy as a chain, so the worst of many would always look bad."""
+    diagnostics = result.diagnostics
+    return diagnostics.mean("order") if result._terms().errors == "orders" else diagnostics
 
 
 def _worst(diagnostics: xr.Dataset) -> xr.Dataset:

@@ -29,13 +29,15 @@ def test_each_model_on_its_own_steps_and_the_worst_order(sampled, polynomials, r
     assert any("Exact, and not shown: 'closed form'" in text for text in read.texts(pc))
 
 
-def test_a_selection_in_its_own_order():
+def test_a_selection_in_its_own_order_with_its_orders_as_chains():
     y, models = np.random.default_rng(0).normal(size=20), {}
     for name, sigma in {"wide": 5, "right": 1}.items():
         with pm.Model() as models[name]:
             pm.Normal("y", pm.Flat("mu"), sigma, observed=y)
     selection = pms.select(models, shuffles=8, random_seed=1, cores=1, progressbar=False)
-    assert pms.plot_diagnostics(selection).data.model.values.tolist() == ["right", "wide"]
+    data = pms.plot_diagnostics(selection).data
+    assert data.model.values.tolist() == ["right", "wide"]
+    assert_allclose(data.ess.sel(model="wide"), selection.results["wide"].diagnostics.ess.mean("order"))
 
 
 def test_a_tail_shape_that_is_missing_is_said_to_be(made_up, read, backend):
