@@ -1,5 +1,6 @@
 """Build with `sphinx-build -W docs docs/_build`. That runs every ```python block and every notebook."""
 
+import logging
 import re
 from pathlib import Path
 
@@ -28,7 +29,7 @@ nb_execution_in_temp = nb_execution_show_tb = nb_merge_streams = True
 nb_execution_timeout = 900
 nb_output_stderr = "remove"  # other packages' warnings hold local paths
 
-# Run unseen before each page and notebook: no doubtful number is shown as a sound one, and a plot shows only its figure.
+# Run unseen before each page and notebook. A doubtful number fails the build, and a plot shows only its figure.
 PRELUDE = """import warnings, pymc_scores
 warnings.simplefilter("error", pymc_scores.ScoreWarning)
 display_by_type = get_ipython().display_formatter.ipython_display_formatter.for_type_by_name
@@ -90,6 +91,7 @@ def write_mathml(translator, node):
 
 def setup(app):
     app.connect("builder-inited", copy_course)
+    app.connect("builder-inited", lambda app: logging.getLogger().setLevel("WARNING"))  # the theme lowers it
     app.connect("source-read", run_python_blocks)
     app.connect("doctree-resolved", link_citations)
     app.add_html_math_renderer("mathml", (write_mathml, None), (write_mathml, None))

@@ -150,9 +150,15 @@ class Canvas:
             figure.draw_without_rendering()
             return [tuple(target.get_window_extent().size * 72 / figure.dpi) for target in targets]
         # Long tick labels widen the margins in the browser, so these are on the small side.
-        width, height = (figure.layout.width or 700) - 140, (figure.layout.height or 450) - figure.layout.margin.t - 130
+        width, height = self.width - 140, (figure.layout.height or 450) - figure.layout.margin.t - 130
         subplots = [figure.get_subplot(target.row, target.col) for target in targets]
         return [(width * np.ptp(own.xaxis.domain), height * np.ptp(own.yaxis.domain)) for own in subplots]
+
+    @property
+    def width(self) -> float:
+        """The figure's, in the unit of `font`."""
+        figure = self.collection.get_viz("figure")
+        return figure.layout.width or 700 if self.backend == "plotly" else 72 * figure.get_figwidth()
 
     def hover(self, labels: Sequence[str]) -> dict[str, Any]:
         """The options that name each point under the pointer."""

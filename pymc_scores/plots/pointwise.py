@@ -110,7 +110,7 @@ def plot_pointwise(
             spanned = [own] if sharey is False else list(data.values()) if sharey else [data[name]]
             limits = around(np.concatenate([[0], *(np.ravel(part) for part in spanned)]), 0.08)
             canvas.limits("y", panel, *limits)
-            axis.mark(canvas, panel, 10 if n_columns == 1 else 5)
+            axis.mark(canvas, panel, canvas.width / n_columns / canvas.font(9))
             ylabel = f"{comparison.quantity} in {name}" if len(axes) > 1 else comparison.quantity
             canvas.write(panel, title=title, xlabel=wrapped(axis.title), ylabel=wrapped(ylabel, 26))
             drawn.append((panel, axis, own, limits))
@@ -230,17 +230,20 @@ class _Axis:
         self.longest = 0 if self.numeric else min(MAX_LABEL, max(map(len, self.ticks), default=0))
         self.limits = around(self.x, 0.04) if len(self.x) else (0.0, 1.0)
 
-    def mark(self, canvas: Canvas, panel: Panel, most: int) -> None:
+    def mark(self, canvas: Canvas, panel: Panel, ems: float) -> None:
+        """Draw as many ticks as fit, if the panel and its margin are `ems` wide."""
         canvas.limits("x", panel, *self.limits)
         if self.numeric:
             if self.whole:
                 canvas.whole_ticks(panel)
             return
+        slanted = self.longest > 4
+        most = max(1, (ems - 7 - self.longest / 2) / 3 if slanted else (ems - 7) / (0.7 * self.longest + 0.8))
         at: list[int] = []
         for i in np.argsort(self.x):
             if not at or self.x[i] - self.x[at[-1]] > np.ptp(self.x) / most:
                 at.append(i)
-        canvas.ticks("x", panel, self.x[at], [_short(self.ticks[i]) for i in at], slanted=self.longest > 4)
+        canvas.ticks("x", panel, self.x[at], [_short(self.ticks[i]) for i in at], slanted=slanted)
 
 
 def _texts(index: pd.Index) -> list[str]:

@@ -99,6 +99,17 @@ def test_equal_categories_share_a_place(made_up, read, backend):
     assert {"small", "large"} <= set(read.texts(pc))
 
 
+def test_every_category_is_named_if_there_is_room(made_up):
+    results = {"a": made_up(1, [xr.DataArray(np.zeros(14), dims="row", name="y")], start=0)}
+    counts = []
+    for inches in (8, 3):
+        pc = pms.plot_pointwise(results, x=[f"c{i}" for i in range(100, 114)], figure_kwargs={"figsize": (inches, 3)})
+        boxes = [text.get_window_extent() for text in pc.get_viz("figure").axes[0].get_xticklabels()]
+        assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))
+        counts.append(len(boxes))
+    assert counts[0] == 14 > counts[1]
+
+
 def test_coords_choose_before_the_sum(made_up, read):
     result = made_up(1, two_variables())
     pc = pms.plot_pointwise({"a": result}, coords={"year": [2001, 2010], "site": slice("d", "f")})
