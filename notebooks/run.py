@@ -1,4 +1,4 @@
-"""Execute the notebooks in place: all of them, or those named. Exits with 1 if any fails."""
+"""Refresh the saved outputs of the notebooks: all of them, or those named. Exits with 1 if any fails."""
 
 import argparse
 import sys
