@@ -26,16 +26,18 @@ from pymc_scores.graph.model import Model, as_pymc_model, named_column
 from pymc_scores.graph.operations import depends_on, has_break, predictors
 from pymc_scores.graph.reading import read_model
 from pymc_scores.graph.rows import RowGraph, joint_graph, sequential_graph
+from pymc_scores.graph.surfaces import continued_off_surfaces
 from pymc_scores.marginalise.discrete import discrete
 from pymc_scores.marginalise.passes import for_joint_score, for_prequential_score
 from pymc_scores.results.cautions import has_sorted_column
 from pymc_scores.results.timeline import Groups, Timeline
-from pymc_scores.rules import Brier, Log, Rule
+from pymc_scores.rules import Log, Rule, Tsallis
 from pymc_scores.rules.choice import RuleLike
 from pymc_scores.spaces.base import Space
 from pymc_scores.spaces.choice import SupportLike, parse_support
 from pymc_scores.spaces.responses import named_response
 from pymc_scores.spaces.scales import ScaleLike
+from pymc_scores.spaces.surface import Surface
 from pymc_scores.validation import ByName, for_variable, require_known
 
 MAX_PARAMETERS = 2000  # of the prequential score, whose moves use a dense metric
@@ -141,11 +143,13 @@ class PreparedModel:
         for i, (o, support) in enumerate(zip(self.observed, self.supports)):
             rule, points = rules.get(i), list(thetas[:, None])
             notes += check_density(o.name, support, rule, self.densities.get(i), points, is_likelihood=True)
-            if isinstance(rule, Brier) and o.marginal and o.marginal.alone is not None:
+            notes += self._rounding_notes(o.name, support) if isinstance(support, Surface) else []
+            if isinstance(rule, Tsallis) and o.marginal and o.marginal.alone is not None:
                 raise ScoreError(
-                    f"The Brier score takes one number at a time, and '{o.name}' is multivariate. Use rule=\"log\"."
+                    f"The {type(rule).__name__} score takes one number at a time, and '{o.name}' is multivariate. "
+                    'Use rule="log".'
                 )
-            if not (isinstance(rule, Brier) and self.kind == "prequential"):  # which predicts it before its children
+            if not (isinstance(rule, Tsallis) and self.kind == "prequential"):  # which predicts it before its children
                 require_proper(o.name, self._obstacle_in_children(o), rule)
         return notes
 
@@ -162,6 +166,15 @@ class PreparedModel:
                     "distribution is too wide or has several peaks, and the score may be off too. Narrow its prior."
                 )
         return texts
+
+    def _rounding_notes(self, name: str, surface: Surface) -> list[str]:
+        (as_given,) = (o.data for o in self.as_written.observed if o.name == name)
+        if (notes := surface.rounding_notes(name, as_given)) and self.kind == "joint":
+            raise ScoreError(
+                f"The rows of '{name}' are rounded, and the draws were fitted to them as they stand. Divide each row "
+                f"by its {surface.radii}, and sample again."
+            )
+        return notes
 
     def _obstacle_in_children(self, parent: Observed) -> str | None:
         """Why another variable's density is not smooth in this one, if it is not."""
@@ -225,7 +238,7 @@ def prepare(
         if given is not None and not responses.get(o.name) and not o.is_censored:
             stated[o.name] = _checked_against(o, parse_support(given))
     observed = [_reading_canonical(o, stated.get(o.name, o.support)) for o in as_written.observed]
-    factors = replace(as_written, observed=observed)
+    factors = continued_off_surfaces(replace(as_written, observed=observed), stated)
     if kind == "joint":
         if series := [o.name for o in observed if o.state_space]:
             raise ScoreError(
@@ -248,7 +261,9 @@ def _checked_against(observed: Observed, stated: Space) -> Space:
         raise ScoreError(
             f"'{observed.name}' is stored as integers, so its density has no derivative in it. Pass the data as floats."
         )
-    if own.declared and (stated.discrete != own.discrete or (stated.kind == "circular" != own.kind)):
+    if own.declared and (
+        stated.discrete != own.discrete or own.kind != stated.kind in ("circular", "simplex", "sphere")
+    ):
         raise ScoreError(
             f"support= contradicts the distribution of '{observed.name}', which lives on {own}. Drop it, or "
             "change the likelihood."
@@ -258,7 +273,7 @@ def _checked_against(observed: Observed, stated: Space) -> Space:
 
 def _reading_canonical(observed: Observed, space: Space) -> Observed:
     """The variable with a density that takes the data as the user holds them, such as angles from 0 to 2π."""
-    if np.array_equal(space.canonical(observed.data), observed.data):
+    if space.kind != "circular" or np.array_equal(space.canonical(observed.data), observed.data):
         return observed
     fresh = observed.value.type()
     logp = clone_replace(
@@ -270,7 +285,7 @@ def _reading_canonical(observed: Observed, space: Space) -> Observed:
 def _groups_scored_at_once(model: Model, factors: Factors, groups: Groups, rule: RuleLike) -> np.ndarray | None:
     """The group of each row, unless the Brier rule may be used, which takes a group's rows one at a time."""
     has_categories = any(o.space.binary or o.space.kind == "categories" for o in factors.observed)
-    if groups is None or isinstance(rule, Brier) or rule == "brier" or (rule == "auto" and has_categories):
+    if groups is None or isinstance(rule, Tsallis) or rule == "brier" or (rule == "auto" and has_categories):
         return None
     return pd.factorize(np.ravel(named_column(model, groups) if isinstance(groups, str) else groups))[0]
 
