@@ -32,6 +32,7 @@ nb_output_stderr = "remove"  # other packages' warnings hold local paths
 # Run unseen before each page and notebook. A doubtful number fails the build, and a plot shows only its figure.
 PRELUDE = """import warnings, pymc_scores
 warnings.simplefilter("error", pymc_scores.ScoreWarning)
+warnings.filterwarnings("ignore", ".*ipywidgets")  # a progress bar would print this among the outputs
 display_by_type = get_ipython().display_formatter.ipython_display_formatter.for_type_by_name
 display_by_type("arviz_plots.plot_collection", "PlotCollection", lambda plot: None)"""
 HEADER = "---\nfile_format: mystnb\nkernelspec: {name: python3, display_name: Python}\n---\n"
