@@ -210,11 +210,17 @@ class ProprietyCheck:
             return approximations(log_density, gradient, np.delete(guess.centre, coordinate)[None], self.rng)[0][1]
 
         for j in np.flatnonzero(self.flat).tolist():
-            for width in np.linalg.norm(guess.root[:, j]) * np.array([-1, 1]):
-                with np.errstate(all="ignore"):
-                    near, far = (evidence(j, guess.centre[j] + distance * width) for distance in (6, 18))
-                if far > near - 0.7 > -1e299 and near > evidence(j, guess.centre[j]) - 30:
-                    finding.needed, finding.improper = {d}, [*finding.improper, self.labels[j]]
+            centre, width = guess.centre[j], np.linalg.norm(guess.root[:, j])
+            with np.errstate(all="ignore"):
+                levels = np.array([evidence(j, centre + k * width) for k in (-18, -6, 0, 6, 18)])
+                ends = levels[[[1, 0], [3, 4], [2, 1], [2, 3]]]
+                is_level = any(far > near - 0.7 > -1e299 and near > levels[2] - 30 for near, far in ends)
+                # If the search has gone far down the funnel, rounding hides that end, but the way back is level.
+                if not is_level and abs(back := self.point[j] - centre) > max(12, 4 * width):
+                    near, far = (evidence(j, centre + share * back) for share in (0.7, 0.4))
+                    is_level = abs(far - near) < 1.5 and near > max(levels[2] - 30, -1e299)
+            if is_level:
+                finding.needed, finding.improper = {d}, [*finding.improper, self.labels[j]]
         return finding
 
 

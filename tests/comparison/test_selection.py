@@ -97,7 +97,7 @@ RULES = {
     "has a kink": lambda a: pm.Laplace("y", a, 1, observed=Y),
     "is censored": lambda a: pm.Censored("y", pm.Normal.dist(a), upper=1, observed=Y.clip(max=1)),
     "'y' is a time series": lambda a: pm.AR("y", a[None] / 5, init_dist=pm.Normal.dist(), observed=Y),
-    "'z' is a latent series": lambda a: pm.Normal("y", a + pm.Normal("z", 0, 0.1, shape=50).cumsum(), observed=Y),
+    "'z' is a latent series": lambda a: pm.Logistic("y", a + pm.Normal("z", 0, 0.1, shape=50).cumsum(), observed=Y),
 }
 
 

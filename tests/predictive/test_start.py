@@ -123,9 +123,11 @@ def test_an_improper_start_is_refused_by_name(build, start, message):
         pms.prequential_score(start=start, **FAST)
 
 
-def test_the_default_start_outlasts_the_coefficients_when_the_noise_is_flat():
+@pytest.mark.parametrize("units", [0.01, 1, 3])
+def test_the_default_start_outlasts_the_coefficients_when_the_noise_is_flat(units):
     X, y = ref.regression_data(16, 7)
-    assert pms.prequential_score(ref.regression(X, y, prior_sd=1), **QUIET).start > 8
+    X, y = units * X, units * y
+    assert pms.prequential_score(ref.regression(X, y, prior_sd=1), **FAST).start > 8
 
 
 def test_proper_priors_need_no_start():

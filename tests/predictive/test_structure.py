@@ -145,15 +145,14 @@ def test_noise_that_may_vanish_is_flagged_where_it_cannot_be_integrated_out():
     assert not noise_warnings(pm.HalfNormal, volatility)
 
 
-def test_discrete_latents_serve_the_joint_score_only():
+def test_discrete_latents_serve_both_scores():
     with pm.Model() as model:
         pm.Normal("y", pm.Bernoulli("z", 0.4, shape=N), 1, observed=Y)
     share = special.expit(special.logit(0.4) + Y - 0.5)
     idata = ref.as_idata(z=np.random.default_rng(0).binomial(1, share, (8000, N)))
     terms = ref.joint(ref.hyvarinen(), lambda v: np.log(0.6 * stats.norm.pdf(v) + 0.4 * stats.norm.pdf(v - 1)).sum(), Y)
     ref.assert_matches(pms.joint_score(idata, model=model, progressbar=False), terms)
-    with pytest.raises(pms.ScoreError, match="'z'.*Marginalise"):
-        pms.prequential_score(model, **QUIET)
+    ref.assert_matches(pms.prequential_score(model, start=0, **QUIET), terms)  # no parameter is left to learn
 
 
 def test_discrete_latents_that_rule_outcomes_out_are_refused():
