@@ -108,7 +108,8 @@ def test_subsets_match_single_models(kind, intercept):
     }
     columns = ["rank", "score", "score_diff", "dse", "p_worse", "se"]
     assert len(table) == 8 and len(compare_subsets(frame, Y, always=["c"])) == 4
-    pd.testing.assert_frame_equal(table[columns], pms.compare(results)[columns], check_index_type=False)
+    peer = pms.compare(results)[columns].rename_axis(columns=None)  # its corner names the rule
+    pd.testing.assert_frame_equal(table[columns], peer, check_index_type=False)
 
 
 @pytest.mark.parametrize(
