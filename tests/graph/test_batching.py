@@ -62,6 +62,7 @@ def test_value_gradient_and_cost(name):
         likelihood.centred,
         *arguments,
         np.ones(10),
+        np.array(True),  # with the prior
         watch=lambda a: sizes.append(np.size(a[0] if isinstance(a, list) else a)),
     )
     assert max(sizes) < N  # ten rows never touch an array as long as the data
