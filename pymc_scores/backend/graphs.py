@@ -1,6 +1,6 @@
 """Copies of a graph that are ready to be differentiated and batched."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pytensor.tensor as pt
@@ -68,6 +68,12 @@ def vectorised(outputs: Sequence[Variable], batches: dict[Variable, Variable]) -
             new = _vectorize_node(node.op, node, *inputs)
         batched.update(zip(node.outputs, new.outputs if isinstance(new, Apply) else new))
     return [batched.get(v, v) for v in graph.outputs]
+
+
+def batch_shape(shapes: Iterable[tuple[int | None, ...]]) -> tuple[int | None, ...]:
+    """The static shape to which batch axes broadcast: 1 where all of them have length 1, and otherwise unknown."""
+    lengths = np.broadcast_shapes(*(tuple(1 if n == 1 else 2 for n in shape) for shape in shapes))
+    return tuple(1 if n == 1 else None for n in lengths)
 
 
 @node_rewriter([IfElse])

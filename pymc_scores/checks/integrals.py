@@ -10,13 +10,15 @@ from scipy.special import logsumexp
 from pymc_scores.checks.base import wide_grid
 from pymc_scores.smc.location_scale import LocationScale
 
-type Surface = Callable[[np.ndarray], Sequence[np.ndarray]]  # points in rows -> log densities, gradients
+type DensityWithGradient = Callable[[np.ndarray], Sequence[np.ndarray]]  # points in rows -> log densities, gradients
 
 MAX_ERROR = 0.03  # of a log integral that is found by sampling
 _TAILS = ((100, 1.0), (3, 1.2), (1, 3.0))  # (degrees of freedom, width) of the proposals around each mode
 
 
-def log_normaliser(surface: Surface, rows: np.ndarray, spread: np.ndarray, searches: int) -> tuple[float, float]:
+def log_normaliser(
+    surface: DensityWithGradient, rows: np.ndarray, spread: np.ndarray, searches: int
+) -> tuple[float, float]:
     """The log of the integral and its standard error, or NaN where sampling cannot tell.
 
     Modes are sought `searches` times, from the observed `rows` and from around the modes found so far.
@@ -37,7 +39,7 @@ def log_normaliser(surface: Surface, rows: np.ndarray, spread: np.ndarray, searc
         return _sampled(surface, peaks, rng) if peaks else (np.nan, np.nan)
 
 
-def _climb(surface: Surface, start: np.ndarray, spread: np.ndarray) -> np.ndarray | None:
+def _climb(surface: DensityWithGradient, start: np.ndarray, spread: np.ndarray) -> np.ndarray | None:
     def depth(step: np.ndarray) -> tuple[float, np.ndarray]:
         level, slope = surface((start + spread * step)[None])
         return -level[0], -slope[0] * spread
@@ -46,7 +48,7 @@ def _climb(surface: Surface, start: np.ndarray, spread: np.ndarray) -> np.ndarra
     return start + spread * found.x if np.isfinite(found.fun) and np.abs(found.x).max() < 1e8 else None
 
 
-def _peak(surface: Surface, mode: np.ndarray, spread: np.ndarray) -> LocationScale | None:
+def _peak(surface: DensityWithGradient, mode: np.ndarray, spread: np.ndarray) -> LocationScale | None:
     """The curvature over steps as wide as the peak itself, since a kink at the mode has no Hessian."""
     peak = LocationScale.diagonal(mode, 1e-3 * spread)
     for _ in range(30):
@@ -61,7 +63,7 @@ def _peak(surface: Surface, mode: np.ndarray, spread: np.ndarray) -> LocationSca
     return peak if np.linalg.cond(peak.root / spread) < 1e7 else None
 
 
-def _rescaled(surface: Surface, peak: LocationScale, rng: np.random.Generator) -> LocationScale:
+def _rescaled(surface: DensityWithGradient, peak: LocationScale, rng: np.random.Generator) -> LocationScale:
     """In many dimensions the mass lies far from the mode. Stein's identity gives the width that reaches it."""
     steps, scale = rng.normal(size=(64, len(peak.centre))) @ peak.root, 1.0
     for _ in range(6):
@@ -74,7 +76,7 @@ def _widened(peak: LocationScale, factor: float) -> LocationScale:
     return peak.reshaped(np.zeros(len(peak.centre)), factor**2 * np.eye(len(peak.centre)))
 
 
-def _sampled(surface: Surface, peaks: list[LocationScale], rng: np.random.Generator) -> tuple[float, float]:
+def _sampled(surface: DensityWithGradient, peaks: list[LocationScale], rng: np.random.Generator) -> tuple[float, float]:
     origin, each = np.zeros(len(peaks[0].centre)), max(2**13 // len(peaks), 256)
     parts = [(_widened(peak, width), df) for peak in peaks for df, width in _TAILS]
     draws = [stats.multivariate_t(origin, df=df).rvs(each, rng).reshape(each, -1) for _, df in parts]

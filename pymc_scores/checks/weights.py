@@ -16,7 +16,7 @@ from pymc_scores.spaces.base import Space
 
 NEGLIGIBLE = 1e-6  # of a typical weight
 
-type Slopes = Callable[[np.ndarray], list[np.ndarray]]  # from data to the gradient of log q in them
+type DataGradient = Callable[[np.ndarray], list[np.ndarray]]  # from data to the gradient of log q in them
 
 
 class Weight:
@@ -60,7 +60,7 @@ class Weight:
         y.flat[element] = value
         return bool(np.broadcast_to(self(y), y.shape).flat[element] <= self._negligible)
 
-    def doubts(self, slopes: Slopes, *, fitted: bool = True) -> list[str]:
+    def doubts(self, slopes: DataGradient, *, fitted: bool = True) -> list[str]:
         """A density that goes as δᵏ at a distance δ from a bound needs a weight that dies fast enough.
 
         If that goes as δᵐ, the score is proper for k + m > 1, and has a variance for k + 2m > 3. A `fitted` k is

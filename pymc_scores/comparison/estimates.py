@@ -8,6 +8,7 @@ from scipy.special import ndtr
 
 from pymc_scores.errors import ScoreError, warn
 from pymc_scores.results.estimate import ScoreEstimate
+from pymc_scores.results.terms import error_of_sum
 
 
 def compare_estimates(estimates: Mapping[str, ScoreEstimate]) -> pd.DataFrame:
@@ -17,7 +18,7 @@ def compare_estimates(estimates: Mapping[str, ScoreEstimate]) -> pd.DataFrame:
     rows = []
     for rank, name in enumerate(names):
         difference = terms[name] - terms[names[0]]
-        gap, error = difference.sum(), _error_of_sum(difference)
+        gap, error = difference.sum(), error_of_sum(np.reshape(difference, (1, -1)))
         chance = ndtr(gap / error) if error > 0 else 0.5 if gap == 0 else 1.0
         rows.append(
             {
@@ -27,7 +28,7 @@ def compare_estimates(estimates: Mapping[str, ScoreEstimate]) -> pd.DataFrame:
                 "dse": error,
                 "mcse_diff": 0.0,
                 "p_worse": chance if rank else np.nan,
-                "se": _error_of_sum(terms[name]),
+                "se": error_of_sum(np.reshape(terms[name], (1, -1))),
                 "mcse": 0.0,
                 "warning": bool(estimates[name].warnings),
             }
@@ -82,7 +83,3 @@ def _matching_units(first: str, reference: ScoreEstimate, name: str, other: Scor
     if other.pointwise.size != match.size or not np.array_equal(match[a_units], b_units):
         raise refuse("their terms fall in different units", "Give both the same groups= or block_size=")
     return match
-
-
-def _error_of_sum(terms: np.ndarray) -> float:
-    return float(np.sqrt(terms.size * terms.var(ddof=1)))

@@ -14,7 +14,7 @@ from pymc_scores.backend.graphs import simplified, vectorised
 from pymc_scores.backend.interpreter import NumPyFunction
 from pymc_scores.checks.base import NO_DERIVATIVE
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.operations import depends_on
+from pymc_scores.graph.operations import by_row, depends_on
 from pymc_scores.graph.repeats import representatives
 from pymc_scores.graph.rounding import without_cancellation
 from pymc_scores.graph.rows import RowGraph
@@ -130,7 +130,7 @@ class Likelihood:
 
         def largest(count: int) -> int:
             sizes.clear()
-            arguments = [a for y in self.data for a in (np.arange(len(y))[:count], y[:count])]
+            arguments = self.arguments(slice(count))
             function(
                 particles,
                 self.centred,
@@ -144,6 +144,10 @@ class Likelihood:
         count = min(longest, TILE_ROWS)
         fixed, for_count = largest(min(longest, 2)), largest(count)
         return fixed, for_count / count if for_count > fixed else 1.0
+
+    def arguments(self, rows: slice = slice(None)) -> list[np.ndarray]:
+        """The same rows of every variable, and their values, whatever their steps."""
+        return [a for y in self.data for a in (np.arange(*rows.indices(len(y))), y[rows])]
 
     def tile(self, schedule: Schedule, start: int, stop: int) -> Tile:
         rows, steps, own = [], [], []
@@ -190,8 +194,7 @@ class Likelihood:
 
     def standardisation(self, theta: np.ndarray) -> list[np.ndarray]:
         """The prior location and scale of each coordinate that can be uncentred; 0 and 1 for the others."""
-        arguments = [a for y in self.data for a in (np.arange(1), y[:1])]
-        return self._call(self._standardisation, theta, *arguments)
+        return self._call(self._standardisation, theta, *self.arguments(slice(1)))
 
     def pointwise(self, theta: np.ndarray, arguments: list[np.ndarray]) -> list[np.ndarray]:
         """The log prior, then each variable's log densities, for one batch and one tile."""
@@ -283,15 +286,15 @@ class Likelihood:
         return result
 
 
-def add_by_step(totals: np.ndarray, by_row: np.ndarray, steps: np.ndarray) -> None:
-    """Add each column of `by_row` to the column of `totals` for its step. `steps` is sorted."""
+def add_by_step(totals: np.ndarray, terms: np.ndarray, steps: np.ndarray) -> None:
+    """Add each column of `terms` to the column of `totals` for its step. `steps` is sorted."""
     if len(steps) == 0:
         return
     firsts = np.flatnonzero(np.diff(steps, prepend=-1))
     if len(firsts) == len(steps) == steps[-1] - steps[0] + 1:
-        totals[:, steps[0] : steps[-1] + 1] += by_row
+        totals[:, steps[0] : steps[-1] + 1] += terms
     else:
-        totals[:, steps[firsts]] += np.add.reduceat(by_row, firsts, axis=1)
+        totals[:, steps[firsts]] += np.add.reduceat(terms, firsts, axis=1)
 
 
 def _by_row(logp: np.ndarray) -> np.ndarray:
@@ -306,8 +309,8 @@ def _weighted_sum(logp: Variable, weights: Variable, has_idle_rows: bool) -> Var
     """Idle rows have weight zero, and perhaps an infinite log density."""
     if logp.ndim == 0:
         return logp
-    by_row = logp.sum(axis=list(range(1, logp.ndim))) if logp.ndim > 1 else logp
-    return pt.dot(pt.where(weights > 0, by_row, 0) if has_idle_rows else by_row, weights)
+    terms = by_row(logp)
+    return pt.dot(pt.where(weights > 0, terms, 0) if has_idle_rows else terms, weights)
 
 
 def _gradient(cost: Variable, wrt: Variable, failure: str) -> Variable:

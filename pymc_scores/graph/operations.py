@@ -12,6 +12,7 @@ from pytensor.scalar.math import Erf, Erfc, Erfcx, Sigmoid, Softplus
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import Shape, Shape_i
 
 _SMOOTH = (
@@ -91,3 +92,13 @@ def predictors(graphs: Sequence[Variable], n_rows: int) -> list[np.ndarray]:
     """The constant vectors and matrices with an entry for each row."""
     arrays = (v.data for v in graph_inputs(graphs) if isinstance(v, Constant) and isinstance(v.data, np.ndarray))
     return [a for a in arrays if a.ndim in (1, 2) and len(a) == n_rows]
+
+
+def by_row(logp: Variable) -> Variable:
+    """The sum over all axes but the first."""
+    return logp.sum(axis=list(range(1, logp.ndim))) if logp.ndim > 1 else logp
+
+
+def unsummed(total: Variable) -> Variable:
+    """The terms of a sum. Any other graph is left as it is."""
+    return total.owner.inputs[0] if total.owner and isinstance(total.owner.op, Sum) else total

@@ -14,7 +14,6 @@ from pymc.model.core import BaseModel
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors, graph_inputs
-from pytensor.tensor.math import Sum
 from pytensor.xtensor.basic import xtensor_from_tensor
 from pytensor.xtensor.type import XTensorType
 
@@ -28,7 +27,7 @@ from pymc_scores.graph.factors import DenseNormal, Factors, Observed, Parameter
 from pymc_scores.graph.families import family, parameters, support_of, unwrap, with_constant
 from pymc_scores.graph.gaps import with_gaps
 from pymc_scores.graph.model import layout_of
-from pymc_scores.graph.operations import depends_on, predictors
+from pymc_scores.graph.operations import depends_on, predictors, unsummed
 from pymc_scores.graph.potentials import potential_roles
 from pymc_scores.graph.state_space import read_state_space
 from pymc_scores.results.timeline import is_lag
@@ -178,15 +177,14 @@ class _Reader:
 
     def _censored(self, potential: Variable) -> Observed:
         (logp,) = _plain([potential], self.random)
-        logp = simplified((logp.owner.inputs[0] if isinstance(logp.owner.op, Sum) else logp).ravel())
+        logp = simplified(unsummed(logp).ravel())
         return censored_rows(potential.name, logp, len(evaluate([logp], self.point)[0]))
 
     def _pointwise(self, name: str, terms: list[Variable], data: np.ndarray) -> Variable:
         """The sum of the terms, with one element for each observation wherever the graph allows that."""
-        unsummed: list[Variable] = []
+        pointwise: list[Variable] = []
         for term in terms:
-            summed = term.ndim == 0 and term.owner is not None and isinstance(term.owner.op, Sum)
-            for candidate in [term.owner.inputs[0], term] if summed else [term]:
+            for candidate in dict.fromkeys([unsummed(term), term]) if term.ndim == 0 else [term]:
                 inner = simplified(candidate)
                 shape = inner.type.shape
                 shape = np.shape(evaluate([inner], self.point)[0]) if None in shape else shape
@@ -196,13 +194,13 @@ class _Reader:
                 inner, shape = inner.reshape(data.shape), data.shape
             elif np.prod(shape) == 1 < len(data):
                 inner, shape = inner.sum(), ()
-            if shape != data.shape[: len(shape)] or (unsummed and inner.ndim != unsummed[0].ndim):
+            if shape != data.shape[: len(shape)] or (pointwise and inner.ndim != pointwise[0].ndim):
                 raise ScoreError(
                     f"The log density of '{name}' has shape {shape}, and its data have shape {data.shape}. It "
                     "needs one term for each observation: look for an unintended broadcast."
                 )
-            unsummed.append(inner)
-        return pt.add(*unsummed) if len(unsummed) > 1 else unsummed[0]
+            pointwise.append(inner)
+        return pt.add(*pointwise) if len(pointwise) > 1 else pointwise[0]
 
 
 def _dense_normal(dist: Variable, kept: np.ndarray | slice) -> DenseNormal:

@@ -117,12 +117,8 @@ class Slicer:
         if not isinstance(index, Constant) or op.set_instead_of_inc or op.ignore_duplicates:
             return None
         targets = index.data.astype(np.int64) % self.length
-        sizes = np.bincount(targets, minlength=self.length)
-        # Sorted by target, the entries of y lie in one run for each row. Join the runs of the rows taken.
-        counts, ends = (pt.constant(a)[self.rows] for a in (sizes, sizes.cumsum()))
-        places = pt.repeat(pt.arange(self.rows.shape[0]), counts)
-        in_sorted = pt.arange(places.shape[0]) + (ends - counts.cumsum())[places]
-        entries = Slicer(pt.constant(targets.argsort(kind="stable"))[in_sorted], len(targets))
+        taken, places = members_of(self.rows, targets, self.length)
+        entries = Slicer(taken, len(targets))
         return op(self.take(x), entries._unless_broadcast(y, y.ndim - x.ndim), places)
 
     def _condition(self, var: Variable) -> Variable:
@@ -135,6 +131,16 @@ class Slicer:
         if isinstance(op, MakeVector | ScalarFromTensor) or (isinstance(op, Elemwise) and var.ndim == 0):
             return op(*map(self._condition, var.owner.inputs)) if var.dtype == "bool" else var
         return var
+
+
+def members_of(groups: Variable, labels: np.ndarray, n_groups: int = 0) -> tuple[Variable, Variable]:
+    """The positions in `labels` of the members of some `groups`, and for each its group's place among those."""
+    sizes = np.bincount(labels, minlength=n_groups)
+    # Sorted by label, each group's members lie in one run. Join the runs of the groups taken.
+    counts, ends = (pt.constant(a)[groups] for a in (sizes, sizes.cumsum()))
+    places = pt.repeat(pt.arange(groups.shape[0]), counts)
+    in_sorted = pt.arange(places.shape[0]) + (ends - counts.cumsum())[places]
+    return pt.constant(labels.argsort(kind="stable"))[in_sorted], places
 
 
 def _by_one_vector(op: AdvancedSubtensor | AdvancedIncSubtensor, indices: list[Variable]) -> bool:

@@ -15,7 +15,7 @@ from pymc_scores.backend.graphs import simplified, vectorised
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.factors import Factors, Marginal, Observed, Parameter
 from pymc_scores.graph.families import family, support_of
-from pymc_scores.graph.operations import depends_on
+from pymc_scores.graph.operations import by_row, depends_on, unsummed
 from pymc_scores.graph.rows import as_steps
 from pymc_scores.graph.slicing import Slicer
 from pymc_scores.marginalise.filters import Filter
@@ -23,13 +23,11 @@ from pymc_scores.marginalise.units import (
     UNROLLED,
     RowView,
     arrive_together,
-    by_row,
     in_turn,
     over,
     prior_view,
     readers,
     row_view,
-    unsummed,
     within_groups,
 )
 

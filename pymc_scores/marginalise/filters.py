@@ -10,6 +10,8 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.replace import _vectorize_node
 
+from pymc_scores.backend.graphs import batch_shape
+
 # The core dimensions of the inputs; how many of them have a gradient; and the input that each prediction is like.
 _LAYOUTS = {
     "mixture": ((2, 1, 1, 1, 1, 1, 2), 2, (0,)),
@@ -30,8 +32,7 @@ class Filter(Op):
     def make_node(self, *arguments: Variable) -> Apply:
         inputs = [pt.as_tensor(v) for v in arguments]
         split = [(v.type.shape[: v.ndim - n], v.type.shape[v.ndim - n :]) for v, n in zip(inputs, self.cores)]
-        batch = np.broadcast_shapes(*(tuple(1 if n == 1 else 2 for n in shape) for shape, _ in split))
-        batch = tuple(1 if n == 1 else None for n in batch)
+        batch = batch_shape(shape for shape, _ in split)
         cores = [(), *(split[i][1] for i in (*range(self.n_gradients), *self.predictions))]
         return Apply(self, inputs, [pt.tensor(dtype="float64", shape=batch + core) for core in cores])
 

@@ -11,7 +11,7 @@ from pytensor.graph.replace import _vectorize_node, clone_replace
 from pytensor.graph.traversal import toposort
 
 from pymc_scores.backend.compiled import ArrayFunction, compile_function
-from pymc_scores.backend.graphs import simplified, vectorised
+from pymc_scores.backend.graphs import batch_shape, simplified, vectorised
 
 MAX_STEPS = 50
 DROP = 20.0  # of the log integrand, at the ends of the range
@@ -79,8 +79,8 @@ class Peak(Op):
 @_vectorize_node.register(Peak)
 def _batched(op: Peak, node: Apply, start: Variable, *fixed: Variable) -> Apply:
     extra = [new.type.shape[: new.ndim - old.ndim] for new, old in zip((start, *fixed), node.inputs)]
-    batch = np.broadcast_shapes(*(tuple(1 if n == 1 else 2 for n in shape) for shape in extra))
-    z = pt.tensor(dtype="float64", shape=(*(1 if n == 1 else None for n in batch), *op.inputs[0].type.shape))
+    batch = batch_shape(extra)
+    z = pt.tensor(dtype="float64", shape=(*batch, *op.inputs[0].type.shape))
     inputs = [z, *(new.type() if new.ndim > old.ndim else old for new, old in zip(fixed, op.inputs[1:]))]
     outputs = vectorised(op.outputs, {old: new for old, new in zip(op.inputs, inputs) if old is not new})
     lengths = [

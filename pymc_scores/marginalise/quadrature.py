@@ -41,7 +41,8 @@ def by_quadrature(factors: Factors, scored: list[str], steps: np.ndarray | None)
         observed = readers(factors, [p], scored)
         if not observed or not all(_has_one_peak(o, p) for o in observed):
             continue
-        built = [list(_marginals(observed, p, steps, count)) for count in (NODES, MORE_NODES)]
+        rescaled = _unconstrained(observed, p)
+        built = [list(_marginals(*rescaled, steps, count)) for count in (NODES, MORE_NODES)]
         if built[0]:
             replaced = [
                 o.with_marginal(replace(m, error=m.whole(o).sum() - finer.whole(o).sum()), p.name)
@@ -51,18 +52,22 @@ def by_quadrature(factors: Factors, scored: list[str], steps: np.ndarray | None)
     return factors
 
 
-def _marginals(observed: list[Observed], p: Parameter, steps: np.ndarray | None, count: int) -> Iterator[Marginal]:
+def _unconstrained(observed: list[Observed], p: Parameter) -> tuple[list[Observed], Parameter]:
     """On a scale where the integrand has no ends, and where a vanishing prior width does not round the nodes away."""
     if family(p.dist) in ("Normal", "LogNormal") and p.transformed == (family(p.dist) == "LogNormal"):
         z, (location, scale) = p.value.type(), parameters(p.dist)
         natural = {p.value: (pt.exp if p.transformed else pt.as_tensor)(location + scale * z).astype(z.dtype)}
-        observed = [replace(o, logp=simplified(clone_replace(o.logp, natural))) for o in observed]
-        logp = (-(z**2) / 2 - np.log(2 * np.pi) / 2).sum()
-        p = replace(p, value=z, logp=logp, log_jacobian=pt.constant(0.0), initial=np.zeros(p.initial.shape))
+        p = replace(p, value=z, logp=(-(z**2) / 2 - np.log(2 * np.pi) / 2).sum(), log_jacobian=pt.constant(0.0))
     elif p.transformed:
         natural = {p.value: p.backward}
-        observed = [replace(o, logp=simplified(clone_replace(o.logp, natural))) for o in observed]
-        p = replace(p, value=p.unconstrained, logp=clone_replace(p.logp, natural), initial=np.zeros(p.initial.shape))
+        p = replace(p, value=p.unconstrained, logp=clone_replace(p.logp, natural))
+    else:
+        return observed, p
+    observed = [replace(o, logp=simplified(clone_replace(o.logp, natural))) for o in observed]
+    return observed, replace(p, initial=np.zeros(p.initial.shape))
+
+
+def _marginals(observed: list[Observed], p: Parameter, steps: np.ndarray | None, count: int) -> Iterator[Marginal]:
     rule = partial(_nodes, count, p.initial)
     if (marginals := in_turn(observed, [p], rule)) is not None:
         yield from marginals

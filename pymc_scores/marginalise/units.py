@@ -8,20 +8,19 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor.math import Sum
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from pymc_scores.backend.compiled import evaluate
 from pymc_scores.backend.graphs import simplified, vectorised
 from pymc_scores.graph.factors import Factors, Marginal, Observed, Parameter
-from pymc_scores.graph.operations import dependents, depends_on
-from pymc_scores.graph.slicing import Slicer
+from pymc_scores.graph.operations import by_row, dependents, depends_on, unsummed
+from pymc_scores.graph.slicing import Slicer, members_of
 from pymc_scores.spaces.interval import REAL
 
 UNROLLED = 8  # so few states each get a graph of their own, in which a term such as 0·λ folds away
 
 # Nodes for each latent, and their log weights, from: the log integrand, its variables, and the units.
-type Rule = Callable[[Variable, list[Variable], Variable], tuple[list, Variable | float]]
+type Quadrature = Callable[[Variable, list[Variable], Variable], tuple[list, Variable | float]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,14 +87,6 @@ def _is_elementwise(graph: Variable, latents: list[Variable]) -> bool:
     )
 
 
-def by_row(logp: Variable) -> Variable:
-    return logp.sum(axis=list(range(1, logp.ndim))) if logp.ndim > 1 else logp
-
-
-def unsummed(total: Variable) -> Variable:
-    return total.owner.inputs[0] if total.owner and isinstance(total.owner.op, Sum) else total
-
-
 def prior_view(latents: list[Parameter]) -> RowView | None:
     """The joint prior of each element of the latents, if the elements are independent."""
     terms = [unsummed(term) for p in latents for term in (p.logp, p.log_jacobian) if depends_on([term], p.value)]
@@ -127,7 +118,7 @@ def over(graph: Variable, z: list[Variable], nodes: list, count: Variable) -> Va
     return vectorised([simplified(graph)], dict(zip(z, nodes)))[0]
 
 
-def within_rows(view: RowView, prior: RowView, rule: Rule) -> Variable:
+def within_rows(view: RowView, prior: RowView, rule: Quadrature) -> Variable:
     """The marginal density of each row, as if it had a latent of its own."""
     units = pt.constant(view.units)[view.rows]
     joint = view.logp + prior.at(units, prior.value, view.z)
@@ -135,7 +126,7 @@ def within_rows(view: RowView, prior: RowView, rule: Rule) -> Variable:
     return pt.logsumexp(over(joint, view.z, nodes, view.rows.shape[0]) + log_weights, axis=0)
 
 
-def in_turn(observed: list[Observed], latents: list[Parameter], rule: Rule) -> list[Marginal] | None:
+def in_turn(observed: list[Observed], latents: list[Parameter], rule: Quadrature) -> list[Marginal] | None:
     """With a latent for each row: the marginal of each variable, given those before it."""
     marginals, so_far, prior = [], list[Marginal](), prior_view(latents)
     if prior is None or any(
@@ -155,15 +146,11 @@ def in_turn(observed: list[Observed], latents: list[Parameter], rule: Rule) -> l
     return marginals
 
 
-def within_groups(observed: Observed, view: RowView, prior: RowView, rule: Rule) -> Marginal:
+def within_groups(observed: Observed, view: RowView, prior: RowView, rule: Quadrature) -> Marginal:
     """The marginal of rows that share a latent, and that arrive in one step."""
     rows, data, sizes = view.rows, pt.constant(observed.data), np.bincount(view.units)
     units, place = pt.unique(pt.constant(view.units)[rows], return_inverse=True)
-    counts, ends = (pt.constant(a)[units] for a in (sizes, sizes.cumsum()))
-    owner = pt.repeat(pt.arange(units.shape[0]), counts)
-    members = pt.constant(view.units.argsort(kind="stable"))[
-        pt.arange(owner.shape[0]) + (ends - counts.cumsum())[owner]
-    ]
+    members, owner = members_of(units, view.units)
 
     z = [v.type() for v in view.z]
     each, start = view.at(members, data[members], [v[owner] for v in z]), prior.at(units, prior.value, z)
@@ -177,7 +164,7 @@ def within_groups(observed: Observed, view: RowView, prior: RowView, rule: Rule)
     others = start[owner].inc(pt.where(pt.isinf(each), 0, each))[place] - pt.where(pt.isinf(seen), 0, seen)
     changed = over(pt.where(impossible > 0, -np.inf, others) + varied, z, nodes, units.shape[0])
     changed = pt.logsumexp(changed + (log_weights[:, place] if isinstance(log_weights, Variable) else 0), axis=0)
-    share, weights = evidence / counts[place], pt.dvector()
+    share, weights = evidence / pt.constant(sizes)[units][place], pt.dvector()
     return Marginal(
         rows, view.value, share + changed - evidence,
         weights=weights, total=pt.dot(share, weights), alone=within_rows(view, prior, rule),

@@ -140,7 +140,7 @@ def _weighted_estimator(
     weight, index = Weight(outcome.observed.name, rule, outcome.z, outcome.support), outcome.index
 
     def slopes_at(values: np.ndarray) -> list[np.ndarray]:
-        arguments = [a for y in likelihood.data for a in (np.arange(len(y)), y)]
+        arguments = likelihood.arguments()
         arguments[2 * index + 1] = values
         return [likelihood.slopes(index, theta[None], arguments, np.zeros(values.shape))[0][0]]
 
@@ -157,7 +157,7 @@ def _colours(likelihood: Likelihood, index: int, thetas: np.ndarray) -> np.ndarr
     if np.prod(shape) == 1:
         return np.zeros(shape, int)
     every = 1 if likelihood.whole else 1 + len(y) // 64
-    arguments = [a for data in likelihood.data for a in (np.arange(len(data))[::every], data[::every])]
+    arguments = likelihood.arguments(slice(None, None, every))
 
     def product(probe: np.ndarray) -> np.ndarray:
         return likelihood.slopes(index, thetas, arguments, np.broadcast_to(probe * 1.0, y[::every].shape))[1]

@@ -219,12 +219,13 @@ def prepare(
 ) -> PreparedModel:
     """Read a model into a private copy, integrate out what latents allow it, and make its likelihood one of rows."""
     as_written = read_model(as_pymc_model(model), potentials, MAX_DENSE[kind])
-    if rule == "log" or isinstance(rule, Log):
+    is_log = rule == "log" or isinstance(rule, Log)
+    if is_log:
         as_written = with_tails_as_censored(as_written)
     censored = [o.name for o in as_written.observed if o.is_censored]
     names = _scored_names([o.name for o in as_written.observed], var_names)
     require_known(response, "response", names)
-    if censored and not ((rule == "log" or isinstance(rule, Log)) and kind == "prequential" and var_names is None):
+    if censored and not (is_log and kind == "prequential" and var_names is None):
         raise ScoreError(
             f"'{censored[0]}' holds censored rows, so the events alone are a biased sample. Score all rows by the "
             'prequential score, with rule="log" and without var_names=.'

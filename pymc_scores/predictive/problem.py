@@ -58,15 +58,12 @@ class PrequentialProblem:
         """Whether a parameter that suits some rows may be impossible for others."""
         return any(support.obstacle == MOVING or not support.declared for support in self.prepared.supports)
 
-    def _whole_data(self) -> list[np.ndarray]:
-        return [a for y in self.likelihood.data for a in (np.arange(len(y)), y)]
-
     def _require_finite_rows(self) -> None:
         """Catch a missing predictor before the long work."""
         points = np.vstack([self.likelihood.initial, self.prepared.probes])
         possible = [np.zeros(len(y), bool) for y in self.likelihood.data]
         for point in points:
-            for seen, logp in zip(possible, self.likelihood.pointwise(point[None], self._whole_data())[1:]):
+            for seen, logp in zip(possible, self.likelihood.pointwise(point[None], self.likelihood.arguments())[1:]):
                 seen |= np.isfinite(logp.reshape(len(seen), -1)).all(axis=1)
             if all(seen.all() for seen in possible):
                 return
@@ -143,7 +140,7 @@ class PrequentialProblem:
             or (o.support.declared and not o.support.obstacle)
         ):
             return ""
-        arguments, levels = self._whole_data(), []
+        arguments, levels = self.likelihood.arguments(), []
         for side in (0, -1, 1):
             arguments[2 * i + 1] = o.data + side * 1e-11 * (np.abs(o.data) + o.data.std())
             levels.append(self.likelihood.pointwise(self.prepared.probes[:1], arguments)[i + 1][0])

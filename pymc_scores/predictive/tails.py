@@ -37,7 +37,7 @@ def vanishing_noise(prepared: PreparedModel, outcome: Outcome, likelihood: Likel
     if outcome.observed.marginal or not isinstance(outcome.rule, DerivativeRule) or is_latent.sum() < 0.9 * y.size:
         return []
     every = 1 if likelihood.whole else 1 + len(y) // 16
-    arguments = [a for data in likelihood.data for a in (np.arange(len(data))[::every], data[::every])]
+    arguments = likelihood.arguments(slice(None, None, every))
     some = y[::every]
 
     def slopes(point: np.ndarray, values: np.ndarray) -> list[np.ndarray]:
