@@ -42,7 +42,7 @@ def select(
         Two or more by name. They are not changed.
     rule : str or Rule, default "auto"
         "auto" is Hyvärinen for continuous data and `rules.Root` for counts. It is the log rule for categories, for a
-        series, and where a local rule is not proper for some model, as with a kink or censoring.
+        series, and where a local rule is not proper for some model, as with a kink or ``pm.Censored``.
     weights : "auto", None or array, default "auto"
         As in `prequential_score`. A rule for which "auto" is not defined goes unweighted.
     shuffles : "auto" or int, default "auto"

@@ -26,10 +26,11 @@ def escapes(log_density: LogDensity, point: np.ndarray, scales: np.ndarray, slan
         further = log_density(point + sign * 128 * directions)
         with np.errstate(invalid="ignore"):
             suspects = ~(modest - further > 5) & (np.isfinite(further) | ~(level - modest > 5) | ~np.isfinite(modest))
-            # Rounding bends a slanted ray away from a ridge in the end, so a long level stretch is enough.
-            level_far = np.maximum(level - modest, level - further) < 0.5
-        for direction, is_level in zip(sign * directions[suspects], level_far[suspects]):
+        for direction in sign * directions[suspects]:
             heights = log_density(point + distances[:, None] * direction)
+            # Rounding bends a slanted ray away from a ridge in the end, so a long level stretch is enough.
+            # It must be level throughout: two far points may lie on other modes.
+            is_level = bool((heights[:6] > level - 0.5).all())
             reach = int(np.argmin(np.append(np.isfinite(heights), False)))
             # An integrable tail falls by more than log 2 each time the distance doubles.
             if is_level or (reach >= 4 and (np.diff(heights[reach - 3 : reach]) > -0.6).all()):
