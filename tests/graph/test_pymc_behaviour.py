@@ -80,6 +80,7 @@ def test_a_prior_is_not_refused_for_its_name(name):
     )
 
 
+@pytest.mark.skipif(not hasattr(pmd, "VonMises"), reason="PyMC 6.3 does not have it")
 def test_a_von_mises_prior_with_dims():
     with pm.Model(coords={"row": range(30)}):
         pmd.VonMises("y", pmd.VonMises("a", 0, 1), 2, observed=xr.DataArray(ANGLES, dims="row"), dims="row")
