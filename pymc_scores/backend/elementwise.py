@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, reduce
+from math import prod
 from pkgutil import resolve_name
 from typing import Any, Literal
 
@@ -67,7 +68,7 @@ def _with_casts(function: Kernel, positions: list[int], dtype: str, *arguments: 
 
 
 def _fold(ufunc: np.ufunc, order: list[int], *operands: np.ndarray) -> np.ndarray:
-    return reduce(ufunc, [operands[i] for i in order])
+    return reduce(ufunc, map(operands.__getitem__, order))
 
 
 def _square(base: np.ndarray, _: np.ndarray) -> np.ndarray:
@@ -75,15 +76,21 @@ def _square(base: np.ndarray, _: np.ndarray) -> np.ndarray:
 
 
 def _second(model: np.ndarray, value: np.ndarray) -> np.ndarray:
-    return value if model.shape == value.shape else np.broadcast_to(value, np.broadcast(model, value).shape)
+    return broadcast(value, np.broadcast(model, value).shape)
+
+
+def broadcast(value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Filling a small array takes a third of the time that np.broadcast_to spends on its checks."""
+    if value.shape == shape:
+        return value
+    return np.full(shape, value) if prod(shape) <= 4096 else np.broadcast_to(value, shape)
 
 
 def _switch(condition: np.ndarray, if_true: np.ndarray, if_false: np.ndarray) -> np.ndarray:
     # Most conditions guard a support or a parameter's range, and hold everywhere.
     count = np.count_nonzero(condition)
     if count in (0, condition.size):
-        chosen, shape = if_true if count else if_false, np.broadcast(condition, if_true, if_false).shape
-        return chosen if chosen.shape == shape else np.broadcast_to(chosen, shape)
+        return broadcast(if_true if count else if_false, np.broadcast(condition, if_true, if_false).shape)
     return np.where(condition, if_true, if_false)
 
 

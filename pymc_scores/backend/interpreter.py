@@ -1,6 +1,7 @@
 """A PyTensor graph, run as a list of NumPy calls."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -24,7 +25,7 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, IncSubtensor
 from pymc_scores.backend.batch_kernels import batch_kernel
 from pymc_scores.backend.elementwise import Kernel, memory_order, on_distinct_columns
 from pymc_scores.backend.graphs import vectorised
-from pymc_scores.backend.kernels import kernel
+from pymc_scores.backend.kernels import increment, kernel
 from pymc_scores.backend.loops import loop_body, run_loop
 
 # glibc hands freed memory back to the system as soon as it exceeds twice the largest block freed so far, and every
@@ -37,6 +38,8 @@ class Call(NamedTuple):
     reads: list[int]
     writes: list[int]
     frees: list[int]  # slots that nothing later reads, whose memory can be reused while it is in the cache
+    axes: list[tuple[int, int]]  # see _unknown_axes
+    varies: bool  # with the first input
 
 
 class NumPyFunction:
@@ -56,15 +59,20 @@ class NumPyFunction:
             if isinstance(node.op, AdvancedSubtensor) and isinstance(table := node.inputs[0], Constant):
                 self.initial[slots[table]] = np.ascontiguousarray(table.data)
         last_use = {v: node for node in nodes for v in node.inputs if v not in outputs}
-        self.calls = [
-            Call(
-                _kernel_for(node),
-                [slots[v] for v in node.inputs],
-                [slots[v] for v in node.outputs],
-                [slots[v] for v in node.inputs if last_use.get(v) is node],
-            )
-            for node in nodes
-        ]
+        uses = Counter([*(v for node in nodes for v in node.inputs), *outputs])
+        self.calls, varying, fresh = list[Call](), set(inputs[:1]), set[Variable]()
+        for node in nodes:
+            reads, writes = [slots[v] for v in node.inputs], [slots[v] for v in node.outputs]
+            if varies := not varying.isdisjoint(node.inputs):
+                varying.update(node.outputs)
+            function = _kernel_for(node)
+            # A gradient is written piece by piece into one array, which need not be copied each time.
+            if varies and getattr(function, "func", None) is increment:
+                function = partial(function, in_place=node.inputs[0] in fresh and uses[node.inputs[0]] == 1)
+                fresh.update(node.outputs)
+            frees = [slots[v] for v in node.inputs if last_use.get(v) is node]
+            axes = [] if isinstance(function, _Performed) else _unknown_axes(node)
+            self.calls.append(Call(function, reads, writes, frees, axes, varies))
         self.results = [slots[v] for v in outputs]
 
     def pruned(self) -> "NumPyFunction":
@@ -77,13 +85,27 @@ class NumPyFunction:
                 needed.update(call.reads)
         return other
 
+    def given(self, *arguments: ArrayLike) -> "NumPyFunction":
+        """The function of the first input alone. What depends only on the others is computed now."""
+        first, rest = copy.copy(self), copy.copy(self)
+        first.calls = [call._replace(frees=[]) for call in self.calls if not call.varies]
+        rest.calls = [call for call in self.calls if call.varies]
+        first.results = sorted({i for call in rest.calls for i in call.reads}.union(self.results))
+        rest.initial = [None] * len(self.initial)
+        for i, value in zip(first.results, first(0, *arguments)):
+            rest.initial[i] = value
+        return rest
+
     def __call__(self, *arguments: ArrayLike, watch: Callable[[np.ndarray], None] | None = None) -> list[np.ndarray]:
         """The outputs. `watch` is shown the result of each call."""
         slots: list = self.initial.copy()
         slots[: len(arguments)] = [a if t is None else np.asarray(a, t) for a, t in zip(arguments, self.dtypes)]
         with np.errstate(all="ignore"):
-            for function, reads, writes, frees in self.calls:
-                result = function(*[slots[i] for i in reads])
+            for function, reads, writes, frees, axes, _ in self.calls:
+                result = function(slots[reads[0]]) if len(reads) == 1 else function(*[slots[i] for i in reads])
+                for i, axis in axes:
+                    if slots[reads[i]].shape[axis] == 1:
+                        _refuse_stretching(slots[reads[i]], axis, result)
                 if len(writes) == 1:
                     slots[writes[0]] = result
                 else:
@@ -109,10 +131,7 @@ def _kernel_for(node: Apply) -> Kernel:
         fast = batch_kernel(op, node)
     else:
         fast = kernel(op, node)
-    if fast is None:
-        return _Performed(node)
-    axes = _unknown_axes(node)
-    return partial(_without_stretching, fast, axes) if axes else fast
+    return fast or _Performed(node)
 
 
 def _unknown_axes(node: Apply) -> list[tuple[int, int]]:
@@ -125,17 +144,14 @@ def _unknown_axes(node: Apply) -> list[tuple[int, int]]:
     return [(i, axis) for axis in contested for i, shape in enumerate(shapes) if shape[axis] is None]
 
 
-def _without_stretching(function: Kernel, axes: list[tuple[int, int]], *arguments: np.ndarray) -> np.ndarray:
-    """Refuse to broadcast at run time: PyTensor's gradients assume that it never happens."""
-    result = function(*arguments)
-    shape = (result[0] if type(result) is list else result).shape
-    for i, axis in axes:
-        if arguments[i].shape[axis] != shape[axis]:
-            raise ValueError(
-                f"Runtime broadcasting not allowed: shape {arguments[i].shape} was stretched to {shape}. "
-                "If that is intended, use pt.specify_broadcastable."
-            )
-    return result
+def _refuse_stretching(argument: np.ndarray, axis: int, result: np.ndarray | list[np.ndarray]) -> None:
+    """PyTensor's gradients assume that nothing is broadcast at run time."""
+    shape = (result[0] if isinstance(result, list) else result).shape
+    if shape[axis] != 1:
+        raise ValueError(
+            f"Runtime broadcasting not allowed: shape {argument.shape} was stretched to {shape}. "
+            "If that is intended, use pt.specify_broadcastable."
+        )
 
 
 class _InnerGraph:

@@ -21,12 +21,13 @@ from pytensor.tensor.shape import Reshape, Shape
 from pytensor.tensor.subtensor import (
     AdvancedIncSubtensor,
     AdvancedSubtensor,
+    IncSubtensor,
     Subtensor,
     unflatten_index_variables,
 )
 from scipy.sparse import csc_array
 
-from pymc_scores.backend.elementwise import Kernel, elementwise_kernel
+from pymc_scores.backend.elementwise import Kernel, broadcast, elementwise_kernel
 
 
 @singledispatch
@@ -42,6 +43,8 @@ kernel.register(Elemwise, elementwise_kernel)
 def _dimshuffle(op: DimShuffle, node: Apply) -> Kernel:
     expand = tuple(None if axis == "x" else slice(None) for axis in op.new_order) + (0,) * len(op.drop)
     axes = [*op.shuffle, *op.drop]
+    if axes == list(range(len(axes))):
+        return operator.itemgetter((*expand, ...))
     return partial(_transpose_and_index, axes, (*expand, ...))
 
 
@@ -79,7 +82,7 @@ def _alloc(op: Alloc, node: Apply) -> Kernel:
 
 
 def _broadcast(value: np.ndarray, *shape: np.ndarray) -> np.ndarray:
-    return value if value.shape == shape else np.broadcast_to(value, tuple(map(int, shape)))
+    return broadcast(value, tuple(map(int, shape)))
 
 
 @kernel.register(ScalarFromTensor)
@@ -94,7 +97,11 @@ def _same(x: np.ndarray) -> np.ndarray:
 
 @kernel.register(Reshape)
 def _reshape(op: Reshape, node: Apply) -> Kernel:
-    return np.reshape
+    return _reshaped
+
+
+def _reshaped(x: np.ndarray, shape: np.ndarray) -> np.ndarray:
+    return x.reshape(shape.tolist())
 
 
 @kernel.register(Dot)
@@ -129,8 +136,12 @@ def _add_at(axis: int, x: np.ndarray, increments: np.ndarray, *indices: np.ndarr
     before, indexed, after = x.shape[:axis], x.shape[axis : axis + len(indices)], x.shape[axis + len(indices) :]
     cells = np.arange(prod(indexed)).reshape(indexed)[indices]
     count = cells.size
+    increments = broadcast(increments, before + cells.shape + after).reshape(prod(before), count, prod(after))
+    if prod(after) == 1 and count * prod(indexed) <= 2**14:  # building a sparse matrix would take longer
+        sums = increments[..., 0] @ (cells.reshape(-1, 1) == np.arange(prod(indexed))).astype(float)
+        if np.isfinite(sums).all():  # or else 0 × inf has spread
+            return x + sums.reshape(x.shape)
     ones = csc_array((np.ones(count), cells.ravel(), np.arange(count + 1)), shape=(prod(indexed), count))
-    increments = np.broadcast_to(increments, before + cells.shape + after).reshape(prod(before), count, prod(after))
     sums = ones @ increments.swapaxes(0, 1).reshape(count, prod(before + after))
     return x + sums.reshape(prod(indexed), prod(before), prod(after)).swapaxes(0, 1).reshape(x.shape)
 
@@ -144,11 +155,28 @@ def _lengths(x: np.ndarray) -> np.ndarray:
     return np.array(x.shape, np.int64)
 
 
+def _fixed_index(op: Subtensor | IncSubtensor, indices: list[Variable]) -> tuple | None:
+    if not all(isinstance(index, Constant) for index in indices):
+        return None
+    return (*unflatten_index_variables([int(i.data) for i in indices], op.idx_list), ...)
+
+
 @kernel.register(Subtensor)
 def _subtensor(op: Subtensor, node: Apply) -> Kernel | None:
-    if not all(isinstance(index, Constant) for index in node.inputs[1:]):
-        return None
-    return partial(_view, (*unflatten_index_variables([int(i.data) for i in node.inputs[1:]], op.idx_list), ...))
+    return (index := _fixed_index(op, node.inputs[1:])) and partial(_view, index)
+
+
+@kernel.register(IncSubtensor)
+def _inc_subtensor(op: IncSubtensor, node: Apply) -> Kernel | None:
+    index = None if op.set_instead_of_inc or node.outputs[0].dtype != "float64" else _fixed_index(op, node.inputs[2:])
+    return index and partial(increment, index)
+
+
+def increment(index: tuple, x: np.ndarray, y: np.ndarray, *_: np.ndarray, in_place: bool = False) -> np.ndarray:
+    x = x if in_place else np.array(x, order="C")
+    place = x[index]
+    place += y
+    return x
 
 
 def _view(index: tuple, x: np.ndarray, *_: np.ndarray) -> np.ndarray:

@@ -19,6 +19,8 @@ from pymc_scores.graph.repeats import representatives
 from pymc_scores.graph.rounding import without_cancellation
 from pymc_scores.graph.rows import RowGraph
 
+type Density = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # values, and gradients if asked for
+
 TILE_ELEMENTS = 2**17  # 1 MB an array: smaller ones waste time in Python, and larger ones miss the cache
 TILE_ROWS = 1024
 SHORT_GRAPH = 64  # calls; a shorter graph holds few arrays at once, so each can be twice as large
@@ -183,7 +185,7 @@ class Likelihood:
         count = len(theta)
         if self.fixed_shapes:
             theta = np.resize(theta, (8 ** -(-(count - 1).bit_length() // 3), theta.shape[1]))
-        results = function(theta, self.centred, *arguments)
+        results = function(theta, *arguments)
         return [r[:count] if len(r) >= count else np.broadcast_to(r, (count, *r.shape[1:])) for r in results]
 
     def with_centring(self, centred: np.ndarray) -> "Likelihood":
@@ -194,15 +196,15 @@ class Likelihood:
 
     def standardisation(self, theta: np.ndarray) -> list[np.ndarray]:
         """The prior location and scale of each coordinate that can be uncentred; 0 and 1 for the others."""
-        return self._call(self._standardisation, theta, *self.arguments(slice(1)))
+        return self._call(self._standardisation, theta, self.centred, *self.arguments(slice(1)))
 
     def pointwise(self, theta: np.ndarray, arguments: list[np.ndarray]) -> list[np.ndarray]:
         """The log prior, then each variable's log densities, for one batch and one tile."""
         if self._like is None or arguments[1].ndim > 1:
-            return self._call(self._pointwise, theta, *arguments)
+            return self._call(self._pointwise, theta, self.centred, *arguments)
         rows, values = arguments
         _, firsts, places = np.unique(self._like[rows] + 1j * values, return_index=True, return_inverse=True)
-        prior, logp = self._call(self._pointwise, theta, rows[firsts], values[firsts])
+        prior, logp = self._call(self._pointwise, theta, self.centred, rows[firsts], values[firsts])
         return [prior, logp[:, places]]
 
     def profile(self, index: int, theta: np.ndarray, arguments: list[np.ndarray], grid: np.ndarray) -> np.ndarray:
@@ -212,45 +214,47 @@ class Likelihood:
 
     def slopes(self, index: int, theta: np.ndarray, arguments: list[np.ndarray], probe: np.ndarray) -> list[np.ndarray]:
         """The gradient in one variable's values, and the Hessian times `probe`."""
-        return self._call(self._slopes[index], theta, *arguments, probe)
+        return self._call(self._slopes[index], theta, self.centred, *arguments, probe)
 
-    def log_density(
-        self,
-        schedule: Schedule,
-        theta: np.ndarray,
-        stop: int,
-        fraction: float = 0.0,
-        *,
-        gradient: bool = False,
-        start: int | None = None,
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def density(
+        self, schedule: Schedule, stop: int, fraction: float = 0.0, *, gradient: bool = False, start: int | None = None
+    ) -> Density:
         """The log posterior given the steps before `stop`, and `fraction` of the next.
 
         With `start`, it is the log likelihood of the steps from there, without the prior.
         """
-        total, slope = np.zeros(len(theta)), np.zeros(theta.shape if gradient else 0)
 
-        def add(
-            functions: tuple[ArrayFunction, ArrayFunction], tile: Tile, weights: list[np.ndarray], with_prior: bool
-        ) -> None:
-            arguments = tile.arguments()
-            for batch in tile.batches(len(theta)):
-                parts = self._call(functions[gradient], theta[batch], *arguments, *weights, np.array(with_prior))
-                total[batch] += parts[0]
-                if gradient:
-                    slope[batch] += parts[1]
-
-        first, end = start or 0, stop + (fraction > 0)
-        with np.errstate(all="ignore"):
+        def parts() -> Iterator[tuple[ArrayFunction, Tile]]:
             if start is None and end == 0:
                 tile = self.tile(schedule, 0, int(self.whole))
-                add(self._prior, tile, [np.zeros(len(rows)) for rows in tile.rows], True)
-            for k, (tile, weights) in enumerate(
-                self._weighted_tiles(schedule, first, stop, fraction) if first < end else ()
-            ):
-                add(self._total, tile, weights, start is None and k == 0)
-        total[~np.isfinite(total)] = -np.inf
-        return total, slope
+                yield self._on(self._prior[gradient], tile, [np.zeros(len(rows)) for rows in tile.rows], True), tile
+            tiles = self._weighted_tiles(schedule, first, stop, fraction) if first < end else ()
+            for k, (tile, weights) in enumerate(tiles):
+                yield self._on(self._total[gradient], tile, weights, start is None and k == 0), tile
+
+        first, end = start or 0, stop + (fraction > 0)
+        # Past a few tiles, what they share would save little time and take much memory.
+        kept = list(parts()) if sum(b[end] - b[first] for b in schedule.bounds) <= 4 * TILE_ROWS else None
+
+        def density(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            total, slope = np.zeros(len(theta)), np.zeros(theta.shape if gradient else 0)
+            with np.errstate(all="ignore"):
+                for function, tile in kept or parts():
+                    for batch in tile.batches(len(theta)):
+                        results = self._call(function, theta[batch])
+                        total[batch] += results[0]
+                        if gradient:
+                            slope[batch] += results[1]
+            total[~np.isfinite(total)] = -np.inf
+            return total, slope
+
+        return density
+
+    def _on(self, function: ArrayFunction, tile: Tile, weights: list[np.ndarray], with_prior: bool) -> ArrayFunction:
+        arguments = self.centred, *tile.arguments(), *weights, np.array(with_prior)
+        if isinstance(function, NumPyFunction):
+            return function.given(*arguments)
+        return lambda theta: function(theta, *arguments)
 
     def _weighted_tiles(
         self, schedule: Schedule, start: int, stop: int, fraction: float

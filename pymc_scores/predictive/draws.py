@@ -79,7 +79,7 @@ class Draws:
         """Under the model's own posterior, the gradient g of its log density has E[g] = 0 and Cov(θ, g) = −I."""
         prepared, theta = self.prepared, self.spread_out(500 if schedule.n_steps <= 2000 else 200)
         can_test = likelihood.has_gradient and theta.shape[1] > 0
-        density, gradient = likelihood.log_density(schedule, theta, schedule.n_steps, gradient=can_test)
+        density, gradient = likelihood.density(schedule, schedule.n_steps, gradient=can_test)(theta)
         if not np.isfinite(density).all():
             raise ScoreError(
                 f"The log density of the model of {prepared.names} is not finite at some of these draws. Check the "

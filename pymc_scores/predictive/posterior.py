@@ -1,12 +1,12 @@
 """A model's posterior after any number of steps, as the particle sampler wants it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 from scipy.stats import iqr
 
-from pymc_scores.graph.likelihood import Likelihood, Schedule
+from pymc_scores.graph.likelihood import Density, Likelihood, Schedule
 from pymc_scores.smc.particles import Position
 
 
@@ -14,18 +14,23 @@ from pymc_scores.smc.particles import Position
 class Posterior:
     likelihood: Likelihood
     schedule: Schedule
+    # A trajectory asks for many gradients at one position.
+    _latest: dict[Position, Density] = field(default_factory=dict, init=False)
 
     def log_density(self, theta: np.ndarray, position: Position) -> np.ndarray:
-        return self.likelihood.log_density(self.schedule, theta, *position)[0]
+        return self.likelihood.density(self.schedule, *position)(theta)[0]
 
     def gradient(self, theta: np.ndarray, position: Position) -> tuple[np.ndarray, np.ndarray]:
-        return self.likelihood.log_density(self.schedule, theta, *position, gradient=True)
+        if position not in self._latest:
+            self._latest.clear()
+            self._latest[position] = self.likelihood.density(self.schedule, *position, gradient=True)
+        return self._latest[position](theta)
 
     def increments(self, theta: np.ndarray, start: int, stop: int) -> np.ndarray:
         return self.likelihood.increments(self.schedule, theta, start, stop)
 
     def log_likelihood(self, theta: np.ndarray, steps: int) -> np.ndarray:
-        return self.likelihood.log_density(self.schedule, theta, steps, start=0)[0]
+        return self.likelihood.density(self.schedule, steps, start=0)(theta)[0]
 
     def effective_parameters(self, theta: np.ndarray, weights: np.ndarray) -> float:
         """tr(Σ × the likelihood's information). By Stein's identity that is d + tr Cov(θ, ∇log prior)."""

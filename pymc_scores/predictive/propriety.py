@@ -88,7 +88,7 @@ class ProprietyCheck:
 
         def gradient(first: int, stop: int) -> np.ndarray:
             likelihood, schedule = self.posterior.likelihood, self.posterior.schedule
-            rows = likelihood.log_density(schedule, points, stop, gradient=True, start=first)[1][:, which]
+            rows = likelihood.density(schedule, stop, gradient=True, start=first)(points)[1][:, which]
             return np.where(np.isfinite(rows).all(axis=1, keepdims=True), rows, 0)
 
         # Each point has its own magnitude, and each coordinate its own units.
@@ -137,9 +137,7 @@ class ProprietyCheck:
         def gradient(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             if not flattened:
                 return posterior.gradient(theta, position)
-            value, slope = posterior.likelihood.log_density(
-                posterior.schedule, theta, self.start, gradient=True, start=0
-            )
+            value, slope = posterior.likelihood.density(posterior.schedule, self.start, gradient=True, start=0)(theta)
             prior, pull = posterior.gradient(np.where(self.vague & ~self.flat, self.point, theta), Position(0))
             return value + prior, slope + pull * (self.flat | ~self.vague)
 

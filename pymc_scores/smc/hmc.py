@@ -36,13 +36,12 @@ def transition(
     energy = 0.5 * (momentum**2).sum(axis=1) - state.log_density
     theta, log_density, slope = state
     with np.errstate(all="ignore"):
-        kick = 0.5 * steps * (slope @ metric.root.T)
-        for _ in range(int(np.clip(np.round(TRAVEL_TIME / step_size), 2, MAX_LEAPFROGS))):
-            momentum = momentum + kick
-            theta = theta + (steps * momentum) @ metric.root
+        stride, kick = steps * momentum, steps**2 * np.ones(theta.shape)  # a full array multiplies faster
+        for i in range(min(max(round(TRAVEL_TIME / step_size), 2), MAX_LEAPFROGS)):
+            stride += (kick if i else kick / 2) * (slope @ metric.root.T)
+            theta = theta + stride @ metric.root
             log_density, slope = gradient(theta)
-            kick = 0.5 * steps * (slope @ metric.root.T)
-            momentum += kick
+        momentum = stride / steps + steps / 2 * (slope @ metric.root.T)
         gain = energy - (0.5 * (momentum**2).sum(axis=1) - log_density)
     moved = np.log(rng.uniform(size=count)) < gain  # never true of NaN
     proposal = (theta, log_density, slope)

@@ -132,9 +132,7 @@ def gradient():
             yield -squares / 2 - 5000 * batch[:, 10], residuals @ X * precision[:, None], squares - 5000
 
     with one_blas_thread():
-        ours, tenth = (
-            timed(lambda t=t: likelihood.log_density(schedule, theta, t, gradient=True), 9) for t in (5000, 500)
-        )
+        ours, tenth = (timed(lambda t=t: likelihood.density(schedule, t, gradient=True)(theta), 9) for t in (5000, 500))
         theirs = timed(lambda: list(by_hand()), 9)
     print(f"gradient: {1e3 * ours:.1f} ms, by hand {1e3 * theirs:.1f} ms, ratio {ours / theirs:.2f}")
     print(f"gradient of a tenth of the rows: {tenth / ours:.2f} of the time")

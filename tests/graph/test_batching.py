@@ -46,13 +46,13 @@ def test_value_gradient_and_cost(name):
     schedule, d = Schedule([np.arange(N)], N), len(likelihood.initial)
     theta = np.random.default_rng(1).normal(0, 0.3, (8, d))
     theta[0, 3] = np.nan  # an invalid scale must not spoil the other particles
-    value, gradient = likelihood.log_density(schedule, theta, N, gradient=True)
+    value, gradient = likelihood.density(schedule, N, gradient=True)(theta)
 
     logp = pytensor.function(model.value_vars, model.logp(), mode="FAST_COMPILE")
     shapes = [v.type.shape for v in model.value_vars]
     pieces = np.split(theta[1], np.cumsum([np.prod(shape, dtype=int) for shape in shapes])[:-1])
     assert value[0] == -np.inf and value[1] == pytest.approx(logp(*map(np.reshape, pieces, shapes)))
-    up, down = (likelihood.log_density(schedule, theta[1] + h * np.eye(d), N)[0] for h in (1e-6, -1e-6))
+    up, down = (likelihood.density(schedule, N)(theta[1] + h * np.eye(d))[0] for h in (1e-6, -1e-6))
     np.testing.assert_allclose(gradient[1], (up - down) / 2e-6, rtol=1e-5, atol=1e-3)
 
     sizes, function = [], likelihood._total[1]

@@ -24,7 +24,7 @@ def test_the_likelihood_of_any_steps(x):
     likelihood, schedule = Likelihood(graph, [], None, "always"), Schedule([steps], 200)
     terms = stats.poisson.logpmf(Y, np.exp(theta[:, :1] * (x > theta[:, 1:])))[:, steps.argsort()]
     np.testing.assert_allclose(likelihood.increments(schedule, theta, 20, 180), terms[:, 20:180])
-    total, _ = likelihood.log_density(schedule, theta, 150, 0.3, gradient=True)
+    total, _ = likelihood.density(schedule, 150, 0.3, gradient=True)(theta)
     np.testing.assert_allclose(total, terms[:, :150].sum(axis=1) + 0.3 * terms[:, 150])
 
 

@@ -222,7 +222,7 @@ def test_the_likelihood_and_its_derivatives(name):
     likelihood = Likelihood(prepared.graph, [index] * is_real, None, "always", [index] * is_real)
     schedule, theta = Schedule([o.rows for o in prepared.observed], N), np.array([[-0.6], [0.4]])
     expected = np.array([[by_hand(a + h, y) for h in (0, -1e-5, 1e-5)] for a in theta[:, 0]])
-    total, slope = likelihood.log_density(schedule, theta, N, gradient=True)
+    total, slope = likelihood.density(schedule, N, gradient=True)(theta)
     np.testing.assert_allclose(total, expected[:, 0], atol=2e-3 if how == "quadrature" else 1e-7)
     np.testing.assert_allclose(
         slope[:, 0], np.diff(expected[:, 1:]).ravel() / 2e-5, atol=1e-2 if how == "quadrature" else 1e-5
