@@ -21,7 +21,8 @@ from pymc_scores.results.terms import Terms
 from pymc_scores.results.text import as_html, remarks, rounded
 from pymc_scores.validation import whole_number
 
-ALLOWANCE = 0.5  # for each effective parameter, on the scale of a deviance
+# For each effective parameter, on the scale of a deviance. One order adds noise, which larger models profit from.
+ALLOWANCE, ALLOWANCE_IN_ONE_ORDER = 0.5, 1.0
 ORDERS = 32
 LOG_FOR_SERIES = ", since a series has one order only, in which a local rule decides less well"
 
@@ -57,7 +58,7 @@ class Selection:
 
     @property
     def best(self) -> Hashable:
-        """The model with the lowest score, after an allowance of 0.5 deviance units for each effective parameter."""
+        """The model with the lowest score, after an allowance for each effective parameter."""
         return self._names[0]
 
     @property
@@ -142,7 +143,7 @@ class Selection:
         listed = ", ".join(f"'{name}'" for name in rivals[:6]) + f" and {len(rivals) - 6} more" * (len(rivals) > 6)
         others = "the other" if len(self._names) == 2 else "all the others"
         firmness = f"but the data do not rule out {listed}" if rivals else f"and the data rule out {others}"
-        gap, allowance = columns["score_diff"][1], rounded(ALLOWANCE / attrs["scale"], 2)
+        gap, allowance = columns["score_diff"][1], rounded(attrs.get("allowance", ALLOWANCE) / attrs["scale"], 2)
         errors = (
             f"standard error {rounded(columns['dse'][1], 2)}, Monte Carlo error {rounded(columns['mcse_diff'][1], 2)}"
         )
@@ -216,7 +217,9 @@ def decide(
 ) -> Selection:
     """`sizes` are effective numbers of parameters. `warnings` bear on one model each, and the `general` ones on all."""
     scale = deviance_scale(min(terms.values(), key=lambda own: own.total), method.rule, method.unit_free)
-    adjusted = {name: scale * own.total + ALLOWANCE * sizes[name] for name, own in terms.items()}
+    orders, steps = next(iter(terms.values())).by_step.shape
+    allowance = ALLOWANCE if orders > 1 else ALLOWANCE_IN_ONE_ORDER
+    adjusted = {name: scale * own.total + allowance * sizes[name] for name, own in terms.items()}
     names = sorted(terms, key=adjusted.__getitem__)
     best, runner_up = names[:2]
     columns = ranking_columns({name: terms[name] for name in names}, ())
@@ -229,8 +232,8 @@ def decide(
     log_bf = np.array([log_terms[best].total - log_terms[name].total if log_terms else np.nan for name in names])
     columns |= {"warning": [bool(general or warnings.get(name)) for name in names]}
     columns |= {"log_bf": log_bf.tolist(), "probability": softmax(log_bf).tolist()}
-    orders, steps = terms[best].by_step.shape
     attrs = {"columns": columns, "contenders": stays, "sizes": [float(sizes[name]) for name in names], "scale": scale}
     attrs |= {"method": asdict(method), "start": int(terms[best].start), "steps": steps, "orders": orders}
+    attrs |= {"allowance": allowance}
     attrs |= {"warnings": [*general, *(text for name, own in warnings.items() for text in prefixed(name, own))]}
     return Selection(tuple(names), attrs | {"notes": list(dict.fromkeys(notes))}, build)
