@@ -34,6 +34,7 @@ __all__ = [
     "compile_function",
     "evaluate",
     "frozen",
+    "given",
     "simplified",
     "vectorised",
 ]
@@ -81,6 +82,13 @@ def evaluate(outputs: Sequence[Variable], point: Mapping[Variable, ArrayLike] | 
     """Evaluate a graph once, as it stands."""
     point = point or {}
     return NumPyFunction(list(point), list(outputs))(*point.values())
+
+
+def given(function: ArrayFunction, *arguments: ArrayLike, but: int = 0) -> ArrayFunction:
+    """The function of argument number `but` alone, for repeated calls."""
+    if isinstance(function, NumPyFunction):
+        return function.given(*arguments, but=but)
+    return lambda value: function(*arguments[:but], value, *arguments[but + 1 :])
 
 
 def _loops_in_python(op: Op) -> bool:

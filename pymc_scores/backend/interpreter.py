@@ -39,7 +39,7 @@ class Call(NamedTuple):
     writes: list[int]
     frees: list[int]  # slots that nothing later reads, whose memory can be reused while it is in the cache
     axes: list[tuple[int, int]]  # see _unknown_axes
-    varies: bool  # with the first input
+    is_scratch: bool  # whether a later call may write into the result
 
 
 class NumPyFunction:
@@ -48,7 +48,7 @@ class NumPyFunction:
     def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
         nodes = list(toposort(outputs, blockers=inputs))
         slots = {v: i for i, v in enumerate(inputs)}
-        self.dtypes = [getattr(v, "dtype", None) for v in inputs]
+        self.inputs = [(i, getattr(v, "dtype", None)) for i, v in enumerate(inputs)]
         self.initial: list[object] = [None] * len(inputs)
         for v in [*(v for node in nodes for v in (*node.inputs, *node.outputs)), *outputs]:
             if v not in slots:
@@ -67,12 +67,12 @@ class NumPyFunction:
                 varying.update(node.outputs)
             function = _kernel_for(node)
             # A gradient is written piece by piece into one array, which need not be copied each time.
-            if varies and getattr(function, "func", None) is increment:
+            if is_scratch := varies and getattr(function, "func", None) is increment:
                 function = partial(function, in_place=node.inputs[0] in fresh and uses[node.inputs[0]] == 1)
                 fresh.update(node.outputs)
             frees = [slots[v] for v in node.inputs if last_use.get(v) is node]
             axes = [] if isinstance(function, _Performed) else _unknown_axes(node)
-            self.calls.append(Call(function, reads, writes, frees, axes, varies))
+            self.calls.append(Call(function, reads, writes, frees, axes, is_scratch))
         self.results = [slots[v] for v in outputs]
 
     def pruned(self) -> "NumPyFunction":
@@ -85,21 +85,27 @@ class NumPyFunction:
                 needed.update(call.reads)
         return other
 
-    def given(self, *arguments: ArrayLike) -> "NumPyFunction":
-        """The function of the first input alone. What depends only on the others is computed now."""
-        first, rest = copy.copy(self), copy.copy(self)
-        first.calls = [call._replace(frees=[]) for call in self.calls if not call.varies]
-        rest.calls = [call for call in self.calls if call.varies]
-        first.results = sorted({i for call in rest.calls for i in call.reads}.union(self.results))
-        rest.initial = [None] * len(self.initial)
-        for i, value in zip(first.results, first(0, *arguments)):
+    def given(self, *arguments: ArrayLike, but: int = 0) -> "NumPyFunction":
+        """The function of input number `but` alone. What depends only on the other arguments is computed now."""
+        first, rest, varying = copy.copy(self), copy.copy(self), {but}
+        first.calls, rest.calls = [], []
+        for call in self.calls:
+            if call.is_scratch or not varying.isdisjoint(call.reads):
+                rest.calls.append(call)
+                varying.update(call.writes)
+            else:
+                first.calls.append(call._replace(frees=[]))
+        first.results = sorted({i for call in rest.calls for i in call.reads}.union(self.results) - varying)
+        rest.initial, rest.inputs = [None] * len(self.initial), [self.inputs[but]]
+        for i, value in zip(first.results, first(*arguments)):
             rest.initial[i] = value
         return rest
 
     def __call__(self, *arguments: ArrayLike, watch: Callable[[np.ndarray], None] | None = None) -> list[np.ndarray]:
         """The outputs. `watch` is shown the result of each call."""
         slots: list = self.initial.copy()
-        slots[: len(arguments)] = [a if t is None else np.asarray(a, t) for a, t in zip(arguments, self.dtypes)]
+        for (i, dtype), argument in zip(self.inputs, arguments):
+            slots[i] = argument if dtype is None else np.asarray(argument, dtype)
         with np.errstate(all="ignore"):
             for function, reads, writes, frees, axes, _ in self.calls:
                 result = function(slots[reads[0]]) if len(reads) == 1 else function(*[slots[i] for i in reads])

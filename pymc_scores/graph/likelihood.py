@@ -9,7 +9,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pymc_scores.backend.compiled import ArrayFunction, compile_function
+from pymc_scores.backend.compiled import ArrayFunction, compile_function, given
 from pymc_scores.backend.graphs import simplified, vectorised
 from pymc_scores.backend.interpreter import NumPyFunction
 from pymc_scores.checks.base import NO_DERIVATIVE
@@ -185,8 +185,7 @@ class Likelihood:
         count = len(theta)
         if self.fixed_shapes:
             theta = np.resize(theta, (8 ** -(-(count - 1).bit_length() // 3), theta.shape[1]))
-        results = function(theta, *arguments)
-        return [r[:count] if len(r) >= count else np.broadcast_to(r, (count, *r.shape[1:])) for r in results]
+        return _for_each(count, function(theta, *arguments))
 
     def with_centring(self, centred: np.ndarray) -> "Likelihood":
         """The same model, with the latents that are not `centred` in units of their prior."""
@@ -206,6 +205,13 @@ class Likelihood:
         _, firsts, places = np.unique(self._like[rows] + 1j * values, return_index=True, return_inverse=True)
         prior, logp = self._call(self._pointwise, theta, self.centred, rows[firsts], values[firsts])
         return [prior, logp[:, places]]
+
+    def varying(self, index: int, theta: np.ndarray, tile: Tile) -> Callable[[np.ndarray], list[np.ndarray]]:
+        """`pointwise` as a function of one variable's values. What depends on the parameters alone is done once."""
+        if self._like is not None or self.fixed_shapes:
+            return lambda values: self.pointwise(theta, tile.arguments(index, values))
+        function = given(self._pointwise, theta, self.centred, *tile.arguments(), but=3 + 2 * index)
+        return lambda values: _for_each(len(theta), function(values))
 
     def profile(self, index: int, theta: np.ndarray, arguments: list[np.ndarray], grid: np.ndarray) -> np.ndarray:
         """One variable's log densities at each of a `grid` of its values, with shape (particles, grid, rows, …)."""
@@ -251,10 +257,7 @@ class Likelihood:
         return density
 
     def _on(self, function: ArrayFunction, tile: Tile, weights: list[np.ndarray], with_prior: bool) -> ArrayFunction:
-        arguments = self.centred, *tile.arguments(), *weights, np.array(with_prior)
-        if isinstance(function, NumPyFunction):
-            return function.given(*arguments)
-        return lambda theta: function(theta, *arguments)
+        return given(function, self.initial, self.centred, *tile.arguments(), *weights, np.array(with_prior))
 
     def _weighted_tiles(
         self, schedule: Schedule, start: int, stop: int, fraction: float
@@ -299,6 +302,10 @@ def add_by_step(totals: np.ndarray, terms: np.ndarray, steps: np.ndarray) -> Non
         totals[:, steps[0] : steps[-1] + 1] += terms
     else:
         totals[:, steps[firsts]] += np.add.reduceat(terms, firsts, axis=1)
+
+
+def _for_each(count: int, results: list[np.ndarray]) -> list[np.ndarray]:
+    return [r[:count] if len(r) >= count else np.broadcast_to(r, (count, *r.shape[1:])) for r in results]
 
 
 def _by_row(logp: np.ndarray) -> np.ndarray:

@@ -168,16 +168,15 @@ def _shared(o: Observed, latents: list[Variable], states: list[np.ndarray], prio
         now, classes = over(logp, z, nodes, rows.shape[0]), np.ascontiguousarray(classes.reshape(count, n).T)
     else:
         now, classes = _stacked(logp, latents, states), np.tile(np.arange(count), (n, 1))
-    marginal = _filtered(
-        "mixture",
-        o,
-        rows,
-        value,
-        now.T,
-        [prior],
-        [rows, pt.zeros_like(rows), pt.arange(rows.shape[0]), pt.constant(classes)],
-    )
-    changes = (np.diff(classes, axis=0) != 0).sum(axis=0).max(initial=0)
+    moves = np.diff(classes, axis=0)
+    changes = (moves != 0).sum(axis=0).max(initial=0)
+    if classes.max() == 1 and changes == 1 and ((moves >= 0).all() or (moves <= 0).all()):
+        early = int(moves.sum() < 0)
+        recursion, integers = "switchpoint", [pt.constant((classes == early).sum(axis=0))]
+        now = now[::-1] if early else now
+    else:
+        recursion, integers = "mixture", [pt.zeros_like(rows), pt.arange(rows.shape[0]), pt.constant(classes)]
+    marginal = _filtered(recursion, o, rows, value, now.T, [prior], [rows, *integers])
     return replace(marginal, by_position=bool(0 < changes <= len(latents) * max(x[0].size for x in states)))
 
 

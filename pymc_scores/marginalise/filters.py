@@ -15,6 +15,7 @@ from pymc_scores.backend.graphs import batch_shape
 # The core dimensions of the inputs; how many of them have a gradient; and the input that each prediction is like.
 _LAYOUTS = {
     "mixture": ((2, 1, 1, 1, 1, 1, 2), 2, (0,)),
+    "switchpoint": ((2, 1, 1, 1, 1), 2, (0,)),
     "markov": ((2, 1, 2, 1, 1), 3, (0,)),
     "kalman": ((1, 2, 1, 3, 2, 3, 1, 1), 6, (0, 0)),
 }

@@ -108,6 +108,60 @@ def mixture(
         first = last
 
 
+def switchpoint(logp: Array, prior: Array, weights: Array, rows: Array, firsts: Array) -> tuple[Array, ...]:
+    """`mixture` for one group and two classes, where state k has class 1 from row ``firsts[k]`` on."""
+    rows, firsts = rows.ravel(), firsts.ravel()
+    if (np.diff(rows) >= 0).all():
+        return _switchpoint(logp, prior, weights, np.searchsorted(rows, firsts))
+    classes = (np.arange(rows.max() + 1)[:, None] >= firsts).astype(int)
+    return mixture(logp, prior, weights, rows, np.zeros_like(rows), np.arange(len(rows)), classes)
+
+
+@_gufunc("(t,c),(k),(t),(k)->(),(t,c),(k),(t,c)", integers=(3,))
+def _switchpoint(
+    logp: Array, prior: Array, weights: Array, firsts: Array,
+    total: Array, d_logp: Array, d_prior: Array, predicted: Array,
+) -> None:  # fmt: skip
+    """In linear time: the states that have not switched share their past, and the others their future."""
+    total[0], d_logp[:], d_prior[:], predicted[:] = 0.0, 0.0, 0.0, 0.0
+    length, n_states = len(logp), len(prior)
+    if not weights.any():
+        entering, staying = np.full(length + 1, -np.inf), np.full(length + 1, -np.inf)
+        for k in range(n_states):
+            entering[firsts[k]] = np.logaddexp(entering[firsts[k]], prior[k])
+        for t in range(length - 1, -1, -1):
+            staying[t] = np.logaddexp(staying[t + 1], entering[t + 1])
+        before, after = 0.0, -np.inf
+        for t in range(length):
+            after = np.logaddexp(after, before + entering[t])
+            evidence = np.logaddexp(after, before + staying[t])
+            predicted[t, 0], predicted[t, 1] = before + staying[t] - evidence, after - evidence
+            before, after = before - evidence + logp[t, 0], after - evidence + logp[t, 1]
+        return
+    level, share = np.empty(n_states), np.empty(n_states)
+    for end in range(1, length + 1):
+        change = weights[end - 1] - (weights[end] if end < length else 0.0)
+        if change == 0:
+            continue
+        # By the row of the switch. Nothing is subtracted, since a log density may be huge or infinite.
+        fit, mass, early, late = np.zeros(end + 1), np.zeros(end + 1), 0.0, 0.0
+        for t in range(end):
+            early, late = early + logp[t, 0], late + logp[end - 1 - t, 1]
+            fit[t + 1] += early
+            fit[end - 1 - t] += late
+        for k in range(n_states):
+            level[k] = prior[k] + fit[min(firsts[k], end)]
+        total[0] += change * _softmax(level, share)
+        for k in range(n_states):
+            d_prior[k] += change * share[k]
+            mass[min(firsts[k], end)] += change * share[k]
+        early, late = 0.0, 0.0
+        for t in range(end):
+            early, late = early + mass[end - t], late + mass[t]
+            d_logp[end - 1 - t, 0] += early
+            d_logp[t, 1] += late
+
+
 @_gufunc("(t,k),(k),(k,k),(t),(t)->(),(t,k),(k),(k,k),(t,k)", integers=(4,))
 def markov(
     logp: Array, initial: Array, P: Array, weights: Array, times: Array,

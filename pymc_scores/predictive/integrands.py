@@ -117,12 +117,11 @@ class Ratios(Integrands):
 
     def evaluate(self, likelihood: Likelihood, theta: np.ndarray, tile: Tile) -> Iterator[np.ndarray]:
         y, rows = tile.values[self.index], tile.rows[self.index]
-        base = likelihood.pointwise(theta, tile.arguments())
+        densities = likelihood.varying(self.index, theta, tile)
+        base = densities(y)
 
         def changes(values: np.ndarray) -> list[np.ndarray]:
-            return [
-                new - old for new, old in zip(likelihood.pointwise(theta, tile.arguments(self.index, values)), base)
-            ]
+            return [new - old for new, old in zip(densities(values), base)]
 
         for other in self.alternatives[:, rows]:
             if self.elementwise:
@@ -171,6 +170,6 @@ class Densities(Integrands):
         return len(self.alternatives)
 
     def evaluate(self, likelihood: Likelihood, theta: np.ndarray, tile: Tile) -> Iterator[np.ndarray]:
+        densities = likelihood.varying(self.index, theta, tile)
         for other in self.alternatives[:, tile.rows[self.index]]:
-            logp = likelihood.pointwise(theta, tile.arguments(self.index, other))[self.index + 1]
-            yield np.exp(np.fmax(logp, -np.inf))
+            yield np.exp(np.fmax(densities(other)[self.index + 1], -np.inf))

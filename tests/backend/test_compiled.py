@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from pymc_scores import ScoreError
-from pymc_scores.backend.compiled import BACKENDS, compile_function
+from pymc_scores.backend.compiled import BACKENDS, compile_function, given
 from pymc_scores.backend.graphs import vectorised
 
 RNG = np.random.default_rng(0)
@@ -46,3 +46,15 @@ def test_sums_keep_their_accuracy(name, offset):
     for total in (lambda terms, w: terms @ w, lambda terms, w: terms.sum(axis=1)):
         function = compile_function(inputs, [total(TERMS[name](*inputs[:3]), inputs[3])])
         np.testing.assert_allclose(function(*arrays)[0], total(TERMS[name](*arrays[:3]), weights), rtol=1e-10)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "numba"])
+@pytest.mark.parametrize("but", [0, 1])
+def test_a_function_with_arguments_given_can_be_called_again(backend, but):
+    x, y = pt.dvector(shape=(3,)), pt.dvector(shape=(3,))
+    function = compile_function([x, y], [pt.exp(x)[0].inc(x[1])[1].inc(y[2])[2].inc(1), x * 2], backend, stable=True)
+    arguments = [np.arange(3.0), np.ones(3)]
+    partly = given(function, *arguments, but=but)
+    for arguments[but] in np.random.default_rng(0).normal(size=(3, 3)):
+        a, b = arguments
+        np.testing.assert_allclose(partly(arguments[but]), [np.exp(a) + np.array([a[1], b[2], 1]), 2 * a])

@@ -65,3 +65,18 @@ def test_mixture(size):
     np.testing.assert_allclose(special.logsumexp(predicted + logp, axis=1), steps)
     if size == 1:
         assert_gradients(recursions.mixture, [logp, prior], [WEIGHTS, rows, groups, order, classes])
+
+
+@pytest.mark.parametrize("rows", [[0, 1, 3, 4, 6], [4, 1, 0, 6, 3]])
+@pytest.mark.parametrize("extreme", [0, -2000, -1e30, -np.inf])
+def test_switchpoint(rows, extreme):
+    rng, rows, firsts = np.random.default_rng(0), np.array(rows), np.array([3, 0, 2, 7, 3, 5])
+    logp, prior = rng.normal(size=(5, 2)), np.log(rng.dirichlet(np.ones(6)))
+    logp[1, 1] += extreme
+    each = np.take_along_axis(logp, (rows[:, None] >= firsts).astype(int), axis=1)
+    steps = np.diff(special.logsumexp(prior + each.cumsum(axis=0), axis=1), prepend=0)
+    with np.errstate(all="ignore"):
+        assert recursions.switchpoint(logp, prior, WEIGHTS, rows, firsts)[0] == pytest.approx(WEIGHTS @ steps)
+        predicted = recursions.switchpoint(logp, prior, 0 * WEIGHTS, rows, firsts)[-1]
+        np.testing.assert_allclose(special.logsumexp(predicted + logp, axis=1), steps)
+        assert_gradients(recursions.switchpoint, [logp, prior], [WEIGHTS, rows, firsts])
