@@ -74,11 +74,12 @@ class NumPyFunction:
             axes = [] if isinstance(function, _Performed) else _unknown_axes(node)
             self.calls.append(Call(function, reads, writes, frees, axes, is_scratch))
         self.results = [slots[v] for v in outputs]
+        self._halves: dict[int, tuple[NumPyFunction, NumPyFunction]] = {}
 
     def pruned(self) -> "NumPyFunction":
         """The function of the first output alone."""
-        other, needed = copy.copy(self), {self.results[0]}
-        other.results, other.calls = self.results[:1], []
+        other, needed = self._without_calls(), {self.results[0]}
+        other.results = self.results[:1]
         for call in reversed(self.calls):
             if needed.intersection(call.writes):
                 other.calls.insert(0, call)
@@ -87,8 +88,17 @@ class NumPyFunction:
 
     def given(self, *arguments: ArrayLike, but: int = 0) -> "NumPyFunction":
         """The function of input number `but` alone. What depends only on the other arguments is computed now."""
-        first, rest, varying = copy.copy(self), copy.copy(self), {but}
-        first.calls, rest.calls = [], []
+        if but not in self._halves:
+            self._halves[but] = self._split(but)
+        first, rest = self._halves[but]
+        rest = copy.copy(rest)
+        rest.initial = [None] * len(self.initial)
+        for i, value in zip(first.results, first(*arguments)):
+            rest.initial[i] = value
+        return rest
+
+    def _split(self, but: int) -> tuple["NumPyFunction", "NumPyFunction"]:
+        first, rest, varying = self._without_calls(), self._without_calls(), {but}
         for call in self.calls:
             if call.is_scratch or not varying.isdisjoint(call.reads):
                 rest.calls.append(call)
@@ -96,10 +106,13 @@ class NumPyFunction:
             else:
                 first.calls.append(call._replace(frees=[]))
         first.results = sorted({i for call in rest.calls for i in call.reads}.union(self.results) - varying)
-        rest.initial, rest.inputs = [None] * len(self.initial), [self.inputs[but]]
-        for i, value in zip(first.results, first(*arguments)):
-            rest.initial[i] = value
-        return rest
+        rest.inputs = [self.inputs[but]]
+        return first, rest
+
+    def _without_calls(self) -> "NumPyFunction":
+        other = copy.copy(self)
+        other.calls, other._halves = [], {}
+        return other
 
     def __call__(self, *arguments: ArrayLike, watch: Callable[[np.ndarray], None] | None = None) -> list[np.ndarray]:
         """The outputs. `watch` is shown the result of each call."""
