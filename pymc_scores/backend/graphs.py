@@ -44,9 +44,14 @@ def frozen(outputs: Sequence[Variable]) -> list[Variable]:
 
 def simplified(graph: Variable) -> Variable:
     """A numerically stable copy of the graph, ready to be batched, with its shapes and constant parts worked out."""
-    clone = FunctionGraph(outputs=[graph], features=[ShapeFeature()], clone=True, copy_inputs=False)
+    return simplified_together([graph])[0]
+
+
+def simplified_together(graphs: list[Variable]) -> list[Variable]:
+    """What they share is rewritten once, and stays shared."""
+    clone = FunctionGraph(outputs=graphs, features=[ShapeFeature()], clone=True, copy_inputs=False)
     in2out(sparse_product_as_indexing, _ifelse_as_switch, _ONE_LOGISTIC_TERM).rewrite(clone)
-    return rewrite_pregrad(clone).outputs[0]
+    return rewrite_pregrad(clone).outputs
 
 
 def vectorised(outputs: Sequence[Variable], batches: dict[Variable, Variable]) -> list[Variable]:

@@ -73,6 +73,8 @@ def _reduce(ufunc: np.ufunc, axis: tuple[int, ...] | None, x: np.ndarray) -> np.
 def _sum(axis: tuple[int, ...] | None, x: np.ndarray) -> np.ndarray:
     if x.ndim > 1 and axis == (x.ndim - 1,) and x.flags.c_contiguous and x.size > x.shape[-1]:
         return (x.reshape(-1, x.shape[-1]) @ np.ones(x.shape[-1])).reshape(x.shape[:-1])  # BLAS is faster
+    if x.ndim > 2 and axis == (x.ndim - 2,) and x.flags.c_contiguous:
+        return np.ones(x.shape[-2]) @ x
     return np.add.reduce(x, axis=axis)
 
 

@@ -1,19 +1,29 @@
 """Two parametrisations of a hierarchy's Normal latents, between which the sampler may choose."""
 
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pymc as pm
+import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pymc.pytensorf import constant_fold
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from pymc_scores.backend.graphs import simplified
 from pymc_scores.graph.factors import Factors, Parameter
 from pymc_scores.graph.families import family, parameters
-from pymc_scores.graph.operations import depends_on
+from pymc_scores.graph.operations import depends_on, operation
+
+_LINEAR = (DimShuffle, Subtensor, AdvancedSubtensor, CumOp)
 
 
 def with_optional_centring(factors: Factors) -> Factors:
-    """Let the sampler take each Normal latent either as it is or in units of its prior.
+    """Let the sampler take each Normal latent either centred or in units of its prior, however it is written.
 
     A group that the data have not reached makes a funnel of the first form, and one that they pin down
     makes a ridge of the second. A prequential run passes through both.
@@ -46,7 +56,39 @@ def with_optional_centring(factors: Factors) -> Factors:
             is_normal=later,
         )
 
-    return replace(factors, parameters=[rewritten(p) for p in factors.parameters])
+    factors = replace(factors, parameters=[rewritten(p) for p in factors.parameters])
+    return replace(factors, parameters=[replace(p, multiplier=_multiplier(p, factors)) for p in factors.parameters])
+
+
+def _multiplier(p: Parameter, factors: Factors) -> Variable | None:
+    """The τ in τ·z, for each element of a standard Normal z. Any function of other parameters would be valid."""
+    if not _is_standard(p):
+        return None
+    values = [q.value for q in factors.parameters]
+    barred = [q.value for q in factors.parameters if _is_standard(q) or not q.stands_alone(values)]
+    barred += [o.value for o in factors.observed]
+
+    moved = {p.value: True}  # its rearrangements and sums, and whether each has the same elements in the same order
+    for node in toposort([o.logp for o in factors.observed]):
+        if (z := next((v for v in node.inputs if v in moved), None)) is None:
+            continue
+        if isinstance(op := operation(node), _LINEAR):
+            moved[node.outputs[0]] = moved[z] and isinstance(op, DimShuffle) and list(op.shuffle) == sorted(op.shuffle)
+        elif isinstance(op, ps.Mul):
+            shape = z.type.shape if moved[z] and None not in z.type.shape else (1,) * z.ndim
+            scales = [v for v in node.inputs if depends_on([v], *values) and not depends_on([v], *barred)]
+            if scales := [v for v in scales if all(one or n > 1 for one, n in zip(v.type.broadcastable, shape))]:
+                scale = reduce(pt.mul, scales)
+                is_scalar = all(scale.type.broadcastable)
+                return scale.squeeze() if is_scalar else pt.broadcast_to(scale, shape).reshape(p.initial.shape)
+    return None
+
+
+def _is_standard(p: Parameter) -> bool:
+    if p.transformed or p.size == 1 or family(p.dist) != "Normal":
+        return False
+    constants = constant_fold(parameters(p.dist), raise_not_constant=False)
+    return all(not isinstance(x, Variable) and np.all(x == standard) for x, standard in zip(constants, (0, 1)))
 
 
 def is_gaussian(parameter: Parameter) -> bool:

@@ -12,6 +12,7 @@ from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from pymc_scores.backend.compiled import evaluate
+from pymc_scores.graph.operations import depends_on
 from pymc_scores.graph.state_space import StateSpace
 from pymc_scores.spaces.base import Space
 
@@ -35,11 +36,16 @@ class Parameter:
     location: Variable | None = None
     scale: Variable | None = None
     is_normal: np.ndarray | bool = True
+    multiplier: Variable | None = None  # of a standard Normal latent, in a hierarchy that is written non-centred
 
     @property
     def size(self) -> int:
         """The number of unconstrained coordinates."""
         return int(np.prod(self.unconstrained.type.shape))
+
+    def stands_alone(self, values: list[Variable]) -> bool:
+        """Whether its coordinates give its value without these `values` of the other parameters."""
+        return not depends_on([g for g in (self.backward, self.scale, self.multiplier) if g is not None], *values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,19 +206,26 @@ class ParameterVector:
             for p, shape in zip(self.parameters, shapes)
             for index in np.ndindex(shape)
         ]
-        self.centred = pt.tensor("centred", shape=(self.size,), dtype="bool")
+        # False for the coordinates of a hierarchy that are taken in its other form: see `centring`.
+        self.as_written = pt.tensor("as_written", shape=(self.size,), dtype="bool")
         self.can_uncentre = np.repeat([p.scale is not None for p in self.parameters], np.diff(ends)).astype(bool)
-        self.normal_priors = pt.constant(0.0, dtype="float64")
+        self.can_centre = np.repeat([p.multiplier is not None for p in self.parameters], np.diff(ends)).astype(bool)
+        self.hierarchy_terms = pt.constant(0.0, dtype="float64")  # of the log prior, which depend on that form
         self._in_theta: dict[Variable, Variable] = {}
-        for p, shape, start, stop in zip(self.parameters, shapes, ends, ends[1:]):
-            piece, centred = (_piece(vector, start, stop, shape) for vector in (self.theta, self.centred))
+        values, places = [p.value for p in self.parameters], zip(self.parameters, shapes, ends, ends[1:])
+        for p, shape, start, stop in sorted(places, key=lambda place: not place[0].stands_alone(values)):
+            piece, written = (_piece(vector, start, stop, shape) for vector in (self.theta, self.as_written))
             if p.scale is not None:
                 location, scale = self.bind([p.location, p.scale])
                 # An uncentred coordinate is used as it is: recovering it from a tiny scale would round it to zero.
-                z, log_scale = pt.where(centred, (piece - location) / scale, piece), pt.log(scale)
-                terms = pt.where(scale > 0, -(z**2) / 2 - pt.where(centred, log_scale, 0), -np.inf)
-                self.normal_priors += pt.where(np.asarray(p.is_normal), terms, 0).sum()
-                piece = pt.where(centred, piece, location + scale * piece)
+                z, log_scale = pt.where(written, (piece - location) / scale, piece), pt.log(scale)
+                terms = pt.where(scale > 0, -(z**2) / 2 - pt.where(written, log_scale, 0), -np.inf)
+                self.hierarchy_terms += pt.where(np.asarray(p.is_normal), terms, 0).sum()
+                piece = pt.where(written, piece, location + scale * piece)
+            elif p.multiplier is not None:
+                divisor = pt.where(written, 1, *self.bind([p.multiplier]))
+                self.hierarchy_terms -= pt.log(abs(divisor)).sum()
+                piece /= divisor
             self._in_theta[p.unconstrained] = pt.specify_shape(piece, shape).astype(p.unconstrained.dtype)
             (natural,) = self.bind([p.backward])  # a transform's bounds may depend on earlier parameters
             self._in_theta[p.value] = pt.specify_shape(natural, p.initial.shape).astype(p.value.dtype)
@@ -223,9 +236,12 @@ class ParameterVector:
         return clone_replace(graphs, self._in_theta)
 
     def standardisation(self) -> list[Variable]:
-        """The prior's location and scale for each coordinate that can be uncentred; 0 and 1 for the others."""
-        pairs = [(0.0, 1.0) if p.scale is None else (p.location, p.scale) for p in self.parameters]
+        """The shift and factor that take each coordinate from its other form to the written one."""
         shapes = [p.unconstrained.type.shape for p in self.parameters]
+        pairs = [
+            (p.location, p.scale) if p.scale is not None else (0.0, 1.0 if p.multiplier is None else 1 / p.multiplier)
+            for p in self.parameters
+        ]
         return self.bind(
             [
                 pt.concatenate([pt.full(shape, x, "float64").ravel() for x, shape in zip(xs, shapes)])

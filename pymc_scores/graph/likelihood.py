@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_scores.backend.compiled import ArrayFunction, compile_function, given
-from pymc_scores.backend.graphs import simplified, vectorised
+from pymc_scores.backend.graphs import simplified, simplified_together, vectorised
 from pymc_scores.backend.interpreter import NumPyFunction
 from pymc_scores.checks.base import NO_DERIVATIVE
 from pymc_scores.errors import ScoreError
@@ -66,12 +66,13 @@ class Likelihood:
         profiled: Sequence[int] = (),
     ) -> None:
         self.labels, self.initial = graph.vector.labels, graph.vector.initial
-        self.centred, self.can_uncentre = np.ones(graph.vector.size, bool), graph.vector.can_uncentre
+        self.as_written = np.ones(graph.vector.size, bool)
+        self.can_uncentre, self.can_centre = graph.vector.can_uncentre, graph.vector.can_centre
         self.data = [term.observed.data for term in graph.terms]
         self.needs_history = [term.needs_history for term in graph.terms]
         self._like = None if backend == "jax" else representatives(graph, graph.terms[0])
         self.whole, self.fixed_shapes = graph.whole, backend == "jax"
-        theta, exact = graph.vector.theta, [simplified(g) for g in (graph.prior, *(t.logp for t in graph.terms))]
+        theta, exact = graph.vector.theta, simplified_together([graph.prior, *(t.logp for t in graph.terms)])
         prior, *logps = (without_cancellation(g, theta) for g in exact)
         self.is_cut_off = [prior, *logps] != exact  # whether huge parameters are given no density
 
@@ -79,7 +80,7 @@ class Likelihood:
             batch = pt.tensor("theta", shape=(None, graph.vector.size), dtype="float64")
             batched = vectorised(outputs, {theta: batch})
             batched = [b if b.ndim > o.ndim else b[None] for b, o in zip(batched, outputs)]
-            return compile_function([batch, graph.vector.centred, *graph.inputs, *extra], batched, backend)
+            return compile_function([batch, graph.vector.as_written, *graph.inputs, *extra], batched, backend)
 
         self._pointwise = compiled([prior, *logps], [])
         weights = [
@@ -109,7 +110,7 @@ class Likelihood:
             (f.pruned() if isinstance(f, NumPyFunction) else f, f)
             for f in (compiled(o, [*weights, with_prior]) for o in outputs)
         )
-        if self.can_uncentre.any():
+        if (self.can_uncentre | self.can_centre).any():
             self._standardisation = compiled(graph.vector.standardisation(), [])
         self._slopes = {}
         for i in differentiated:
@@ -135,7 +136,7 @@ class Likelihood:
             arguments = self.arguments(slice(count))
             function(
                 particles,
-                self.centred,
+                self.as_written,
                 *arguments,
                 watch=lambda a: sizes.append(a.size if _is_batch(a) else 0),
             )
@@ -187,40 +188,40 @@ class Likelihood:
             theta = np.resize(theta, (8 ** -(-(count - 1).bit_length() // 3), theta.shape[1]))
         return _for_each(count, function(theta, *arguments))
 
-    def with_centring(self, centred: np.ndarray) -> "Likelihood":
-        """The same model, with the latents that are not `centred` in units of their prior."""
+    def in_form(self, as_written: np.ndarray) -> "Likelihood":
+        """The same model, with the latents that are not `as_written` in the other form of their hierarchy."""
         other = copy.copy(self)
-        other.centred = centred
+        other.as_written = as_written
         return other
 
     def standardisation(self, theta: np.ndarray) -> list[np.ndarray]:
-        """The prior location and scale of each coordinate that can be uncentred; 0 and 1 for the others."""
-        return self._call(self._standardisation, theta, self.centred, *self.arguments(slice(1)))
+        """The shift and factor that take each coordinate from its other form to the written one."""
+        return self._call(self._standardisation, theta, self.as_written, *self.arguments(slice(1)))
 
     def pointwise(self, theta: np.ndarray, arguments: list[np.ndarray]) -> list[np.ndarray]:
         """The log prior, then each variable's log densities, for one batch and one tile."""
         if self._like is None or arguments[1].ndim > 1:
-            return self._call(self._pointwise, theta, self.centred, *arguments)
+            return self._call(self._pointwise, theta, self.as_written, *arguments)
         rows, values = arguments
         _, firsts, places = np.unique(self._like[rows] + 1j * values, return_index=True, return_inverse=True)
-        prior, logp = self._call(self._pointwise, theta, self.centred, rows[firsts], values[firsts])
+        prior, logp = self._call(self._pointwise, theta, self.as_written, rows[firsts], values[firsts])
         return [prior, logp[:, places]]
 
     def varying(self, index: int, theta: np.ndarray, tile: Tile) -> Callable[[np.ndarray], list[np.ndarray]]:
         """`pointwise` as a function of one variable's values. What depends on the parameters alone is done once."""
         if self._like is not None or self.fixed_shapes:
             return lambda values: self.pointwise(theta, tile.arguments(index, values))
-        function = given(self._pointwise, theta, self.centred, *tile.arguments(), but=3 + 2 * index)
+        function = given(self._pointwise, theta, self.as_written, *tile.arguments(), but=3 + 2 * index)
         return lambda values: _for_each(len(theta), function(values))
 
     def profile(self, index: int, theta: np.ndarray, arguments: list[np.ndarray], grid: np.ndarray) -> np.ndarray:
         """One variable's log densities at each of a `grid` of its values, with shape (particles, grid, rows, …)."""
-        (logp,) = self._profiles[index](theta, self.centred, *arguments, grid.astype(self.data[index].dtype))
+        (logp,) = self._profiles[index](theta, self.as_written, *arguments, grid.astype(self.data[index].dtype))
         return np.broadcast_to(logp, (len(theta), *logp.shape[1:]))
 
     def slopes(self, index: int, theta: np.ndarray, arguments: list[np.ndarray], probe: np.ndarray) -> list[np.ndarray]:
         """The gradient in one variable's values, and the Hessian times `probe`."""
-        return self._call(self._slopes[index], theta, self.centred, *arguments, probe)
+        return self._call(self._slopes[index], theta, self.as_written, *arguments, probe)
 
     def density(
         self, schedule: Schedule, stop: int, fraction: float = 0.0, *, gradient: bool = False, start: int | None = None
@@ -257,7 +258,7 @@ class Likelihood:
         return density
 
     def _on(self, function: ArrayFunction, tile: Tile, weights: list[np.ndarray], with_prior: bool) -> ArrayFunction:
-        return given(function, self.initial, self.centred, *tile.arguments(), *weights, np.array(with_prior))
+        return given(function, self.initial, self.as_written, *tile.arguments(), *weights, np.array(with_prior))
 
     def _weighted_tiles(
         self, schedule: Schedule, start: int, stop: int, fraction: float
@@ -339,7 +340,7 @@ def _profile(graph: RowGraph, index: int, logp: Variable, backend: str | None) -
     value, batch = graph.terms[index].value, pt.tensor(shape=(None, graph.vector.size), dtype="float64")
     grid = pt.tensor(dtype=value.dtype, shape=(None, *value.type.shape))
     (batched,) = vectorised([logp], {graph.vector.theta: batch[:, None], value: grid[None]})
-    return compile_function([batch, graph.vector.centred, *graph.inputs, grid], [batched], backend)
+    return compile_function([batch, graph.vector.as_written, *graph.inputs, grid], [batched], backend)
 
 
 def _slopes(graph: RowGraph, factors: list[Variable], index: int, probe: Variable) -> list[Variable]:

@@ -216,7 +216,7 @@ def _sliced(factors: Factors, curvatures: list[Variable | None], together: bool 
 
 
 def _prior(factors: Factors, vector: ParameterVector) -> Variable:
-    return sum(vector.bind(factors.prior_terms), vector.normal_priors)
+    return sum(vector.bind(factors.prior_terms), vector.hierarchy_terms)
 
 
 def _dimensions(observed: list[Observed]) -> list[Hashable]:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
+from scipy.special import softmax
 
 from pymc_scores.backend.colouring import find_colours
 from pymc_scores.backend.interpreter import NumPyFunction
@@ -46,10 +47,13 @@ class Estimator:
         ]
         return NumPyFunction(inputs, [self.formula(*inputs)])
 
-    def terms(self, means: np.ndarray, scored: np.ndarray | None = None) -> np.ndarray:
+    def terms(
+        self, means: np.ndarray, scored: np.ndarray | None = None, log_weights: np.ndarray | None = None
+    ) -> np.ndarray:
         """Jackknife pseudo-values of each observation's score, from the means of each replicate.
 
         Their mean is the score of the pooled integrands, less the bias that a nonlinear rule would add.
+        `log_weights` weight each replicate's mean for each observation in the pool.
         """
         count, size = len(means), self.outcome.z.size
         means = means.reshape(count, -1, size)
@@ -58,8 +62,9 @@ class Estimator:
         elements = np.arange(size) if scored is None else np.flatnonzero(scored)
         for slab in np.array_split(elements, 1 + len(elements) * means.shape[1] // SLAB):
             own = means[:, :, slab].swapaxes(0, 1)
-            pooled = own.mean(axis=1, keepdims=True)
-            left_out = np.concatenate([pooled, (count * pooled - own) / (count - 1) if count > 1 else own], axis=1)
+            w = np.full((count, 1), 1 / count) if log_weights is None else softmax(log_weights[:, slab], axis=0)
+            pooled = (w * own).sum(axis=1, keepdims=True)
+            left_out = np.concatenate([pooled, (pooled - w * own) / (1 - w) if count > 1 else own], axis=1)
             (scores,) = self._function(left_out, *(c[:, slab] for c in constants))
             terms[:, slab] = count * scores[0] - (count - 1) * scores[1:]
         if not (finite := np.isfinite(terms).all(axis=0)).all():

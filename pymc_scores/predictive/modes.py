@@ -65,6 +65,5 @@ def mode_warnings(found: Multimodality, held: list[list[np.ndarray]], labels: li
 
 
 def _prior_shape(posterior: Posterior) -> LocationScale:
-    centred = posterior.with_centring(True)
-    point = posterior.converted(centred.likelihood.initial[None], centred)[0]
+    point = posterior.converted(posterior.likelihood.initial[None], posterior.as_written())[0]
     return LocationScale.diagonal(point, coordinate_scales(partial(posterior.log_density, position=Position(0)), point))

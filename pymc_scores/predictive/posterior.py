@@ -37,22 +37,28 @@ class Posterior:
         pull = np.nan_to_num(self.gradient(theta, Position(0))[1], posinf=0, neginf=0) if theta.size else theta
         return theta.shape[1] + float(weights @ ((theta - weights @ theta) * pull).sum(axis=1))
 
+    def as_written(self) -> Self:
+        return replace(self, likelihood=self.likelihood.in_form(np.ones_like(self.likelihood.as_written)))
+
     def with_centring(self, centred: bool | np.ndarray) -> Self:
-        return replace(self, likelihood=self.likelihood.with_centring(centred | ~self.likelihood.can_uncentre))
+        own = self.likelihood
+        as_written = np.where(own.can_centre, np.logical_not(centred), centred | ~own.can_uncentre)
+        return replace(self, likelihood=own.in_form(as_written))
 
     def reparametrised(self, theta: np.ndarray, gradient: np.ndarray) -> Self:
         """Centre the latents about which the data say more than their prior does, and uncentre the others."""
-        centred = self.likelihood.centred
-        if not self.likelihood.can_uncentre.any():
+        own = self.likelihood
+        if not (own.can_uncentre | own.can_centre).any():
             return self
+        centred, factor = own.as_written != own.can_centre, own.standardisation(theta)[1]
         with np.errstate(all="ignore"):
-            pull = gradient * np.where(centred, self.likelihood.standardisation(theta)[1], 1)
+            pull = gradient * np.where(centred, np.where(own.can_centre, 1 / factor, factor), 1)
             precision = iqr(np.nan_to_num(pull), axis=0, scale="normal") ** 2  # in units of the prior's
         other = self.with_centring(precision > np.where(centred, 2, 4))
-        return self if np.array_equal(other.likelihood.centred, centred) else other
+        return self if np.array_equal(other.likelihood.as_written, own.as_written) else other
 
     def converted(self, theta: np.ndarray, source: Self) -> np.ndarray:
-        old, new = source.likelihood.centred, self.likelihood.centred
+        old, new = source.likelihood.as_written, self.likelihood.as_written
         if np.array_equal(old, new):
             return theta
         location, scale = source.likelihood.standardisation(theta)

@@ -116,7 +116,7 @@ class PreparedModel:
         vector, found = self.graph.vector, {}
         for i, o in ((i, o) for i, o in enumerate(self.observed) if not o.support.declared):
             fixed = {other.value: pt.constant(other.data) for other in self.observed if other is not o}
-            fixed[vector.centred] = pt.constant(np.ones(vector.size, bool))
+            fixed[vector.as_written] = pt.constant(np.ones(vector.size, bool))
             logp = clone_replace(vector.bind([o.logp])[0], fixed)
             for ndim in range(logp.ndim, -1, -1):
                 summed = logp.sum(axis=list(range(ndim, logp.ndim))) if ndim < logp.ndim else logp
@@ -156,7 +156,7 @@ class PreparedModel:
     def marginal_warnings(self, thetas: np.ndarray) -> list[str]:
         """Whether the sums and integrals over latents hold at these parameters."""
         vector, texts = self.graph.vector, []
-        point = {vector.centred: np.ones(vector.size, bool)} | {o.value: o.data for o in self.observed}
+        point = {vector.as_written: np.ones(vector.size, bool)} | {o.value: o.data for o in self.observed}
         for m in (o.marginal for o in self.observed if o.marginal and o.marginal.error is not None):
             function = compile_function([vector.theta, *point], vector.bind([m.error]), stable=True)
             errors = np.abs([function(theta, *point.values())[0] for theta in thetas])

@@ -105,8 +105,8 @@ class PrequentialProblem:
     def plan(self, guess: LocationScale) -> Plan:
         """Check the model again where its posterior is: the first checks saw only the initial point."""
         z = np.random.default_rng(0).uniform(-1, 1, (3, len(guess.centre)))
-        centred = Posterior(self.likelihood, self.schedule(self.timeline.natural))
-        typical = centred.converted(guess.centre + z @ guess.root, centred.with_centring(False))
+        written = Posterior(self.likelihood, self.schedule(self.timeline.natural))
+        typical = written.converted(guess.centre + z @ guess.root, written.with_centring(False))
         notes, arguments = self.prepared.check(self.model.rules, typical), (self.likelihood, typical)
         warnings = [w for o in self.outcomes for w in vanishing_noise(self.prepared, o, self.likelihood, typical[0])]
         warnings += self.prepared.marginal_warnings(typical)

@@ -36,11 +36,11 @@ class ProprietyCheck:
     coordinates whose log prior is linear, and `vague` those where it is nearly so.
     """
 
-    def __init__(self, centred: Posterior, start: int, names: list[str]) -> None:
+    def __init__(self, written: Posterior, start: int, names: list[str]) -> None:
         self.near: LocationScale | None = None  # the mode for another order, if there is one
-        self.posterior, self.start = centred.with_centring(False), start
-        self.labels, self.rng = centred.likelihood.labels, np.random.default_rng(0)
-        initial = self.posterior.converted(centred.likelihood.initial[None], centred)[0]
+        self.posterior, self.start = written.with_centring(False), start
+        self.labels, self.rng = written.likelihood.labels, np.random.default_rng(0)
+        initial = self.posterior.converted(written.likelihood.initial[None], written)[0]
         self.point = self._finite_point(initial, names)
         scales = coordinate_scales(partial(self.posterior.log_density, position=Position(start)), self.point)
         self.jitter = 0.5 * np.minimum(scales, 1)

@@ -11,6 +11,7 @@ import numpy as np
 from pymc_scores.errors import ScoreError, for_each
 from pymc_scores.predictive import diagnostics
 from pymc_scores.predictive.chain import Chain, Course, Job
+from pymc_scores.predictive.integrands import Densities
 from pymc_scores.predictive.problem import Plan, PrequentialProblem
 from pymc_scores.results.score import Scored, ScoreResult, build_result
 from pymc_scores.results.terms import Terms
@@ -80,11 +81,28 @@ class Run:
         if not self.plan.estimators:
             self._require_probabilities()
             return self.log_terms
+        ends = np.cumsum([o.z.size for o in self.problem.outcomes])[:-1]
+        weights = [
+            np.split(self._evidence(own, ticks), ends, axis=1) for own, ticks in zip(self.chains, self._ticks[0])
+        ]
         parts = [
-            [estimator.terms(means, scored) for means, scored in zip(self._means(k), self._elements[k])]
+            [
+                estimator.terms(means, scored, None if isinstance(estimator.integrands, Densities) else own[k])
+                for means, scored, own in zip(self._means(k), self._elements[k], weights)
+            ]
             for k, estimator in enumerate(self.plan.estimators)
         ]
         return replace(self.log_terms, values=np.concatenate(parts, axis=2))
+
+    @staticmethod
+    def _evidence(chains: list[Chain], ticks: np.ndarray) -> np.ndarray:
+        """The log weight of each chain's posterior after each element's step.
+
+        A chain divides by its own estimate of the predictive density, which biases its means. Pooled with these
+        weights, the chains share one divisor. The bound keeps a long tempering from leaving one chain to decide.
+        """
+        levels = np.nan_to_num([chain.by_step["log_predictive"][ticks] for chain in chains])
+        return (levels - np.median(levels, axis=0)).clip(-0.5, 0.5)
 
     def _require_probabilities(self) -> None:
         ends = np.cumsum([o.z.size for o in self.problem.outcomes])

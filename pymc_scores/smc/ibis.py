@@ -13,6 +13,7 @@ from pymc_scores.smc.rejuvenation import State, rejuvenate, sweep
 from pymc_scores.smc.start import settle
 
 SHARE_KEPT = 0.6  # of the effective sample size, between rejuvenations
+SHARE_KEPT_MOVED = 0.45  # of particles made by HMC, of which the next rejuvenation resamples only a quarter
 MAX_STAGES = 400  # of tempering within one step
 TRIAL_STAGES = 20  # after which their pace tells how many it would take
 MAX_BATCH = 256  # steps whose likelihood is evaluated at once; more late in a series, whose filter starts anew
@@ -57,7 +58,7 @@ def ibis(state: State, stop: int, rng: np.random.Generator, share_kept: float = 
 
     With a `share_kept` of zero the particles are only ever reweighted.
     """
-    rejuvenated, batch, floor = state.position.steps, 4, share_kept * state.particles.efficiency
+    rejuvenated, batch, floor = state.position.steps, 4, _share(state, share_kept) * state.particles.efficiency
     while (step := state.position.steps) < stop:
         # Reweight by the likelihood of the next steps, for as long as the effective sample size holds up.
         increments = state.kernel.target.increments(state.particles.theta, step, min(stop, step + batch))
@@ -74,7 +75,11 @@ def ibis(state: State, stop: int, rng: np.random.Generator, share_kept: float = 
         yield after
         # The next rejuvenation should be about as far off as the last one was.
         batch = min(4 + 2 * (step + taken - rejuvenated), longest)
-        rejuvenated, floor = step + taken, share_kept * max(state.particles.efficiency, 0.55)
+        rejuvenated, floor = step + taken, _share(state, share_kept) * max(state.particles.efficiency, 0.55)
+
+
+def _share(state: State, most: float) -> float:
+    return min(most, SHARE_KEPT_MOVED) if state.mixing.moves else most
 
 
 def reweight(state: State, increments: np.ndarray, floor: float) -> tuple[State, Before, After]:
@@ -103,7 +108,7 @@ def temper(state: State, increment: np.ndarray, floor: float, rng: np.random.Gen
         particles = state.particles
         if not np.isfinite(particles.log_weights + increment).any():
             raise ImpossibleStep(step)
-        share = min(0.9, floor / particles.efficiency) if stages == 0 else SHARE_KEPT
+        share = min(0.9, floor / particles.efficiency) if stages == 0 else _share(state, SHARE_KEPT)
         power = tempering_step(particles.log_weights, increment, 1 - fraction, share)
         powers.append(power)
         # From a vague posterior the powers start tiny too, but they grow geometrically.

@@ -14,8 +14,9 @@ from pymc_scores.smc.location_scale import LocationScale, even_student_draws
 from pymc_scores.smc.particles import Particles, Position, Target, log_total
 from pymc_scores.smc.population import Population
 
-STATES_KEPT = 4  # each resampled particle starts a short Markov chain, and all its states are kept
-MAX_THINNING = 4
+STATES_KEPT = 4  # each resampled particle starts a short Markov chain, and this many of its states are kept
+MAX_MOVES = 16  # in that chain
+TARGET_MEMORY = 0.18  # see Mixing
 MAX_PROPOSED_DIMENSIONS = 48
 MIN_PROPOSAL_EFFICIENCY = 0.55
 TAILS = np.array([300.0, 60.0, 20.0, 8.0, 4.0])  # the degrees of freedom tried for a proposal
@@ -29,7 +30,7 @@ class RejuvenationKernel:
     metric: LocationScale
     population: Population
     step_size: float = 0.7
-    thinning: int = 1
+    moves: int = 2 * STATES_KEPT  # the first posteriors are the hardest, and their terms the largest
 
     def walkers_at(self, theta: np.ndarray, position: Position) -> hmc.Walkers:
         return hmc.Walkers(theta, *self.target.gradient(theta, position))
@@ -100,18 +101,16 @@ def move(
 
 def sweep(kernel: RejuvenationKernel, walkers: hmc.Walkers, position: Position, rng: np.random.Generator) -> State:
     """Keep several states of each walker as particles, as in waste-free SMC (Dau and Chopin 2022)."""
-    first, kept, thinning = walkers, [], kernel.thinning
-    for _ in range(STATES_KEPT):
-        for _ in range(thinning):
+    first, kept, moves = walkers, [], kernel.moves
+    for k in range(STATES_KEPT):
+        for _ in range((moves + STATES_KEPT - 1 - k) // STATES_KEPT):
             kernel, walkers, _ = move(kernel, walkers, position, rng)
         kept.append(walkers)
     persistence = hmc.persistence(first, walkers)
-    mixing = Mixing(STATES_KEPT * thinning, max(0.0, float(persistence.max())), int(persistence[:-1].argmax()))
-    thinning = int(np.clip(thinning + (mixing.memory > 0.35) - (mixing.memory < 0.1), 1, MAX_THINNING))
+    mixing = Mixing(moves, max(0.0, float(persistence.max())), int(persistence[:-1].argmax()))
+    moves = int(np.clip(moves + max(-1, round(12 * (mixing.memory - TARGET_MEMORY))), STATES_KEPT, MAX_MOVES))
     theta, log_density, _ = (np.concatenate(parts) for parts in zip(*kept))
-    return State(
-        Particles(theta, log_density, np.zeros(len(theta))), position, replace(kernel, thinning=thinning), mixing
-    )
+    return State(Particles(theta, log_density, np.zeros(len(theta))), position, replace(kernel, moves=moves), mixing)
 
 
 def _importance_sample(

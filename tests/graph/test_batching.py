@@ -59,7 +59,7 @@ def test_value_gradient_and_cost(name):
     arguments = likelihood.tile(schedule, 0, 10).arguments()
     function(
         theta,
-        likelihood.centred,
+        likelihood.as_written,
         *arguments,
         np.ones(10),
         np.array(True),  # with the prior
