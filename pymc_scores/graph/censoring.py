@@ -47,4 +47,5 @@ def _is_tail(o: Observed, factors: Factors) -> bool:
         )
 
     thetas = vector.initial + rng.uniform(-0.3, 0.3, (2, vector.size))
-    return any(all(passes(theta, g) for theta in thetas) for g in (sizes, np.concatenate([-sizes[::-1], sizes])))
+    with np.errstate(all="ignore"):
+        return any(all(passes(theta, g) for theta in thetas) for g in (sizes, np.concatenate([-sizes[::-1], sizes])))

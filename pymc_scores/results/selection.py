@@ -165,6 +165,12 @@ class Selection:
             )
             other = f", and favour '{self._names[k]}' ({_probability(probabilities[k])})"
             sentences.append(f"{verdict}." if k == 0 else f"{disagreement}{verdict}{other}.")
+            odds = dict(zip(self._names, columns["log_bf"]))
+            if unlikely := ", ".join([f"'{name}'" for name in rivals if odds[name] < -np.log(1000)][:6]):
+                sentences.append(
+                    f"They are over 1,000 to 1 against {unlikely}; only a large standard error leaves such a model "
+                    "among the contenders."
+                )
         return sentences
 
     def _shown(self) -> pd.DataFrame:

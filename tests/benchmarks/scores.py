@@ -74,6 +74,57 @@ def against_sampling():
         print(f"prequential, n = {n}: {ours:.2f} s, pm.sample {theirs:.2f} s, ratio {ours / theirs:.2f}")
 
 
+def tall(family, n=20_000):
+    rng = np.random.default_rng(0)
+    X = np.c_[np.ones(n), rng.normal(size=(n, 9))]
+    mean = np.exp(1 + X @ rng.normal(0, 0.2, 10))
+    with pm.Model() as model:
+        eta = X @ pm.Flat("b", shape=10)
+        if family == "logistic":
+            pm.Bernoulli("y", logit_p=eta, observed=rng.random(n) < mean / (np.e + mean))
+        elif family == "poisson":
+            pm.Poisson("y", pm.math.exp(eta), observed=rng.poisson(mean))
+        else:
+            y = rng.negative_binomial(2, 2 / (2 + mean))
+            pm.NegativeBinomial("y", mu=pm.math.exp(eta), alpha=pm.Exponential("alpha", 0.1), observed=y)
+    return model
+
+
+def tall_data():
+    for family in ("poisson", "logistic", "negative binomial"):
+        sample(tall(family, 200))  # fills the compilation cache
+        (ours, memory), (theirs, _) = (in_new_process(f"{f}(tall({family!r}))") for f in ("score", "sample"))
+        print(
+            f"{family}: {ours:.1f} s and {memory:.2f} GB, pm.sample {theirs:.1f} s, ratio {ours / theirs:.2f}",
+            flush=True,
+        )
+
+
+def four_models():
+    X, y = ref.regression_data(200, 5)
+    return {k: ref.regression(X[:, :k], y) for k in (2, 3, 4, 5)}
+
+
+def select_against_compare():
+    models, options = four_models(), ref.QUIET | {"cores": CORES}
+    ours, theirs = (timed(lambda f=f: f(models, **options), 2) for f in (pms.select, pms.compare))
+    print(f"select {ours:.1f} s, compare {theirs:.1f} s, ratio {ours / theirs:.2f}")
+    X, y = ref.regression_data(100, 8)
+    designs = {k: X[:, : k + 1] for k in range(8)}
+    print(f"exact.select: {1e3 * timed(lambda: pms.exact.select(designs, y, random_seed=1), 9):.0f} ms")
+
+
+def dask():
+    import distributed
+
+    models, times = four_models(), []
+    for workers in (1, 2):
+        settings = {"n_workers": workers, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+        with distributed.LocalCluster(**settings) as cluster, distributed.Client(cluster) as client:
+            times.append(timed(lambda c=client: pms.select(models, executor=c.get_executor(), **ref.QUIET), 2))
+    print(f"select on Dask: one worker {times[0]:.1f} s, two {times[1]:.1f} s, {times[0] / times[1]:.2f} times as fast")
+
+
 def cold_start():
     times = []
     for function in ("score", "sample"):
@@ -275,6 +326,9 @@ def quieten():
 
 ALL = [
     against_sampling,
+    tall_data,
+    select_against_compare,
+    dask,
     cold_start,
     against_loo,
     peer_problems,

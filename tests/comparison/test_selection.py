@@ -221,3 +221,13 @@ def test_a_table_shows_its_rule_start_and_steps():
 def test_refusal(call, cause):
     with pytest.raises(pms.ScoreError, match=cause):
         call()
+
+
+def test_a_contender_that_the_bayes_factors_rule_out_is_named():
+    rng = np.random.default_rng(0)
+    x = np.r_[rng.normal(0, 0.01, 38), 5, -5]
+    with pytest.warns(pms.ScoreWarning, match="few steps decide"):
+        designs = {"level": x**0, "line": np.c_[x**0, x]}
+        selection = pms.exact.select(designs, 4 * x + rng.normal(size=40), sigma=1, rule="log", random_seed=1)
+    assert selection.contenders == ("line", "level")
+    assert "over 1,000 to 1 against 'level'" in str(selection)

@@ -5,14 +5,18 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import nullcontext
 
 import distributed
 import psutil
 import pytest
 import reference as ref
+from rich.progress import TimeRemainingColumn
 
 import pymc_scores as pms
+from pymc_scores.predictive import workers
 
 X, Y = ref.regression_data(40, 2)
 
@@ -74,11 +78,11 @@ def test_ctrl_c_leaves_no_worker_behind():
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
     ) as process:
         assert any("working" in line for line in process.stdout)
-        workers = psutil.Process(process.pid).children()
+        children = psutil.Process(process.pid).children()
         os.killpg(process.pid, signal.SIGINT)
         output = process.communicate(timeout=60)[0]
     assert "interrupted" in output and "Scoring" in output  # the progress bar
-    assert workers and not any(worker.is_running() for worker in workers)
+    assert children and not any(child.is_running() for child in children)
 
 
 @pytest.mark.parametrize("backend", ["jax", "numba"])
@@ -87,3 +91,20 @@ def test_other_backends_give_the_same_answers(backend, here):
     scores = [pms.joint_score(idata, model=model, backend=b, progressbar=False).score for b in (None, backend)]
     assert scores[0] == pytest.approx(scores[1], rel=1e-9)
     assert score(backend=backend) == pytest.approx(here, abs=0.3)
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_the_bar_moves_while_the_first_chains_run(cores, monkeypatch):
+    shown = []
+
+    def work(_):
+        workers.report_progress(0.25)
+        time.sleep(1.5)
+
+    monkeypatch.setattr(workers, "progress_bar", lambda *_: nullcontext(shown.append))
+    workers.run_all([(work, 0)] * 2, cores, None, True)
+    assert any(0 < done < 1 for done in shown) and shown[-1] == 2
+
+
+def test_the_bar_has_a_column_for_the_time_left():
+    assert any(isinstance(column, TimeRemainingColumn) for column in workers.create_simple_progress().columns)
