@@ -33,8 +33,9 @@ def select(
     """Choose among PyMC or Bambi models of the same data, whose priors may be improper.
 
     A model's score is Σₜ wₜ·S(yₜ, p(· | y₁ … yₜ₋₁)) over the steps after a short start, averaged over random orders.
-    `best` has the lowest score after an allowance of 0.5 for each effective parameter, or 1 in a single order. The
-    `contenders` trail it by less than max(6, 2 dse). These numbers are on the scale of BIC.
+    `best` has the lowest score after an allowance for each effective parameter: 0.5 if the start is longer than 6
+    steps, and 0.5 more in a single order. The `contenders` trail it by less than max(6, 2 dse). These numbers are on
+    the scale of BIC.
 
     Parameters
     ----------

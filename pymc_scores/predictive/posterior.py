@@ -33,9 +33,13 @@ class Posterior:
         return self.likelihood.density(self.schedule, steps, start=0)(theta)[0]
 
     def effective_parameters(self, theta: np.ndarray, weights: np.ndarray) -> float:
-        """tr(Σ × the likelihood's information). By Stein's identity that is d + tr Cov(θ, ∇log prior)."""
+        """tr(Σ × the likelihood's information), which by Stein's identity is Σⱼ 1 + Cov(θⱼ, ∂ⱼ log prior).
+
+        The latents of a hierarchy are left out, as if integrated out: their own prior charges for them.
+        """
         pull = np.nan_to_num(self.gradient(theta, Position(0))[1], posinf=0, neginf=0) if theta.size else theta
-        return theta.shape[1] + float(weights @ ((theta - weights @ theta) * pull).sum(axis=1))
+        each = 1 + weights @ ((theta - weights @ theta) * pull)
+        return float(each[~(self.likelihood.can_centre | self.likelihood.can_uncentre)].sum())
 
     def as_written(self) -> Self:
         return replace(self, likelihood=self.likelihood.in_form(np.ones_like(self.likelihood.as_written)))

@@ -21,8 +21,8 @@ from pymc_scores.results.terms import Terms
 from pymc_scores.results.text import as_html, remarks, rounded
 from pymc_scores.validation import whole_number
 
-# For each effective parameter, on the scale of a deviance. One order adds noise, which larger models profit from.
-ALLOWANCE, ALLOWANCE_IN_ONE_ORDER = 0.5, 1.0
+ALLOWANCE = 0.5  # for each effective parameter, on the scale of a deviance
+SHORT_START = 6  # steps; a start this short charges a parameter as much as BIC does, with no allowance
 ORDERS = 32
 LOG_FOR_SERIES = ", since a series has one order only, in which a local rule decides less well"
 
@@ -75,7 +75,8 @@ class Selection:
     def table(self) -> pd.DataFrame:
         """The columns of `compare`, `best` first, then each model's ``log_bf`` against it and ``probability``.
 
-        ``mcse_diff`` includes the choice of orders. ``attrs["parameters"]`` holds the effective numbers of parameters.
+        ``mcse_diff`` includes the choice of orders. ``attrs["parameters"]`` holds the effective numbers of parameters,
+        without the latents of a hierarchy.
         """
         attrs = self._attrs
         table = as_table(attrs["columns"], self._names, self.rule, attrs["start"], attrs["steps"])
@@ -143,7 +144,8 @@ class Selection:
         listed = ", ".join(f"'{name}'" for name in rivals[:6]) + f" and {len(rivals) - 6} more" * (len(rivals) > 6)
         others = "the other" if len(self._names) == 2 else "all the others"
         firmness = f"but the data do not rule out {listed}" if rivals else f"and the data rule out {others}"
-        gap, allowance = columns["score_diff"][1], rounded(attrs.get("allowance", ALLOWANCE) / attrs["scale"], 2)
+        gap, allowance = columns["score_diff"][1], attrs.get("allowance", ALLOWANCE) / attrs["scale"]
+        ranking = f", and the ranking adds {rounded(allowance, 2)} for each effective parameter" if allowance else ""
         errors = (
             f"standard error {rounded(columns['dse'][1], 2)}, Monte Carlo error {rounded(columns['mcse_diff'][1], 2)}"
         )
@@ -152,7 +154,7 @@ class Selection:
         orders = f"averaged over {attrs['orders']} orders" if attrs["orders"] > 1 else "in one order"
         sentences = [
             f"{best} is the best of {len(self._names)} models, {firmness}.",
-            f"{lead}; lower is better, and the ranking adds {allowance} for each effective parameter.",
+            f"{lead}; lower is better{ranking}.",
             f"The criterion is the prequential {method.rule} score{weights}{method.why_rule}.",
             f"It sums {attrs['steps']} steps after a start of {attrs['start']}, {orders}, {method.why_order}.",
         ]
@@ -224,7 +226,8 @@ def decide(
     """`sizes` are effective numbers of parameters. `warnings` bear on one model each, and the `general` ones on all."""
     scale = deviance_scale(min(terms.values(), key=lambda own: own.total), method.rule, method.unit_free)
     orders, steps = next(iter(terms.values())).by_step.shape
-    allowance = ALLOWANCE if orders > 1 else ALLOWANCE_IN_ONE_ORDER
+    # One order adds noise, from which larger models profit.
+    allowance = ALLOWANCE * (int(next(iter(terms.values())).start > SHORT_START) + (orders == 1))
     adjusted = {name: scale * own.total + allowance * sizes[name] for name, own in terms.items()}
     names = sorted(terms, key=adjusted.__getitem__)
     best, runner_up = names[:2]

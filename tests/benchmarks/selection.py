@@ -1,7 +1,7 @@
 """How often each criterion picks the true model: `python tests/benchmarks/selection.py SETS [family ...]`.
 
-Every criterion sees the same data sets. The linear and AR families use the closed forms of `select` and `compare`, and
-five times as many data sets. PSIS-LOO uses importance-resampled draws from a Student t at the posterior's mode.
+Every criterion sees the same data sets. Normal linear families use the closed forms of `select` and `compare`, and
+twenty times as many data sets. PSIS-LOO uses importance-resampled draws from a Student t at the posterior's mode.
 """
 
 import itertools
@@ -32,6 +32,7 @@ class Candidate:
     model: object  # a design matrix, or a function that fills a PyMC model
     log_prior: object = lambda theta: 0
     held_out: object = None  # each observation's log density given the others, where that is not `terms`
+    sigma: object = None  # each row's, if it is known; the design and the response are divided by it
 
 
 def normal_linear(X, y):
@@ -92,11 +93,12 @@ def logistic(rng, n, z, present):
 def unequal_variances(rng, n, z, present):
     x, sigma = rng.normal(size=n), rng.lognormal(0, 0.7, n)
     y = present * z / np.linalg.norm(x / sigma) * x + sigma * rng.normal(size=n)
-    return (
-        nested(x, lambda eta: -(((y - eta) / sigma) ** 2) / 2, lambda eta: pm.Normal("y", eta, sigma, observed=y)),
-        y,
-        present,
-    )
+    y = y / sigma  # which the weights of `select` undo, and the units of `compare` do not
+
+    def candidate(X):
+        return Candidate(X.shape[1], lambda theta: -((y - theta @ X.T) ** 2) / 2, X, sigma=sigma)
+
+    return {0: candidate(np.c_[1 / sigma]), 1: candidate(np.c_[1 / sigma, x / sigma])}, y, present
 
 
 def variance_component(rng, n, z, present):
@@ -150,26 +152,30 @@ def classical(candidate, n, rng):
 def picks(candidates, y, truth, rng):
     if isinstance(candidates[truth].model, np.ndarray):
         designs = {name: c.model for name, c in candidates.items()}
-        selection = pms.exact.select(designs, y, random_seed=0)
-        table = pms.compare({name: pms.exact.linear_score(X, y) for name, X in designs.items()})
+        sigma, units = (None, 1) if (own := candidates[truth].sigma) is None else (1, own**2)
+        selection = pms.exact.select(designs, y, sigma=sigma, random_seed=0)
+        plain = min(
+            designs, key=lambda k: (pms.exact.linear_score(designs[k], y, sigma=sigma).pointwise["y"] / units).sum()
+        )
     else:
         models = {}
         for name, candidate in candidates.items():
             with pm.Model() as models[name]:
                 candidate.model()
-        selection, table = pms.select(models, **QUIET), pms.compare(models, particles=256, **QUIET)
+        selection, plain = pms.select(models, **QUIET), pms.compare(models, particles=256, **QUIET).index[0]
     others = np.array([classical(c, len(y), rng) for c in candidates.values()]).argmin(axis=0)
-    chosen = [selection.best, *(list(candidates)[k] for k in others), table.index[0]]
+    chosen = [selection.best, *(list(candidates)[k] for k in others), plain]
     return [*(name == truth for name in chosen), truth in selection.contenders]
 
 
 FAMILIES = [linear_subsets, ar_order, poisson, logistic, unequal_variances, variance_component]
+CLOSED_FORMS = [linear_subsets, ar_order, unequal_variances]
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.getLogger("pymc").setLevel(logging.ERROR)
     for family in (f for f in FAMILIES if f.__name__ in sys.argv or len(sys.argv) == 2):
-        sets, hits = int(sys.argv[1]) * (5 if family in FAMILIES[:2] else 1), {}
+        sets, hits = int(sys.argv[1]) * (20 if family in CLOSED_FORMS else 1), {}
         for (n, effect), k in itertools.product(itertools.product(SIZES, EFFECTS), range(sets)):
             rng = np.random.default_rng([FAMILIES.index(family), n, int(EFFECTS[effect]), k])
             try:

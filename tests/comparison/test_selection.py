@@ -231,3 +231,27 @@ def test_a_contender_that_the_bayes_factors_rule_out_is_named():
         selection = pms.exact.select(designs, 4 * x + rng.normal(size=40), sigma=1, rule="log", random_seed=1)
     assert selection.contenders == ("line", "level")
     assert "over 1,000 to 1 against 'level'" in str(selection)
+
+
+@pytest.mark.parametrize(("start", "shuffles", "allowance"), [(6, 8, 0), (7, 8, 0.5), (6, 0, 0.5), (7, 0, 1)])
+def test_the_allowance_decides_a_close_race(start, shuffles, allowance):
+    x, noise = np.random.default_rng(0).normal(size=(2, 60))
+    designs, leads = {"level": x**0, "line": np.c_[x**0, x]}, []
+    for slope in np.linspace(0, 0.6, 60):
+        found = pms.exact.select(designs, slope * x + noise, start=start, shuffles=shuffles, random_seed=1)
+        leads.append(found.results["level"].score - found.results["line"].score)
+        assert (found.best == "line") == (leads[-1] > allowance)
+    assert any(abs(lead - allowance) < 0.25 for lead in leads)
+
+
+def test_the_latents_of_a_hierarchy_get_no_allowance():
+    group = np.arange(40) % 5
+    y = 2 * np.sin(3 * group) + np.random.default_rng(0).normal(size=40)
+    means = {
+        "fixed": lambda: pm.Flat("a", shape=5),
+        "centred": lambda: pm.Normal("a", 0, pm.HalfNormal("tau"), shape=5),
+        "non-centred": lambda: pm.HalfNormal("tau") * pm.Normal("z", shape=5),
+    }
+    models = {name: model(lambda f=f: pm.Normal("y", f()[group], 1, observed=y)) for name, f in means.items()}
+    sizes = pms.select(models, **FEW).table.attrs["parameters"]
+    assert sizes["fixed"] == pytest.approx(5) and max(sizes["centred"], sizes["non-centred"]) < 1.2
