@@ -54,7 +54,8 @@ def _newton_on_own_scale(objective: Objective, theta: np.ndarray, logged: np.nda
     """An exponential family's score is quadratic in its natural parameters, but not in their logs."""
     for _ in range(8):
         gradient = objective.total_and_gradient(theta)[1]
-        hessian = objective.hessian(theta) - np.diag(gradient * logged)
+        # Far below its minimum, a parameter's curvature is lost in the rounding of this difference.
+        hessian = objective.hessian(theta) - np.diag((gradient - 1e-12 * np.abs(gradient)) * logged)
         if not np.isfinite(hessian).all():
             break
         scale, values, vectors = equilibrated(hessian)

@@ -185,7 +185,7 @@ class ProprietyCheck:
             else (sd < 1e-15 * np.abs(mode.centre) + 1e-40).any()
         ):
             return None
-        culprit = int(np.argmax(np.abs(mode.centre - self.point) * (sd > 1e-3)))
+        culprit = int(np.argmax(np.abs(mode.centre - self.point) * (sd >= min(1e-3, sd.max()))))
         return Finding(set((self.start + absurd[:1]).tolist()), [self.labels[culprit]], len(absurd) == 0, guesses)
 
     def by_profile(self, guess: LocationScale) -> Finding:
