@@ -165,13 +165,14 @@ def _fixed_index(op: Subtensor | IncSubtensor, indices: list[Variable]) -> tuple
 
 @kernel.register(Subtensor)
 def _subtensor(op: Subtensor, node: Apply) -> Kernel | None:
-    return (index := _fixed_index(op, node.inputs[1:])) and partial(_view, index)
+    index = _fixed_index(op, node.inputs[1:])
+    return partial(_view, index) if index else None
 
 
 @kernel.register(IncSubtensor)
 def _inc_subtensor(op: IncSubtensor, node: Apply) -> Kernel | None:
     index = None if op.set_instead_of_inc or node.outputs[0].dtype != "float64" else _fixed_index(op, node.inputs[2:])
-    return index and partial(increment, index)
+    return partial(increment, index) if index else None
 
 
 def increment(index: tuple, x: np.ndarray, y: np.ndarray, *_: np.ndarray, in_place: bool = False) -> np.ndarray:
