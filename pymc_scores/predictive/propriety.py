@@ -6,6 +6,7 @@ from functools import partial
 from typing import Self
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy.linalg import null_space
 
 from pymc_scores.errors import ScoreError
@@ -197,7 +198,9 @@ class ProprietyCheck:
         if not (self.start < d <= 200 and d > 1 and self.flat.sum() <= 6):
             return finding
 
-        def evidence(coordinate: int, value: float) -> float:
+        def section(coordinate: int, value: float) -> Guess:
+            """The other parameters' posterior and its mass, with one held at `value`."""
+
             def log_density(rest: np.ndarray) -> np.ndarray:
                 return self.posterior.log_density(np.insert(rest, coordinate, value, axis=1), position)
 
@@ -205,21 +208,27 @@ class ProprietyCheck:
                 level, slope = self.posterior.gradient(np.insert(rest, coordinate, value, axis=1), position)
                 return level, np.delete(slope, coordinate, axis=1)
 
-            return approximations(log_density, gradient, np.delete(guess.centre, coordinate)[None], self.rng)[0][1]
+            return approximations(log_density, gradient, np.delete(guess.centre, coordinate)[None], self.rng)[0]
 
         for j in np.flatnonzero(self.flat).tolist():
             centre, width = guess.centre[j], np.linalg.norm(guess.root[:, j])
             with np.errstate(all="ignore"):
-                levels = np.array([evidence(j, centre + k * width) for k in (-18, -6, 0, 6, 18)])
+                levels = np.array([section(j, centre + k * width)[1] for k in (-18, -6, 0, 6, 18)])
                 ends = levels[[[1, 0], [3, 4], [2, 1], [2, 3]]]
                 is_level = any(far > near - 0.7 > -1e299 and near > levels[2] - 30 for near, far in ends)
-                # If the search has gone far down the funnel, rounding hides that end, but the way back is level.
-                if not is_level and abs(back := self.point[j] - centre) > max(12, 4 * width):
-                    near, far = (evidence(j, centre + share * back) for share in (0.7, 0.4))
-                    is_level = abs(far - near) < 1.5 and near > max(levels[2] - 30, -1e299)
+                if not is_level:  # far down a funnel, rounding hides both its width and its end
+                    middle = np.clip(centre, self.point[j] - 12, self.point[j] + 12)
+                    is_level = _is_level_funnel([section(j, middle + k) for k in range(-9, 10, 3)])
             if is_level:
                 finding.needed, finding.improper = {d}, [*finding.improper, self.labels[j]]
         return finding
+
+
+def _is_level_funnel(sections: list[Guess]) -> bool:
+    """Whether three sections in a row hold the same mass, though each is narrower than the last."""
+    volumes, masses = sliding_window_view([(shape.log_det, mass) for shape, mass in sections], 3, axis=0).swapaxes(0, 1)
+    is_level = (np.ptp(masses, axis=1) < 1.5) & (masses.min(axis=1) > max(masses.max() - 30, -1e299))
+    return bool((is_level & (np.diff(volumes).prod(axis=1) > 4)).any())
 
 
 def _unit_rows(rows: np.ndarray) -> np.ndarray:

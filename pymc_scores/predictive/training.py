@@ -81,10 +81,10 @@ def first_fault(check: ProprietyCheck, search: Finding) -> tuple[Finding, bool]:
     rank = check.by_rank(check.flat)
     if rank.improper and not search.improper:  # far from the data, rounding can hide a direction
         rank = check.by_rank(check.flat, near=best.centre)
-    if rank.improper or search.improper:
+    if rank.improper or (search.improper and not search.hopeless):
         return rank if rank.improper else search, False
-    profile = check.by_profile(best)
-    return profile, bool(profile.improper)
+    profile = check.by_profile(best)  # a search that is lost in a funnel looks hopeless
+    return (profile, True) if profile.improper else (search, False)
 
 
 def _require_proper(finding: Finding, start: int, n_steps: int) -> None:

@@ -123,11 +123,13 @@ def test_an_improper_start_is_refused_by_name(build, start, message):
         pms.prequential_score(start=start, **FAST)
 
 
-@pytest.mark.parametrize("units", [0.01, 1, 3])
-def test_the_default_start_outlasts_the_coefficients_when_the_noise_is_flat(units):
-    X, y = ref.regression_data(16, 7)
-    X, y = units * X, units * y
-    assert pms.prequential_score(ref.regression(X, y, prior_sd=1), **FAST).start > 8
+@pytest.mark.filterwarnings("ignore::pymc_scores.ScoreWarning")  # so few steps are left
+@pytest.mark.parametrize(
+    ("p", "seed", "units"), [(7, 0, 0.01), (7, 0, 1), (7, 0, 3), (2, 4, 100), (2, 13, 1), (4, 1, 1), (10, 0, 1)]
+)
+def test_the_default_start_outlasts_the_coefficients_when_the_noise_is_flat(p, seed, units):
+    X, y = ref.regression_data(2 * p + 2, p, seed)
+    assert pms.prequential_score(ref.regression(units * X, units * y, prior_sd=1), **FAST).start > p + 1
 
 
 def test_proper_priors_need_no_start():
