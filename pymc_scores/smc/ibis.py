@@ -53,10 +53,13 @@ class After(Before):
     collapsed: bool = False
 
 
-def ibis(state: State, stop: int, rng: np.random.Generator, share_kept: float = SHARE_KEPT) -> Iterator[Before | After]:
+def ibis(
+    state: State, stop: int, rng: np.random.Generator, share_kept: float = SHARE_KEPT, looks_ahead: bool = False
+) -> Iterator[Before | After]:
     """Follow the posterior up to step `stop`, and yield weighted particles before and after every step.
 
-    With a `share_kept` of zero the particles are only ever reweighted.
+    With a `share_kept` of zero the particles are only ever reweighted. Unless the sampler `looks_ahead`, not even
+    their Monte Carlo error depends on later steps.
     """
     rejuvenated, batch, floor = state.position.steps, 4, _share(state, share_kept) * state.particles.efficiency
     while (step := state.position.steps) < stop:
@@ -71,11 +74,12 @@ def ibis(state: State, stop: int, rng: np.random.Generator, share_kept: float = 
             batch = min(2 * batch, longest)
             continue
         # Resample and move, to take in the step at which it would not.
-        state, after = temper(state, increments[:, taken], floor, rng)
+        state, after = temper(state, increments[:, taken], floor, rng, stop * looks_ahead)
         yield after
         # The next rejuvenation should be about as far off as the last one was.
         batch = min(4 + 2 * (step + taken - rejuvenated), longest)
-        rejuvenated, floor = step + taken, _share(state, share_kept) * max(state.particles.efficiency, 0.55)
+        rejuvenated, at_best = step + taken, state.particles.efficiency / state.handicap
+        floor = _share(state, share_kept) * float(np.clip(at_best, 0.55, 1))
 
 
 def _share(state: State, most: float) -> float:
@@ -100,7 +104,9 @@ def reweight(state: State, increments: np.ndarray, floor: float) -> tuple[State,
     return state, before, after
 
 
-def temper(state: State, increment: np.ndarray, floor: float, rng: np.random.Generator) -> tuple[State, After]:
+def temper(
+    state: State, increment: np.ndarray, floor: float, rng: np.random.Generator, horizon: int
+) -> tuple[State, After]:
     """Take in the next step by raising the power of its likelihood to 1, rejuvenating at each stage."""
     (step, fraction), log_predictive, stages, collapsed = state.position, 0.0, 0, False
     powers: list[float] = []
@@ -123,14 +129,14 @@ def temper(state: State, increment: np.ndarray, floor: float, rng: np.random.Gen
         log_predictive += log_total(heavier.log_weights) - log_total(particles.log_weights)
         fraction = 1.0 if power >= 1 - fraction else fraction + power
         state = replace(state, particles=heavier, position=Position(step, fraction))
-        if fraction == 1 and stages and heavier.efficiency > 0.75:
+        if fraction == 1 and stages and heavier.efficiency > 0.75 * state.handicap:
             break
         if heavier.efficiency * len(heavier.theta) < 10:
             survivors, collapsed = state.kernel.walkers_from(heavier, state.position, rng), True
             kernel, walkers, _ = settle(state.kernel, survivors, state.position, rng)
             state = sweep(kernel, walkers, state.position, rng)
         else:
-            state = rejuvenate(state, rng)
+            state = rejuvenate(state, rng, horizon)
         stages += 1
         if fraction < 1:
             increment = state.kernel.target.increments(state.particles.theta, step, step + 1)[:, 0]

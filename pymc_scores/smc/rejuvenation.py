@@ -11,6 +11,7 @@ import numpy as np
 
 from pymc_scores.smc import hmc
 from pymc_scores.smc.location_scale import LocationScale, even_student_draws
+from pymc_scores.smc.lookahead import shift_ahead
 from pymc_scores.smc.particles import Particles, Position, Target, log_total
 from pymc_scores.smc.population import Population
 
@@ -19,6 +20,7 @@ MAX_MOVES = 16  # in that chain
 TARGET_MEMORY = 0.18  # see Mixing
 MAX_PROPOSED_DIMENSIONS = 48
 MIN_PROPOSAL_EFFICIENCY = 0.55
+MAX_MISFIT_AHEAD = 0.15  # a divergence; a proposal that fits worse has no efficiency to spare
 TAILS = np.array([300.0, 60.0, 20.0, 8.0, 4.0])  # the degrees of freedom tried for a proposal
 
 
@@ -56,12 +58,13 @@ class State:
     position: Position
     kernel: RejuvenationKernel
     mixing: Mixing = field(default_factory=Mixing)
+    handicap: float = 1.0  # the share of their efficiency that fresh particles kept, being aimed at later posteriors
 
 
-def rejuvenate(state: State, rng: np.random.Generator) -> State:
+def rejuvenate(state: State, rng: np.random.Generator, horizon: int = 0) -> State:
     """Draw from a fitted Student t where the posterior is close to one, and otherwise resample and move by HMC.
 
-    An importance sample costs one evaluation for each particle, and no gradient.
+    An importance sample costs one evaluation for each particle, and no gradient. It may look ahead to step `horizon`.
     """
     particles, position, (count, d) = state.particles, state.position, state.particles.theta.shape
     if d == 0:
@@ -71,8 +74,8 @@ def rejuvenate(state: State, rng: np.random.Generator) -> State:
     if kernel.target is not state.kernel.target:
         theta = kernel.target.converted(particles.theta, state.kernel.target)
         particles = Particles(theta, kernel.target.log_density(theta, position), particles.log_weights)
-    if d <= MAX_PROPOSED_DIMENSIONS and (fresh := _importance_sample(kernel, particles, position, rng)) is not None:
-        return State(fresh, position, kernel)
+    if d <= MAX_PROPOSED_DIMENSIONS and (fresh := _importance_sample(kernel, particles, position, horizon, rng)):
+        return fresh
     return sweep(kernel, kernel.walkers_from(particles, position, rng), position, rng)
 
 
@@ -114,8 +117,8 @@ def sweep(kernel: RejuvenationKernel, walkers: hmc.Walkers, position: Position, 
 
 
 def _importance_sample(
-    kernel: RejuvenationKernel, old: Particles, position: Position, rng: np.random.Generator
-) -> Particles | None:
+    kernel: RejuvenationKernel, old: Particles, position: Position, horizon: int, rng: np.random.Generator
+) -> State | None:
     """Draws from the Student t that suits the old particles best, unless they would be inefficient."""
     alive = np.isfinite(old.log_weights)
     theta, log_density, weights = old.theta[alive], old.log_density[alive], old.weights[alive]
@@ -126,10 +129,12 @@ def _importance_sample(
     with np.errstate(divide="ignore"):
         mean_weights = largest + np.log(np.exp(log_ratios - largest[:, None]) @ weights + 1e-300)
     best = int(mean_weights.argmin())
-    if mean_weights[best] - log_ratios[best] @ weights > 0.6:
+    if (misfit := mean_weights[best] - log_ratios[best] @ weights) > 0.6:
         return None
 
     shape, nu = shapes[best // len(TAILS)], TAILS[best % len(TAILS)]
+    shift = shift_ahead(kernel.target, shape, position, horizon if misfit < MAX_MISFIT_AHEAD else 0)
+    shape, handicap = replace(shape, centre=shape.centre + shift @ shape.root), np.exp(-shift @ shift)
     theta = (
         shape.centre + even_student_draws(kernel.population.drawn(position.steps), theta.shape[1], nu, rng) @ shape.root
     )
@@ -137,4 +142,5 @@ def _importance_sample(
     fresh = Particles(theta, log_density, log_density - shape.log_density(theta, nu))
     log_evidence = log_total(fresh.log_weights) - np.log(len(theta))
     as_seen_by_old = np.exp(min(0.0, log_evidence - mean_weights[best]))
-    return fresh if min(as_seen_by_old, fresh.efficiency) >= MIN_PROPOSAL_EFFICIENCY and fresh.efficiency > 0 else None
+    is_good = min(as_seen_by_old, fresh.efficiency / handicap) >= MIN_PROPOSAL_EFFICIENCY and fresh.efficiency > 0
+    return State(fresh, position, kernel, handicap=handicap) if is_good else None

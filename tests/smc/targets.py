@@ -16,7 +16,7 @@ class Toy:
         return self.terms(theta)[:, start:stop]
 
     def log_density(self, theta, position):
-        terms = self.terms(theta)
+        terms = self.terms(theta)[:, : int(np.ceil(sum(position)))]
         return self.prior(theta) + terms @ np.clip(sum(position) - np.arange(terms.shape[1]), 0, 1)
 
     def gradient(self, theta, position):

@@ -1,7 +1,6 @@
 """The sampler against conjugate posteriors, with no PyMC."""
 
 import copy
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -25,10 +24,11 @@ def first_state(target, dimension=1, seed=0, count=4096):
     return initialise(target, [(guess, 0.0)], Population(count, dimension), Position(0), rng)[0], rng
 
 
+@pytest.mark.parametrize("looks_ahead", [False, True])
 @pytest.mark.parametrize("seed", range(3))
-def test_every_posterior_and_predictive_of_a_poisson_rate(seed):
+def test_every_posterior_and_predictive_of_a_poisson_rate(seed, looks_ahead):
     state, rng = first_state(POISSON, seed=seed)
-    blocks = list(ibis(state, len(COUNTS), rng))
+    blocks = list(ibis(state, len(COUNTS), rng, looks_ahead=looks_ahead))
     after = [b for b in blocks if isinstance(b, After)]
     shape, rate = 1 + np.r_[0, COUNTS.cumsum()], 1.0 + np.arange(len(COUNTS) + 1)
     for own, part in ((after, slice(1, None)), ([b for b in blocks if not isinstance(b, After)], slice(-1))):
@@ -37,6 +37,22 @@ def test_every_posterior_and_predictive_of_a_poisson_rate(seed):
     exact = stats.nbinom.logpmf(COUNTS, shape[:-1], rate[:-1] / (rate[:-1] + 1))
     np.testing.assert_allclose(np.concatenate([b.log_predictive for b in after]), exact, atol=0.3)
     assert max(b.stages for b in after) > 3
+
+
+def test_looking_ahead_saves_rejuvenations_and_leaks_nothing_into_the_predictives():
+    y = np.random.default_rng(0).normal(size=(300, 6))
+    means = Toy(lambda t: -(t**2).sum(axis=1) / 2, lambda t: t @ y.T - (t**2).sum(axis=1, keepdims=True) / 2)
+    precision = 1.0 + np.arange(len(y) + 1)
+    sums = np.vstack([np.zeros(6), y.cumsum(axis=0)])
+    exact = np.diff((sums**2).sum(axis=1) / precision / 2 - 3 * np.log(precision))
+    stages = {}
+    for looks_ahead in (False, True):
+        state, rng = first_state(means, 6, count=2048)
+        after = [b for b in ibis(state, len(y), rng, looks_ahead=looks_ahead) if isinstance(b, After)]
+        errors = np.concatenate([b.log_predictive for b in after]) - exact
+        assert abs(errors[10:].sum()) < 0.15  # a posterior that had seen each row would gain 6 log 30 = 20
+        stages[looks_ahead] = sum(b.stages for b in after if b.start >= 10)
+    assert stages[True] < 0.75 * stages[False]
 
 
 def test_hmc_keeps_a_curved_density():
@@ -60,11 +76,12 @@ def test_steps_leave_their_state_as_it_was():
     np.testing.assert_array_equal(state.kernel.metric.root, kept.kernel.metric.root)
 
 
-def test_a_step_that_no_particle_allows_is_named():
-    state, rng = first_state(Toy(lambda t: -(t[:, 0] ** 2), lambda t: 0 * t + [0, 0, 0]), count=64)
-    blocked = Toy(lambda t: -(t[:, 0] ** 2), lambda t: 0 * t + [0, 0, -np.inf])
-    with pytest.raises(ImpossibleStep, match="2"), np.errstate(all="ignore"):
-        list(ibis(replace(state, kernel=replace(state.kernel, target=blocked)), 3, rng))
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_a_step_that_no_particle_allows_is_named(looks_ahead):
+    blocked = Toy(POISSON.prior, lambda t: np.where(np.arange(len(COUNTS)) == 7, -np.inf, POISSON.terms(t)))
+    state, rng = first_state(blocked, count=256)
+    with pytest.raises(ImpossibleStep, match="7"), np.errstate(all="ignore"):
+        list(ibis(state, 20, rng, looks_ahead=looks_ahead))
 
 
 def test_a_tempering_step_keeps_the_share_asked_for():
