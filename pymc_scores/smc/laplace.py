@@ -80,9 +80,10 @@ def curvature(gradient: Gradient, shape: LocationScale) -> tuple[np.ndarray, np.
     d = len(shape.centre)
     values, slopes = gradient(shape.centre + 1e-3 * np.concatenate([np.zeros((1, d)), shape.root, -shape.root]))
     slopes = slopes @ shape.root.T
-    if not (np.isfinite(values).all() and np.isfinite(slopes).all()):
-        return None
     hessian = (slopes[d + 1 :] - slopes[1 : d + 1]) / 2e-3
+    # LAPACK can fail on the curvatures deep in a funnel's neck.
+    if not (np.isfinite(values).all() and np.isfinite(slopes).all() and np.abs(hessian).max(initial=0) < 1e100):
+        return None
     curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
     return slopes[0], np.maximum(np.abs(curvatures), max(1e-3, 1e-10 * np.abs(curvatures).max())), axes
 
