@@ -15,28 +15,26 @@ from pymc_scores.graph.families import family, parameters
 from pymc_scores.graph.operations import depends_on
 
 MAX_MARGINAL = 500  # its cost is cubic in the length
+MAX_LATENTS = 2000
 
 
-def without_gaussian_latents(factors: Factors) -> Factors:
+def without_gaussian_latents(factors: Factors, grouped: bool = False) -> Factors:
     """The marginal model, where there is about one latent for each observation and that model is Normal.
 
     With one latent for each observation, the score's features grow like 1/σ² as the noise σ vanishes, and
-    their posterior mean may not exist. The marginal model has the same score and no such trouble.
+    their posterior mean may not exist. The marginal model has the same score and no such trouble. It takes the
+    rows one at a time, so if they are `grouped` it is kept for where the latents are as many as the rows.
     """
-    (observed, *others) = factors.observed
-    if others or observed.dist is None or family(observed.dist) not in ("Normal", "LogNormal"):
+    if (observed := sole_normal(factors)) is None or (n := observed.data.size) > MAX_MARGINAL:
         return factors
-    n = observed.data.size
-    if observed.data.ndim != 1 or n > MAX_MARGINAL or observed.dist.ndim != 1:
-        return factors
-    latents = [p for p in factors.parameters if is_gaussian(p) and 2 * p.initial.size >= n > 8]
+    latents = [p for p in factors.parameters if is_gaussian(p) and (2 - grouped) * p.initial.size >= n > 8]
     if not latents:
         return factors
-    mean, noise = (simplified(_per_observation(p, observed)) for p in parameters(observed.dist))
+    mean, noise = mean_and_noise(observed)
     latents = [p for p in latents if depends_on([mean], p.value) and not depends_on([noise], p.value)]
     rest = factors.without(latents)
     size = sum(p.initial.size for p in latents)
-    if not latents or size > 4 * MAX_MARGINAL or depends_on(rest.prior_terms, *(p.value for p in latents)):
+    if not latents or size > MAX_LATENTS or depends_on(rest.prior_terms, *(p.value for p in latents)):
         return factors
 
     state = pt.tensor("state", shape=(size,), dtype="float64")
@@ -61,14 +59,22 @@ def without_gaussian_latents(factors: Factors) -> Factors:
     scale = loadings_white.T @ loadings_white + np.eye(n) * noise[:, None] ** 2
 
     claims = [(mean, level + state @ loadings), (pull, shift + state @ precision), (scale, scale)]
-    if not _hold(claims, factors, state):
+    if not hold(claims, factors, state):
         return factors
     dense = DenseNormal(level + shift_white @ loadings_white, scale, logged=family(observed.dist) == "LogNormal")
     return factors.without(latents, [with_dense(observed, dense)], "as one multivariate Normal")
 
 
-def _per_observation(parameter: Variable, observed: Observed) -> Variable:
-    return pt.broadcast_to(parameter, observed.data.shape)
+def sole_normal(factors: Factors) -> Observed | None:
+    """The only observed variable, if it is a vector of Normals or LogNormals."""
+    (observed, *others) = factors.observed
+    if others or observed.dist is None or family(observed.dist) not in ("Normal", "LogNormal"):
+        return None
+    return observed if observed.data.ndim == observed.dist.ndim == 1 else None
+
+
+def mean_and_noise(observed: Observed) -> list[Variable]:
+    return [simplified(pt.broadcast_to(p, observed.data.shape)) for p in parameters(observed.dist)]
 
 
 def _affine(graph: Variable, state: Variable) -> tuple[Variable, Variable]:
@@ -78,7 +84,7 @@ def _affine(graph: Variable, state: Variable) -> tuple[Variable, Variable]:
     return at_zero, vectorize_graph(graph, {state: pt.constant(np.eye(size))}) - at_zero
 
 
-def _hold(claims: list[tuple[Variable, Variable]], factors: Factors, state: Variable) -> bool:
+def hold(claims: list[tuple[Variable, Variable]], factors: Factors, state: Variable) -> bool:
     """Whether each pair of graphs is finite and equal at arbitrary parameters and states."""
     vector, rng = ParameterVector(factors), np.random.default_rng(0)
     graphs = vector.bind([graph for pair in claims for graph in pair])

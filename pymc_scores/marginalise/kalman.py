@@ -73,21 +73,29 @@ def _series_behind(mean: Variable, factors: Factors) -> list[Parameter]:
 
 
 def _filtered(o: Observed, system: StateSpace, latent: str) -> Observed:
-    rows, value = o.new_rows()
-    slicer, count, weights = Slicer(pt.constant(o.rows)[rows], o.n_rows), rows.shape[0], pt.dvector()
+    return replace(filtered(o, system, latent, o.rows, o.n_rows), in_time_order=True, state_space=None)
+
+
+def filtered(o: Observed, system: StateSpace, latent: str, places: np.ndarray, length: int) -> Observed:
+    """The variable with the states integrated out. Its data lie at `places` among the `length` rows of `system`."""
+    (rows, value), times = o.new_rows(), pt.constant(system.times[places])
+    count, weights = rows.shape[0], pt.dvector()
+    order = pt.argsort(times[rows] * count + pt.arange(count))  # by time, and then as they arrive
+    own = rows[order]
+    slicer = Slicer(pt.constant(places)[own], length)
 
     def taken(graph: Variable, *core: int) -> Variable:
         graph = simplified(pt.atleast_Nd(graph, n=1 + len(core)).astype("float64"))
         return pt.alloc(graph if graph.type.broadcastable[0] else slicer.take(graph), count, *core)
 
     logged, data = o.dist is not None and family(o.dist) == "LogNormal", o.data.ravel().astype(float)
-    offset, past = taken(system.offset), pt.constant(np.log(data) if logged else data)[rows]
+    offset, past = taken(system.offset), pt.constant(np.log(data) if logged else data)[own]
     moves = [simplified(v.astype("float64")) for v in (system.T, system.c, system.W)]
     floats = [past - offset, taken(system.Z, system.size), taken(system.H), *moves]
-    times = pt.constant(system.times[o.rows])[rows]
-    mean, variance = Filter("kalman").predict(floats, times)
-    shaped = [v[:, None] if value.ndim > 1 else v for v in (offset + mean, pt.sqrt(variance))]
+    mean, variance = Filter("kalman").predict(floats, times[own])
+    moments = [v[pt.argsort(order)] for v in (offset + mean, pt.sqrt(variance))]
+    shaped = [v[:, None] if value.ndim > 1 else v for v in moments]
     logp = pm.logp((pm.LogNormal if logged else pm.Normal).dist(*shaped), value)
-    total = Filter("kalman").total(floats, weights, times) - (pt.dot(past, weights) if logged else 0)
-    marginal = Marginal(rows, value, logp, True, weights, total)
-    return replace(o.with_marginal(marginal, latent), in_time_order=True, state_space=None)
+    total = Filter("kalman").total(floats, weights[order], times[own])
+    total -= pt.dot(past, weights[order]) if logged else 0
+    return o.with_marginal(Marginal(rows, value, logp, True, weights, total), latent)

@@ -5,6 +5,7 @@ import numpy as np
 from pymc_scores.graph.factors import Factors
 from pymc_scores.marginalise.conjugate import without_row_effects
 from pymc_scores.marginalise.discrete import without_labels, without_shared
+from pymc_scores.marginalise.effects import without_group_effects
 from pymc_scores.marginalise.gaussian import without_gaussian_latents
 from pymc_scores.marginalise.kalman import with_given_states, without_states
 from pymc_scores.marginalise.quadrature import by_quadrature
@@ -25,5 +26,7 @@ def for_prequential_score(
     factors = without_row_effects(with_given_states(factors), scored)
     if in_order and not compiled:
         factors = without_states(factors, scored)
-    factors = without_labels(without_gaussian_latents(factors), scored, steps)
+    if steps is None and not compiled:
+        factors = without_group_effects(factors)
+    factors = without_labels(without_gaussian_latents(factors, steps is not None), scored, steps)
     return without_shared(factors if compiled else by_quadrature(factors, scored, steps))

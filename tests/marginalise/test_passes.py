@@ -7,6 +7,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+import reference as ref
 from pymc_extras.distributions import DiscreteMarkovChain
 from scipy import special, stats
 
@@ -19,7 +20,7 @@ N, RNG = 12, np.random.default_rng(0)
 Y, X, COUNTS, GROUP = RNG.normal(size=N), RNG.normal(size=N), RNG.poisson(2, N), RNG.permutation(N) % 5
 GAPPY = np.where(np.isin(np.arange(N), [3, 4, 9]), np.nan, Y)
 Z, DZ = np.linspace(-12, 12, 4001, retstep=True)
-SUM = np.tri(N)
+SUM, MEMBERS = np.tri(N), np.eye(5)[GROUP]
 CASES = {}
 
 
@@ -173,6 +174,48 @@ def several_rows_for_each_time(a, y):
     return lambda a, y: gaussian(y, 0, np.exp(a) * SUM[times], 1)
 
 
+@case("each group", GAPPY)
+def centred_intercepts_and_a_group_with_no_rows(a, y):
+    pm.Normal("y", pm.Normal("u", a, pt.exp(a), shape=6)[GROUP] + X, 1 + X**2, observed=y)
+    return lambda a, y: gaussian(y, a + X, np.exp(a) * MEMBERS, 1 + X**2)
+
+
+@case("each group")
+def intercepts_and_slopes_of_some_groups(a, y):
+    level, slope = pm.Normal("u", shape=5), pm.Normal("v", 1, pt.exp(-a), shape=5)
+    pm.Normal("y", a * level[GROUP] + slope[GROUP] * X * (GROUP > 0), 0.5, observed=y)
+    return lambda a, y: gaussian(
+        y, X * (GROUP > 0), np.c_[a * MEMBERS, np.exp(-a) * MEMBERS * (X * (GROUP > 0))[:, None]], 0.5
+    )
+
+
+def correlated(y, a):
+    root = np.array([[np.exp(a), 0], [a, 2 + a]])
+    return gaussian(y, a - X, (MEMBERS[:, :, None] * (np.c_[X**0, X] @ root)[:, None]).reshape(N, -1), np.exp(a))
+
+
+@case("each group")
+def correlated_slopes_not_centred(a, y):
+    own = ([1, 0] * a - [0, 1] + pm.Normal("z", shape=(5, 2)) @ pt.stack([[pt.exp(a), a], [0.0, 2 + a]]))[GROUP]
+    pm.Normal("y", own[:, 0] + own[:, 1] * X, pt.exp(a), observed=y)
+    return lambda a, y: correlated(y, a)
+
+
+@case("each group", np.exp(Y))
+def correlated_slopes_centred(a, y):
+    own = pm.MvNormal("u", pt.stack([a, -1.0]), chol=pt.stack([[pt.exp(a), 0.0], [a, 2 + a]]), shape=(5, 2))
+    pm.LogNormal("y", own[GROUP, 0] + own[GROUP, 1] * X, pt.exp(a), observed=y)
+    return lambda a, y: correlated(np.log(y), a) - np.log(y).sum()
+
+
+@case("each group")
+def pupils_within_classes(a, y):
+    pupil = 2 * GROUP + (X > 0)
+    mean = pm.Normal("u", 0, pt.exp(a), shape=5)[GROUP] + a * pm.Normal("v", shape=10)[pupil]
+    pm.Normal("y", mean, observed=y)
+    return lambda a, y: gaussian(y, 0, np.c_[np.exp(a) * MEMBERS, a * np.eye(10)[pupil]], 1)
+
+
 @case("closed form", GAPPY)
 def measurement_error(a, y):
     truth = pm.Normal("truth", 1, 2, shape=N)
@@ -277,6 +320,51 @@ def test_near_misses_are_left_to_the_sampler(name):
     with pm.Model() as model:
         NEAR_MISSES[name](pm.Normal("z", shape=N))
     assert prepare(model).graph.vector.size == N
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_score_of_random_effects_in_any_order(seed):
+    order = np.random.default_rng(seed).permutation(N)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("u", 0, pm.LogNormal("tau", 0, 0.5), shape=5)[GROUP], 0.7, observed=Y)
+    result = pms.prequential_score(model, order=order, start=0, cores=1, random_seed=seed, progressbar=False)
+    assert "each group" in result.diagnostics["marginalised"].item()
+
+    def log_joint(v, a):
+        members = MEMBERS[order[: len(v)]]
+        values, vectors = np.linalg.eigh(members @ members.T)
+        variance = np.exp(2 * a) * values.clip(0) + 0.49
+        return ref.total(-np.log(variance) - (v @ vectors) ** 2 / variance) / 2 - 2 * a**2
+
+    exact = ref.prequential(ref.hyvarinen(), ref.Grid(log_joint, a=(-3, 3, 121)), Y[order], 0)
+    assert result.score == pytest.approx(np.sum(exact), abs=4 * result.mcse) and result.mcse < 0.05
+
+
+def test_groups_of_two_rows_are_predicted_whole():
+    pairs = np.arange(N) // 2
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("u", 0, 2, shape=N // 2)[pairs], observed=Y)
+    result = pms.prequential_score(model, groups=pairs, start=0, cores=1, random_seed=1, progressbar=False)
+    precision = np.linalg.inv(np.eye(N) + 4 * (pairs[:, None] == pairs))
+    assert result.score == pytest.approx(((precision @ Y) ** 2).sum() - 2 * np.trace(precision), abs=1e-3)
+
+
+LONG = np.arange(60) % 6
+NOT_GROUP_EFFECTS = {
+    "fixed effects": lambda z, tau: (10 * z[LONG], tau),
+    "a cap far from the prior": lambda z, tau: (pt.minimum(tau * z[LONG], 1e6), 1),
+    "a step": lambda z, tau: (tau * z[LONG] + (z[LONG] > 1), 1),
+    "effects in the noise": lambda z, tau: (tau * z[LONG], pt.exp(z[LONG])),
+    "effects that sum to zero": lambda z, tau: (tau * (z - z.mean())[LONG], 1),
+    "two members in a row": lambda z, tau: (tau * (z[LONG] - z[np.roll(LONG, 1)]), 1),
+}
+
+
+@pytest.mark.parametrize("name", NOT_GROUP_EFFECTS)
+def test_what_is_not_a_random_effect_of_one_group_is_left_to_the_sampler(name):
+    with pm.Model() as model:
+        pm.Normal("y", *NOT_GROUP_EFFECTS[name](pm.Normal("z", shape=6), pm.HalfNormal("tau")), observed=np.tile(Y, 5))
+    assert not prepare(model).factors.passes
 
 
 def test_a_prior_that_a_flag_selects_becomes_a_mixture():

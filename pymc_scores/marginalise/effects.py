@@ -1,0 +1,140 @@
+"""Integrate out the Normal random effects of a linear mixed model.
+
+The effects of one group are a state that is drawn afresh for each group, so the Kalman filter serves.
+"""
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.gradient import pushforward
+from pytensor.graph.basic import Variable
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.subtensor import AdvancedSubtensor
+from scipy.sparse import block_diag, coo_array, hstack, vstack
+from scipy.sparse.csgraph import connected_components
+
+from pymc_scores.backend.compiled import evaluate
+from pymc_scores.backend.graphs import simplified, simplified_together
+from pymc_scores.backend.interpreter import NumPyFunction
+from pymc_scores.graph.centring import is_gaussian
+from pymc_scores.graph.factors import Factors, Parameter, ParameterVector
+from pymc_scores.graph.families import family
+from pymc_scores.graph.operations import depends_on
+from pymc_scores.graph.state_space import StateSpace
+from pymc_scores.marginalise.gaussian import MAX_LATENTS, hold, mean_and_noise, sole_normal
+from pymc_scores.marginalise.kalman import filtered
+
+MAX_EFFECTS = 6  # for one group; the filter's cost is quadratic in them
+MIN_GROUPS = 5
+
+type Links = tuple[
+    coo_array, coo_array
+]  # of each latent: the latents that share its prior, and the rows that it enters
+
+
+def without_group_effects(factors: Factors) -> Factors:
+    """The marginal model, where most parameters are effects that enter the mean of one group each, linearly."""
+    if (observed := sole_normal(factors)) is None:
+        return factors
+    lookups = [v for v in ancestors([observed.logp]) if v.owner and isinstance(v.owner.op, AdvancedSubtensor)]
+    candidates = [
+        p
+        for p in factors.parameters
+        if is_gaussian(p) and MIN_GROUPS <= p.size <= MAX_LATENTS and depends_on(lookups, p.value)
+        if not depends_on(factors.without([p]).prior_terms, p.value)
+    ]
+    if not candidates:
+        return factors
+    (mean, noise), links, grouping = mean_and_noise(observed), dict[Parameter, Links](), None
+    # Of crossed effects, the more numerous are taken.
+    for p in sorted((p for p in candidates if not depends_on([noise], p.value)), key=lambda p: -p.size):
+        if (own := _links(p, mean, factors)) and (found := _groups([*links.values(), own])):
+            links[p], grouping = own, found
+    latents = list(links)
+    if grouping is None or 2 * sum(p.size for p in latents) < sum(p.size for p in factors.parameters):
+        return factors
+    if (system := _system(latents, mean, noise, *grouping, factors)) is None:
+        return factors
+    n = len(observed.data)
+    marginal = filtered(observed, system, latents[0].name, np.arange(n), n)
+    return factors.without(latents, [marginal], "for each group, by the Kalman filter")
+
+
+def _links(latent: Parameter, mean: Variable, factors: Factors) -> Links | None:
+    """A NaN shows all that a latent enters. A zero would not, since a loading may vanish at some parameters alone."""
+    others = {p.value: p.initial for p in factors.parameters if p is not latent}
+    others |= {o.value: o.data for o in factors.observed}
+    pull = pt.grad(simplified(latent.logp), latent.value)
+    function = NumPyFunction([latent.value, *others], [pt.concatenate([pull.ravel(), mean])])
+    function, found = function.given(latent.initial, *others.values()), []
+    for j in range(latent.size):
+        (levels,) = function(np.where(np.arange(latent.size) == j, np.nan, 0).reshape(latent.initial.shape))
+        if np.isnan(levels[latent.size :]).all() or np.isnan(levels[: latent.size]).sum() > MAX_EFFECTS:
+            return None
+        found.append(coo_array(np.isnan(levels)[None]))
+    links = vstack(found, "csc")
+    return links[:, : latent.size], links[:, latent.size :]
+
+
+def _groups(links: list[Links]) -> tuple[np.ndarray, np.ndarray] | None:
+    """The group of each row, and a table of each group's latents, padded with −1. None if the groups are too few."""
+    priors, rows = zip(*links)
+    graph = hstack([block_diag(priors), vstack(rows)], "coo")
+    size, total = graph.shape
+    labels = connected_components(coo_array((graph.data, (graph.row, graph.col)), (total, total)), directed=False)[1]
+    seen = np.intersect1d(labels[:size], labels[size:])
+    members = [np.flatnonzero(labels[:size] == label) for label in seen]
+    if len(members) < MIN_GROUPS or (width := max(map(len, members))) > MAX_EFFECTS:
+        return None
+    table = np.array([np.pad(own, (0, width - len(own)), constant_values=-1) for own in members])
+    # A row that no latent enters can go with any group.
+    return np.searchsorted(seen, labels[size:]) % len(seen), table
+
+
+def _system(
+    latents: list[Parameter], mean: Variable, noise: Variable, groups: np.ndarray, table: np.ndarray, factors: Factors
+) -> StateSpace | None:
+    """None unless the effects enter linearly, and are random: a fixed effect's vague prior needs a longer start."""
+    ends, (width, is_used) = np.cumsum([0, *(p.size for p in latents)]), (table.shape[1], table >= 0)
+    state = pt.tensor("state", shape=(int(ends[-1]),), dtype="float64")
+
+    def split(vector: Variable | np.ndarray) -> list[Variable]:
+        pieces = (vector[a:b].reshape(p.initial.shape) for p, a, b in zip(latents, ends, ends[1:]))
+        return [pt.as_tensor(piece).astype(p.value.dtype) for p, piece in zip(latents, pieces)]
+
+    values, priors = [p.value for p in latents], simplified_together([p.logp for p in latents])
+    pull = pt.concatenate([pt.grad(logp, value).ravel() for logp, value in zip(priors, values)])
+    # Each probe marks one latent of every group. A derivative, unlike a difference, leaves the fixed effects out.
+    probes = [split(1.0 * np.isin(np.arange(ends[-1]), column)) for column in table.T]
+    Z, bend = (pt.stack([pushforward(f, values, probe, "ignore") for probe in probes], axis=1) for f in (mean, pull))
+    at_zero = dict(zip(values, split(np.zeros(ends[-1]))))
+    offset, shift, Z, bend = simplified_together([*clone_replace([mean, pull], at_zero), Z, bend])
+    if depends_on([Z, bend], *values):
+        return None
+    shift, precision = (
+        shift[table] * is_used,
+        pt.where(is_used[..., None] & is_used[:, None], -bend[table], np.eye(width)),
+    )
+    if all(family(p.dist) == "Normal" for p in latents):
+        W = np.eye(width) / precision.sum(axis=-1, keepdims=True)
+    else:
+        W = pt.linalg.solve(precision, np.eye(width)[None], b_ndim=2)
+    mean, pull = clone_replace([mean, pull], dict(zip(values, split(state))))
+    effects = state[table] * is_used
+    claims = [
+        (mean, offset + (Z * effects[groups]).sum(axis=1)),
+        (effects, pt.matvec(W, shift - pull[table] * is_used)),
+    ]
+    if not (hold(claims, factors, state) and _varies(pt.diagonal(W, 0, 1, 2)[groups] * Z**2, factors)):
+        return None
+    return StateSpace(offset, Z, noise**2, pt.zeros((*table.shape, width)), pt.matvec(W, shift), W, groups, width)
+
+
+def _varies(variances: Variable, factors: Factors) -> bool:
+    """Whether the variance that each effect adds to a row depends on the parameters."""
+    vector, data = ParameterVector(factors), {o.value: o.data for o in factors.observed}
+    one, other = (
+        evaluate(vector.bind([variances]), {vector.theta: vector.initial + shift} | data)[0]
+        for shift in np.random.default_rng(0).uniform(-0.3, 0.3, (2, vector.size))
+    )
+    return bool(((one != other) | (one == 0)).all())
