@@ -232,3 +232,8 @@ def _series(name: str, *pieces: Variable) -> Space:
     if any(p.bounded for p in parts):
         obstacle = obstacle or "is a series with a bounded first value or bounded steps"
     return type(parts[-1])(obstacle=obstacle, declared=all(p.declared for p in parts))
+
+
+def variance_of(sd: Variable) -> Variable:
+    """NaN where `sd` is negative, since the model has no density there."""
+    return pt.where(sd < 0, np.nan, sd.astype("float64") ** 2)

@@ -10,7 +10,7 @@ from pytensor.graph.replace import clone_replace
 
 from pymc_scores.backend.graphs import simplified
 from pymc_scores.graph.factors import Factors, Observed, Parameter
-from pymc_scores.graph.families import family, parameters
+from pymc_scores.graph.families import family, parameters, variance_of
 from pymc_scores.graph.operations import depends_on
 from pymc_scores.marginalise.states import NotLinear, linear_terms
 from pymc_scores.marginalise.units import readers
@@ -43,7 +43,7 @@ def _updated(p: Parameter, observed: list[Observed]) -> list[Observed]:
             _slope(location, p.value),
             clone_replace(location, {p.value: pt.broadcast_to(mean, p.initial.shape).astype(p.value.dtype)}),
         )
-        total, logged = slope**2 * variance + noise**2, family(o.dist) == "LogNormal"
+        total, logged = slope**2 * variance + variance_of(noise), family(o.dist) == "LogNormal"
         kind, whole = pm.LogNormal if logged else pm.Normal, [expected, pt.sqrt(total)]
         is_complete = len(o.data) == o.n_rows
         seen = whole if is_complete else [pt.broadcast_to(v, p.initial.shape)[o.rows] for v in whole]
@@ -56,7 +56,7 @@ def _updated(p: Parameter, observed: list[Observed]) -> list[Observed]:
             value, gain = value[places], gain * (o.rows[places] == np.arange(o.n_rows))
         mean, variance = (
             mean + gain * (value - expected),
-            variance * (noise**2 / total if is_complete else 1 - gain * slope),
+            variance * (variance_of(noise) / total if is_complete else 1 - gain * slope),
         )
     return updated
 

@@ -4,12 +4,17 @@ The effects of one group are a state that is drawn afresh for each group, so the
 """
 
 import numpy as np
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.gradient import pushforward
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor.subtensor import AdvancedSubtensor
+from pytensor.tensor.basic import Alloc, Join, MakeVector
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.math import Dot, Sum
+from pytensor.tensor.shape import Reshape, SpecifyShape
+from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor, IncSubtensor, Subtensor
 from scipy.sparse import block_diag, coo_array, hstack, vstack
 from scipy.sparse.csgraph import connected_components
 
@@ -18,14 +23,20 @@ from pymc_scores.backend.graphs import simplified, simplified_together
 from pymc_scores.backend.interpreter import NumPyFunction
 from pymc_scores.graph.centring import is_gaussian
 from pymc_scores.graph.factors import Factors, Parameter, ParameterVector
-from pymc_scores.graph.families import family
-from pymc_scores.graph.operations import depends_on
+from pymc_scores.graph.families import family, variance_of
+from pymc_scores.graph.operations import dependents, depends_on, operation
 from pymc_scores.graph.state_space import StateSpace
+from pymc_scores.marginalise.discrete import discrete
 from pymc_scores.marginalise.gaussian import MAX_LATENTS, hold, mean_and_noise, sole_normal
 from pymc_scores.marginalise.kalman import filtered
 
 MAX_EFFECTS = 6  # for one group; the filter's cost is quadratic in them
 MIN_GROUPS = 5
+# In each input alone. A product of two latents shows later, in a loading that depends on them.
+_LINEAR = (
+    *(ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.TrueDiv, ps.Switch, ps.Identity, ps.Second, Dot, Sum, Join, MakeVector, Alloc),
+    *(DimShuffle, Reshape, SpecifyShape, Subtensor, AdvancedSubtensor, IncSubtensor, AdvancedIncSubtensor),
+)
 
 type Links = tuple[
     coo_array, coo_array
@@ -34,7 +45,7 @@ type Links = tuple[
 
 def without_group_effects(factors: Factors) -> Factors:
     """The marginal model, where most parameters are effects that enter the mean of one group each, linearly."""
-    if (observed := sole_normal(factors)) is None:
+    if (observed := sole_normal(factors)) is None or discrete(factors):  # whose sums need independent rows
         return factors
     lookups = [v for v in ancestors([observed.logp]) if v.owner and isinstance(v.owner.op, AdvancedSubtensor)]
     candidates = [
@@ -47,7 +58,9 @@ def without_group_effects(factors: Factors) -> Factors:
         return factors
     (mean, noise), links, grouping = mean_and_noise(observed), dict[Parameter, Links](), None
     # Of crossed effects, the more numerous are taken.
-    for p in sorted((p for p in candidates if not depends_on([noise], p.value)), key=lambda p: -p.size):
+    for p in sorted(candidates, key=lambda p: -p.size):
+        if depends_on([noise], p.value) or not _is_linear(mean, p, factors):
+            continue
         if (own := _links(p, mean, factors)) and (found := _groups([*links.values(), own])):
             links[p], grouping = own, found
     latents = list(links)
@@ -58,6 +71,17 @@ def without_group_effects(factors: Factors) -> Factors:
     n = len(observed.data)
     marginal = filtered(observed, system, latents[0].name, np.arange(n), n)
     return factors.without(latents, [marginal], "for each group, by the Kalman filter")
+
+
+def _is_linear(mean: Variable, latent: Parameter, factors: Factors) -> bool:
+    """Whether only linear operations lead from the latent to the mean, by a route that no parameter can change."""
+    values = [p.value for p in factors.parameters]
+    for node in (v.owner for v in dependents(mean, latent.value) if v.owner):
+        op = operation(node)
+        routing = [v for i, v in enumerate(node.inputs) if v.dtype != "float64" or (i == 0 and op == ps.switch)]
+        if not isinstance(op, _LINEAR) or node.outputs[0].dtype != "float64" or depends_on(routing, *values):
+            return False
+    return True
 
 
 def _links(latent: Parameter, mean: Variable, factors: Factors) -> Links | None:
@@ -127,7 +151,9 @@ def _system(
     ]
     if not (hold(claims, factors, state) and _varies(pt.diagonal(W, 0, 1, 2)[groups] * Z**2, factors)):
         return None
-    return StateSpace(offset, Z, noise**2, pt.zeros((*table.shape, width)), pt.matvec(W, shift), W, groups, width)
+    return StateSpace(
+        offset, Z, variance_of(noise), pt.zeros((*table.shape, width)), pt.matvec(W, shift), W, groups, width
+    )
 
 
 def _varies(variances: Variable, factors: Factors) -> bool:

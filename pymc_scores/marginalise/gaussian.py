@@ -11,8 +11,8 @@ from pymc_scores.backend.graphs import simplified
 from pymc_scores.graph.centring import is_gaussian
 from pymc_scores.graph.dense import with_dense
 from pymc_scores.graph.factors import DenseNormal, Factors, Observed, ParameterVector
-from pymc_scores.graph.families import family, parameters
-from pymc_scores.graph.operations import depends_on
+from pymc_scores.graph.families import family, parameters, variance_of
+from pymc_scores.graph.operations import depends_on, has_break
 
 MAX_MARGINAL = 500  # its cost is cubic in the length
 MAX_LATENTS = 2000
@@ -32,6 +32,7 @@ def without_gaussian_latents(factors: Factors, grouped: bool = False) -> Factors
         return factors
     mean, noise = mean_and_noise(observed)
     latents = [p for p in latents if depends_on([mean], p.value) and not depends_on([noise], p.value)]
+    latents = [p for p in latents if not has_break([mean], p.value)]  # which the probes may not reach
     rest = factors.without(latents)
     size = sum(p.initial.size for p in latents)
     if not latents or size > MAX_LATENTS or depends_on(rest.prior_terms, *(p.value for p in latents)):
@@ -56,7 +57,7 @@ def without_gaussian_latents(factors: Factors, grouped: bool = False) -> Factors
         root = cholesky(-precision, lower=True)
         loadings_white = solve_triangular(root, loadings, lower=True, b_ndim=2)
         shift_white = solve_triangular(root, shift, lower=True, b_ndim=1)
-    scale = loadings_white.T @ loadings_white + np.eye(n) * noise[:, None] ** 2
+    scale = loadings_white.T @ loadings_white + np.eye(n) * variance_of(noise)[:, None]
 
     claims = [(mean, level + state @ loadings), (pull, shift + state @ precision), (scale, scale)]
     if not hold(claims, factors, state):

@@ -12,7 +12,7 @@ from pytensor.tensor.extra_ops import CumOp
 from pymc_scores.backend.graphs import simplified
 from pymc_scores.graph.centring import is_gaussian
 from pymc_scores.graph.factors import Factors, Marginal, Observed, Parameter
-from pymc_scores.graph.families import family, parameters
+from pymc_scores.graph.families import family, parameters, variance_of
 from pymc_scores.graph.operations import depends_on
 from pymc_scores.graph.slicing import Slicer
 from pymc_scores.graph.state_space import StateSpace
@@ -54,7 +54,7 @@ def without_states(factors: Factors, scored: list[str]) -> Factors:
         if not latents or readers(factors, latents, scored) != [o] or depends_on([noise], *(p.value for p in latents)):
             continue
         try:
-            system = state_space(mean, noise**2, {p.value: p.dist for p in latents}, o.n_rows)
+            system = state_space(mean, variance_of(noise), {p.value: p.dist for p in latents}, o.n_rows)
         except NotLinear:
             continue
         if not depends_on(system.graphs, *(p.value for p in latents)):

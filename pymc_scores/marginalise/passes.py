@@ -1,10 +1,16 @@
 """The passes in their order, for one kind of score."""
 
+from dataclasses import replace
+
 import numpy as np
+import pytensor.tensor as pt
+from pymc.logprob.utils import CheckParameterValue
+from pytensor.graph.traversal import ancestors
 
 from pymc_scores.graph.factors import Factors
+from pymc_scores.graph.operations import depends_on
 from pymc_scores.marginalise.conjugate import without_row_effects
-from pymc_scores.marginalise.discrete import without_labels, without_shared
+from pymc_scores.marginalise.discrete import discrete, without_labels, without_shared
 from pymc_scores.marginalise.effects import without_group_effects
 from pymc_scores.marginalise.gaussian import without_gaussian_latents
 from pymc_scores.marginalise.kalman import with_given_states, without_states
@@ -23,10 +29,26 @@ def for_prequential_score(
 
     A `compiled` backend cannot run the filters, so it keeps the latents that the sampler can move.
     """
-    factors = without_row_effects(with_given_states(factors), scored)
+    written, factors = factors, without_row_effects(with_given_states(factors), scored)
     if in_order and not compiled:
         factors = without_states(factors, scored)
     if steps is None and not compiled:
         factors = without_group_effects(factors)
-    factors = without_labels(without_gaussian_latents(factors, steps is not None), scored, steps)
+    factors = _with_checks_of(written, without_gaussian_latents(factors, steps is not None))
+    factors = without_labels(factors, scored, steps)
     return without_shared(factors if compiled else by_quadrature(factors, scored, steps))
+
+
+def _with_checks_of(written: Factors, factors: Factors) -> Factors:
+    """Keep the bounds that the priors of Gaussian latents set. Their marginal would square a negative scale."""
+    gone = [p for p in written.parameters if p not in factors.parameters]
+    nodes = (v.owner for v in ancestors([p.logp for p in gone]) if v.owner)
+    conditions = [
+        condition
+        for node in nodes
+        if isinstance(node.op, CheckParameterValue)
+        for condition in node.inputs[1:]
+        if depends_on([condition], *(p.value for p in factors.parameters))
+        and not depends_on([condition], *(p.value for p in [*gone, *discrete(factors), *factors.observed]))
+    ]
+    return replace(factors, potentials=[*factors.potentials, *(pt.where(c, 0.0, -np.inf) for c in conditions)])

@@ -311,6 +311,7 @@ NEAR_MISSES = {
     "a state that enters nonlinearly": lambda z: pm.Normal("y", pt.exp(z.cumsum()), observed=Y),
     "a state in the noise": lambda z: pm.Normal("y", 0, pt.exp(z.cumsum()), observed=Y),
     "a state under counts": lambda z: pm.Poisson("y", pt.exp(z.cumsum()), observed=COUNTS),
+    "a jump far from the prior": lambda z: pm.Normal("y", z + pt.roll(z, 1) + (z > 2000), observed=Y),
     "a kink": lambda z: pm.Laplace("y", z, 1, observed=Y),
 }
 
@@ -353,6 +354,10 @@ LONG = np.arange(60) % 6
 NOT_GROUP_EFFECTS = {
     "fixed effects": lambda z, tau: (10 * z[LONG], tau),
     "a cap far from the prior": lambda z, tau: (pt.minimum(tau * z[LONG], 1e6), 1),
+    "a changepoint far from the prior": lambda z, tau: (tau * z[LONG] + (z[LONG] > 2000), 1),
+    "a switch on a parameter": lambda z, tau: (pt.switch(tau < LONG + 0.5, tau * z[LONG], 0), 1),
+    "no second derivative": lambda z, tau: ((tau * z)[np.c_[LONG, LONG, LONG]].prod(axis=1), 1),
+    "a square": lambda z, tau: (tau * z[LONG] * z[LONG] / 2, 1),
     "a step": lambda z, tau: (tau * z[LONG] + (z[LONG] > 1), 1),
     "effects in the noise": lambda z, tau: (tau * z[LONG], pt.exp(z[LONG])),
     "effects that sum to zero": lambda z, tau: (tau * (z - z.mean())[LONG], 1),
@@ -365,6 +370,32 @@ def test_what_is_not_a_random_effect_of_one_group_is_left_to_the_sampler(name):
     with pm.Model() as model:
         pm.Normal("y", *NOT_GROUP_EFFECTS[name](pm.Normal("z", shape=6), pm.HalfNormal("tau")), observed=np.tile(Y, 5))
     assert not prepare(model).factors.passes
+
+
+def test_a_flag_beside_random_effects_is_summed():
+    with pm.Model() as model:
+        effects = pm.Normal("u", 0, pm.HalfNormal("tau"), shape=6)
+        pm.Normal("y", effects[LONG] + pm.Bernoulli("flag", 0.5) * np.tile(X, 5), observed=np.tile(Y, 5))
+    assert prepare(model).factors.passes == ["flag by a sum over 2 states"]
+
+
+SCALED = {
+    "each group": lambda tau: pm.Normal("u", 0, tau, shape=5)[GROUP],
+    "closed form": lambda tau: pm.Normal("u", 0, tau, shape=N),
+    "Kalman": lambda tau: pm.GaussianRandomWalk("u", sigma=tau, init_dist=pm.Normal.dist(), shape=N),
+    "multivariate": lambda tau: np.cos(np.outer(X, X)) @ pm.Normal("u", 0, tau, shape=N),
+}
+
+
+@pytest.mark.parametrize("how", SCALED)
+def test_a_negative_scale_has_no_density_after_a_pass(how):
+    with pm.Model() as model:
+        mean = SCALED[how](pm.Normal("tau", 1, 1))
+        pm.Normal("y", mean, pm.Normal("sigma", 1, 1) * np.full(N, 200, "int16"), observed=Y)
+    prepared = prepare(model)
+    assert how in "".join(prepared.factors.passes)
+    density = Likelihood(prepared.graph, [], None, "always").density(Schedule([np.arange(N)], N), N)
+    assert np.isfinite(density(np.array([[1.0, 1], [-1, 1], [1, -1]]))[0]).tolist() == [True, False, False]
 
 
 def test_a_prior_that_a_flag_selects_becomes_a_mixture():
