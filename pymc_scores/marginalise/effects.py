@@ -6,6 +6,7 @@ The effects of one group are a state that is drawn afresh for each group, so the
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pytensor.compile.ops import ViewOp
 from pytensor.gradient import pushforward
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
@@ -34,8 +35,8 @@ MAX_EFFECTS = 6  # for one group; the filter's cost is quadratic in them
 MIN_GROUPS = 5
 # In each input alone. A product of two latents shows later, in a loading that depends on them.
 _LINEAR = (
-    *(ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.TrueDiv, ps.Switch, ps.Identity, ps.Second, Dot, Sum, Join, MakeVector, Alloc),
-    *(DimShuffle, Reshape, SpecifyShape, Subtensor, AdvancedSubtensor, IncSubtensor, AdvancedIncSubtensor),
+    *(ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.TrueDiv, ps.Switch, ps.Identity, ps.Second, ViewOp, Dot, Sum, Join, Alloc),
+    *(MakeVector, DimShuffle, Reshape, SpecifyShape, Subtensor, AdvancedSubtensor, IncSubtensor, AdvancedIncSubtensor),
 )
 
 type Links = tuple[

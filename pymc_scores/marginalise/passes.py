@@ -49,6 +49,8 @@ def _with_checks_of(written: Factors, factors: Factors) -> Factors:
         if isinstance(node.op, CheckParameterValue)
         for condition in node.inputs[1:]
         if depends_on([condition], *(p.value for p in factors.parameters))
-        and not depends_on([condition], *(p.value for p in [*gone, *discrete(factors), *factors.observed]))
+        and not depends_on(
+            [condition], *(p.value for p in [*gone, *discrete(factors)]), *(o.value for o in factors.observed)
+        )
     ]
     return replace(factors, potentials=[*factors.potentials, *(pt.where(c, 0.0, -np.inf) for c in conditions)])

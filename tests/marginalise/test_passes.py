@@ -3,7 +3,9 @@
 import warnings
 from itertools import product
 
+import bambi as bmb
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
@@ -370,6 +372,11 @@ def test_what_is_not_a_random_effect_of_one_group_is_left_to_the_sampler(name):
     with pm.Model() as model:
         pm.Normal("y", *NOT_GROUP_EFFECTS[name](pm.Normal("z", shape=6), pm.HalfNormal("tau")), observed=np.tile(Y, 5))
     assert not prepare(model).factors.passes
+
+
+def test_the_random_slopes_of_a_bambi_model_are_found():
+    data = pd.DataFrame({"y": np.tile(Y, 5), "x": np.repeat(X, 5), "g": LONG})
+    assert prepare(bmb.Model("y ~ x + (x|g)", data)).graph.vector.size == 5
 
 
 def test_a_flag_beside_random_effects_is_summed():
