@@ -183,7 +183,7 @@ class ProprietyCheck:
         if not (
             (sd < 1e-9 * np.abs(mode.centre) + 1e-9).any()
             if len(absurd)
-            else (sd < 1e-15 * np.abs(mode.centre) + 1e-40).any()
+            else (sd < 2e-14 * np.abs(mode.centre) + 1e-40).any()  # rounding ends the search a digit or two early
         ):
             return None
         culprit = int(np.argmax(np.abs(mode.centre - self.point) * (sd >= min(1e-3, sd.max()))))

@@ -81,10 +81,11 @@ def curvature(gradient: Gradient, shape: LocationScale) -> tuple[np.ndarray, np.
     values, slopes = gradient(shape.centre + 1e-3 * np.concatenate([np.zeros((1, d)), shape.root, -shape.root]))
     slopes = slopes @ shape.root.T
     hessian = (slopes[d + 1 :] - slopes[1 : d + 1]) / 2e-3
-    # LAPACK can fail on the curvatures deep in a funnel's neck.
-    if not (np.isfinite(values).all() and np.isfinite(slopes).all() and np.abs(hessian).max(initial=0) < 1e100):
+    hessian = (hessian + hessian.T) / 2
+    if not all(np.isfinite(part).all() for part in (values, slopes, hessian)):
         return None
-    curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
+    # Deep in a funnel's neck the entries span hundreds of orders of magnitude, on which LAPACK can fail.
+    curvatures, axes = np.linalg.eigh(np.where(np.abs(hessian) < 1e-30 * np.abs(hessian).max(), 0, hessian))
     return slopes[0], np.maximum(np.abs(curvatures), max(1e-3, 1e-10 * np.abs(curvatures).max())), axes
 
 

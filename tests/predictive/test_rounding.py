@@ -72,9 +72,10 @@ def test_tied_values_at_the_start(tied, family):
     assert 30 in result.order[: result.start]
 
 
-def test_a_noise_that_is_always_zero_is_named():
+@pytest.mark.parametrize(("level", "n"), [(3.7, 30), (0.1, 25), (0.0, 30), (-12345.6, 60), (7.0, 40), (1 / 3, 100)])
+def test_a_noise_that_is_always_zero_is_named(level, n):
     with pm.Model(), pytest.raises(pms.ScoreError, match="'sigma'.*all the data"):
-        pm.Normal("y", pm.Flat("mu"), pm.HalfNormal("sigma"), observed=np.full(30, 3.7))
+        pm.Normal("y", pm.Flat("mu"), pm.HalfNormal("sigma"), observed=np.full(n, level))
         pms.prequential_score(**QUIET)
 
 
