@@ -119,8 +119,9 @@ class Job:
         log_likelihood = _target(state).log_likelihood(state.particles.resampled(128, rng), course.start)
         record = _Record(self, course, posterior, rng)
         share_kept = self.share_kept if mixture is None else 0
-        # A weight must not depend on its own outcome.
-        for block in ibis(state, course.schedule.n_steps, rng, share_kept, looks_ahead=not self.information):
+        # A weight must not depend on its own outcome. With few parameters, looking ahead adds error and saves little.
+        looks_ahead = not self.information and self.population.dimension > 2
+        for block in ibis(state, course.schedule.n_steps, rng, share_kept, looks_ahead):
             record.add(block)
             report_progress(block.steps.stop / course.schedule.n_steps)
         size = _target(block.state).effective_parameters(block.state.particles.theta, block.weights[:, -1])
