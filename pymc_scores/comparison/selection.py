@@ -76,9 +76,9 @@ def select(
     'line'
     """
     require_rivals(models)
-    options = Options.read({"rule": rule, "weights": weights, "start": start, **kwargs})
-    if options.kind != "prequential":
+    if kwargs.get("kind") == "joint":
         raise ScoreError('select uses the prequential score. For the joint score, use pms.compare(kind="joint").')
+    options = Options.read({"rule": rule, "weights": weights, "start": start, **kwargs})
     announce = Announcer()
     with one_blas_thread():
         prepared = options.prepare(entries_of(models))

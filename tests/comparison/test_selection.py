@@ -210,7 +210,7 @@ def test_a_table_shows_its_rule_start_and_steps():
     ("call", "cause"),
     [
         (lambda: pms.select({"a": ref.regression(X, Y)}), "two or more"),
-        (lambda: pms.select(dict.fromkeys("ab", ref.regression(X, Y)), kind="joint"), "prequential"),
+        (lambda: pms.select(dict.fromkeys("ab", ref.regression(X, Y)), kind="joint"), "prequential.*pms.compare"),
         (lambda: pms.select(dict.fromkeys("ab", ref.regression(X, Y)), shuffles="many"), "shuffles="),
         (lambda: pms.exact.select(DESIGNS, Y, rule="brier"), "no closed form"),
         (lambda: pms.exact.select(DESIGNS, Y, start=2), "start=4"),
