@@ -4,8 +4,10 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from traceback import walk_tb
 
 UNNAMED = None  # the name of a model that is scored by itself
+_RUNS_THE_MODEL = ("pymc_scores.backend.", "pymc.", "pytensor.gradient", "pytensor.compile.")
 
 
 class ScoreError(ValueError):
@@ -30,6 +32,8 @@ def about(model: Hashable) -> Iterator[None]:
     except ScoreError as error:
         if model is not UNNAMED:
             error.args = (f"Model '{model}': {error}",)
+            if isinstance(error, NotProper):
+                error.cause = f"in '{model}', {error.cause}"
         raise
 
 
@@ -44,12 +48,16 @@ def for_each[T, U](models: Mapping[Hashable, T], function: Callable[[Hashable, T
 
 @contextmanager
 def inside_graph(names: Iterable[str]) -> Iterator[None]:
-    """Turn whatever fails in the graph of these variables into a ScoreError."""
+    """Turn what the model of these variables raises into a ScoreError. The package's own faults pass as they are."""
     try:
         yield
     except (ScoreError, Warning, MemoryError):
         raise
     except Exception as error:
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
+        ours = max(i for i, name in enumerate(modules) if name.startswith("pymc_scores."))
+        if not any(name.startswith(_RUNS_THE_MODEL) for name in modules[ours : ours + 2]):
+            raise
         raise ScoreError(
             f"The model of {', '.join(map(repr, names))} could not be evaluated ({type(error).__name__}: {error}). "
             "Check it with model.debug(), and write it with standard PyTensor operations."
@@ -58,6 +66,10 @@ def inside_graph(names: Iterable[str]) -> Iterator[None]:
 
 class NotProper(ScoreError):
     """The rule does not suit the density, and the log rule would."""
+
+    def __init__(self, cause: str, consequence: str = "") -> None:
+        super().__init__(f"{cause}, {consequence}" if consequence else cause)
+        self.cause = cause
 
 
 class Announcer:

@@ -127,3 +127,10 @@ def regression_draws(X, y, seed=0, count=4000):
     sigma = np.sqrt(((y - X @ fit) ** 2).sum() / rng.chisquare(n - p, count))
     spread = rng.multivariate_normal(np.zeros(p), np.linalg.inv(X.T @ X), count)
     return as_idata(beta=fit + sigma[:, None] * spread, log_sigma=np.log(sigma))
+
+
+def log_evidence(X, y, power=1.0):
+    """log ∫ likelihood^power of a regression, under flat priors on the coefficients and on log sigma."""
+    (n, p), rss = X.shape, ((y - X @ np.linalg.lstsq(X, y)[0]) ** 2).sum()
+    nu, volume = power * n - p, np.linalg.slogdet(power * X.T @ X)[1]
+    return special.gammaln(nu / 2) - nu / 2 * np.log(np.pi * power * rss) - volume / 2

@@ -22,22 +22,10 @@ from pytensor.graph.traversal import graph_inputs
 from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 
-from pymc_scores.backend.graphs import frozen, simplified, vectorised
+from pymc_scores.backend.graphs import frozen
 from pymc_scores.backend.interpreter import NumPyFunction
 from pymc_scores.backend.summing import factor_sums
 from pymc_scores.errors import ScoreError
-
-__all__ = [
-    "ArrayFunction",
-    "NumPyFunction",
-    "check_backend",
-    "compile_function",
-    "evaluate",
-    "frozen",
-    "given",
-    "simplified",
-    "vectorised",
-]
 
 type ArrayFunction = Callable[..., list[np.ndarray]]
 
@@ -50,11 +38,7 @@ def check_backend(backend: str | None) -> None:
 
 
 def compile_function(
-    inputs: Sequence[Variable],
-    outputs: Sequence[Variable],
-    backend: str | None = None,
-    *,
-    stable: bool = False,
+    inputs: Sequence[Variable], outputs: Sequence[Variable], backend: str | None = None, *, stable: bool = False
 ) -> ArrayFunction:
     """Compile a graph. Invalid parameters give a log density of −inf, and the results may be read-only.
 

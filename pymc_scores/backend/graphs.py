@@ -75,6 +75,9 @@ def vectorised(outputs: Sequence[Variable], batches: dict[Variable, Variable]) -
     return [batched.get(v, v) for v in graph.outputs]
 
 
+register_batching = _vectorize_node.register  # private to PyTensor, and the only way to batch an Op of our own
+
+
 def batch_shape(shapes: Iterable[tuple[int | None, ...]]) -> tuple[int | None, ...]:
     """The static shape to which batch axes broadcast: 1 where all of them have length 1, and otherwise unknown."""
     lengths = np.broadcast_shapes(*(tuple(1 if n == 1 else 2 for n in shape) for shape in shapes))

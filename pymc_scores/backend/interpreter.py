@@ -28,10 +28,6 @@ from pymc_scores.backend.graphs import vectorised
 from pymc_scores.backend.kernels import increment, kernel
 from pymc_scores.backend.loops import loop_body, run_loop
 
-# glibc hands freed memory back to the system as soon as it exceeds twice the largest block freed so far, and every
-# call would then spend most of its time on page faults. Freeing this block, which is never touched, raises that limit.
-np.empty(30 * 2**20, np.uint8)
-
 
 class Call(NamedTuple):
     kernel: Kernel
@@ -143,7 +139,7 @@ def _kernel_for(node: Apply) -> Kernel:
         fast: Kernel | None = _InnerGraph(node)
     elif isinstance(op, Elemwise) and isinstance(loop := op.scalar_op, ScalarLoop) and loop.is_while:
         # A NaN never leaves these sums, and PyTensor would carry it through 100,000 steps.
-        gives_up_on_nan = loop.name.startswith("gammainc")
+        gives_up_on_nan = (loop.name or "").startswith("gammainc")
         step = NumPyFunction(*loop_body(loop))
         fast = partial(on_distinct_columns, partial(run_loop, step, loop.nout - 1, gives_up_on_nan))
     elif is_batch or (isinstance(op, IncSubtensor) and memory_order(node.outputs[0]) == "F"):

@@ -95,8 +95,3 @@ class Lines:
             return np.where(inside, self.at_values(point, np.where(inside, z, self.centres))[0], -np.inf)
         y, slope, _ = self.space.scale.inverse(z)
         return self.at_values(point, y)[0] + np.log(slope)
-
-
-def wide_grid(centre: np.ndarray, scale: Bound, reach: float, points: int) -> np.ndarray:
-    """Points that are dense near `centre` and thin out to `centre ± scale·sinh(reach)`."""
-    return centre + scale * np.sinh(np.linspace(-reach, reach, points))[:, None]

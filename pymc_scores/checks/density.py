@@ -9,7 +9,7 @@ from pymc_scores.checks.normaliser import check_normaliser
 from pymc_scores.checks.smoothness import find_obstacle, require_periodic
 from pymc_scores.checks.weights import Weight
 from pymc_scores.errors import NotProper
-from pymc_scores.rules import DerivativeRule, Log, RatioRule, Root, Rule, Tsallis, Weighted
+from pymc_scores.rules import DerivativeRule, Log, RatioRule, Root, Rule, Weighted
 from pymc_scores.spaces.base import ATOM, CONSTRAINED, JUMP, KINK, MOVING, NO_CURVATURE, Space
 from pymc_scores.spaces.circle import Circle
 
@@ -35,7 +35,7 @@ def check_density(
     if isinstance(rule, Root) and not np.isfinite(space.lower).all():
         obstacle = obstacle or "has a support with no lower end to count from"
     if density is not None and obstacle is None:
-        if isinstance(space, Circle) and isinstance(rule, DerivativeRule):
+        if isinstance(space, Circle) and rule is not None and rule.differentiates:
             require_periodic(density, points, space)
         weight = Weight(name, rule, density.data, space) if isinstance(rule, Weighted) else None
         try:
@@ -48,7 +48,7 @@ def check_density(
             obstacle = f"has a density that ends inside {space}: pass its fixed bounds as support=, or it {MOVING}"
     require_proper(name, obstacle, rule, _ON_A_SURFACE * (density is not None and obstacle == CONSTRAINED))
 
-    exactly = isinstance(rule, Log | Tsallis)
+    exactly = rule is not None and not rule.is_local
     if density is None or not (exactly or is_likelihood):
         return []
     # Tied values at a jump are censored ones, whose probability no integral would count.
@@ -65,6 +65,7 @@ def require_proper(name: str, obstacle: str | None, rule: Rule | None, hint: str
         return
     if isinstance(rule, DerivativeRule | RatioRule) or obstacle not in (KINK, NO_CURVATURE):
         raise NotProper(
-            f"'{name}' {obstacle}, so the {rule.name} score would not be proper, or not right. "
-            'Use rule="log" with a normalised distribution; with posterior draws, use az.loo.' + hint
+            f"'{name}' {obstacle}",
+            f"so the {rule.name} score would not be proper, or not right. "
+            'Use rule="log" with a normalised distribution; with posterior draws, use az.loo.' + hint,
         )

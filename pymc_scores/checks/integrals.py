@@ -1,24 +1,20 @@
 """The integral of a density: by quadrature in one coordinate, and by importance sampling in several."""
 
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Callable
 
 import numpy as np
-from scipy import optimize, stats
 from scipy.special import logsumexp
 
-from pymc_scores.checks.base import wide_grid
-from pymc_scores.smc.location_scale import LocationScale
-
-type DensityWithGradient = Callable[[np.ndarray], Sequence[np.ndarray]]  # points in rows -> log densities, gradients
+from pymc_scores.smc.hmc import Gradient
+from pymc_scores.smc.laplace import climb
+from pymc_scores.smc.location_scale import LocationScale, StudentMixture
+from pymc_scores.spaces.scales import sinh_nodes
 
 MAX_ERROR = 0.03  # of a log integral that is found by sampling
 _TAILS = ((100, 1.0), (3, 1.2), (1, 3.0))  # (degrees of freedom, width) of the proposals around each mode
 
 
-def log_normaliser(
-    surface: DensityWithGradient, rows: np.ndarray, spread: np.ndarray, searches: int
-) -> tuple[float, float]:
+def log_normaliser(surface: Gradient, rows: np.ndarray, spread: np.ndarray, searches: int) -> tuple[float, float]:
     """The log of the integral and its standard error, or NaN where sampling cannot tell.
 
     Modes are sought `searches` times, from the observed `rows` and from around the modes found so far.
@@ -31,24 +27,16 @@ def log_normaliser(
             if peaks and search % 2:
                 known = peaks[rng.integers(len(peaks))]
                 start = known.centre + 10 ** rng.uniform(0.3, 2) * rng.normal(size=size) @ known.root
-            mode = _climb(surface, start, spread)
-            if mode is None or any(np.linalg.norm(other.standardise(mode)) < 1 for other in peaks):
+            mode = climb(surface, start, spread, 300)
+            is_lost = not np.abs((mode - start) / spread).max() < 1e8 or not np.isfinite(surface(mode[None])[0][0])
+            if is_lost or any(np.linalg.norm(other.standardise(mode)) < 1 for other in peaks):
                 continue
             if (peak := _peak(surface, mode, spread)) is not None:
                 peaks.append(_rescaled(surface, peak, rng))
         return _sampled(surface, peaks, rng) if peaks else (np.nan, np.nan)
 
 
-def _climb(surface: DensityWithGradient, start: np.ndarray, spread: np.ndarray) -> np.ndarray | None:
-    def depth(step: np.ndarray) -> tuple[float, np.ndarray]:
-        level, slope = surface((start + spread * step)[None])
-        return -level[0], -slope[0] * spread
-
-    found = optimize.minimize(depth, np.zeros(len(start)), jac=True, method="BFGS", options={"maxiter": 300})
-    return start + spread * found.x if np.isfinite(found.fun) and np.abs(found.x).max() < 1e8 else None
-
-
-def _peak(surface: DensityWithGradient, mode: np.ndarray, spread: np.ndarray) -> LocationScale | None:
+def _peak(surface: Gradient, mode: np.ndarray, spread: np.ndarray) -> LocationScale | None:
     """The curvature over steps as wide as the peak itself, since a kink at the mode has no Hessian."""
     peak = LocationScale.diagonal(mode, 1e-3 * spread)
     for _ in range(30):
@@ -63,7 +51,7 @@ def _peak(surface: DensityWithGradient, mode: np.ndarray, spread: np.ndarray) ->
     return peak if np.linalg.cond(peak.root / spread) < 1e7 else None
 
 
-def _rescaled(surface: DensityWithGradient, peak: LocationScale, rng: np.random.Generator) -> LocationScale:
+def _rescaled(surface: Gradient, peak: LocationScale, rng: np.random.Generator) -> LocationScale:
     """In many dimensions the mass lies far from the mode. Stein's identity gives the width that reaches it."""
     steps, scale = rng.normal(size=(64, len(peak.centre))) @ peak.root, 1.0
     for _ in range(6):
@@ -76,14 +64,12 @@ def _widened(peak: LocationScale, factor: float) -> LocationScale:
     return peak.reshaped(np.zeros(len(peak.centre)), factor**2 * np.eye(len(peak.centre)))
 
 
-def _sampled(surface: DensityWithGradient, peaks: list[LocationScale], rng: np.random.Generator) -> tuple[float, float]:
-    origin, each = np.zeros(len(peaks[0].centre)), max(2**13 // len(peaks), 256)
-    parts = [(_widened(peak, width), df) for peak in peaks for df, width in _TAILS]
-    draws = [stats.multivariate_t(origin, df=df).rvs(each, rng).reshape(each, -1) for _, df in parts]
-    points = np.vstack([part.centre + z @ part.root for (part, _), z in zip(parts, draws)])
-    proposal = reduce(np.logaddexp, (part.log_density(points, df) for part, df in parts)) - np.log(len(parts))
+def _sampled(surface: Gradient, peaks: list[LocationScale], rng: np.random.Generator) -> tuple[float, float]:
+    shapes, tails = zip(*((_widened(peak, width), nu) for peak in peaks for nu, width in _TAILS))
+    mixture = StudentMixture(shapes, np.full(len(shapes), 1 / len(shapes)), tails)
+    points = mixture.draws([max(2**13 // len(peaks), 256)] * len(shapes), rng)
     levels = np.concatenate([surface(chunk)[0] for chunk in np.array_split(points, len(points) // 512)])
-    log_weights = np.where(np.isnan(levels), -np.inf, levels) - proposal
+    log_weights = np.where(np.isnan(levels), -np.inf, levels) - mixture.log_density(points)
     total = logsumexp(log_weights)
     error = float(np.exp(log_weights - total).std() * np.sqrt(len(points)))
     return (total - np.log(len(points)), error) if error < MAX_ERROR else (np.nan, np.nan)
@@ -105,13 +91,13 @@ def log_mass(
 
         centre, columns = observed, np.arange(len(observed))
         for scale in (spread, 1e-3 * spread, 1e-6 * spread):
-            grid = wide_grid(centre, scale, 12.0, 513)
+            grid = sinh_nodes(centre, scale, 12.0, 513)[0]
             values = evaluate(grid)
             centre = grid[values.argmax(axis=0), columns]
         near_peak = values > values.max(axis=0) - 0.5
         width = np.maximum(np.where(near_peak, np.abs(grid - centre), 0).max(axis=0), scale)
-        steps = np.linspace(-16, 16, 4097)[:, None]
-        terms = evaluate(centre + width * np.sinh(steps)) + np.log(width * np.cosh(steps) * (32 / 4096))
+        grid, spacing = sinh_nodes(centre, width, 16.0, 4097)
+        terms = evaluate(grid) + np.log(spacing)
         fine, coarse = logsumexp(terms, axis=0), logsumexp(terms[::2], axis=0) + np.log(2)
         ends = np.maximum(terms[0], terms[-1])
         settled = (np.abs(fine - coarse) < 1e-4) & (ends < fine - 14)

@@ -5,11 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from pymc_scores.checks.base import Density, Lines, Point, wide_grid
+from pymc_scores.checks.base import Density, Lines, Point
 from pymc_scores.checks.weights import Weight
 from pymc_scores.errors import ScoreError
 from pymc_scores.spaces.base import ATOM, CONSTRAINED, JUMP, KINK, MOVING, Space
 from pymc_scores.spaces.circle import Circle
+from pymc_scores.spaces.scales import sinh_nodes
 from pymc_scores.spaces.surface import Surface
 
 type Curves = Callable[[np.ndarray], Sequence[np.ndarray]]  # from a grid to log q, u and u′
@@ -58,7 +59,7 @@ def _trace(lines: Lines, point: Point, weight: Weight | None) -> str | None:
         return ATOM
 
     centres, unit = observed + 0.0137 * spread, 0.3 * spread  # off any round number
-    grid = wide_grid(centres, unit, 4.5, 257)
+    grid = sinh_nodes(centres, unit, 4.5, 257)[0]
     if lines.space.scale.below.any() or lines.space.scale.above.any():
         # Far beyond the data, rounding would pin a value to the end of its support.
         low, high = np.maximum(grid[0], lines.ends[0] - 6), np.minimum(grid[-1], lines.ends[1] + 6)
@@ -104,9 +105,6 @@ def _breaks(curves: Curves, grid: np.ndarray, order: int) -> bool:
         padded = np.pad(np.nan_to_num(miss, posinf=0.0), ((2, 2), (0, 0)), mode="reflect")
         isolated = miss > 3 * np.minimum(padded[:-4], padded[4:])
         worst = np.argmax(relative * isolated + 1e-6 * relative, axis=0)
-        low, high = (
-            grid[np.maximum(worst - 1, 0), columns],
-            grid[np.minimum(worst + 2, len(grid) - 1), columns],
-        )
+        low, high = (grid[np.maximum(worst - 1, 0), columns], grid[np.minimum(worst + 2, len(grid) - 1), columns])
         grid = np.linspace(low, high, 129)
     return bool((relative[worst, columns] * isolated[worst, columns] > 1e-5).any())

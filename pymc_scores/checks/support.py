@@ -7,7 +7,7 @@ import numpy as np
 from pymc.logprob.transforms import Transform
 
 from pymc_scores.checks.base import Density, Lines, Point
-from pymc_scores.rules import DerivativeRule, Log, Rule, Tsallis
+from pymc_scores.rules import Rule
 from pymc_scores.spaces.base import Space
 from pymc_scores.spaces.scales import on_scale
 
@@ -31,7 +31,7 @@ def find_support(density: Density, points: Sequence[Point], space: Space) -> Spa
 def guess_warnings(name: str, y: np.ndarray, space: Space, rule: Rule) -> list[str]:
     """A warning if the data suggest another support than a hand-written density may have been taken to have."""
     trait = "integers" if (y == np.round(y)).all() else "positive" if (y >= 0).all() else None
-    if trait is None or y.size == 1 or isinstance(rule, Log | Tsallis):
+    if trait is None or y.size == 1 or not rule.is_local:
         return []
     return [
         f"The support of '{name}' is not declared and its data are all {trait}; it was taken to be {space}. The "
@@ -41,7 +41,7 @@ def guess_warnings(name: str, y: np.ndarray, space: Space, rule: Rule) -> list[s
 
 def edge_warnings(name: str, space: Space, transform: Transform | None, rule: Rule) -> list[str]:
     ends = (on_scale(end, transform) for end in (space.lower, space.upper))
-    if not isinstance(rule, DerivativeRule) or rule.reaches_ends or not any(np.isfinite(end).any() for end in ends):
+    if not rule.differentiates or rule.reaches_ends or not any(np.isfinite(end).any() for end in ends):
         return []
     return [
         f"'{name}' is scored on a scale on which its support {space} has an end. The score is proper there only "

@@ -10,7 +10,7 @@ from arviz_stats.utils import ELPDData
 
 from pymc_scores.errors import ScoreError, about
 from pymc_scores.graph.model import Model, posterior_group
-from pymc_scores.predictive.draws import convergence, log_likelihood
+from pymc_scores.predictive.read.draws import convergence, log_likelihood
 from pymc_scores.results.score import ScoreResult
 
 

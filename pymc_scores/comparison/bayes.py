@@ -1,22 +1,24 @@
 """Bayes factors under improper priors."""
 
 from collections.abc import Hashable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pymc_scores.comparison.selection import series_and_steps
-from pymc_scores.errors import Announcer, ScoreError, for_each, prefixed
+from pymc_scores.errors import Announcer, ScoreError, prefixed
 from pymc_scores.graph.model import Model
+from pymc_scores.predictive.chains.run import results_of
+from pymc_scores.predictive.chains.workers import computing
 from pymc_scores.predictive.fractional import fractional_evidence
-from pymc_scores.predictive.options import Options, entries_of
-from pymc_scores.predictive.prequential import Problems, arrange, problems_of, run_chains
-from pymc_scores.predictive.workers import one_blas_thread
+from pymc_scores.predictive.integrate.sequential import Sequentials
+from pymc_scores.predictive.options import Compute, read_options
+from pymc_scores.predictive.prequential import integrate_latents, run_chains
+from pymc_scores.predictive.read.settle import read_models, series_among, settle
+from pymc_scores.predictive.start.training import proper_start
+from pymc_scores.protocol.protocol import ORDERS, TRAINING
+from pymc_scores.protocol.start import default_start, first_start
 from pymc_scores.results.bayes_factor import BayesFactor, check_method
 from pymc_scores.results.pairing import Difference, different_spaces, incomparable, paired
-from pymc_scores.results.selection import ORDERS
-from pymc_scores.results.timeline import SPARE_STEPS_WEIGHTED, checked_start, default_start
 from pymc_scores.validation import require_two_names
 
 
@@ -76,40 +78,44 @@ def bayes_factor(
     barred = {"intrinsic": {"order"}, "partial": {"shuffles"}, "fractional": {"order", "shuffles"}}[method]
     if unused := sorted(set(kwargs) & {"kind", "rule", "weights", "transform", *barred}):
         raise ScoreError(f"{unused} cannot be set for the {method} Bayes factor. Drop them.")
-    options, announce = Options.read({"rule": "log", "start": start, **kwargs}), Announcer()
-    with one_blas_thread():
-        prepared = options.prepare(entries_of(dict(zip(names, (a, b)))))
-        series, steps = series_and_steps(prepared, options)
-        if method == "intrinsic" and any(o.in_time_order for model in prepared.values() for o in model.observed):
+    given = {"rule": "log", "start": start, **kwargs}
+    given |= {"shuffles": kwargs.get("shuffles") or ORDERS} if method == "intrinsic" else {}
+    (reading, request, compute), announce = read_options(given, TRAINING), Announcer()
+    with computing():
+        candidates = read_models(dict(zip(names, (a, b))), reading)
+        if method == "intrinsic" and (series := series_among(candidates)) and series.is_binding:
             raise ScoreError(
-                f'Training samples cannot be drawn at random, since {series}. Use method="partial" or "fractional".'
+                f"Training samples cannot be drawn at random, since {series.reason}. "
+                'Use method="partial" or "fractional".'
             )
-        problems = problems_of(prepared, options)
+        candidates, protocol = settle(candidates, reading, request, compute)
+        models, timeline = integrate_latents(candidates, protocol, compute), protocol.timeline
         if method == "fractional":
-            size = default_start(max(m.n_parameters for m in prepared.values()), steps, SPARE_STEPS_WEIGHTED)
-            fraction = fraction or max(size if start is None else checked_start(start, steps), 1) / steps
-            return _fractional(problems, fraction, options, announce)
-        options = replace(options, shuffles=(options.shuffles or ORDERS) * (method == "intrinsic"))
-        runs = run_chains(arrange(problems, options, SPARE_STEPS_WEIGHTED), options, announce, orders_as_chains=True)
-        results = for_each(runs, lambda _, run: run.result(run.terms))
-    gap, run = Difference(*paired(results).values()), runs[names[0]]
+            size = default_start(
+                max(m.model.size_as_written for m in models.values()), timeline.n_steps, TRAINING.spare
+            )
+            return _fractional(
+                models, fraction or max(first_start(protocol, size), 1) / timeline.n_steps, compute, announce
+            )
+        first = proper_start(models, protocol)
+        results = results_of(run_chains(models, protocol, first, compute, announce))
+    gap = Difference(*paired(results).values())
     announce(warnings := [text for name, result in results.items() for text in prefixed(name, result.warnings)])
-    timeline = run.problem.timeline
-    samples = [order[(timeline.steps(order)[order] < run.start) & timeline.present[order]] for order in run.orders]
+    samples = [order[(timeline.steps(order)[order] < first.length) & timeline.present[order]] for order in first.orders]
     training = np.full((len(samples), max(map(len, samples))), -1)  # groups may differ in size
     for row, sample in zip(training, samples):
         row[: len(sample)] = sample
     return BayesFactor(-gap.total, gap.mcse, training, method, None, names, tuple(warnings))
 
 
-def _fractional(problems: Problems, fraction: float, options: Options, announce: Announcer) -> BayesFactor:
-    (a, one), (b, other) = problems.items()
+def _fractional(models: Sequentials, fraction: float, compute: Compute, announce: Announcer) -> BayesFactor:
+    (a, one), (b, other) = models.items()
     for ours, theirs in zip(one.outcomes, other.outcomes):
         if (atoms := one.atoms(ours)) != (other_atoms := other.atoms(theirs)):
             raise incomparable(
                 a, b, different_spaces(ours.observed.name, ours.space + atoms, theirs.space + other_atoms)
             )
-    found = fractional_evidence(problems, fraction, options, announce)
+    found = fractional_evidence(models, fraction, compute, announce)
     announce(warnings := [text for name, (_, texts) in found.items() for text in prefixed(name, texts)])
     values = found[a][0] - found[b][0]
     mcse = float(values.std(ddof=1) / np.sqrt(len(values)))

@@ -4,37 +4,23 @@ from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr
 
 from pymc_scores.errors import ScoreError, warn
 from pymc_scores.results.estimate import ScoreEstimate
-from pymc_scores.results.terms import error_of_sum
+from pymc_scores.results.table import ranking_columns
+from pymc_scores.results.terms import Terms
 
 
 def compare_estimates(estimates: Mapping[str, ScoreEstimate]) -> pd.DataFrame:
     """The table of `compare`, best first: ΣS + tr(K⁻¹J), with errors paired over independent units."""
     terms = criterion_terms(estimates)
     names = sorted(terms, key=lambda name: terms[name].sum())
-    rows = []
-    for rank, name in enumerate(names):
-        difference = terms[name] - terms[names[0]]
-        gap, error = difference.sum(), error_of_sum(np.reshape(difference, (1, -1)))
-        chance = ndtr(gap / error) if error > 0 else 0.5 if gap == 0 else 1.0
-        rows.append(
-            {
-                "rank": rank,
-                "score": estimates[name].information_criterion,
-                "score_diff": gap,
-                "dse": error,
-                "mcse_diff": 0.0,
-                "p_worse": chance if rank else np.nan,
-                "se": error_of_sum(np.reshape(terms[name], (1, -1))),
-                "mcse": 0.0,
-                "warning": bool(estimates[name].warnings),
-            }
-        )
+    units = np.arange(len(terms[names[0]]))[None]
+    doubtful = [name for name in names if estimates[name].warnings]
+    columns = ranking_columns({name: Terms(terms[name][None, None], units, 0) for name in names}, doubtful)
+    columns["score"] = [estimates[name].information_criterion for name in names]
     warn(f"'{name}': {text}" for name in names for text in estimates[name].warnings)
-    return pd.DataFrame(rows, pd.Index(names, tupleize_cols=False))
+    return pd.DataFrame(columns, pd.Index(names, tupleize_cols=False))
 
 
 def criterion_terms(estimates: Mapping[str, ScoreEstimate]) -> dict[str, np.ndarray]:

@@ -1,22 +1,25 @@
 """The front door: choose among models, with nothing to tune."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from pymc_scores.errors import Announcer, NotProper, ScoreError, for_each, prefixed
-from pymc_scores.predictive.information import has_information
-from pymc_scores.predictive.options import Models, Options, entries_of
-from pymc_scores.predictive.prepared import PreparedModel
-from pymc_scores.predictive.prequential import arrange, problems_of, run_chains
-from pymc_scores.predictive.runs import Run, log_results, weighted_terms
-from pymc_scores.predictive.workers import one_blas_thread
+from pymc_scores.predictive.chains.run import Runs, log_results, results_of
+from pymc_scores.predictive.chains.workers import computing
+from pymc_scores.predictive.options import Compute, Models, Reading, read_options
+from pymc_scores.predictive.prequential import integrate_latents, run_chains
+from pymc_scores.predictive.read.candidate import Candidates
+from pymc_scores.predictive.read.settle import read_models, settle
+from pymc_scores.predictive.start.training import proper_start
+from pymc_scores.protocol.protocol import LOG_FOR_SERIES, SELECTION, Request
+from pymc_scores.protocol.weights import Weights, is_auto
 from pymc_scores.results.pairing import paired
 from pymc_scores.results.score import ScoreResult
-from pymc_scores.results.selection import LOG_FOR_SERIES, Method, Selection, decide, order_count, ready, require_rivals
-from pymc_scores.results.timeline import SPARE_STEPS_WEIGHTED
-from pymc_scores.results.weights import Weights, is_auto
+from pymc_scores.results.selection import Method, Selection, decide, ready, require_rivals
 from pymc_scores.rules import Log
 from pymc_scores.rules.choice import BEST_LOCAL, RULES_BY_NAME, RuleLike
 
@@ -78,94 +81,78 @@ def select(
     require_rivals(models)
     if kwargs.get("kind") == "joint":
         raise ScoreError('select uses the prequential score. For the joint score, use pms.compare(kind="joint").')
-    options = Options.read({"rule": rule, "weights": weights, "start": start, **kwargs})
-    announce = Announcer()
-    with one_blas_thread():
-        prepared = options.prepare(entries_of(models))
-        count, why_order = order_count(shuffles, options.order, *series_and_steps(prepared, options))
-        options = replace(options, shuffles=count)
-        why_rule = _why_not_local(prepared) if rule == "auto" else ""
+    given = {"rule": rule, "weights": weights, "shuffles": shuffles, "start": start, **kwargs}
+    (reading, request, compute), announce = read_options(given, SELECTION), Announcer()
+    with computing():
+        candidates = read_models(models, reading)
         try:
-            chosen = rule if rule != "auto" else "log" if why_rule else BEST_LOCAL
-            runs, options, general = _run(prepared, replace(options, rule=chosen), announce)
+            selection = _select(candidates, reading, _with_rule(request, candidates), compute, announce)
         except NotProper as error:
             if rule != "auto":
                 raise
-            why_rule = f", since no local rule is proper here ({str(error).split(', so the')[0]})"
-            runs, options, general = _run(prepared, replace(options, rule="log"), announce)
-        terms = weighted_terms(runs, options.weights)
-        results = {name: run.result(terms[name]) for name, run in runs.items()}
-        logs, notes = _log_results(prepared, runs, results, options)
-
-    first = next(iter(runs))
-    method = Method(
-        results[first].rule, is_auto(options.weights) and bool(runs[first].problem.informed), why_rule, why_order
-    )
-    selection = decide(
-        paired(results),
-        paired(logs) if logs else {},
-        {name: run.size for name, run in runs.items()},
-        method,
-        partial(ready, results, logs),
-        warnings={
-            name: list(dict.fromkeys([*r.warnings, *(logs[name].warnings if logs else ())]))
-            for name, r in results.items()
-        },
-        general=general,
-        notes=notes + [text for name, result in results.items() for text in prefixed(name, result.notes)],
-    )
+            request = replace(request, rule="log", why_rule=f", since no local rule is proper here ({error.cause})")
+            selection = _select(candidates, reading, request, compute, announce)
     announce(selection.warnings)
     return selection
 
 
-def series_and_steps(prepared: Mapping[Hashable, PreparedModel], options: Options) -> tuple[str | None, int]:
-    series = next((f"in '{name}', {model.series}" for name, model in prepared.items() if model.series), None)
-    return series, next(iter(prepared.values())).timeline(options.groups).n_steps
-
-
-def _why_not_local(prepared: Mapping[Hashable, PreparedModel]) -> str:
-    spaces = for_each(prepared, lambda _, model: [model.supports[i] for i in model.scored])
-    is_categorical = any(space.kind == "categories" or space.binary for own in spaces.values() for space in own)
-    if is_categorical:
-        return ", since for categories a local rule would add nothing"
-    # A hand-written density may lack the constant that the log rule needs.
-    return LOG_FOR_SERIES * (
-        any(m.series for m in prepared.values()) and not any(m.densities for m in prepared.values())
+def _select(
+    candidates: Candidates, reading: Reading, request: Request, compute: Compute, announce: Announcer
+) -> Selection:
+    candidates, protocol = settle(candidates, reading, request, compute)
+    models = integrate_latents(candidates, protocol, compute)
+    start = proper_start(models, protocol)
+    announce(general := start.cautions(len(models)))
+    runs = run_chains(models, protocol, start, compute, announce)
+    results = results_of(runs)
+    logs, notes = _log_results(runs, results, reading, compute)
+    first = next(iter(runs))
+    return decide(
+        paired(results),
+        paired(logs) if logs else {},
+        {name: run.size for name, run in runs.items()},
+        Method(results[first].rule, bool(models[first].informed), request.why_rule, protocol.why_order),
+        partial(ready, results, logs),
+        warnings={name: list(dict.fromkeys([*r.warnings, *logs.get(name, r).warnings])) for name, r in results.items()},
+        general=general,
+        notes=notes + [text for name, result in results.items() for text in prefixed(name, result.notes)],
     )
 
 
-def _run(
-    prepared: dict[Hashable, PreparedModel], options: Options, announce: Announcer
-) -> tuple[dict[Hashable, Run], Options, list[str]]:
-    rule = RULES_BY_NAME.get(options.rule) if isinstance(options.rule, str) else options.rule
-    if is_auto(options.weights) and rule is not None and not has_information(rule):
-        options = replace(options, weights=None)
-    arrangement = arrange(problems_of(prepared, options), options, SPARE_STEPS_WEIGHTED, as_written=False)
-    announce(general := arrangement.cautions(len(prepared)))
-    return run_chains(arrangement, options, announce, orders_as_chains=True), options, general
+def _with_rule(request: Request, candidates: Candidates) -> Request:
+    """Read "auto" for the rule and for the weights."""
+    if request.rule != "auto":
+        rule = RULES_BY_NAME.get(request.rule) if isinstance(request.rule, str) else request.rule
+        is_undefined = is_auto(request.weights) and not getattr(rule, "has_information", True)
+        return replace(request, weights=None) if is_undefined else request
+    spaces = for_each(candidates, lambda _, model: [model.supports[name] for name in model.names])
+    censored = any(o.is_censored for model in candidates.values() for o in model.scored)  # refused with its own cause
+    if not censored and any(space.kind == "categories" or space.binary for own in spaces.values() for space in own):
+        return replace(request, rule="log", why_rule=", since for categories a local rule would add nothing")
+    # A hand-written density may lack the constant that the log rule needs.
+    if any(m.series for m in candidates.values()) and not any(m.densities for m in candidates.values()):
+        return replace(request, rule="log", why_rule=LOG_FOR_SERIES)
+    return replace(request, rule=BEST_LOCAL)
 
 
 def _log_results(
-    prepared: dict[Hashable, PreparedModel],
-    runs: dict[Hashable, Run],
-    results: dict[Hashable, ScoreResult],
-    options: Options,
+    runs: Runs, results: dict[Hashable, ScoreResult], reading: Reading, compute: Compute
 ) -> tuple[dict[Hashable, ScoreResult], list[str]]:
     """The log scores, or a note on why there are none."""
-    first = next(iter(runs.values()))
-    if not first.plan.estimators and options.weights is None:
+    first, candidates = next(iter(runs.values())), {name: run.model.candidate for name, run in runs.items()}
+    if not first.inspection.estimators and not isinstance(first.protocol.weights, np.ndarray):
         return results, []
     try:
         for_each(
-            runs,
-            lambda _, run: run.problem.prepared.check(dict.fromkeys(run.problem.model.rules, Log()), run.plan.typical),
+            candidates, lambda name, one: one.check(dict.fromkeys(one.names, Log()), runs[name].inspection.typical)
         )
-        if first.problem.by_rows or all(len(m.scored) == len(m.observed) for m in prepared.values()):
+        if first.model.by_rows or all(len(m.scored) == len(m.observed) for m in candidates.values()):
             return log_results(runs), []
         # A local rule's step holds the variables that are conditioned on too, so its predictive is not the one wanted.
-        order = first.orders if first.shuffled else first.orders[0]
-        again = replace(options, rule="log", weights=None, shuffles=0, order=order, start=first.start)
-        logs = run_chains(arrange(problems_of(prepared, again), again), again, Announcer(), orders_as_chains=True)
-        return {name: run.result(run.terms) for name, run in logs.items()}, []
+        order = first.start.orders if first.protocol.shuffled else first.start.orders[0]
+        request = Request("log", start=first.start.length, order=order, defaults=SELECTION)
+        candidates, protocol = settle(candidates, reading, request, compute)
+        models = integrate_latents(candidates, protocol, compute)
+        return results_of(run_chains(models, protocol, proper_start(models, protocol), compute, Announcer())), []
     except ScoreError as error:
         return {}, [f"There are no Bayes factors. {error}"]

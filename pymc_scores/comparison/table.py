@@ -10,7 +10,7 @@ import pandas as pd
 from pymc_scores.comparison.arviz_columns import convergence_columns, loo_columns
 from pymc_scores.comparison.estimates import compare_estimates
 from pymc_scores.errors import Announcer, ScoreError, prefixed
-from pymc_scores.predictive.options import HOW_TO_RUN, Options, entries_of
+from pymc_scores.predictive.options import HOW_TO_RUN, entries_of
 from pymc_scores.predictive.scores import scores_of
 from pymc_scores.results.cautions import before_scoring, close_field, deviance_scale, few_decide
 from pymc_scores.results.estimate import ScoreEstimate
@@ -182,7 +182,7 @@ def _results(models: Mapping[Any, Any], options: dict[str, Any], announce: Annou
         if "groups" in latest._datasets["terms"]:
             inherited["groups"] = latest._datasets["terms"]["groups"].values
         options = inherited | options
-    done |= scores_of(pending, Options.read(options), announce, compared=len(models)) if pending else {}
+    done |= scores_of(pending, options, announce, compared=len(models)) if pending else {}
     return {name: done[name] for name in models}
 
 

@@ -12,7 +12,7 @@ from pymc_scores.estimation.losses import CALIBRATED
 from pymc_scores.estimation.sandwich import Sandwich, fit_sandwich
 from pymc_scores.graph.copies import copy_without, shared_inputs
 from pymc_scores.graph.model import Model
-from pymc_scores.results.timeline import Groups
+from pymc_scores.protocol.timeline import Groups
 from pymc_scores.validation import ByName
 
 _REACH = 6.0  # standard errors beyond the posterior's bulk

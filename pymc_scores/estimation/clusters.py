@@ -9,7 +9,7 @@ import pandas as pd
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.estimation.losses import Loss
-from pymc_scores.results.timeline import Groups
+from pymc_scores.protocol.timeline import Groups
 from pymc_scores.validation import ByName
 
 type BlockSize = int | tuple[int, ...]

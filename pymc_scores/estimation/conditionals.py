@@ -34,12 +34,7 @@ class SymbolicDensity:
     """
 
     def __init__(
-        self,
-        name: str,
-        value: TensorVariable,
-        log_density: TensorVariable,
-        support: Space,
-        data: np.ndarray | None,
+        self, name: str, value: TensorVariable, log_density: TensorVariable, support: Space, data: np.ndarray | None
     ) -> None:
         self.name, self.value, self.log_density = name, value, log_density
         self.support, self.data = support, data

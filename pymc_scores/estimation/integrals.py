@@ -18,6 +18,7 @@ from pymc_scores.graph.families import family, parameters
 from pymc_scores.rules import Tsallis
 from pymc_scores.rules.choice import spelling
 from pymc_scores.spaces.base import Space
+from pymc_scores.spaces.scales import sinh_nodes
 from pymc_scores.spaces.surface import Surface
 
 type LogDensity = Callable[[TensorVariable], TensorVariable]
@@ -62,12 +63,8 @@ class Grid:
 
 def quadrature(log_density: LogDensity, support: Space, start: TensorVariable, count: int) -> Grid:
     """The trapezoid rule on nodes that find the density's bulk, from a `start` inside the support."""
-
-    def along_first_axis(values: np.ndarray) -> np.ndarray:
-        return values.reshape(-1, *[1] * start.ndim)
-
     if support.kind == "circular":
-        angles = along_first_axis((np.arange(count - 1) + 0.5) * 2 * np.pi / (count - 1) - np.pi)
+        angles = ((np.arange(count - 1) + 0.5) * 2 * np.pi / (count - 1) - np.pi).reshape(-1, *[1] * start.ndim)
         return Grid.of(log_density, pt.constant(angles), pt.constant(np.log(2 * np.pi / (count - 1))))
 
     scale = support.scale
@@ -75,8 +72,7 @@ def quadrature(log_density: LogDensity, support: Space, start: TensorVariable, c
     width = pt.switch(centre.std() > 0, centre.std(), 1.0)
 
     def lay_out(count: int) -> tuple[TensorVariable, TensorVariable, TensorVariable]:
-        steps = along_first_axis(np.linspace(-_REACH, _REACH, count))
-        z, spacing = centre + width * np.sinh(steps), width * np.cosh(steps) * (2 * _REACH / (count - 1))
+        z, spacing = sinh_nodes(centre, width, _REACH, count)
         return z, spacing, pt.log(spacing) + scale.log_jac_det(z)
 
     for _ in range(3):

@@ -8,9 +8,9 @@ from pymc_scores.estimation.clusters import BlockSize
 from pymc_scores.estimation.losses import Loss
 from pymc_scores.estimation.sandwich import Sandwich, fit_sandwich
 from pymc_scores.graph.model import Model
+from pymc_scores.protocol.timeline import Groups
 from pymc_scores.results.estimate import ScoreEstimate
-from pymc_scores.results.timeline import Groups
-from pymc_scores.rules import DerivativeRule, RatioRule
+from pymc_scores.rules import RatioRule
 from pymc_scores.spaces.scales import on_scale
 from pymc_scores.spaces.surface import Surface
 from pymc_scores.validation import ByName
@@ -98,6 +98,6 @@ def _space(loss: Loss) -> str:
     support = loss.scoring.support
     if isinstance(loss.scoring.rule, RatioRule):
         return str(support)
-    if isinstance(support, Surface) and isinstance(loss.scoring.rule, DerivativeRule):
+    if isinstance(support, Surface) and loss.scoring.rule.differentiates:
         return support.kind
     return "discrete" if support.discrete else "continuous"

@@ -19,7 +19,7 @@ from pymc_scores.graph.copies import copy_without
 from pymc_scores.graph.intercepts import with_own_intercepts
 from pymc_scores.graph.model import Model, as_pymc_model
 from pymc_scores.graph.probing import concrete
-from pymc_scores.rules import DerivativeRule, Rule
+from pymc_scores.rules import Rule
 from pymc_scores.rules.choice import RuleLike
 from pymc_scores.spaces.choice import SupportLike
 from pymc_scores.spaces.scales import ScaleLike, on_scale
@@ -217,7 +217,7 @@ def _require_dims(model: BaseModel, name: str, dims: tuple | None, shape: tuple,
 
 
 def _unit_warnings(built: SymbolicScore, learning_rate: float) -> Iterator[str]:
-    if learning_rate == 1 and isinstance(built.scoring.rule, DerivativeRule) and built.density.data is not None:
+    if learning_rate == 1 and built.scoring.rule.differentiates and built.density.data is not None:
         spread = np.std(on_scale(built.density.data, built.scoring.transform))
         if spread > 0 and not _ORDINARY_SPREAD[0] < spread < _ORDINARY_SPREAD[1]:
             effect = "little more than the prior" if spread > 1 else "far too narrow"

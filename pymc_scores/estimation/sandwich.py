@@ -16,7 +16,7 @@ from pymc_scores.estimation.optimiser import inverse_root, loaded_on
 from pymc_scores.graph.intercepts import with_own_intercepts
 from pymc_scores.graph.model import Model, named_column
 from pymc_scores.graph.parameters import Parameters
-from pymc_scores.results.timeline import Groups
+from pymc_scores.protocol.timeline import Groups
 from pymc_scores.validation import ByName
 
 FEW_UNITS = 20

@@ -106,7 +106,7 @@ def symbolic_score(
 
     binary = space.binary or (states is not None and len(states) == 2)
     chosen = choose_rule(rule.rule if isinstance(rule, Conditional) else rule, space.kind, name, binary=binary)
-    if space.discrete and isinstance(chosen, Log | Tsallis):
+    if space.discrete and not chosen.is_local:
         # A finite sum is no obstacle, for a single coordinate; for several, the default goes through each.
         simple = not density.event_axes or rule == "auto"
         conditional = conditional or (simple and not is_distribution)
@@ -118,7 +118,7 @@ def symbolic_score(
     if isinstance(chosen, Weighted):
         chosen = _checked_weighted(density, chosen)
     scale = _scale(name, chosen, transform, space, density.data)
-    joint_rule = isinstance(chosen, Log | Tsallis) and not conditional
+    joint_rule = not chosen.is_local and not conditional
     if joint_rule and rv is None:
         raise ScoreError(
             f"The {chosen.name} score needs the normalising constant of '{name}', and a callable has none. "
@@ -130,9 +130,9 @@ def symbolic_score(
     scoring = Scoring(
         name=name,
         rule=chosen,
-        conditional=isinstance(chosen, Log | Tsallis) and conditional,
+        conditional=not chosen.is_local and conditional,
         rule_name=f"conditional {chosen.name}"
-        if conditional and density.event_axes and isinstance(chosen, Log | Tsallis)
+        if conditional and density.event_axes and not chosen.is_local
         else chosen.name,
         support=replace(space, sources=()),
         states=states,
@@ -217,8 +217,7 @@ def _density(name: str, dist: Dist, value: TensorVariable, data: np.ndarray | No
     read = space.canonical(value) if isinstance(space, Surface) else value
     try:
         log_density = pt.as_tensor(
-            log_density_of(dist, read) if isinstance(dist, Variable) else dist(read),
-            allow_xtensor_conversion=True,
+            log_density_of(dist, read) if isinstance(dist, Variable) else dist(read), allow_xtensor_conversion=True
         )
     except (NotImplementedError, TypeError, ValueError, IndexError) as error:
         raise ScoreError(

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 import pytensor.tensor as pt
-from scipy import optimize
 
 from pymc_scores.backend.compiled import compile_function
 from pymc_scores.backend.graphs import frozen
 from pymc_scores.estimation.losses import Loss
 from pymc_scores.graph.parameters import Parameters
 from pymc_scores.graph.probing import stabilised
+from pymc_scores.smc.laplace import climb
 
 SUBSETS = 10  # small random samples, of which some will hold no outlier
 KEPT = 0.6
@@ -27,11 +27,7 @@ def trimmed_fits(parameters: Parameters, losses: list[Loss], theta: np.ndarray) 
     objective = compile_function([free, kept], [mean, pt.grad(mean, free, disconnected_inputs="ignore")], stable=True)
 
     def fit(start: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-        def finite(point: np.ndarray) -> tuple[float, np.ndarray]:
-            level, slope = objective(point, chosen)
-            return (float(level), slope) if np.isfinite([level, *slope]).all() else (1e100, np.zeros(point.size))
-
-        return optimize.minimize(finite, start, jac=True, method="BFGS", options={"maxiter": 60, "gtol": 1e-4}).x
+        return climb(lambda at: tuple(-part[None] for part in objective(at[0], chosen)), start, 1.0, 60)  # type: ignore[arg-type, return-value]
 
     def concentrated(point: np.ndarray) -> tuple[float, np.ndarray]:
         for _ in range(REFITS):

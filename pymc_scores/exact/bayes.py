@@ -10,8 +10,9 @@ from scipy.special import logsumexp
 from pymc_scores.errors import ScoreError, for_each
 from pymc_scores.exact.design import Design, identified, proper_orders
 from pymc_scores.exact.recursion import log_evidence
+from pymc_scores.protocol.protocol import CLOSED_FORM, Request
+from pymc_scores.protocol.start import first_start, start_after
 from pymc_scores.results.bayes_factor import BayesFactor, check_method
-from pymc_scores.results.timeline import SPARE_STEPS_WEIGHTED, checked_start, start_after
 from pymc_scores.validation import RandomSeed, generator
 
 METHODS = ("partial", "intrinsic", "arithmetic", "median", "fractional")
@@ -64,9 +65,8 @@ def bayes_factor(
     check_method(method, METHODS, start, fraction)
     designs = list(for_each({"a": X_a, "b": X_b}, lambda _, X: identified(X, y, sigma)).values())
     n, rng, sizes = len(designs[0].y), generator(random_seed), [d.X.shape[1] for d in designs]
-    size = checked_start(
-        start_after(max(sizes) + (sigma is None), n, SPARE_STEPS_WEIGHTED) if start is None else start, n
-    )
+    default = start_after(max(sizes) + (sigma is None), n, CLOSED_FORM.spare)
+    size = first_start(designs[0].protocol(Request(start=start)), default)
 
     def log_ratio(rows: np.ndarray, power: float = 1.0) -> np.ndarray:
         a, b = (log_evidence(np.column_stack([d.X, d.y])[rows], d.sigma, power) for d in designs)
@@ -110,6 +110,6 @@ def _training_samples(
         if proper.sum() >= (1 if rng is None else 100):
             return samples[proper]
     # Where few samples are proper, as with a rare level, the rows that they need are moved into them.
-    orders = np.arange(n)[None] if rng is None else np.array([rng.permutation(n) for _ in range(100)])
-    orders, size = proper_orders(designs, orders, given, may_move=given is None or method != "partial")
+    request = Request(start=given, shuffles=0 if method == "partial" else 100, defaults=CLOSED_FORM)
+    orders, size = proper_orders(designs, designs[0].protocol(request, random_seed=rng or 0))
     return orders[:, :size]

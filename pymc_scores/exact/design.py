@@ -10,18 +10,13 @@ from numpy.typing import ArrayLike
 from scipy.linalg import null_space
 
 from pymc_scores.errors import ScoreError
+from pymc_scores.protocol.protocol import Protocol, Request, Series
+from pymc_scores.protocol.start import default_start, find_start, first_start, start_after
+from pymc_scores.protocol.timeline import Timeline, sorted_warnings
 from pymc_scores.results.cautions import has_sorted_column
 from pymc_scores.results.score import Scored, ScoreResult, build_result
 from pymc_scores.results.terms import Terms
-from pymc_scores.results.timeline import (
-    SPARE_STEPS_WEIGHTED,
-    Timeline,
-    checked_start,
-    default_start,
-    sorted_warnings,
-    start_after,
-)
-from pymc_scores.validation import as_numbers
+from pymc_scores.validation import RandomSeed, as_numbers, generator
 
 TOLERANCE = 1e-11  # of a direction's size, relative to the row, with all columns on one scale
 
@@ -55,27 +50,29 @@ class Design:
 
     def training_sample(self, flat: bool) -> tuple[np.ndarray, int]:
         """The order and the start, chosen as for a PyMC model. `flat` is whether the coefficients' prior is."""
-        (n, p), timeline = self.X.shape, Timeline({"rows": np.ones(len(self.y), bool)})
-        orders = timeline.natural[None] if self._order is None else timeline.given(self._order)
-        if len(orders) > 1:
+        (n, p), protocol = self.X.shape, self.protocol(Request(start=self._start, order=self._order))
+        if len(protocol.orders) > 1:
             raise ScoreError("order= must be one permutation of the rows. Call this once for each order.")
-        order = orders[0]
-        needed = self._informative_rows(order) if flat else []
+
+        def needs(k: int, order: np.ndarray, start: int) -> list[int]:
+            return self._informative_rows(order) if flat else []
+
+        def fault(k: int, order: np.ndarray, start: int) -> tuple[int, ScoreError] | None:
+            return None if (last := max(needs(k, order, start), default=-1)) < start else (0, ScoreError(
+                f"The first {start} rows do not identify the coefficients of {self._loose(self.X[order[:start]])}. Use "
+                f"start={last + 1} or later. Without start= and order=, the rows needed are moved for you."
+            ))  # fmt: skip
+
         if self.kind == "joint":
-            return order, 0
-        if self._start is not None:
-            start = checked_start(self._start, n)
-        else:
-            start = default_start(p + (self.sigma is None), n)
-            start = checked_start(start if start > len(needed) else start_after(len(needed), n), n)
-        if max(needed, default=-1) < start:
-            return order, start
-        if self._start is None and self._order is None:
-            return timeline.arranged(order, needed), start
-        raise ScoreError(
-            f"The first {start} rows do not identify the coefficients of {self._loose(self.X[order[:start]])}. Use "
-            f"start={needed[-1] + 1} or later. Without start= and order=, the rows needed are moved for you."
-        )
+            needs(0, protocol.orders[0], 0)  # refuses collinear columns
+            return protocol.orders[0], 0
+        default = default_start(p + (self.sigma is None), n)
+        default = default if default > p * flat else start_after(p * flat, n)
+        orders, start = find_start(protocol, first_start(protocol, default), needs, fault)
+        return orders[0], start
+
+    def protocol(self, request: Request, series: Series | None = None, random_seed: RandomSeed = None) -> Protocol:
+        return Protocol.settle(request, Timeline.of_rows(len(self.y)), series, generator(random_seed))
 
     def require_residual(self, rows: np.ndarray) -> None:
         """With σ unknown, the posterior is improper until some row departs from the fit."""
@@ -155,23 +152,24 @@ class Design:
         return sorted(needed)
 
 
-def proper_orders(
-    designs: Sequence[Design], orders: np.ndarray, start: int | None, may_move: bool
-) -> tuple[np.ndarray, int]:
+def proper_orders(designs: Sequence[Design], protocol: Protocol) -> tuple[np.ndarray, int]:
     """The orders, with the rows that any design's start needs moved to the front, and that start."""
-    n, orders, given = orders.shape[1], orders.copy(), start
-    largest = max(design.X.shape[1] + (design.sigma is None) for design in designs)
-    start = checked_start(start_after(largest, n, SPARE_STEPS_WEIGHTED) if start is None else start, n)
-    timeline = Timeline({"rows": np.ones(n, bool)})
-    for k in np.flatnonzero(~np.all([design.is_proper(orders[:, :start]) for design in designs], axis=0)):
-        needed = sorted({place for design in designs for place in design.rows_needed(orders[k])})
-        least = len(needed) if may_move else needed[-1] + 1
-        if least > start and (given is not None or least >= n):
-            raise ScoreError(
-                f"A start of {start} rows leaves some model improper. Use start={least} or more, or fewer predictors."
-            )
-        orders[k], start = timeline.arranged(orders[k], needed) if may_move else orders[k], max(start, least)
-    return orders, start
+
+    def needs(k: int, order: np.ndarray, start: int) -> set[int]:
+        return {place for design in designs for place in design.rows_needed(order)}
+
+    def fault(k: int, order: np.ndarray, start: int) -> tuple[int, ScoreError] | None:
+        if max(needed := needs(k, order, start), default=-1) < start:
+            return None
+        least = len(needed) if protocol.may_move_rows else max(needed) + 1
+        return least, ScoreError(
+            f"A start of {start} rows leaves some model improper. Use start={least} or more, or fewer predictors."
+        )
+
+    largest, spare = max(d.X.shape[1] + (d.sigma is None) for d in designs), protocol.request.defaults.spare
+    start = first_start(protocol, start_after(largest, protocol.timeline.n_steps, spare))
+    is_proper = np.all([design.is_proper(protocol.orders[:, :start]) for design in designs], axis=0)
+    return find_start(protocol, start, needs, fault, np.flatnonzero(~is_proper).tolist())
 
 
 def identified(X: ArrayLike, y: ArrayLike, sigma: float | None) -> Design:

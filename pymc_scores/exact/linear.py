@@ -74,10 +74,7 @@ def _prior_rows(design: Design, mean: ArrayLike | None, covariance: ArrayLike | 
         if mean is not None:
             raise ScoreError("prior_mean= has no effect under a flat prior. Give prior_cov= too.")
         return np.empty((0, p + 1))
-    mean, covariance = (
-        as_numbers(0 if mean is None else mean, "prior_mean"),
-        as_numbers(covariance, "prior_cov"),
-    )
+    mean, covariance = (as_numbers(0 if mean is None else mean, "prior_mean"), as_numbers(covariance, "prior_cov"))
     if mean.shape not in ((), (p,)) or covariance.shape not in ((), (p,), (p, p)):
         raise ScoreError(f"X has {p} columns, so prior_mean needs {p} values and prior_cov {p} × {p}.")
     covariance = covariance if covariance.ndim == 2 else covariance * np.eye(p)

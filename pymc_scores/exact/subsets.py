@@ -67,10 +67,7 @@ def compare_subsets(
     constant = [int(j) for j in np.flatnonzero((np.ptp(design.X, axis=0) == 0) & (design.X[0] != 0) & intercept)]
     if intercept and not constant:
         constant = [len(design.columns)]
-        design.X, design.columns = (
-            np.column_stack([design.X, np.ones(len(design.y))]),
-            [*design.columns, "intercept"],
-        )
+        design.X, design.columns = (np.column_stack([design.X, np.ones(len(design.y))]), [*design.columns, "intercept"])
     kept = [j for j, name in enumerate(design.columns) if name in always or j in constant]
     optional = [j for j in range(len(design.columns)) if j not in kept]
     if len(optional) > MAX_PREDICTORS or 2 ** len(optional) * len(design.y) > MAX_TERMS:

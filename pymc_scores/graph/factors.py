@@ -75,7 +75,6 @@ class Marginal:
     alone: Variable | None = None  # the density of each row without the rest of its group
     error: Variable | None = None  # of a sum or integral that is not exact, in the whole log likelihood
     latent: str = ""
-    by_position: bool = False  # whether the latent splits the rows by their order, as a switchpoint does
 
     def whole(self, observed: "Observed") -> Variable:
         """`logp` for all rows."""
@@ -230,6 +229,11 @@ class ParameterVector:
             (natural,) = self.bind([p.backward])  # a transform's bounds may depend on earlier parameters
             self._in_theta[p.value] = pt.specify_shape(natural, p.initial.shape).astype(p.value.dtype)
         self.initial = self.unconstrain([p.initial[None] for p in self.parameters], 1)[0]
+
+    @property
+    def probes(self) -> np.ndarray:
+        """Three points near the initial one."""
+        return self.initial + np.random.default_rng(0).uniform(-0.3, 0.3, (3, self.size))
 
     def bind(self, graphs: list[Variable]) -> list[Variable]:
         """The graphs as functions of `theta` and the data."""

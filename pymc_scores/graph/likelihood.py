@@ -135,10 +135,7 @@ class Likelihood:
             sizes.clear()
             arguments = self.arguments(slice(count))
             function(
-                particles,
-                self.as_written,
-                *arguments,
-                watch=lambda a: sizes.append(a.size if _is_batch(a) else 0),
+                particles, self.as_written, *arguments, watch=lambda a: sizes.append(a.size if _is_batch(a) else 0)
             )
             return max([3, *sizes]) // 3
 
@@ -161,13 +158,7 @@ class Likelihood:
             own.append(slice(first - taken.start, last - taken.start) if last > first else slice(0, 0))
             steps.append(schedule.steps[i][first:last])
         size = max(self._fixed_size, self._row_size * max(map(len, rows)))
-        return Tile(
-            rows,
-            [y[r] for y, r in zip(self.data, rows)],
-            steps,
-            own,
-            max(1, int(self._tile_elements // size)),
-        )
+        return Tile(rows, [y[r] for y, r in zip(self.data, rows)], steps, own, max(1, int(self._tile_elements // size)))
 
     def tiles(self, schedule: Schedule, start: int, stop: int) -> Iterator[Tile]:
         if self.whole or any(self.needs_history):

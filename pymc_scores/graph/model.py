@@ -84,10 +84,7 @@ def layout_of(model: BaseModel, name: str, shape: tuple[int, ...]) -> xr.DataArr
     dims = [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(given[: len(shape)])]
     labels = [model.coords.get(dim) for dim in dims]
     coords = {
-        dim: (
-            dim,
-            np.arange(n) if values is None or len(values) != n else pd.Index(values, tupleize_cols=False),
-        )
+        dim: (dim, np.arange(n) if values is None or len(values) != n else pd.Index(values, tupleize_cols=False))
         for dim, values, n in zip(dims, labels, shape)
     }
     return xr.DataArray(np.broadcast_to(np.nan, shape), coords, dims, name=name)

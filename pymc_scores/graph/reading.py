@@ -30,7 +30,7 @@ from pymc_scores.graph.model import layout_of
 from pymc_scores.graph.operations import depends_on, predictors, unsummed
 from pymc_scores.graph.potentials import potential_roles
 from pymc_scores.graph.state_space import read_state_space
-from pymc_scores.results.timeline import is_lag
+from pymc_scores.protocol.timeline import is_lag
 from pymc_scores.spaces.integers import Integers
 from pymc_scores.spaces.interval import REAL
 

@@ -49,7 +49,6 @@ class RowGraph:
     vector: ParameterVector
     terms: list[Term]
     prior: Variable
-    dimensions: list[Hashable]  # for each term, a key that is equal for terms whose rows advance together
     whole: bool = False  # whether the rows depend on each other, and are only ever taken all at once
 
     @property
@@ -71,7 +70,7 @@ def joint_graph(factors: Factors) -> RowGraph:
         Term(o, pt.lvector(), o.value, vector.bind([o.logp.sum()])[0], c if c is None else vector.bind([c])[0])
         for o, c in zip(factors.observed, curvatures)
     ]
-    return RowGraph(vector, terms, _prior(factors, vector), _dimensions(factors.observed), whole=True)
+    return RowGraph(vector, terms, _prior(factors, vector), whole=True)
 
 
 def sequential_graph(factors: Factors, scored: list[str], together: bool = True) -> RowGraph:
@@ -79,7 +78,6 @@ def sequential_graph(factors: Factors, scored: list[str], together: bool = True)
 
     If `together`, a variable reads its parents' values from the arguments, so they must come with the same rows.
     """
-    factors = as_steps(factors)
     while (tangle := _obstruction(factors)) is not None:
         culprit, message = tangle
         ancestors = [o.value for o in factors.observed if o.name in scored]
@@ -137,7 +135,7 @@ def _obstruction(factors: Factors) -> tuple[Observed, str] | None:
 
 def _entangled(factors: Factors) -> tuple[Observed, Observed] | None:
     """A pair (parent, child), possibly twice the same, in which a row's density reads another row's value."""
-    dimensions, rng = _dimensions(factors.observed), np.random.default_rng(0)
+    dimensions, rng = dimensions_of(factors.observed), np.random.default_rng(0)
     vector = ParameterVector(factors)
     for child, child_dimension in zip(factors.observed, dimensions):
         for parent, parent_dimension in zip(factors.observed, dimensions):
@@ -185,7 +183,7 @@ def _require_same_density(observed: Observed, conditionals: Variable, factors: F
 
 def _sliced(factors: Factors, curvatures: list[Variable | None], together: bool = True) -> RowGraph:
     vector, observed = ParameterVector(factors), factors.observed
-    dimensions = _dimensions(observed)
+    dimensions = dimensions_of(observed)
     rows, values = zip(*((o.marginal.rows, o.marginal.value) if o.marginal else o.new_rows() for o in observed))
     # Where slicing stops short of a value, its rows are put back among the data.
     refilled = {o.value: pt.constant(o.data)[r].set(v) for o, r, v in zip(observed, rows, values)}
@@ -212,14 +210,14 @@ def _sliced(factors: Factors, curvatures: list[Variable | None], together: bool 
             vector.bind(list(graphs.values())), refilled if together else fixed | {o.value: refilled[o.value]}
         )
         terms.append(Term(o, own_rows, value, **dict(zip(graphs, bound))))
-    return RowGraph(vector, terms, _prior(factors, vector), dimensions)
+    return RowGraph(vector, terms, _prior(factors, vector))
 
 
 def _prior(factors: Factors, vector: ParameterVector) -> Variable:
     return sum(vector.bind(factors.prior_terms), vector.hierarchy_terms)
 
 
-def _dimensions(observed: list[Observed]) -> list[Hashable]:
+def dimensions_of(observed: list[Observed]) -> list[Hashable]:
     """Variables advance together if their leading axes are equally long and not named differently."""
 
     def key(o: Observed) -> Hashable:

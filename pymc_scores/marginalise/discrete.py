@@ -16,7 +16,6 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.graph.factors import Factors, Marginal, Observed, Parameter
 from pymc_scores.graph.families import family, support_of
 from pymc_scores.graph.operations import by_row, depends_on, unsummed
-from pymc_scores.graph.rows import as_steps
 from pymc_scores.graph.slicing import Slicer
 from pymc_scores.marginalise.filters import Filter
 from pymc_scores.marginalise.units import (
@@ -41,8 +40,6 @@ def discrete(factors: Factors) -> list[Parameter]:
 
 def without_labels(factors: Factors, scored: list[str], steps: np.ndarray | None) -> Factors:
     """Sum out the labels of rows or groups, and chains of them."""
-    if discrete(factors):
-        factors = as_steps(factors)
     for p in (p for p in discrete(factors) if family(p.dist) == "DiscreteMarkovChain"):
         factors = _without_chain(factors, p, scored)
     for shape in dict.fromkeys(p.initial.shape for p in discrete(factors)):
@@ -176,13 +173,26 @@ def _shared(o: Observed, latents: list[Variable], states: list[np.ndarray], prio
         now = now[::-1] if early else now
     else:
         recursion, integers = "mixture", [pt.zeros_like(rows), pt.arange(rows.shape[0]), pt.constant(classes)]
-    marginal = _filtered(recursion, o, rows, value, now.T, [prior], [rows, *integers])
-    return replace(marginal, by_position=bool(0 < changes <= len(latents) * max(x[0].size for x in states)))
+    return _filtered(recursion, o, rows, value, now.T, [prior], [rows, *integers])
 
 
-def _seen_of(logp: Variable, latents: list[Variable], rows: Variable) -> list[Variable]:
+def switchpoint_of(o: Observed, factors: Factors) -> str | None:
+    """The name of a discrete latent that splits the rows at a place which moves with it, if there is one."""
+    latents = [p for p in discrete(factors) if p.size <= UNROLLED and depends_on([o.logp], p.value)]
+    if not latents or not o.logp.ndim:
+        return None
+    seen, spaces = _seen_of(o.logp, [p.value for p in latents]), [support_of(p.dist, p.name) for p in latents]
+    cuts, n = set(), len(o.data)
+    for shift in (0, -1, 1, -n // 4, n // 4):
+        point = {p.value: np.clip(p.initial + shift, s.lower, s.upper) for p, s in zip(latents, spaces)}
+        tables = [t.reshape(n, -1) for t in evaluate(seen, point) if np.shape(t)[:1] == (n,)]
+        cuts |= {tuple(np.flatnonzero((t[1:] != t[:-1]).any(axis=1))) for t in tables}
+    return latents[0].name if sum(0 < len(cut) <= sum(p.size for p in latents) for cut in cuts) > 1 else None
+
+
+def _seen_of(logp: Variable, latents: list[Variable], *rows: Variable) -> list[Variable]:
     """The last functions of the latents alone, before the parameters or the data join in."""
-    pure = {v for v in graph_inputs([logp]) if isinstance(v, Constant)} | {rows, *latents}
+    pure = {v for v in graph_inputs([logp]) if isinstance(v, Constant)} | {*rows, *latents}
     seen: dict[Variable, None] = {}
     for node in toposort([logp]):
         if pure.issuperset(node.inputs):

@@ -8,9 +8,8 @@ import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
-from pytensor.graph.replace import _vectorize_node
 
-from pymc_scores.backend.graphs import batch_shape
+from pymc_scores.backend.graphs import batch_shape, register_batching
 
 # The core dimensions of the inputs; how many of them have a gradient; and the input that each prediction is like.
 _LAYOUTS = {
@@ -56,4 +55,4 @@ class Filter(Op):
         return self(*floats, pt.zeros(integers[0].shape[0]), *integers)[1 + self.n_gradients :]
 
 
-_vectorize_node.register(Filter, lambda op, node, *inputs: op.make_node(*inputs))
+register_batching(Filter, lambda op, node, *inputs: op.make_node(*inputs))

@@ -1,5 +1,6 @@
 """Integrate out linear Gaussian states by the Kalman filter, in time linear in the rows."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -43,7 +44,13 @@ def with_given_states(factors: Factors) -> Factors:
 
 
 def without_states(factors: Factors, scored: list[str]) -> Factors:
-    """Filter the latent series that enter the mean of a Normal likelihood linearly."""
+    for o, latents, system in list(latent_series(factors, scored)):
+        factors = factors.without(latents, [_filtered(o, system, latents[0].name)], HOW)
+    return factors
+
+
+def latent_series(factors: Factors, scored: list[str]) -> Iterator[tuple[Observed, list[Parameter], StateSpace]]:
+    """The latent series that enter the mean of a Normal likelihood linearly."""
     for o in factors.observed:
         if o.dist is None or family(o.dist) not in ("Normal", "LogNormal") or o.layout.ndim != 1:
             continue
@@ -58,8 +65,7 @@ def without_states(factors: Factors, scored: list[str]) -> Factors:
         except NotLinear:
             continue
         if not depends_on(system.graphs, *(p.value for p in latents)):
-            factors = factors.without(latents, [_filtered(o, system, latents[0].name)], HOW)
-    return factors
+            yield o, latents, system
 
 
 def _series_behind(mean: Variable, factors: Factors) -> list[Parameter]:

@@ -7,11 +7,11 @@ import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
-from pytensor.graph.replace import _vectorize_node, clone_replace
+from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import toposort
 
 from pymc_scores.backend.compiled import ArrayFunction, compile_function
-from pymc_scores.backend.graphs import batch_shape, simplified, vectorised
+from pymc_scores.backend.graphs import batch_shape, register_batching, simplified, vectorised
 
 MAX_STEPS = 50
 DROP = 20.0  # of the log integrand, at the ends of the range
@@ -76,7 +76,7 @@ class Peak(Op):
         return [[False] * 4 for _ in node.inputs]
 
 
-@_vectorize_node.register(Peak)
+@register_batching(Peak)
 def _batched(op: Peak, node: Apply, start: Variable, *fixed: Variable) -> Apply:
     extra = [new.type.shape[: new.ndim - old.ndim] for new, old in zip((start, *fixed), node.inputs)]
     batch = batch_shape(extra)

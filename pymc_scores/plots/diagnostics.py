@@ -9,8 +9,8 @@ import xarray as xr
 from pymc_scores.errors import ScoreError
 from pymc_scores.plots.canvas import LINE, Canvas, Panel, Visuals, around, most_lines
 from pymc_scores.plots.paired import FLAG, PairedComparison, as_text, flagged
-from pymc_scores.predictive.draws import MAX_R_HAT, MIN_ESS
-from pymc_scores.predictive.tails import HEAVY
+from pymc_scores.predictive.observers.tails import HEAVY
+from pymc_scores.predictive.read.draws import MAX_R_HAT, MIN_ESS
 from pymc_scores.results.pairing import Results, paired
 from pymc_scores.results.score import ScoreResult
 from pymc_scores.results.selection import Selection

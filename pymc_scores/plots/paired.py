@@ -74,8 +74,4 @@ class PairedComparison:
         if against and not self.alone:
             flag = f" {FLAG}" if self.reference in self.doubtful else ""
             lines.append(f"Above zero favours the reference, '{self.reference}'{flag}")
-        return [
-            *lines,
-            *notes,
-            f"{FLAG} has a warning: read it before you rely on this" * bool(self.doubtful),
-        ]
+        return [*lines, *notes, f"{FLAG} has a warning: read it before you rely on this" * bool(self.doubtful)]

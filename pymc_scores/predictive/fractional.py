@@ -7,57 +7,45 @@ import numpy as np
 
 from pymc_scores.errors import Announcer, ScoreError, for_each
 from pymc_scores.graph.likelihood import Schedule
-from pymc_scores.predictive.chain import Chain, Course, Job
-from pymc_scores.predictive.diagnostics import sampler_warnings
-from pymc_scores.predictive.options import Options
-from pymc_scores.predictive.posterior import FractionalPosterior
-from pymc_scores.predictive.prequential import CHAINS, Problems, with_modes
-from pymc_scores.predictive.problem import PrequentialProblem
-from pymc_scores.predictive.propriety import ProprietyCheck
-from pymc_scores.predictive.workers import Task
-from pymc_scores.validation import generator
+from pymc_scores.predictive.chains.posterior import FractionalPosterior, Order
+from pymc_scores.predictive.chains.sampler import Sampler
+from pymc_scores.predictive.integrate.sequential import Sequential, Sequentials
+from pymc_scores.predictive.observers.health import sampler_warnings
+from pymc_scores.predictive.options import Compute
+from pymc_scores.predictive.prequential import CHAINS, sample
+from pymc_scores.predictive.start.propriety import ProprietyCheck
 
 
 def fractional_evidence(
-    problems: Problems, fraction: float, options: Options, announce: Announcer
+    models: Sequentials, fraction: float, compute: Compute, announce: Announcer
 ) -> dict[Hashable, tuple[np.ndarray, list[str]]]:
     """For each model, each chain's estimate and the warnings."""
-    seeds = np.random.SeedSequence(generator(options.random_seed).integers(2**63, size=2).tolist()).spawn(len(problems))
-    jobs, count = (
-        for_each(problems, lambda name, problem: _job(name, problem, fraction, options)),
-        options.chains or CHAINS,
-    )
-    tasks, courses = list[Task[Chain]](), {}
-    for (name, (job, course, doubts)), seed in zip(jobs.items(), seeds):
-        announce(doubts, name)
-        (courses[name],) = with_modes(job, [course], seed, options)
-        tasks += [(job, (courses[name], child)) for child in seed.spawn(count)]
-    chains, found = iter(options.run(tasks)), {}
-    for name, (job, _, doubts) in jobs.items():
-        own = [next(chains) for _ in range(count)]
-        log_jacobian = sum(np.log(np.abs(o.slopes[0])).sum() for o in problems[name].outcomes)
-        values = np.array([chain.by_step["log_predictive"][1] for chain in own]) + (1 - fraction) * log_jacobian
-        found[name] = values, doubts + sampler_warnings(job, [courses[name]], [own], [np.arange(2)])
+    samplers, orders, doubts, found = dict[Hashable, Sampler](), dict[Hashable, list[Order]](), {}, {}
+
+    def prepare(name: Hashable, model: Sequential) -> None:
+        if len(model.model.scored) < len(model.model.observed):
+            raise ScoreError(
+                'The fractional factor takes the whole likelihood. Leave out var_names=, or use method="intrinsic".'
+            )
+        schedule = Schedule([np.zeros(len(y), int) for y in model.likelihood.data], 2)
+        check = ProprietyCheck(FractionalPosterior(model.likelihood, schedule, fraction), 1, model.names)
+        if improper := check.search.improper or check.by_profile(check.search.guesses[0][0]).improper:
+            raise ScoreError(
+                f"With a fraction {fraction:.3g} of the likelihood, the posterior of {improper} is improper or "
+                "unidentified. Use a larger fraction=, or a proper prior."
+            )
+        inspection = model.inspected(check.search.guesses[0][0])
+        samplers[name] = replace(model.sampler(name, inspection, compute.particles), posterior=check.posterior)
+        orders[name], doubts[name] = [Order(schedule, 1, check.search.guesses)], inspection.warnings
+        announce(doubts[name], name)
+
+    for_each(models, prepare)
+    orders, chains = sample(samplers, orders, compute.chains or CHAINS, compute)
+    for name, model in models.items():
+        log_jacobian = sum(np.log(np.abs(o.slopes[0])).sum() for o in model.outcomes)
+        values = np.array([chain["log_predictive"][1] for chain in chains[name][0]]) + (1 - fraction) * log_jacobian
+        found[name] = (
+            values,
+            doubts[name] + sampler_warnings(samplers[name], orders[name], chains[name], [np.arange(2)]),
+        )
     return found
-
-
-def _job(
-    name: Hashable, problem: PrequentialProblem, fraction: float, options: Options
-) -> tuple[Job, Course, list[str]]:
-    if len(problem.prepared.scored) < len(problem.prepared.observed):
-        raise ScoreError(
-            'The fractional factor takes the whole likelihood. Leave out var_names=, or use method="intrinsic".'
-        )
-    likelihood = problem.likelihood
-    schedule = Schedule([np.zeros(len(y), int) for y in likelihood.data], 2)
-    posterior = FractionalPosterior(likelihood, schedule, fraction)
-    check = ProprietyCheck(posterior, 1, problem.names)
-    search = check.by_search()
-    if improper := search.improper or check.by_profile(search.guesses[0][0]).improper:
-        raise ScoreError(
-            f"With a fraction {fraction:.3g} of the likelihood, the posterior of {improper} is improper or "
-            "unidentified. Use a larger fraction=, or a proper prior."
-        )
-    plan = problem.plan(search.guesses[0][0])
-    job = replace(problem.job(name, plan, options.particles), posterior=posterior.with_centring(False))
-    return job, Course(schedule, 1, search.guesses), problem.model.warnings + plan.warnings

@@ -2,25 +2,23 @@
 
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Executor
-from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from pymc_scores.errors import UNNAMED, Announcer, for_each
+from pymc_scores.errors import UNNAMED, Announcer
 from pymc_scores.graph.model import Model
-from pymc_scores.predictive.draws import Draws
-from pymc_scores.predictive.joint import score_jointly
-from pymc_scores.predictive.options import Models, Options, entries_of
-from pymc_scores.predictive.outcomes import agree
-from pymc_scores.predictive.prepared import Names
-from pymc_scores.predictive.prequential import arrange, problems_of, run_chains
-from pymc_scores.predictive.runs import weighted_terms
-from pymc_scores.predictive.workers import one_blas_thread
+from pymc_scores.predictive.chains.run import results_of
+from pymc_scores.predictive.chains.workers import computing
+from pymc_scores.predictive.joint import joint_scores
+from pymc_scores.predictive.options import Models, Names, read_options
+from pymc_scores.predictive.prequential import integrate_latents, run_chains
+from pymc_scores.predictive.read.settle import read_models, settle
+from pymc_scores.predictive.start.training import proper_start
+from pymc_scores.protocol.timeline import Groups
+from pymc_scores.protocol.weights import Weights
 from pymc_scores.results.score import ScoreResult
-from pymc_scores.results.timeline import Groups
-from pymc_scores.results.weights import Weights
 from pymc_scores.rules.choice import RuleLike
 from pymc_scores.spaces.choice import SupportLike
 from pymc_scores.spaces.scales import ScaleLike
@@ -222,7 +220,7 @@ def score_models(
     >>> pms.compare(results).index[0]
     'exponential'
     """
-    options: dict[str, object] = {
+    options: dict[str, Any] = {
         "kind": kind,
         "var_names": var_names,
         "rule": rule,
@@ -230,25 +228,23 @@ def score_models(
         "support": support,
     }
     options |= {"response": response, "potentials": potentials, "groups": groups, "progressbar": progressbar}
-    return scores_of(models, Options.read({**options, "backend": backend, **kwargs}), Announcer())
+    return scores_of(models, {**options, "backend": backend, **kwargs}, Announcer())
 
 
-def scores_of(models: Models, options: Options, announce: Announcer, compared: int = 0) -> dict[Hashable, ScoreResult]:
+def scores_of(
+    models: Models, options: Mapping[str, Any], announce: Announcer, compared: int = 0
+) -> dict[Hashable, ScoreResult]:
     """`compared` is the number of models among which the results will decide, if they will."""
-    entries = entries_of(models)
-    with one_blas_thread():
-        prepared = options.prepare(entries)
-        if options.kind == "joint":
-            draws = for_each(prepared, lambda name, model: Draws(model, cast(xr.DataTree, entries[name][1])))
-            prepared = {name: replace(model, probes=draws[name].spread_out(3)) for name, model in prepared.items()}
-            scored = agree(prepared, options.rule, options.transform, options.support)
-            results = for_each(scored, lambda name, model: score_jointly(model, draws[name], options))
+    reading, request, compute = read_options(options)
+    with computing():
+        if reading.kind == "joint":
+            results = joint_scores(models, reading, request.rule, compute)
         else:
-            arrangement = arrange(problems_of(prepared, options), options)
-            announce(arrangement.cautions(compared) if compared > 1 else [])
-            runs = run_chains(arrangement, options, announce)
-            terms = weighted_terms(runs, options.weights)
-            results = {name: run.result(terms[name], is_sorted=arrangement.is_sorted) for name, run in runs.items()}
+            candidates, protocol = settle(read_models(models, reading), reading, request, compute)
+            compiled = integrate_latents(candidates, protocol, compute)
+            start = proper_start(compiled, protocol)
+            announce(start.cautions(compared) if compared > 1 else [])
+            results = results_of(run_chains(compiled, protocol, start, compute, announce))
     for name, result in results.items():
         announce(result.warnings, name)
     return results

@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import ArrayLike
 from scipy.special import softmax
 
 from pymc_scores.errors import ScoreError, prefixed
@@ -19,12 +18,9 @@ from pymc_scores.results.storage import pack, unpack
 from pymc_scores.results.table import as_table, ranking_columns
 from pymc_scores.results.terms import Terms
 from pymc_scores.results.text import as_html, remarks, rounded
-from pymc_scores.validation import whole_number
 
 ALLOWANCE = 0.5  # for each effective parameter, on the scale of a deviance
 SHORT_START = 6  # steps; a start this short charges a parameter as much as BIC does, with no allowance
-ORDERS = 32
-LOG_FOR_SERIES = ", since a series has one order only, in which a local rule decides less well"
 
 type BothResults = tuple[dict[Hashable, ScoreResult], dict[Hashable, ScoreResult]]
 
@@ -198,18 +194,6 @@ def ready(results: dict[Hashable, ScoreResult], log_results: dict[Hashable, Scor
 def require_rivals(models: object) -> None:
     if not isinstance(models, Mapping) or len(models) < 2:
         raise ScoreError('A selection needs a dict of two or more models by name, such as {"level": a, "line": b}.')
-
-
-def order_count(shuffles: int | str, order: ArrayLike | None, series: str | None, steps: int) -> tuple[int, str]:
-    """Read ``shuffles=``: how many random orders, and the reason for the report."""
-    if not (isinstance(shuffles, str) and shuffles == "auto"):
-        return whole_number(shuffles, "shuffles", 0), "as asked"
-    if order is not None:
-        return 0, "as asked"
-    if series is not None:
-        return 0, f"that of the rows, since {series}"
-    # A long run has few particles to share among orders.
-    return ORDERS if steps <= 2000 else ORDERS // 2, "drawn at random, since no model depends on the order of the steps"
 
 
 def decide(

@@ -15,11 +15,16 @@ from pytensor.tensor import TensorVariable
 class Rule:
     """A proper scoring rule. Scores are losses: lower is better."""
 
+    is_local = False  # whether it does without the forecast's normalising constant
+    differentiates = False  # whether it needs the forecast's derivatives
+    integrates = False  # whether it needs the forecast at every outcome
+    has_information = False  # whether its expected score is minus the information, which weights="auto" divides out
     reaches_ends = False  # whether it stays on the data's own scale, and so can score a value at a bound
     expects_outliers = False  # whether searches and sums should follow the bulk of the data, and not all of them
 
     def __init_subclass__(cls) -> None:
-        # A changed formula must not pass for its parent's when results are compared.
+        # A changed formula must not pass for its parent's, when results are compared or terms are weighted.
+        cls.has_information = vars(cls).get("has_information", False)
         if "name" not in vars(cls) and isinstance(cls.name, str):
             cls.name = Rule.name  # type: ignore[method-assign]
 
@@ -44,6 +49,8 @@ class DerivativeRule(Rule, ABC):
     ...         return du + u**2 / 2
     """
 
+    is_local = differentiates = True
+
     @abstractmethod
     def score(self, y: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
         """The score of each coordinate, with all three arguments on the scale scored."""
@@ -62,6 +69,7 @@ class RatioRule(Rule, ABC):
     ...         return sum(pt.where(inside[k], pt.sqrt(ratio[k]), 0) for k in self.offsets)
     """
 
+    is_local = True
     offsets: tuple[int, ...]
 
     @abstractmethod

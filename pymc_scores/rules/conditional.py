@@ -28,6 +28,8 @@ class Conditional(Rule):
     Conditional(log, states=(-1, 1))
     """
 
+    is_local = True
+
     def __init__(self, rule: str | Rule = "log", states: Iterable[float] | None = None) -> None:
         if isinstance(rule, Conditional) or not isinstance(rule, str | Rule):
             raise ScoreError(f"Conditional needs a rule for one coordinate, such as 'log', and got {rule!r}.")

@@ -22,7 +22,7 @@ class Hyvarinen(DerivativeRule):
     7.0
     """
 
-    name = "hyvarinen"
+    name, has_information = "hyvarinen", True
 
     def score(self, y: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
         return 2 * du + u**2

@@ -22,7 +22,7 @@ class ForwardDifference(RatioRule):
     (-1, 1)
     """
 
-    name = "hyvarinen"
+    name, has_information = "hyvarinen", True
     offsets = (-1, 1)
 
     def score(
@@ -76,7 +76,7 @@ class Root(RatioRule):
     array([4.])
     """
 
-    name = "root"
+    name, has_information = "root", True
     offsets = (-1, 1)
     _lower: ArrayLike | TensorVariable = 0.0
     _upper: ArrayLike | TensorVariable = np.inf

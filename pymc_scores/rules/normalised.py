@@ -52,7 +52,7 @@ class Tsallis(Rule):
     """
 
     power: float
-    reaches_ends = expects_outliers = True
+    integrates = reaches_ends = expects_outliers = True
 
     def __init__(self, power: float) -> None:
         if isinstance(power, bool) or not isinstance(power, Real) or not 0 < float(power) < float("inf"):

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+from scipy import optimize
 
 from pymc_scores.smc.hmc import Gradient
-from pymc_scores.smc.location_scale import LocationScale
+from pymc_scores.smc.location_scale import LocationScale, student_draws
 from pymc_scores.smc.particles import log_total
 
 type Guess = tuple[LocationScale, float]  # a mode, and the log of its mass
@@ -50,7 +51,7 @@ def approximations(
         path = _newton_path(log_density, gradient, first)
         # In a funnel the highest point holds no mass, so judge the points on the way by their evidence.
         picks = np.unique(np.linspace(0, len(path) - 1, 12).round().astype(int))
-        z = student_draws(rng, 64, len(point))
+        z = student_draws(rng, 64, len(point), TAILS)
         evidence = _log_evidence(log_density, [path[i] for i in picks], z)
         best = -1 if evidence[-1] >= evidence.max() - 2 else int(evidence.argmax())
         found.append((path[picks[best]], float(evidence[best])))
@@ -63,16 +64,22 @@ def approximations(
     return distinct
 
 
-def student_draws(rng: np.random.Generator, count: int, dimension: int, nu: float = TAILS) -> np.ndarray:
-    return rng.standard_normal((count, dimension)) / np.sqrt(rng.chisquare(nu, (count, 1)) / nu)
-
-
 def _log_evidence(log_density: LogDensity, shapes: list[LocationScale], z: np.ndarray) -> np.ndarray:
     """An importance sampling estimate from each shape, all with the standardised draws `z`."""
     standard = LocationScale.diagonal(np.zeros(z.shape[1]), np.ones(z.shape[1])).log_density(z, TAILS)
     levels = log_density(np.concatenate([shape.centre + z @ shape.root for shape in shapes])).reshape(len(shapes), -1)
     evidence = log_total(levels - standard) + [shape.log_det for shape in shapes] - np.log(len(z))
     return np.nan_to_num(evidence, nan=-1e300, neginf=-1e300)
+
+
+def climb(gradient: Gradient, start: np.ndarray, scales: np.ndarray | float, steps: int) -> np.ndarray:
+    """The top of the hill on which `start` lies, by BFGS, which unlike Newton's method bears a kink."""
+
+    def depth(z: np.ndarray) -> tuple[float, np.ndarray]:
+        (level,), (slope,) = gradient((start + scales * z)[None])
+        return (-level, -slope * scales) if np.isfinite([level, *slope]).all() else (1e100, np.zeros(len(z)))
+
+    return start + scales * optimize.minimize(depth, 0 * start, jac=True, method="BFGS", options={"maxiter": steps}).x
 
 
 def curvature(gradient: Gradient, shape: LocationScale) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:

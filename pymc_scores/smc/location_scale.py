@@ -1,7 +1,8 @@
 """A location and a scale matrix: the metric of the moves, and the shape of an importance proposal."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 from scipy import special, stats
@@ -66,6 +67,28 @@ class LocationScale:
         z, d, nu = self.standardise(theta), len(self.centre), np.asarray(nu)[..., None]
         constant = special.gammaln((nu + d) / 2) - special.gammaln(nu / 2) - d / 2 * np.log(nu * np.pi)
         return constant - self.log_det - (nu + d) / 2 * np.log1p(np.einsum("ij,ij->i", z, z) / nu)
+
+
+@dataclass(frozen=True)
+class StudentMixture:
+    """An importance proposal. Its density sums the components' with these weights, which need not add up to 1."""
+
+    shapes: Sequence[LocationScale]
+    weights: Sequence[float] | np.ndarray
+    nu: Sequence[float] | float
+
+    def draws(self, counts: Sequence[int] | np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        parts = zip(self.shapes, counts, np.broadcast_to(self.nu, len(self.shapes)))
+        return np.concatenate([s.centre + student_draws(rng, n, len(s.centre), nu) @ s.root for s, n, nu in parts])
+
+    def log_density(self, theta: np.ndarray) -> np.ndarray:
+        parts = zip(self.shapes, self.weights, np.broadcast_to(self.nu, len(self.shapes)))
+        terms = (np.log(weight) + shape.log_density(theta, nu) for shape, weight, nu in parts)
+        return reduce(np.logaddexp, terms, np.full(len(theta), -np.inf))
+
+
+def student_draws(rng: np.random.Generator, count: int, dimension: int, nu: float) -> np.ndarray:
+    return rng.standard_normal((count, dimension)) / np.sqrt(rng.chisquare(nu, (count, 1)) / nu)
 
 
 def _covariance(x: np.ndarray) -> np.ndarray:

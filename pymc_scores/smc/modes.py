@@ -33,7 +33,7 @@ class Modes:
 
     def held(self, theta: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The weight of the particles that belong to each mode."""
-        nearest = np.argmax([shape.log_density(theta, 4.0) for shape, _ in self.guesses], axis=0)
+        nearest = np.argmax([shape.log_density(theta, 4.0) for shape, _ in self.guesses], axis=0)  # modes may be skewed
         return np.bincount(nearest, weights, len(self.guesses))
 
 
@@ -59,7 +59,7 @@ def find_modes(
     def modes_from(steps: int, main: Guess, points: list[np.ndarray]) -> Modes:
         (log_density, gradient), tops = _functions(target, steps), np.vstack([main[0].centre, *points])
         tops = _distinct(log_density, _climbed(log_density, gradient, tops, main[0])) if len(tops) > 1 else tops
-        others = (laplace(steps, top) for top in tops[1 : max(6, draws // 256)])
+        others = (laplace(steps, top) for top in tops[1 : max(6, draws // 256)])  # each costs a Newton search
         return Modes(steps, [main, *(guess for guess in others if guess[1] > -1e299)])
 
     for steps in times:
@@ -68,7 +68,7 @@ def find_modes(
         if found and (jump := _jump(target, ends, found[-1].steps, steps)) is not None:
             found.append(modes_from(jump, laplace(jump, ends[0]), [ends]))
         points = _dispersed(ends[1], at_start, prior, draws, rng)
-        points = _beyond_a_valley(_functions(target, steps)[0], ends[1], points, max(8, draws // 64))
+        points = _beyond_a_valley(_functions(target, steps)[0], ends[1], points, max(8, draws // 64))  # to climb
         found.append(modes_from(steps, main, [*(shape.centre for shape, _ in known[1:]), points]))
         known = found[-1].guesses
     return found
@@ -101,7 +101,7 @@ def rivals(target: Target, found: list[Modes]) -> list[Modes]:
         paths = masses[:, None] + paths[:, first:] - paths[:, [modes.steps]]
         chosen = [0]
         for k in np.flatnonzero((paths - paths.max(axis=0)).max(axis=1) > -NEGLIGIBLE):
-            if not any(np.allclose(terms[k], terms[j], rtol=0.01, atol=0.01) for j in chosen):
+            if not any(np.allclose(terms[k], terms[j], rtol=0.01, atol=0.01) for j in chosen):  # a search's error
                 chosen.append(int(k))
         kept.append(Modes(modes.steps, [modes.guesses[k] for k in chosen]))
     return kept
@@ -113,7 +113,8 @@ def _dispersed(
     """The centre with one, some or all of its coordinates drawn afresh.
 
     A fresh value comes from the prior, from up to 300 standard deviations away, from a change of sign, or from
-    another coordinate.
+    another coordinate. The last two find mirror images and exchanged labels, of which there are few, so they get
+    the fewest draws. The prior is widened a little, and given heavy tails, to reach modes at its edge.
     """
     d = len(centre)
     sd, shape = np.linalg.norm(at_start.root, axis=0), (count, d)
@@ -131,6 +132,7 @@ def _dispersed(
 
 def _beyond_a_valley(log_density: LogDensity, centre: np.ndarray, points: np.ndarray, count: int) -> np.ndarray:
     """The highest points to which the density rises again on the way from the centre. A log-concave one has none."""
+    # Three points show a fall and a rise, and 0.1 is well above rounding and below any valley that matters.
     rays = centre + np.array([0.35, 0.7, 1.0])[:, None, None] * (points - centre)
     near, middle, far = log_density(rays.reshape(-1, len(centre))).reshape(3, -1)
     heights = np.concatenate(
@@ -150,15 +152,15 @@ def _climbed(log_density: LogDensity, gradient: Gradient, points: np.ndarray, me
     inverse, active = np.tile(np.eye(d), (len(points), 1, 1)), np.arange(len(points))
     heights, slopes = gradient(points)
     slopes = np.nan_to_num(slopes @ metric.root.T, posinf=0, neginf=0)
-    for _ in range(40 + 2 * d):
+    for _ in range(40 + 2 * d):  # BFGS needs about d steps to learn the curvature, and then converges fast
         direction = np.einsum("kij,kj->ki", inverse[active], slopes[active])
-        # A short step stays on the same hill.
+        # A short step stays on the same hill; far from the main mode the hills are wider.
         reach = 1 + np.linalg.norm(metric.standardise(points[active]), axis=1, keepdims=True) / 50
         direction /= np.maximum(1, np.linalg.norm(direction, axis=1, keepdims=True) / reach)
         steps = lengths[:, None, None] * direction
         levels = log_density((points[active] + steps @ metric.root).reshape(-1, d)).reshape(len(lengths), -1)
         best = np.argmin(np.vstack([np.diff(levels, axis=0) > -1e-9, np.zeros(len(active))]), axis=0)
-        rising = levels[best, np.arange(len(active))] > heights[active] + 1e-3
+        rising = levels[best, np.arange(len(active))] > heights[active] + 1e-3  # Newton's method finishes the climb
         step, active = steps[best, np.arange(len(active))][rising], active[rising]
         if len(active) == 0:
             break
@@ -197,4 +199,4 @@ def are_separated(target: Target, modes: Modes, rng: np.random.Generator) -> boo
         state, _ = initialise(target, [guess], population, Position(modes.steps), rng)
         samples.append(target.converted(state.particles.resampled(population.base, rng), state.kernel.target))
     exceeds = (samples[0][:, None] > samples[1]).mean(axis=(0, 1))
-    return bool(np.abs(exceeds - 0.5).max() > 0.42)
+    return bool(np.abs(exceeds - 0.5).max() > 0.42)  # two Normals that are 2 standard deviations apart

@@ -1,10 +1,11 @@
 """The first particles: the posterior given the start, reached without sampling the prior."""
 
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.special import softmax
 
 from pymc_scores.smc import hmc
-from pymc_scores.smc.laplace import TAILS, Guess, student_draws
+from pymc_scores.smc.laplace import TAILS, Guess
+from pymc_scores.smc.location_scale import StudentMixture
 from pymc_scores.smc.particles import Particles, Position, Target, tempering_step
 from pymc_scores.smc.population import Population
 from pymc_scores.smc.rejuvenation import RejuvenationKernel, State, adapt, move, rejuvenate
@@ -22,10 +23,9 @@ def initialise(
     kernel = RejuvenationKernel(target, guesses[0][0], population)
     count, d = population.drawn(position.steps), len(kernel.metric.centre)
     shares = 0.5 * softmax([evidence for _, evidence in guesses]) + 0.5 / len(guesses)
-    counts = rng.multinomial(count, shares)
-    theta = np.concatenate([e.centre + student_draws(rng, n, d) @ e.root for (e, _), n in zip(guesses, counts)])
-    proposal = logsumexp([e.log_density(theta, TAILS) for e, _ in guesses], b=shares[:, None], axis=0)
-    log_density = target.log_density(theta, position)
+    mixture = StudentMixture([shape for shape, _ in guesses], shares, TAILS)
+    theta = mixture.draws(rng.multinomial(count, shares), rng)
+    log_density, proposal = target.log_density(theta, position), mixture.log_density(theta)
     if not np.isfinite(log_density).any():  # the guess is far too wide for a support with walls
         theta = np.tile(kernel.metric.centre, (count, 1))
         log_density, proposal = target.log_density(theta, position), np.zeros(count)

@@ -1,6 +1,7 @@
 """The scale on which a continuous response is scored."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -108,3 +109,12 @@ def change_scale(u: TensorVariable, du: TensorVariable, dy: Sequence[TensorVaria
     """From the derivatives of log q in y to those of log q(y(z)) + log |y′(z)| in z, given the `derivatives` of y."""
     bend = dy[1] / dy[0]
     return [u * dy[0] + bend, du * dy[0] ** 2 + u * dy[1] + dy[2] / dy[0] - bend**2]
+
+
+def sinh_nodes(centre: Any, width: Any, reach: float, count: int) -> tuple[Any, Any]:
+    """The nodes and weights of the trapezoid rule after the substitution z = centre + width·sinh(t), |t| ≤ reach.
+
+    They are dense near the centre and thin out exponentially. They run along a new first axis, of arrays or graphs.
+    """
+    t = np.linspace(-reach, reach, count).reshape(-1, *(1,) * max(getattr(v, "ndim", 0) for v in (centre, width)))
+    return centre + width * np.sinh(t), width * np.cosh(t) * (2 * reach / (count - 1))

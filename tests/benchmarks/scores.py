@@ -13,7 +13,7 @@ import time
 import warnings
 from pathlib import Path
 
-from pymc_scores.predictive.prepared import prepare
+from stages import prepare
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -28,7 +28,7 @@ from scipy import special
 
 import pymc_scores as pms
 from pymc_scores.graph.likelihood import Likelihood, Schedule
-from pymc_scores.predictive.workers import one_blas_thread
+from pymc_scores.predictive.chains.workers import computing
 
 CORES = min(4, os.cpu_count())
 
@@ -182,7 +182,7 @@ def gradient():
             squares = np.einsum("ij,ij->i", residuals, residuals) * precision
             yield -squares / 2 - 5000 * batch[:, 10], residuals @ X * precision[:, None], squares - 5000
 
-    with one_blas_thread():
+    with computing():
         ours, tenth = (timed(lambda t=t: likelihood.density(schedule, t, gradient=True)(theta), 9) for t in (5000, 500))
         theirs = timed(lambda: list(by_hand()), 9)
     print(f"gradient: {1e3 * ours:.1f} ms, by hand {1e3 * theirs:.1f} ms, ratio {ours / theirs:.2f}")

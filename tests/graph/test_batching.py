@@ -7,10 +7,10 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
+from stages import prepare
 
 from pymc_scores.backend.interpreter import _Performed
 from pymc_scores.graph.likelihood import Likelihood, Schedule
-from pymc_scores.predictive.prepared import prepare
 
 N = 1500
 RNG = np.random.default_rng(0)

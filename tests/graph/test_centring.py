@@ -4,10 +4,10 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from stages import prepare
 
 from pymc_scores.graph.likelihood import Likelihood, Schedule
-from pymc_scores.predictive.posterior import Posterior
-from pymc_scores.predictive.prepared import prepare
+from pymc_scores.predictive.chains.posterior import Posterior
 from pymc_scores.smc.particles import Position
 
 GROUP, X = np.tile(np.arange(4), 6), np.linspace(-1, 1, 24)

@@ -4,11 +4,11 @@ import numpy as np
 import pymc as pm
 import pytest
 from scipy import stats
+from stages import prepare
 
 import pymc_scores as pms
 from pymc_scores.graph.likelihood import Likelihood, Schedule
 from pymc_scores.graph.repeats import representatives
-from pymc_scores.predictive.prepared import prepare
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.integers(3, size=200), RNG.poisson(2, 200)

@@ -12,10 +12,10 @@ import pytest
 import reference as ref
 from pymc_extras.distributions import DiscreteMarkovChain
 from scipy import special, stats
+from stages import prepare
 
 import pymc_scores as pms
 from pymc_scores.graph.likelihood import Likelihood, Schedule
-from pymc_scores.predictive.prepared import prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
 N, RNG = 12, np.random.default_rng(0)
@@ -303,7 +303,7 @@ def test_select_and_the_diagnostics(name):
     assert result.score == pytest.approx(-evidence, abs=0.1) and how in result.diagnostics["marginalised"].item()
     with warnings.catch_warnings(action="ignore", category=pms.ScoreWarning):  # of so few steps
         selection = pms.select(models, rule="hyvarinen", **run | {"shuffles": 0})
-    assert np.isfinite(selection.results["prior 0.6"].score)
+    assert selection.log_results["prior 0.6"].score == pytest.approx(-evidence, abs=0.1)
 
 
 NEAR_MISSES = {

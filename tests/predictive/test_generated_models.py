@@ -124,4 +124,6 @@ def test_equal_to_the_reference_or_refused_by_name(number):
             q = np.array([special.softmax(log_joint(y[:t], a).ravel()) @ chances[:, t] for t in range(start, len(y))])
             terms = q**2 + (1 - q) ** 2 - 2 * np.where(y[start:].reshape(q.shape), q, 1 - q)
         expected, unit = np.nansum(terms), np.nanmean(np.abs(terms))
-    assert result.warnings or abs(result.score - expected) <= 6 * result.mcse + 0.05 * unit, case
+    # Only a doubt about the sampling excuses a miss, and even then not a gross one.
+    is_doubted = any(word in text for text in result.warnings for word in ("heavy-tailed", "particles", "modes"))
+    assert abs(result.score - expected) <= 6 * result.mcse + (1.0 if is_doubted else 0.05) * unit, case

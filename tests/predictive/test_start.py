@@ -7,7 +7,7 @@ import reference as ref
 from reference import QUIET
 
 import pymc_scores as pms
-from pymc_scores.results.timeline import default_start
+from pymc_scores.protocol.start import default_start
 
 X, Y = ref.regression_data()
 GROUP = np.repeat(np.arange(4), 15)

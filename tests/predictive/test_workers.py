@@ -16,7 +16,7 @@ import reference as ref
 from rich.progress import TimeRemainingColumn
 
 import pymc_scores as pms
-from pymc_scores.predictive import workers
+from pymc_scores.predictive.chains import workers
 
 X, Y = ref.regression_data(40, 2)
 
@@ -64,7 +64,7 @@ def test_a_broken_pool_is_a_clear_error():
 def test_ctrl_c_leaves_no_worker_behind():
     script = """if True:
         import multiprocessing, time
-        from pymc_scores.predictive.workers import run_all
+        from pymc_scores.predictive.chains.workers import run_all
         def work(_):
             print("working", flush=True)
             time.sleep(600)

@@ -3,10 +3,9 @@
 import numpy as np
 from arviz_stats.base import array_stats
 
+from pymc_scores.graph.factors import Parameter
 from pymc_scores.graph.likelihood import Likelihood
-from pymc_scores.predictive.outcomes import Outcome
-from pymc_scores.predictive.prepared import PreparedModel
-from pymc_scores.rules import DerivativeRule
+from pymc_scores.predictive.read.outcomes import Outcome
 
 HEAVY = 0.7
 
@@ -25,16 +24,17 @@ def tail_shape(statistic: np.ndarray, weights: np.ndarray) -> float:
     return float(np.fmin(hill, array_stats.pareto_khat(contributions[None], r_eff=1.0, tail="right")))
 
 
-def vanishing_noise(prepared: PreparedModel, outcome: Outcome, likelihood: Likelihood, theta: np.ndarray) -> list[str]:
+def vanishing_noise(
+    parameters: list[Parameter], outcome: Outcome, likelihood: Likelihood, theta: np.ndarray
+) -> list[str]:
     """Warn of a noise scale that the latents can drive to zero faster than its prior holds it back.
 
     The integrands then grow like 1/σ², and a sampler that avoids the funnel never shows their infinite variance.
     """
     y, index = outcome.observed.data, outcome.index
-    parameters = prepared.graph.vector.parameters
     sizes = np.array([p.size for p in parameters], int)
     is_latent = np.repeat(sizes > min(8, y.size // 4), sizes)
-    if outcome.observed.marginal or not isinstance(outcome.rule, DerivativeRule) or is_latent.sum() < 0.9 * y.size:
+    if outcome.observed.marginal or not outcome.rule.differentiates or is_latent.sum() < 0.9 * y.size:
         return []
     every = 1 if likelihood.whole else 1 + len(y) // 16
     arguments = likelihood.arguments(slice(None, None, every))

@@ -5,11 +5,40 @@ from collections.abc import Iterator
 import numpy as np
 import xarray as xr
 
-from pymc_scores.predictive.chain import Chain, Course, Job
-from pymc_scores.predictive.modes import mode_warnings
-from pymc_scores.predictive.tails import HEAVY
+from pymc_scores.predictive.chains.modes import mode_warnings
+from pymc_scores.predictive.chains.posterior import Order, posterior_of
+from pymc_scores.predictive.chains.sampler import Sampler
+from pymc_scores.predictive.observers.base import Chain, Observer, Watcher
+from pymc_scores.predictive.observers.tails import HEAVY
+from pymc_scores.smc.ibis import After, Before
+from pymc_scores.smc.particles import efficiency
+from pymc_scores.smc.rejuvenation import State
 
 STUCK = 0.8  # the correlation of particles with their ancestors after the most moves allowed
+
+
+class Health(Observer):
+    """Keeps the sampler's diagnostics by step, and in ``held`` the weight in each mode wherever there are several."""
+
+    def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
+        names, found = ("ess", "moves", "memory", "stickiest", "collapsed"), order.multimodality
+        chain |= {name: np.full(order.schedule.n_steps, np.nan) for name in names} | {"held": {}}
+        searched = posterior_of(first).with_centring(False)  # the coordinates of the modes
+
+        def see(block: Before | After) -> None:
+            theta, mixing = block.state.particles.theta, block.state.mixing
+            for k, modes in enumerate(found.modes if found.mixture is None else []):
+                if (step := modes.steps - isinstance(block, After)) in block.steps:
+                    points = searched.converted(theta, posterior_of(block.state))
+                    chain["held"][k] = modes.held(points, block.weights[:, step - block.start])
+            if isinstance(block, After):
+                ess, moves = len(theta) * efficiency(block.weights), block.stages * max(mixing.moves, 1)
+                for name, value in zip(
+                    names, (ess, moves, mixing.memory, mixing.stickiest, block.collapsed | (ess < 10))
+                ):
+                    chain[name][block.steps] = value
+
+        return see
 
 
 def by_step(chains: list[list[Chain]], steps: list[np.ndarray], start: int, shuffled: bool) -> xr.Dataset:
@@ -22,14 +51,16 @@ def by_step(chains: list[list[Chain]], steps: list[np.ndarray], start: int, shuf
     return xr.Dataset(variables, {"step": scored})
 
 
-def sampler_warnings(job: Job, courses: list[Course], chains: list[list[Chain]], steps: list[np.ndarray]) -> list[str]:
+def sampler_warnings(
+    sampler: Sampler, orders: list[Order], chains: list[list[Chain]], steps: list[np.ndarray]
+) -> list[str]:
     """One chain's diagnostics are noisy, so several must agree: those of one order, or all if each has few."""
-    labels, messages = job.posterior.likelihood.labels, []
-    for course, own in zip(courses, chains):
-        messages += mode_warnings(course.multimodality, [chain.held for chain in own], labels)
+    labels, messages = sampler.posterior.likelihood.labels, []
+    for order, own in zip(orders, chains):
+        messages += mode_warnings(order.multimodality, [chain["held"] for chain in own], labels)
     if (collapsed := np.argwhere(_stacked(chains, "collapsed") == 1)).size:
         messages.append(
-            f"The particles collapsed at {job.describe(courses[collapsed[0, 0]], collapsed[0, 2])}. Check that row, "
+            f"The particles collapsed at {sampler.describe(orders[collapsed[0, 0]], collapsed[0, 2])}. Check that row, "
             "put it into the start with order=, or use more particles."
         )
     for k, group in enumerate(chains if len(chains[0]) >= 4 else [[chain for own in chains for chain in own]]):
@@ -38,7 +69,7 @@ def sampler_warnings(job: Job, courses: list[Course], chains: list[list[Chain]],
 
 
 def _mixing_warnings(chains: list[Chain], labels: list[str], steps: np.ndarray) -> Iterator[str]:
-    unsettled = [chain.unsettled for chain in chains if chain.unsettled is not None]
+    unsettled = [chain["unsettled"] for chain in chains if chain["unsettled"] is not None]
     if 4 * len(unsettled) > len(chains):
         label = labels[np.bincount(unsettled).argmax()]
         yield (
@@ -62,4 +93,4 @@ def _mixing_warnings(chains: list[Chain], labels: list[str], steps: np.ndarray) 
 
 def _stacked(chains: list[list[Chain]], name: str) -> np.ndarray:
     """(orders, chains, ticks)"""
-    return np.array([[chain.by_step[name] for chain in own] for own in chains])
+    return np.array([[chain[name] for chain in own] for own in chains])

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_scores.graph.likelihood import Likelihood, Schedule
-from pymc_scores.predictive.integrands import Slopes
+from pymc_scores.predictive.chains.posterior import Order
+from pymc_scores.predictive.observers.integrands import Slopes
 from pymc_scores.spaces.surface import Surface
 
 WINDOW = 128  # steps
@@ -22,21 +23,17 @@ class PastInformation:
     z: np.ndarray
     space: Surface
 
-    def origin(self, schedule: Schedule, start: int) -> tuple[np.ndarray, float]:
-        return np.zeros(0), 1.0
-
     def fill(
         self,
         out: np.ndarray,
         likelihood: Likelihood,
-        schedule: Schedule,
+        order: Order,
         theta: np.ndarray,
         weights: np.ndarray,
         steps: range,
-        origin: tuple[np.ndarray, float],
     ) -> None:
         """Write the information of the rows of `steps` into `out`. `weights` has a column for each step."""
-        order, bounds = schedule.rows[self.index], schedule.bounds[self.index]
+        schedule, rows, bounds = order.schedule, order.schedule.rows[self.index], order.schedule.bounds[self.index]
         for first in steps[::WINDOW]:
             begin, stop = max(first - WINDOW, 0), min(first + WINDOW, steps.stop)
             moments = self._moments(likelihood, schedule, theta, begin, stop)
@@ -46,7 +43,7 @@ class PastInformation:
                 u, second = np.tensordot(w[w > 0] / w.sum(), earlier[w > 0], 1)
                 # The two agree under a true model. Under a false one, the larger keeps differences from swelling.
                 found = np.maximum((u**2).mean(axis=0), (u**2 - second).mean(axis=0)) if len(u) else 1.0
-                out[order[bounds[step] : bounds[step + 1]]] = self.space.information(found * np.ones(self.z.shape[1:]))
+                out[rows[bounds[step] : bounds[step + 1]]] = self.space.information(found * np.ones(self.z.shape[1:]))
 
     def _moments(
         self, likelihood: Likelihood, schedule: Schedule, theta: np.ndarray, start: int, stop: int

@@ -8,21 +8,26 @@ from typing import Self
 
 import numpy as np
 import pytensor.tensor as pt
+from pymc.logprob.transforms import Transform
 
 from pymc_scores.backend.compiled import ArrayFunction, compile_function
 from pymc_scores.backend.graphs import simplified
-from pymc_scores.graph.likelihood import Likelihood, Schedule, Tile
+from pymc_scores.graph.likelihood import Likelihood, Tile
 from pymc_scores.graph.slicing import Slicer
-from pymc_scores.predictive.outcomes import Outcome
-from pymc_scores.predictive.past_information import PastInformation
-from pymc_scores.predictive.prepared import PreparedModel
-from pymc_scores.rules import ForwardDifference, Hyvarinen, Root, Rule
+from pymc_scores.predictive.chains.posterior import Order, posterior_of
+from pymc_scores.predictive.observers.base import Chain, Observer, Watcher
+from pymc_scores.predictive.observers.past_information import PastInformation
+from pymc_scores.predictive.read.outcomes import Outcome
+from pymc_scores.rules import Root
 from pymc_scores.rules.counts import root_weight
+from pymc_scores.smc.ibis import After, Before
+from pymc_scores.smc.rejuvenation import State
 from pymc_scores.spaces.base import Space
 from pymc_scores.spaces.circle import Circle
+from pymc_scores.spaces.scales import sinh_nodes
 from pymc_scores.spaces.surface import Surface
 
-NODES = np.sinh(np.linspace(-3.4, 3.4, 37))  # in units of the predictive's width
+PROFILED_PARTICLES = 8  # one particle in this many, and at least 48, stand for the posterior
 SCOUTS = 6  # particles that are enough to find where the predictive is
 MAX_ZOOMS = 30
 
@@ -39,8 +44,8 @@ class Information:
     to_value: ArrayFunction | None  # from rows and their z to the model's variable v and log|dv/dz|
 
     @classmethod
-    def of(cls, prepared: PreparedModel, outcome: Outcome) -> Self:
-        o, response, to_value = outcome.observed, prepared.responses[outcome.observed.name], None
+    def of(cls, outcome: Outcome, response: Transform | None) -> Self:
+        o, to_value = outcome.observed, None
         if outcome.transform is not None or response is not None:
             z, rows = pt.tensor(shape=o.data.shape, dtype="float64"), pt.lvector()
             v = z if outcome.transform is None else outcome.transform.backward(z)
@@ -54,22 +59,19 @@ class Information:
             outcome.index, outcome.z, outcome.support, isinstance(outcome.rule, Root), o.is_elementwise, to_value
         )
 
-    def origin(self, schedule: Schedule, start: int) -> tuple[np.ndarray, float]:
-        """Where to look first: among the rows of the start."""
-        seen = self.z[schedule.rows[self.index][: schedule.bounds[self.index][start]]]
-        return (np.median(seen, axis=0), float(seen.std()) or 1.0) if len(seen) else (np.zeros(self.z.shape[1:]), 1.0)
-
     def fill(
         self,
         out: np.ndarray,
         likelihood: Likelihood,
-        schedule: Schedule,
+        order: Order,
         theta: np.ndarray,
         weights: np.ndarray,
         steps: range,
-        origin: tuple[np.ndarray, float],
     ) -> None:
         """Write the information of the rows of `steps` into `out`. `weights` has a column for each step."""
+        schedule = order.schedule
+        seen = self.z[schedule.rows[self.index][: schedule.bounds[self.index][order.start]]]  # where to look first
+        origin = (np.median(seen, axis=0), float(seen.std()) or 1.0) if len(seen) else (0.0, 1.0)
         for tile in likelihood.tiles(schedule, steps.start, steps.stop):
             own, rows = tile.own[self.index], tile.rows[self.index]
             if own.start == own.stop:
@@ -93,7 +95,7 @@ class Information:
             out[rows[own]] = np.where(is_near, self._information(grid, log_q, rows), np.nan)[own]
 
     def _grid(self, centre: np.ndarray, width: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        offsets = np.multiply.outer(NODES, width)
+        offsets = sinh_nodes(0.0, width, 3.4, 37)[0]
         if self.space.discrete:
             return np.round(centre + offsets).clip(
                 np.asarray(self.space.lower)[rows], np.asarray(self.space.upper)[rows]
@@ -163,12 +165,36 @@ class Information:
         )
 
 
-def information_of(prepared: PreparedModel, outcome: Outcome) -> Information | PastInformation:
-    if isinstance(outcome.support, Surface):
-        return PastInformation(outcome.index, outcome.z, outcome.support)
-    return Information.of(prepared, outcome)
+class PredictiveInformation(Observer):
+    """Keeps the ``information`` of the predictive of each value of the outcomes."""
 
+    is_predictive = True  # a weight must not depend on its own outcome
 
-def has_information(rule: Rule) -> bool:
-    """Whether the rule's expected score is minus the information, so that its reciprocal frees the terms of units."""
-    return type(rule) in (Hyvarinen, Root, ForwardDifference)
+    def __init__(self, outcomes: list[Outcome], responses: dict[str, Transform | None], particles: int) -> None:
+        self.count = max(48, particles // PROFILED_PARTICLES)
+        self.parts = [
+            PastInformation(o.index, o.z, o.support)
+            if isinstance(o.support, Surface)
+            else Information.of(o, responses[o.observed.name])
+            for o in outcomes
+        ]
+
+    def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
+        chain["information"] = {own.index: np.full(own.z.shape, np.nan) for own in self.parts}
+        quantiles = (np.arange(self.count) + rng.uniform()) / self.count * (1 - 1e-12)
+
+        def see(block: Before | After) -> None:
+            if isinstance(block, After):
+                return
+            if order.multimodality.mixture is not None and len(block.steps) > 1:  # whose weights change too fast
+                for k in range(len(block.steps)):
+                    see(Before(block.start + k, block.state, block.weights[:, [k]]))
+                return
+            # Only the first step's weights pick the particles: the others depend on outcomes within the block.
+            first, likelihood = block.weights[:, 0], posterior_of(block.state).likelihood
+            picks = np.searchsorted(first.cumsum(), quantiles * first.sum())
+            theta, weights = block.state.particles.theta[picks], block.weights[picks] / first[picks, None]
+            for own in self.parts:
+                own.fill(chain["information"][own.index], likelihood, order, theta, weights, block.steps)
+
+        return see

@@ -1,13 +1,26 @@
 """A model's posterior after any number of steps, as the particle sampler wants it."""
 
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 from scipy.stats import iqr
 
 from pymc_scores.graph.likelihood import Density, Likelihood, Schedule
+from pymc_scores.smc.laplace import Guess
+from pymc_scores.smc.mixture import Multimodality
 from pymc_scores.smc.particles import Position
+from pymc_scores.smc.rejuvenation import State
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    """One order of the rows, in the sampler's steps."""
+
+    schedule: Schedule
+    start: int
+    guesses: list[Guess]  # at the posterior given the start
+    multimodality: Multimodality = field(default_factory=Multimodality)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +81,11 @@ class Posterior:
         location, scale = source.likelihood.standardisation(theta)
         with np.errstate(all="ignore"):
             return np.where(old == new, theta, np.where(new, location + scale * theta, (theta - location) / scale))
+
+
+def posterior_of(state: State) -> Posterior:
+    """The target, in the coordinates that the particles now have."""
+    return cast(Posterior, state.kernel.target)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,12 +11,12 @@ from pytensor.graph.replace import clone_replace
 from pymc_scores.backend.compiled import compile_function
 from pymc_scores.backend.graphs import vectorised
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.factors import Parameter
+from pymc_scores.graph.factors import Parameter, ParameterVector
 from pymc_scores.graph.families import family, support_of
 from pymc_scores.graph.likelihood import Likelihood, Schedule
 from pymc_scores.graph.model import Model, aligned, as_pymc_model, layout_of, posterior_of
 from pymc_scores.graph.reading import read_model
-from pymc_scores.predictive.prepared import MAX_DENSE, PreparedModel
+from pymc_scores.predictive.read.candidate import MAX_DENSE, Candidate
 from pymc_scores.validation import same_values
 
 MIN_DRAWS = 32
@@ -43,19 +43,18 @@ def convergence(posterior: xr.Dataset, idata: xr.DataTree) -> dict[str, float]:
 class Draws:
     """`theta` has one unconstrained row for each draw, one chain after another."""
 
-    def __init__(self, prepared: PreparedModel, idata: xr.DataTree) -> None:
-        self.prepared, posterior = prepared, posterior_of(idata, prepared.model)
-        parameters = prepared.graph.vector.parameters
+    def __init__(self, candidate: Candidate, vector: ParameterVector, idata: xr.DataTree) -> None:
+        self.candidate, self.parameters, posterior = candidate, vector.parameters, posterior_of(idata, candidate.model)
         count = posterior.sizes["chain"] * posterior.sizes["draw"]
         if count < MIN_DRAWS:
             raise ScoreError(f"There are {count} draws, and a score needs at least {MIN_DRAWS}. Sample more.")
-        _require_same_data(prepared, idata)
+        _require_same_data(candidate, idata)
         with np.errstate(all="ignore"):
-            self.theta = prepared.graph.vector.unconstrain([_draws_of(p, posterior) for p in parameters], count)
+            self.theta = vector.unconstrain([_draws_of(p, posterior) for p in self.parameters], count)
         if not (finite := np.isfinite(self.theta).all(axis=0)).all():
-            label = prepared.graph.vector.labels[finite.argmin()]
+            label = vector.labels[finite.argmin()]
             raise ScoreError(f"Some draws of '{label}' are missing, or outside its support. {_OWN_DRAWS}")
-        self.convergence = convergence(posterior[[p.name for p in parameters]], idata)
+        self.convergence = convergence(posterior[[p.name for p in self.parameters]], idata)
 
     def spread_out(self, count: int) -> np.ndarray:
         return self.theta[np.linspace(0, len(self.theta) - 1, min(count, len(self.theta))).astype(int)]
@@ -77,18 +76,17 @@ class Draws:
 
     def stationarity_warnings(self, likelihood: Likelihood, schedule: Schedule) -> list[str]:
         """Under the model's own posterior, the gradient g of its log density has E[g] = 0 and Cov(θ, g) = −I."""
-        prepared, theta = self.prepared, self.spread_out(500 if schedule.n_steps <= 2000 else 200)
+        theta = self.spread_out(500 if schedule.n_steps <= 2000 else 200)
         can_test = likelihood.has_gradient and theta.shape[1] > 0
         density, gradient = likelihood.density(schedule, schedule.n_steps, gradient=can_test)(theta)
         if not np.isfinite(density).all():
             raise ScoreError(
-                f"The log density of the model of {prepared.names} is not finite at some of these draws. Check the "
-                f"predictors for missing values. {_OWN_DRAWS}"
+                f"The log density of the model of {self.candidate.names} is not finite at some of these draws. "
+                f"Check the predictors for missing values. {_OWN_DRAWS}"
             )
         if not can_test:
             return []
-        parameters = prepared.graph.vector.parameters
-        free = np.repeat([not _has_walls(p) for p in parameters], [p.size for p in parameters])
+        free = np.repeat([not _has_walls(p) for p in self.parameters], [p.size for p in self.parameters])
         offset = np.zeros(len(free))
         with np.errstate(all="ignore"):
             offset[free] = _stein_discrepancy(theta[:, free], gradient[:, free])
@@ -99,7 +97,7 @@ class Draws:
             f"The draws of '{likelihood.labels[offset.argmax()]}' do not follow this model's posterior: they come from "
             f"another model, prior or data set, or from an approximation. {_OWN_DRAWS}"
         )
-        if offset.max() > 10 and not self.warnings() and not prepared.factors.potentials:
+        if offset.max() > 10 and not self.warnings() and not self.candidate.factors.potentials:
             raise ScoreError(message)
         return [message]
 
@@ -168,19 +166,19 @@ def _draws_of(parameter: Parameter, posterior: xr.Dataset) -> np.ndarray:
     return values.reshape(-1, *shape)
 
 
-def _require_same_data(prepared: PreparedModel, idata: xr.DataTree) -> None:
+def _require_same_data(candidate: Candidate, idata: xr.DataTree) -> None:
     def stored(group: str) -> xr.Dataset:
         return idata[group].to_dataset() if group in idata.children else xr.Dataset()
 
-    observed, constant, model = stored("observed_data"), stored("constant_data"), as_pymc_model(prepared.model)
+    observed, constant, model = stored("observed_data"), stored("constant_data"), as_pymc_model(candidate.model)
     pairs = [
-        (o.name, observed.get(o.name, observed.get(f"{o.name}_observed")), o.data) for o in prepared.as_written.observed
+        (o.name, observed.get(o.name, observed.get(f"{o.name}_observed")), o.data) for o in candidate.written.observed
     ]
     pairs += [(v.name, constant.get(v.name), v.get_value()) for v in model.data_vars if hasattr(v, "get_value")]
     for name, theirs, ours in pairs:
         if theirs is None or theirs.dtype.kind not in "biuf" or not isinstance(ours, np.ndarray):
             continue
-        shape = next((o.layout.shape for o in prepared.observed if o.name == name), ours.shape)
+        shape = next((o.layout.shape for o in candidate.written.observed if o.name == name), ours.shape)
         now, then = (a[np.isfinite(a)] for a in (ours, aligned(theirs, layout_of(model, name, shape))))
         if (now.size or then.size) and not same_values(now, then):
             raise ScoreError(f"The draws were made with other data for '{name}' than the model holds now. {_OWN_DRAWS}")

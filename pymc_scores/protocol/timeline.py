@@ -1,4 +1,4 @@
-"""Which rows make a step, in which order the steps arrive, and how many make the start."""
+"""Which rows make a step, and in which order the steps arrive."""
 
 from collections.abc import Hashable, Sequence
 
@@ -7,12 +7,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.validation import whole_number
 
 type Groups = str | ArrayLike | None  # a label for each row, or the name of such labels in the model
-
-SPARE_STEPS = 10  # the first terms after the posterior becomes proper are heavy-tailed
-SPARE_STEPS_WEIGHTED = 4  # weights and a mean over orders tame those terms, and a short start penalises size better
 
 
 class Timeline:
@@ -29,6 +25,10 @@ class Timeline:
         self.grouped = groups is not None
         self.labels = _codes(groups, len(self.present)) if groups is not None else np.arange(len(self.present))
         self.n_steps = len(np.unique(self.labels[self.present]))
+
+    @classmethod
+    def of_rows(cls, count: int) -> "Timeline":
+        return cls({"rows": np.ones(count, bool)})
 
     @property
     def groups(self) -> np.ndarray | None:
@@ -68,21 +68,6 @@ def _codes(groups: ArrayLike, n_rows: int) -> np.ndarray:
     if len(codes) != n_rows or (codes < 0).any():
         raise ScoreError(f"groups= needs one label, not missing, for each of the {n_rows} rows scored.")
     return codes
-
-
-def default_start(parameters: int, steps: int, spare: int = SPARE_STEPS) -> int:
-    """The start for a largest model with this many free scalars."""
-    return start_after(parameters, steps, spare) if 2 * parameters < steps else min(steps // 4, 30)
-
-
-def start_after(needed: int, steps: int, spare: int = SPARE_STEPS) -> int:
-    return min(needed + spare, (steps + needed) // 2)
-
-
-def checked_start(start: int, steps: int) -> int:
-    if whole_number(start, "start", 0) >= steps:
-        raise ScoreError(f"start={start} leaves none of the {steps} steps to score. Use a smaller start.")
-    return int(start)
 
 
 def sorted_warnings(name: str, y: np.ndarray) -> list[str]:

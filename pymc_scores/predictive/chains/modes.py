@@ -1,27 +1,18 @@
 """What a run does about several modes: one importance sample over them all, or else a check on the particles."""
 
-from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
-from pymc_scores.predictive.posterior import Posterior
+from pymc_scores.predictive.chains.posterior import Posterior
 from pymc_scores.smc.laplace import Guess, coordinate_scales
 from pymc_scores.smc.location_scale import LocationScale
-from pymc_scores.smc.mixture import MAX_DIMENSIONS, Mixture, fit_mixture
-from pymc_scores.smc.modes import Modes, are_separated, checkpoints, find_modes, rivals
+from pymc_scores.smc.mixture import MAX_DIMENSIONS, Multimodality, fit_mixture
+from pymc_scores.smc.modes import are_separated, checkpoints, find_modes, rivals
 from pymc_scores.smc.particles import Position
 
 MAX_SEARCHED = 100  # parameters
 SERIOUS = 0.05  # the share of the mass from which a mode that the particles lack gets a warning
-
-
-@dataclass(frozen=True)
-class Multimodality:
-    """Empty for a posterior with one mode."""
-
-    modes: list[Modes] = field(default_factory=list)  # at the times when there are several
-    mixture: Mixture | None = None
 
 
 def has_rival_modes(posterior: Posterior, start: int, guesses: list[Guess], rng: np.random.Generator) -> bool:
@@ -48,7 +39,7 @@ def cover_modes(posterior: Posterior, start: int, guesses: list[Guess], rng: np.
         return Multimodality(several, fit_mixture(posterior, found, prior, rng) if several else None)
 
 
-def mode_warnings(found: Multimodality, held: list[list[np.ndarray]], labels: list[str]) -> list[str]:
+def mode_warnings(found: Multimodality, held: list[dict[int, np.ndarray]], labels: list[str]) -> list[str]:
     """`held` gives, for each chain and each time, the weight of its particles in each mode."""
     for k, modes in reversed(list(enumerate(found.modes if found.mixture is None else []))):
         expected, actual = modes.shares, np.mean([chain[k] for chain in held], axis=0)

@@ -12,6 +12,11 @@ import numpy as np
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.likelihood import Likelihood, Schedule, Tile
+from pymc_scores.predictive.chains.posterior import Order, posterior_of
+from pymc_scores.predictive.observers.base import Chain, Observer, Watcher
+from pymc_scores.predictive.observers.tails import tail_shape
+from pymc_scores.smc.ibis import After, Before
+from pymc_scores.smc.rejuvenation import State
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,3 +178,32 @@ class Densities(Integrands):
         densities = likelihood.varying(self.index, theta, tile)
         for other in self.alternatives[:, tile.rows[self.index]]:
             yield np.exp(np.fmax(densities(other)[self.index + 1], -np.inf))
+
+
+@dataclass(frozen=True, eq=False)
+class Means(Observer):
+    """Keeps the posterior ``means`` of each variable's integrands, and their ``pareto_k`` by step."""
+
+    integrands: list[Integrands]
+
+    def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
+        chain["means"] = [f.empty_means(posterior_of(first).likelihood) for f in self.integrands]
+        chain["pareto_k"], checked, tail = np.full(order.schedule.n_steps, np.nan), None, np.nan
+
+        def see(block: Before | After) -> None:
+            nonlocal checked, tail
+            theta, likelihood = block.state.particles.theta, posterior_of(block.state).likelihood
+            statistics = [
+                f.accumulate(sums, likelihood, order.schedule, theta, block.weights, block.steps)
+                for f, sums in zip(self.integrands, chain["means"])
+                if isinstance(block, After) != isinstance(f, Densities)
+            ]
+            if isinstance(block, After):
+                if theta is not checked:  # once for each set of particles
+                    checked, tail = (
+                        theta,
+                        np.fmax.reduce([np.nan, *(tail_shape(s, block.weights[:, -1]) for s in statistics)]),
+                    )
+                chain["pareto_k"][block.steps] = tail
+
+        return see

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -11,13 +11,16 @@ from scipy.linalg import null_space
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.likelihood import Schedule
-from pymc_scores.predictive.posterior import Posterior
+from pymc_scores.predictive.chains.posterior import Posterior
 from pymc_scores.smc.laplace import Guess, approximations, coordinate_scales
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.particles import Position
 from pymc_scores.smc.propriety import escapes, reaches_cut_off
 
 VAGUE = 1e-6  # the precision below which a prior identifies nothing in practice
+UNSEEN = 1e-9  # a gradient's component that is this small a share of it is rounding
+RUNAWAY = 20  # on a log scale, a search that travels this far has left the data behind by a factor of 5·10⁸
+NO_MASS = 30  # a section this far below the largest, in log mass, is too faint for its Laplace mass to mean anything
 
 
 @dataclass
@@ -44,21 +47,27 @@ class ProprietyCheck:
         initial = self.posterior.converted(written.likelihood.initial[None], written)[0]
         self.point = self._finite_point(initial, names)
         scales = coordinate_scales(partial(self.posterior.log_density, position=Position(start)), self.point)
-        self.jitter = 0.5 * np.minimum(scales, 1)
+        self.jitter = 0.5 * np.minimum(scales, 1)  # never so far that a link function saturates
         points = self.point + self.rng.uniform(-1, 1, (8, len(initial)))
         with np.errstate(invalid="ignore"):
             pull = self.posterior.gradient(points, Position(0))[1]
             bend = np.ptp(pull, axis=0)
-            self.vague = bend <= 2 * VAGUE
-            self.flat = bend <= 1e-12 * np.abs(pull).max(axis=0, initial=0)
+            self.vague = bend <= 2 * VAGUE  # the points are up to 2 apart
+            self.flat = bend <= 1e-12 * np.abs(pull).max(axis=0, initial=0)  # to within rounding
 
-    def reordered(self, schedule: Schedule, start: int, near: LocationScale) -> Self:
+    def reordered(self, schedule: Schedule) -> Self:
         """The check for another order, which begins where this one's mode is."""
         other = copy.copy(self)
-        other.posterior, other.start, other.near = replace(self.posterior, schedule=schedule), start, near
+        other.posterior, other.near = replace(self.posterior, schedule=schedule), self.search.guesses[0][0]
+        del other.search
         return other
 
+    @cached_property
+    def search(self) -> Finding:
+        return self.by_search()
+
     def _finite_point(self, initial: np.ndarray, names: list[str]) -> np.ndarray:
+        # The nearest will do, and a wider ring needs more tries.
         spreads = np.repeat([0, 1e-3, 0.3, 1, 3, 10], [1, 1, 8, 16, 32, 64])[:, None]
         points = initial + spreads * self.rng.normal(size=(len(spreads), len(initial)))
         finite = np.isfinite(self.posterior.log_density(points, Position(self.start)))
@@ -83,7 +92,7 @@ class ProprietyCheck:
         size, n_steps = int(which.sum()), self.posterior.schedule.n_steps
         if size == 0:
             return Finding()
-        count = 3 + 2 * size // max(self.start, 1)
+        count = 3 + 2 * size // max(self.start, 1)  # a step shows one direction at each point, and may bear on several
         widths = np.where(np.arange(count)[:, None] % 2, 1.0, self.jitter)
         points = (self.point if near is None else near) + widths * self.rng.uniform(-1, 1, (count, len(self.point)))
 
@@ -101,7 +110,7 @@ class ProprietyCheck:
         def news(first: int, stop: int) -> np.ndarray:
             """These steps' gradients, projected on the directions that no earlier step bears on."""
             rows = _unit_rows(gradient(first, stop) / units) @ unseen
-            return rows[np.abs(rows).max(axis=1) > 1e-9]
+            return rows[np.abs(rows).max(axis=1) > UNSEEN]
 
         def next_step(first: int, stop: int) -> int:
             while stop - first > 1:
@@ -118,12 +127,12 @@ class ProprietyCheck:
                 step = next_step(step, n_steps)
             if len(rows := news(step, step + 1)):
                 finding.needed.add(step)
-                unseen = unseen @ null_space(rows, rcond=1e-9 / np.abs(rows).max() / 2)
+                unseen = unseen @ null_space(rows, rcond=UNSEEN / np.abs(rows).max() / 2)
             step += 1
         finding.hopeless = bool(unseen.shape[1])
         if (loose := unseen if finding.hopeless else at_start) is not None:
             weights = np.linalg.norm(loose, axis=1)
-            finding.improper = list(np.array(self.labels)[which][weights > 1e-3 * weights.max()])
+            finding.improper = list(np.array(self.labels)[which][weights > 1e-3 * weights.max()])  # the rest is noise
         return finding
 
     def by_search(self, flattened: bool = False) -> Finding:
@@ -145,9 +154,8 @@ class ProprietyCheck:
         def log_density(theta: np.ndarray) -> np.ndarray:
             return gradient(theta)[0] if flattened else posterior.log_density(theta, position)
 
-        points = self.point + self.jitter * self.rng.uniform(
-            -2, 2, (3 if len(self.point) <= 50 else 1, len(self.point))
-        )
+        count = 3 if len(self.point) <= 50 else 1  # each search costs the cube of the dimension
+        points = self.point + self.jitter * self.rng.uniform(-2, 2, (count, len(self.point)))
         points = np.array([p if np.isfinite(log_density(p[None])[0]) else self.point for p in points])
         if self.near is not None and np.isfinite(log_density(self.near.centre[None])[0]):
             points = self.near.centre[None]
@@ -155,21 +163,21 @@ class ProprietyCheck:
             finding = Finding(guesses=approximations(log_density, gradient, points, self.rng, self.near))
             best = finding.guesses[0][0]
             axes = np.linalg.svd(best.root / self.jitter)
-            slanted = (axes.S[:, None] * axes.Vh * self.jitter)[:8]
-            travelled = best.centre - self.point
+            slanted = (axes.S[:, None] * axes.Vh * self.jitter)[:8]  # an escape is among the widest axes
+            travelled = best.centre - self.point  # if far beyond the jitter, this way may be an escape too
             slanted = np.vstack([slanted, travelled]) if np.abs(travelled / self.jitter).max() > 10 else slanted
             found = escapes(log_density, best.centre, coordinate_scales(log_density, best.centre), slanted)
             if posterior.likelihood.is_cut_off:
                 found += [
                     e for j in np.flatnonzero(self.flat).tolist() for e in reaches_cut_off(log_density, best.centre, j)
                 ]
-            if np.abs(travelled).max() > 20 and (collapse := self._collapse(best, finding.guesses)):
+            if np.abs(travelled).max() > RUNAWAY and (collapse := self._collapse(best, finding.guesses)):
                 return collapse
         for escape in found:
             near, far = posterior.increments(
                 np.array([escape.near, escape.far]), self.start, posterior.schedule.n_steps
             )
-            stops = np.flatnonzero((far < near - 3) | np.isneginf(far))
+            stops = np.flatnonzero((far < near - 3) | np.isneginf(far))  # a step that is 20 to 1 against the ray
             finding.needed.update(self.start + stops[:1])
             finding.hopeless |= len(stops) == 0
         finding.improper = list(dict.fromkeys(self.labels[escape.coordinate] for escape in found))
@@ -179,14 +187,13 @@ class ProprietyCheck:
         """A noise scale that has run off to zero, as it does where the start is fitted exactly."""
         sd = np.linalg.norm(mode.root, axis=0)
         later = self.posterior.increments(mode.centre[None], self.start, self.posterior.schedule.n_steps)[0]
-        absurd = np.flatnonzero(later < -1e18)
-        if not (
-            (sd < 1e-9 * np.abs(mode.centre) + 1e-9).any()
-            if len(absurd)
-            else (sd < 2e-14 * np.abs(mode.centre) + 1e-40).any()  # rounding ends the search a digit or two early
-        ):
+        absurd = np.flatnonzero(later < -1e18)  # a residual of 10⁹ standard deviations, which matches the width below
+        share, floor = (1e-9, 1e-9) if len(absurd) else (2e-14, 1e-40)  # rounding ends the search two digits early
+        if not (sd < share * np.abs(mode.centre) + floor).any():
             return None
-        culprit = int(np.argmax(np.abs(mode.centre - self.point) * (sd >= min(1e-3, sd.max()))))
+        culprit = int(
+            np.argmax(np.abs(mode.centre - self.point) * (sd >= min(1e-3, sd.max())))
+        )  # not one that it shrank
         return Finding(set((self.start + absurd[:1]).tolist()), [self.labels[culprit]], len(absurd) == 0, guesses)
 
     def by_profile(self, guess: LocationScale) -> Finding:
@@ -195,6 +202,7 @@ class ProprietyCheck:
         The mass then escapes along a funnel, which no straight ray follows, so the marginal density is examined.
         """
         d, position, finding = len(self.point), Position(self.start), Finding()
+        # Each flat coordinate costs a dozen searches, and many flat ones are coefficients, not scales.
         if not (self.start < d <= 200 and d > 1 and self.flat.sum() <= 6):
             return finding
 
@@ -214,8 +222,9 @@ class ProprietyCheck:
             centre, width = guess.centre[j], np.linalg.norm(guess.root[:, j])
             with np.errstate(all="ignore"):
                 levels = np.array([section(j, centre + k * width)[1] for k in (-18, -6, 0, 6, 18)])
+                # At 6 widths and at 18, an integrable tail has lost more than half of its density, log 2 = 0.7.
                 ends = levels[[[1, 0], [3, 4], [2, 1], [2, 3]]]
-                is_level = any(far > near - 0.7 > -1e299 and near > levels[2] - 30 for near, far in ends)
+                is_level = any(far > near - 0.7 > -1e299 and near > levels[2] - NO_MASS for near, far in ends)
                 if not is_level:  # far down a funnel, rounding hides both its width and its end
                     middle = np.clip(centre, self.point[j] - 12, self.point[j] + 12)
                     is_level = _is_level_funnel([section(j, middle + k) for k in range(-9, 10, 3)])
@@ -227,7 +236,8 @@ class ProprietyCheck:
 def _is_level_funnel(sections: list[Guess]) -> bool:
     """Whether three sections in a row hold the same mass, though each is narrower than the last."""
     volumes, masses = sliding_window_view([(shape.log_det, mass) for shape, mass in sections], 3, axis=0).swapaxes(0, 1)
-    is_level = (np.ptp(masses, axis=1) < 1.5) & (masses.min(axis=1) > max(masses.max() - 30, -1e299))
+    # Over two gaps of 3, a density that falls as the root of a scale loses 3, and a funnel's volume 3 in each.
+    is_level = (np.ptp(masses, axis=1) < 1.5) & (masses.min(axis=1) > max(masses.max() - NO_MASS, -1e299))
     return bool((is_level & (np.diff(volumes).prod(axis=1) > 4)).any())
 
 

@@ -16,11 +16,11 @@ from pymc_scores.checks.weights import Weight
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.likelihood import Likelihood
 from pymc_scores.graph.operations import depends_on
-from pymc_scores.predictive.integrands import Densities, Integrands, Ratios, Slopes
-from pymc_scores.predictive.outcomes import Outcome
-from pymc_scores.predictive.prepared import PreparedModel
-from pymc_scores.rules import DerivativeRule, RatioRule, Tsallis, Weighted
-from pymc_scores.spaces.scales import change_scale, on_scale
+from pymc_scores.predictive.integrate.marginalised import Marginalised
+from pymc_scores.predictive.observers.integrands import Densities, Integrands, Ratios, Slopes
+from pymc_scores.predictive.read.outcomes import Outcome
+from pymc_scores.rules import DerivativeRule, Log, RatioRule, Rule, Tsallis, Weighted
+from pymc_scores.spaces.scales import change_scale, on_scale, sinh_nodes
 
 MAX_ALTERNATIVES = 2 * 10**7  # outcomes × observations of a Brier or Tsallis score
 MAX_COUPLED = 2000  # values that can only be varied one at a time
@@ -90,56 +90,56 @@ class Estimator:
         ]
 
 
-def estimator_for(
-    prepared: PreparedModel,
-    outcome: Outcome,
-    likelihood: Likelihood,
-    thetas: np.ndarray,
-    *,
-    before: bool = False,
+def estimators_for(model: Marginalised, likelihood: Likelihood, thetas: np.ndarray) -> list[Estimator]:
+    """One for each outcome, by the nearest class of its rule. The log rule needs none: the sampler gives its terms."""
+    builders = (next(ESTIMATORS[c] for c in type(o.rule).__mro__ if c in ESTIMATORS) for o in model.outcomes)
+    return [build(o.rule, o, model, likelihood, thetas) for build, o in zip(builders, model.outcomes) if build]
+
+
+def _from_slopes(
+    rule: DerivativeRule, outcome: Outcome, model: Marginalised, likelihood: Likelihood, thetas: np.ndarray
 ) -> Estimator:
-    """The estimator for any rule but the log. `before` is whether the posterior leaves the observation out."""
-    rule, z = outcome.rule, outcome.z
-    if isinstance(rule, DerivativeRule):
-        stretch = outcome.slopes[0] ** 2 if np.ptp(outcome.slopes[0]) else None
-        slopes = Slopes(outcome.index, _colours(likelihood, outcome.index, thetas), stretch)
+    def formula(means: Variable, z: Variable, dv: Variable) -> Variable:
+        return rule.score(z, *change_scale(means[0], means[1] - means[0] ** 2, dv))
 
-        def from_slopes(means: Variable, z: Variable, dv: Variable) -> Variable:
-            return rule.score(z, *change_scale(means[0], means[1] - means[0] ** 2, dv))
+    stretch = outcome.slopes[0] ** 2 if np.ptp(outcome.slopes[0]) else None
+    slopes = Slopes(outcome.index, _colours(likelihood, outcome.index, thetas), stretch)
+    return Estimator(outcome, slopes, formula, [outcome.z.astype(float), outcome.slopes])
 
-        if isinstance(rule, Weighted):
-            return _weighted_estimator(outcome, rule, slopes, likelihood, thetas[0])
-        return Estimator(outcome, slopes, from_slopes, [z.astype(float), outcome.slopes])
 
-    if isinstance(rule, RatioRule):
-        others = np.array([z + k for k in rule.offsets])
-        inside, ends = outcome.support.contains(others), np.array([outcome.support.lower, outcome.support.upper], float)
+def _from_ratios(rule: RatioRule, outcome: Outcome, model: Marginalised, *_: object) -> Estimator:
+    def formula(means: Variable, y: Variable, inside: Variable, ends: Variable) -> Variable:
+        ratio, within = ({k: v[i] for i, k in enumerate(rule.offsets)} for v in (means, inside))
+        return rule.between(ends[0], ends[1]).score(y, ratio, within)
 
-        def from_ratios(means: Variable, y: Variable, inside: Variable, ends: Variable) -> Variable:
-            ratio, within = ({k: v[i] for i, k in enumerate(rule.offsets)} for v in (means, inside))
-            return rule.between(ends[0], ends[1]).score(y, ratio, within)
+    z, others = outcome.z, np.array([outcome.z + k for k in rule.offsets])
+    inside, ends = outcome.support.contains(others), np.array([outcome.support.lower, outcome.support.upper], float)
+    return Estimator(outcome, _ratios(model, outcome, np.where(inside, others, z)), formula, [z, inside, ends])
 
-        return Estimator(
-            outcome, _ratios(prepared, outcome, np.where(inside, others, z)), from_ratios, [z, inside, ends]
-        )
 
-    assert isinstance(rule, Tsallis)
-    others, widths = _states(outcome) if outcome.support.discrete else _nodes(outcome)
-
+def _from_all_outcomes(rule: Tsallis, outcome: Outcome, model: Marginalised, *_: object) -> Estimator:
     def from_densities(means: Variable, widths: Variable) -> Variable:
         return rule.score(pt.log(means[0]), (means[1:] ** (1 + rule.power) * widths[:, None]).sum(axis=0))
 
-    def from_all_ratios(means: Variable, widths: Variable) -> Variable:
+    def from_ratios(means: Variable, widths: Variable) -> Variable:
         total = (means * widths[:, None]).sum(axis=0)
         return rule.score(-pt.log(total), ((means / total) ** (1 + rule.power) * widths[:, None]).sum(axis=0))
 
-    if before:
-        return Estimator(outcome, Densities(outcome.index, np.concatenate([z[None], others])), from_densities, [widths])
-    return Estimator(outcome, _ratios(prepared, outcome, others), from_all_ratios, [widths])
+    term, is_sequential = model.graph.terms[outcome.index], model.candidate.kind == "prequential"
+    if term.alone is not None or (is_sequential and term.logp.ndim < outcome.z.ndim):
+        raise ScoreError(
+            f"The {type(rule).__name__} score takes one number at a time, and '{term.observed.name}' is multivariate. "
+            'Use rule="log".'
+        )
+    others, widths = _states(outcome) if outcome.support.discrete else _nodes(outcome)
+    if is_sequential and not any(o.rule.is_local for o in model.outcomes):  # then each tick is one row
+        densities = Densities(outcome.index, np.concatenate([outcome.z[None], others]))
+        return Estimator(outcome, densities, from_densities, [widths])
+    return Estimator(outcome, _ratios(model, outcome, others), from_ratios, [widths])
 
 
-def _weighted_estimator(
-    outcome: Outcome, rule: Weighted, slopes: Slopes, likelihood: Likelihood, theta: np.ndarray
+def _from_weighted_slopes(
+    rule: Weighted, outcome: Outcome, model: Marginalised, likelihood: Likelihood, thetas: np.ndarray
 ) -> Estimator:
     """A weight may read a whole row, so it is worked out beforehand."""
     weight, index = Weight(outcome.observed.name, rule, outcome.z, outcome.support), outcome.index
@@ -147,13 +147,23 @@ def _weighted_estimator(
     def slopes_at(values: np.ndarray) -> list[np.ndarray]:
         arguments = likelihood.arguments()
         arguments[2 * index + 1] = values
-        return [likelihood.slopes(index, theta[None], arguments, np.zeros(values.shape))[0][0]]
+        return [likelihood.slopes(index, thetas[:1], arguments, np.zeros(values.shape))[0][0]]
 
     def from_slopes(means: Variable, w: Variable, dw: Variable) -> Variable:
         return rule._from_weights(w, dw, means[0], means[1] - means[0] ** 2)
 
     constants = [np.broadcast_to(part, outcome.z.shape) for part in (weight.values, weight.slopes)]
+    slopes = Slopes(index, _colours(likelihood, index, thetas), None)
     return Estimator(outcome, slopes, from_slopes, constants, weight.doubts(slopes_at))
+
+
+ESTIMATORS: dict[type[Rule], Callable[..., Estimator] | None] = {
+    DerivativeRule: _from_slopes,
+    Weighted: _from_weighted_slopes,
+    RatioRule: _from_ratios,
+    Tsallis: _from_all_outcomes,
+    Log: None,
+}
 
 
 def _colours(likelihood: Likelihood, index: int, thetas: np.ndarray) -> np.ndarray:
@@ -170,11 +180,11 @@ def _colours(likelihood: Likelihood, index: int, thetas: np.ndarray) -> np.ndarr
     return find_colours(product, shape)
 
 
-def _ratios(prepared: PreparedModel, outcome: Outcome, alternatives: np.ndarray) -> Ratios:
-    o, graph = outcome.observed, prepared.graph
+def _ratios(model: Marginalised, outcome: Outcome, alternatives: np.ndarray) -> Ratios:
+    o, graph = outcome.observed, model.graph
     readers = {
         i: np.arange(len(o.rows)) if np.array_equal(o.rows, other.rows) else pd.Index(o.rows).get_indexer(other.rows)
-        for i, other in enumerate(prepared.observed)
+        for i, other in enumerate(model.observed)
         if not graph.whole and depends_on([other.logp], o.value)
     }
     elementwise = o.is_elementwise and len(readers) == 1
@@ -183,7 +193,7 @@ def _ratios(prepared: PreparedModel, outcome: Outcome, alternatives: np.ndarray)
             f"'{o.name}' has {size:,} discrete values that depend on each other, and the limit is {MAX_COUPLED:,}. "
             "Return one log density for each independent observation."
         )
-    return Ratios(outcome.index, alternatives.astype(o.data.dtype), readers, elementwise, prepared.discrete_latents)
+    return Ratios(outcome.index, alternatives.astype(o.data.dtype), readers, elementwise, model.discrete_latents)
 
 
 def _require_room(outcome: Outcome, count: float) -> None:
@@ -213,9 +223,7 @@ def _nodes(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
     _require_room(outcome, QUADRATURE_NODES)
     support = outcome.support
     centre = np.nan_to_num(on_scale(support.canonical(outcome.z), support.scale), posinf=20, neginf=-20)
-    t, spacing = np.linspace(-16, 16, QUADRATURE_NODES, retstep=True)
-    t, unit = t.reshape(-1, *(1,) * centre.ndim), 1e-4 * (centre.std() or 1.0)
-    nodes, slope, _ = support.scale.inverse(centre + unit * np.sinh(t))
+    z, spacing = sinh_nodes(centre, 1e-4 * (centre.std() or 1.0), 16, QUADRATURE_NODES)
+    nodes, slope, _ = support.scale.inverse(z)
     usable = support.contains(nodes) & (slope < 1e87)
-    widths = np.where(usable, slope, 0) * unit * np.cosh(t) * spacing
-    return np.where(usable, nodes, outcome.z), widths
+    return np.where(usable, nodes, outcome.z), np.where(usable, slope, 0) * spacing

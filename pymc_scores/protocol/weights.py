@@ -1,6 +1,6 @@
 """Weights for the terms of a prequential score. Any that do not depend on their own outcome keep it proper."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 from scipy.special import softmax
 
 from pymc_scores.errors import ScoreError
+from pymc_scores.protocol.timeline import Timeline
 from pymc_scores.results.terms import Terms
-from pymc_scores.results.timeline import Timeline
 from pymc_scores.validation import as_numbers
 
 type Weights = Literal["auto"] | ArrayLike | None
@@ -30,6 +30,11 @@ def weights_by_row(weights: ArrayLike | None, timeline: Timeline) -> np.ndarray:
             f"negative, and some must be positive. It has shape {values.shape}."
         )
     return values if len(values) == n_rows else values[timeline.steps(timeline.natural)]
+
+
+def weighted(terms: Mapping[Hashable, Terms], weights: np.ndarray) -> dict[Hashable, Terms]:
+    """Each model's terms under weights that they all share: one for each element, or from `pooled_weights`."""
+    return {name: own.weighted(weights * np.ones((len(own.steps), 1, 1))) for name, own in terms.items()}
 
 
 def pooled_weights(information: np.ndarray, log_terms: Sequence[Terms], start_fits: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from functools import cache, lru_cache, partial
 from typing import Any
 
 import cloudpickle
+import numpy as np
 from pymc.progress_bar import create_simple_progress
 from pymc.sampling.parallel import _initialize_multiprocessing_context
 from threadpoolctl import ThreadpoolController
@@ -37,8 +38,11 @@ def progress_bar(show: bool, description: str, total: int) -> Iterator[Callable[
         yield lambda done: progress.update(task, completed=done)
 
 
-def one_blas_thread() -> AbstractContextManager:
-    """Threads gain nothing on arrays that fit the cache, and would make rounding depend on their number."""
+def computing() -> AbstractContextManager:
+    """One BLAS thread: more gain nothing on arrays that fit the cache, and would make rounding depend on them."""
+    # glibc returns memory to the system once it exceeds twice the largest block freed so far, and the run would then
+    # spend most of its time on page faults. This block is never touched.
+    np.empty(30 * 2**20, np.uint8)
     return _controller().limit(limits=1)
 
 
@@ -112,7 +116,7 @@ def _submitted[T](tasks: list[Task[T]], executor: Executor, progressbar: bool, s
 
 def _call(pickled: bytes, argument: object, index: int) -> Any:
     _local.report = partial(_local.shares.__setitem__, index) if hasattr(_local, "shares") else None
-    with one_blas_thread():
+    with computing():
         return _loaded(pickled, threading.get_ident())(argument)
 
 

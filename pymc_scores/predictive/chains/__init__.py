@@ -1,0 +1,1 @@
+"""Stage 4: run the particle sampler through the steps."""

@@ -1,0 +1,96 @@
+"""One independent run of the particle sampler through the data."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_scores.errors import ScoreError, about, inside_graph
+from pymc_scores.predictive.chains.modes import cover_modes, has_rival_modes
+from pymc_scores.predictive.chains.posterior import Order, Posterior
+from pymc_scores.predictive.chains.workers import report_progress
+from pymc_scores.predictive.observers.base import Chain, Observer
+from pymc_scores.smc.ibis import SHARE_KEPT, AbsurdStep, ImpossibleStep, ibis
+from pymc_scores.smc.particles import Position
+from pymc_scores.smc.population import Population
+from pymc_scores.smc.start import initialise
+
+
+@dataclass(frozen=True, eq=False)
+class Sampler:
+    """All that a worker needs of a model: arrays and compiled functions, and nothing of PyMC's."""
+
+    name: Hashable
+    posterior: Posterior  # an order replaces its schedule
+    observers: list[Observer]
+    population: Population
+    rows: list[tuple[str, np.ndarray]]  # each variable's name, and the user's row for each of its rows
+    share_kept: float = SHARE_KEPT
+
+    def __call__(self, task: tuple[Order, np.random.SeedSequence]) -> Chain:
+        order, seed = task
+        with self._reporting(order):
+            return self._run(order, np.random.default_rng(seed))
+
+    def has_rival_modes(self, order: Order, seed: np.random.SeedSequence) -> bool:
+        with self._reporting(order):
+            return has_rival_modes(self._on(order), order.start, order.guesses, np.random.default_rng(seed))
+
+    def covering_modes(self, task: tuple[Order, np.random.SeedSequence]) -> Order:
+        order, seed = task
+        with self._reporting(order):
+            found = cover_modes(self._on(order), order.start, order.guesses, np.random.default_rng(seed))
+        return replace(order, multimodality=found)
+
+    def describe(self, order: Order, step: int) -> str:
+        described = (
+            f"row {rows[ranked[bounds[step]]]} of '{name}'"
+            for (name, rows), ranked, bounds in zip(self.rows, order.schedule.rows, order.schedule.bounds)
+            if bounds[step + 1] > bounds[step]
+        )
+        return " and ".join(described) or "the data"
+
+    def _on(self, order: Order) -> Posterior:
+        return replace(self.posterior, schedule=order.schedule)
+
+    @contextmanager
+    def _reporting(self, order: Order) -> Iterator[None]:
+        """Put the sampler's failures in the user's terms."""
+        with about(self.name), inside_graph(name for name, _ in self.rows), np.errstate(all="ignore"):
+            try:
+                yield
+            except AbsurdStep as error:
+                raise ScoreError(
+                    f"The value in {self.describe(order, error.step)} is so far from its prediction that it would "
+                    "move the posterior by hundreds of standard deviations. If it is a code for a missing value, "
+                    "replace it by NaN. If it is real, use a likelihood with heavier tails, such as a StudentT."
+                ) from None
+            except ImpossibleStep as error:
+                raise ScoreError(
+                    f"No particle gives {self.describe(order, error.step)} a finite log density. Check that row and "
+                    "its predictors. If the support moves with a parameter, put the extreme rows first with order=."
+                ) from None
+            except np.linalg.LinAlgError as error:
+                raise ScoreError(
+                    "The particles ran off to infinity or collapsed to a point, so the posterior is probably improper "
+                    "at the start. Use a later start, or proper priors."
+                ) from error
+
+    def _run(self, order: Order, rng: np.random.Generator) -> Chain:
+        posterior, first = self._on(order), Position(order.start)
+        modes, mixture = order.multimodality.modes, order.multimodality.mixture
+        if mixture is None:
+            guesses = modes[0].guesses if modes and modes[0].steps == order.start else order.guesses
+            state, unsettled = initialise(posterior, guesses, self.population, first, rng)
+        else:
+            state, unsettled = mixture.state(posterior, first, self.population.base // 2, rng), None
+        chain: Chain = {"unsettled": unsettled}  # a coordinate that had not converged at the start
+        watchers = [observer.watch(chain, order, state, rng) for observer in self.observers]
+        # With few parameters, looking ahead adds error and saves little.
+        looks_ahead = not any(observer.is_predictive for observer in self.observers) and self.population.dimension > 2
+        for block in ibis(state, order.schedule.n_steps, rng, self.share_kept * (mixture is None), looks_ahead):
+            for see in watchers:
+                see(block)
+            report_progress(block.steps.stop / order.schedule.n_steps)
+        return chain

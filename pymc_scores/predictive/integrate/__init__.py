@@ -1,0 +1,1 @@
+"""Stage 2: integrate latents out as the protocol allows, and compile what is left."""

@@ -1,0 +1,90 @@
+"""One model with what latents allow it integrated out, and its likelihood as one of rows."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_scores.backend.compiled import compile_function, evaluate
+from pymc_scores.errors import ScoreError
+from pymc_scores.graph.factors import Factors
+from pymc_scores.graph.rows import RowGraph, joint_graph, sequential_graph
+from pymc_scores.marginalise.discrete import discrete
+from pymc_scores.marginalise.passes import for_joint_score, for_prequential_score
+from pymc_scores.predictive.read.candidate import Candidate
+from pymc_scores.predictive.read.outcomes import Outcome
+from pymc_scores.protocol.protocol import Protocol
+
+MAX_PARAMETERS = 2000  # of the prequential score, whose moves use a dense metric
+MAX_MARGINAL_ERROR = 0.05
+
+
+class Marginalised:
+    def __init__(self, candidate: Candidate, factors: Factors, graph: RowGraph) -> None:
+        self.candidate, self.factors, self.graph, self.names = candidate, factors, graph, candidate.names
+        self.observed = [term.observed for term in graph.terms]
+        self.scored = [i for i, o in enumerate(self.observed) if o.name in self.names]
+        self.discrete_latents = [p.name for p in discrete(factors)]
+        self.passes = {"marginalised": "; ".join(factors.passes)} if factors.passes else {}  # for the diagnostics
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        """The candidate's, each with its variable as it is now."""
+        places = {o.name: {"index": i, "observed": o} for i, o in enumerate(self.observed)}
+        return [replace(o, **places[o.observed.name]) for o in self.candidate.outcomes]  # type: ignore[arg-type]
+
+    @property
+    def size_as_written(self) -> int:
+        """Continuous latents count as long as the sampler could have moved them."""
+        size = sum(p.size for p in self.candidate.written.parameters)
+        return self.graph.vector.size if discrete(self.candidate.written) or size > MAX_PARAMETERS else size
+
+    def with_latents(self, thetas: np.ndarray) -> np.ndarray:
+        """The same points among the candidate's parameters, with the latents that are gone at their initial values."""
+        vector, whole = self.graph.vector, self.candidate.vector
+        graphs, names = vector.bind([p.value for p in vector.parameters]), [p.name for p in vector.parameters]
+        values = [dict(zip(names, evaluate(graphs, {vector.theta: theta} | self._data))) for theta in thetas]
+        draws = [np.array([own.get(p.name, p.initial) for own in values]) for p in whole.parameters]
+        return whole.unconstrain(draws, len(thetas))
+
+    def marginal_warnings(self, thetas: np.ndarray) -> list[str]:
+        """Whether the sums and integrals over latents hold at these parameters."""
+        vector, texts, point = self.graph.vector, [], self._data
+        for m in (o.marginal for o in self.observed if o.marginal and o.marginal.error is not None):
+            function = compile_function([vector.theta, *point], vector.bind([m.error]), stable=True)
+            errors = np.abs([function(theta, *point.values())[0] for theta in thetas])
+            if not (error := np.fmax.reduce(errors)) < MAX_MARGINAL_ERROR:
+                texts.append(
+                    f"The sum over '{m.latent}' is off by about {error:.2g} in the log likelihood, since its "
+                    "distribution is too wide or has several peaks, and the score may be off too. Narrow its prior."
+                )
+        return texts
+
+    @property
+    def _data(self) -> dict:
+        vector = self.graph.vector
+        return {vector.as_written: np.ones(vector.size, bool)} | {o.value: o.data for o in self.observed}
+
+
+def for_draws(candidate: Candidate) -> Marginalised:
+    factors = for_joint_score(candidate.factors, candidate.names)
+    return Marginalised(candidate, factors, joint_graph(factors))
+
+
+def for_particles(candidate: Candidate, protocol: Protocol, backend: str | None) -> Marginalised:
+    # A rule that integrates the predictive takes a group's rows one at a time.
+    groups = None if any(o.rule.integrates for o in candidate.outcomes) else protocol.timeline.groups
+    factors = for_prequential_score(
+        candidate.factors,
+        candidate.names,
+        groups,
+        in_order=protocol.in_row_order,
+        compiled=backend not in (None, "numpy"),
+    )
+    if (size := sum(p.initial.size for p in factors.parameters)) > MAX_PARAMETERS:
+        raise ScoreError(
+            f"The model has {size:,} parameters, and the prequential score takes up to {MAX_PARAMETERS:,}. "
+            "Marginalise the latent variables, or use the joint score."
+        )
+    # A local rule varies a whole step, and the others predict one row of one variable at a time.
+    together = any(o.rule.is_local for o in candidate.outcomes)
+    return Marginalised(candidate, factors, sequential_graph(factors, candidate.names, together))

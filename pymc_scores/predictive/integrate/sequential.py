@@ -1,0 +1,151 @@
+"""One model compiled to take the steps in turn."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_scores.errors import ScoreError
+from pymc_scores.graph.likelihood import Likelihood, Schedule
+from pymc_scores.graph.operations import depends_on
+from pymc_scores.predictive.chains.posterior import Order, Posterior
+from pymc_scores.predictive.chains.sampler import Sampler
+from pymc_scores.predictive.integrate.marginalised import Marginalised
+from pymc_scores.predictive.observers.base import Evidence
+from pymc_scores.predictive.observers.estimators import Estimator, estimators_for
+from pymc_scores.predictive.observers.health import Health
+from pymc_scores.predictive.observers.information import PredictiveInformation
+from pymc_scores.predictive.observers.integrands import Means
+from pymc_scores.predictive.observers.tails import vanishing_noise
+from pymc_scores.predictive.read.outcomes import Outcome, fingerprint
+from pymc_scores.protocol.protocol import Protocol
+from pymc_scores.protocol.weights import is_auto
+from pymc_scores.smc.ibis import SHARE_KEPT
+from pymc_scores.smc.laplace import Guess
+from pymc_scores.smc.location_scale import LocationScale
+from pymc_scores.smc.population import Population
+from pymc_scores.spaces.base import MOVING
+
+PARTICLES, MARGINAL_PARTICLES = 1024, 256
+
+
+@dataclass(frozen=True, eq=False)
+class Inspection:
+    """What a look at a model at typical parameters found."""
+
+    estimators: list[Estimator]
+    warnings: list[str]
+    notes: list[str]
+    typical: np.ndarray | None  # among the candidate's parameters, if it has a hand-written density
+
+
+class Sequential:
+    def __init__(self, model: Marginalised, protocol: Protocol, backend: str | None) -> None:
+        self.model, self.candidate, self.outcomes, self.names = model, model.candidate, model.outcomes, model.names
+        self.timeline, self.supports = protocol.timeline, [self.candidate.supports[o.name] for o in model.observed]
+        self.by_rows = not any(o.rule.is_local for o in self.outcomes)  # see `ticks`
+        self.informed = [o for o in self.outcomes if is_auto(protocol.weights) and o.rule.has_information]
+        differentiated = [o.index for o in self.outcomes if o.rule.differentiates]
+        self.likelihood = Likelihood(model.graph, differentiated, backend, "always", [o.index for o in self.informed])
+        self._require_finite_rows()
+        for term in (term for term in model.graph.terms if term.is_series and self.timeline.grouped):
+            interleaved = (self.timeline.arranged(self.timeline.natural) != self.timeline.natural).any()
+            if not self.by_rows or (interleaved and term.observed.in_time_order):
+                raise ScoreError(
+                    f"The rows of '{term.observed.name}' depend on each other, so they are predicted one at a time. "
+                    'Leave out groups=, or use consecutive groups with rule="log".'
+                )
+
+    @property
+    def has_moving_support(self) -> bool:
+        """Whether a parameter that suits some rows may be impossible for others."""
+        return any(support.obstacle == MOVING or not support.declared for support in self.supports)
+
+    def _require_finite_rows(self) -> None:
+        """Catch a missing predictor before the long work."""
+        points = np.vstack([self.likelihood.initial, self.model.graph.vector.probes])
+        possible = [np.zeros(len(y), bool) for y in self.likelihood.data]
+        for point in points:
+            for seen, logp in zip(possible, self.likelihood.pointwise(point[None], self.likelihood.arguments())[1:]):
+                seen |= np.isfinite(logp.reshape(len(seen), -1)).all(axis=1)
+            if all(seen.all() for seen in possible):
+                return
+        for o, seen, support in zip(self.model.observed, possible, self.supports):
+            if not seen.all() and support.obstacle != MOVING:
+                raise ScoreError(
+                    f"The log density of '{o.name}' is not finite in row {o.rows[seen.argmin()]}, at or near the "
+                    "initial point. Look there for a missing predictor or an impossible value, or set initval=."
+                )
+
+    def posterior(self, order: np.ndarray) -> Posterior:
+        steps = [self.candidate.steps(o, order) for o in self.model.observed]
+        return Posterior(self.likelihood, Schedule(steps, self.timeline.n_steps))
+
+    def ticks(self, order: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+        """The sampler's step (a tick) for each row, and the user's step for each tick.
+
+        They differ under a normalised rule, which takes the rows and variables of a step one at a time.
+        """
+        steps, observed = [self.candidate.steps(o, order) for o in self.model.observed], self.model.observed
+        if not self.by_rows:
+            return steps, np.arange(self.timeline.n_steps)
+        given, later = [], [observed[i].value for i in self.model.scored]
+        for i, o in enumerate(observed):  # in the model's order, so that parents come first
+            given.append(i not in self.model.scored and not depends_on([o.logp], *later))
+            later += [] if given[-1] else [o.value]
+        lengths = [len(s) for s in steps]
+        keys = [
+            np.repeat(np.arange(len(steps)), lengths),
+            np.concatenate([o.rows for o in observed]),
+            np.repeat(np.logical_not(given), lengths),
+            np.concatenate(steps),
+        ]
+        ranking = np.lexsort(keys)
+        return np.split(np.argsort(ranking), np.cumsum(lengths)[:-1]), keys[-1][ranking]
+
+    def inspected(self, guess: LocationScale) -> Inspection:
+        """Check the model again where its posterior is: the first checks saw only the initial point."""
+        z, model = np.random.default_rng(0).uniform(-1, 1, (3, len(guess.centre))), self.model
+        written = self.posterior(self.timeline.natural)
+        thetas = written.converted(guess.centre + z @ guess.root, written.with_centring(False))
+        typical = model.with_latents(thetas) if self.candidate.densities else None
+        notes = self.candidate.notes + self.candidate.check({o.observed.name: o.rule for o in self.outcomes}, typical)
+        warnings = self.candidate.warnings + model.marginal_warnings(thetas)
+        for outcome in self.outcomes:
+            warnings += vanishing_noise(model.graph.vector.parameters, outcome, self.likelihood, thetas[0])
+        notes += [f"Integrated out: {text}." for text in model.factors.passes]
+        return Inspection(estimators_for(model, self.likelihood, thetas), warnings, notes, typical)
+
+    def sampler(self, name: Hashable, inspection: Inspection, particles: int | None, shared_by: int = 1) -> Sampler:
+        """By default, the particles of eight chains are `shared_by` this many times as many."""
+        default = (MARGINAL_PARTICLES if any(o.marginal for o in self.model.observed) else PARTICLES) // shared_by
+        population = Population(particles or default, len(self.likelihood.initial), tapered=particles is None)
+        observers = [Evidence(), Health(), Means([e.integrands for e in inspection.estimators])]
+        if self.informed:
+            observers.append(PredictiveInformation(self.informed, self.candidate.responses, population.base))
+        posterior, rows = self.posterior(self.timeline.natural), [(o.name, o.rows) for o in self.model.observed]
+        # Where the orders vary more than the particles do, rejuvenating less often costs little accuracy.
+        share = SHARE_KEPT if shared_by == 1 else 0.4
+        return Sampler(name, posterior.with_centring(False), observers, population, rows, share)
+
+    def order(self, rows: np.ndarray, start: int, guesses: list[Guess]) -> Order:
+        ticks, steps = self.ticks(rows)
+        return Order(Schedule(ticks, len(steps)), int(np.searchsorted(steps, start)), guesses)
+
+    def atoms(self, outcome: Outcome) -> str:
+        """Which values have a probability and not a density. Log scores compare only if these agree."""
+        o, i = outcome.observed, outcome.index
+        if outcome.support.discrete or not outcome.is_unit_free or (o.support.declared and not o.support.obstacle):
+            return ""
+        arguments, levels = self.likelihood.arguments(), []
+        for side in (0, -1, 1):
+            arguments[2 * i + 1] = o.data + side * 1e-11 * (np.abs(o.data) + o.data.std())
+            levels.append(self.likelihood.pointwise(self.model.graph.vector.probes[:1], arguments)[i + 1][0])
+        with np.errstate(invalid="ignore"):
+            smooth = np.abs(np.array(levels[1:]) - levels[0]) <= 1e-4 * (1 + np.abs(levels[0]))
+        jumps = ~smooth & np.isfinite(levels[1:])  # the end of a support is no atom
+        atoms = np.isfinite(levels[0]) & (jumps.any(axis=0) | ~smooth.any(axis=0))
+        return fingerprint(atoms, "atoms") if levels[0].shape == o.data.shape else ""
+
+
+type Sequentials = dict[Hashable, Sequential]

@@ -1,0 +1,41 @@
+"""What an observer is. The chain shows it the particles, and knows nothing of what it measures."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pymc_scores.predictive.chains.posterior import Order, posterior_of
+from pymc_scores.smc.ibis import After, Before
+from pymc_scores.smc.rejuvenation import State
+
+type Chain = dict[str, Any]  # what the observers kept of one run through the data
+type Watcher = Callable[[Before | After], None]
+
+
+class Observer(ABC):
+    """It holds arrays and compiled functions only, and is sent to workers."""
+
+    is_predictive = False  # whether not even the Monte Carlo error of what it keeps may depend on later steps
+
+    @abstractmethod
+    def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
+        """Make room in `chain`, and return the function that is shown the particles before and after each step."""
+
+
+class Evidence(Observer):
+    """Keeps each step's ``log_predictive``, the start's mean log likelihood, and the effective number of parameters."""
+
+    def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
+        chain["start_fit"] = posterior_of(first).log_likelihood(first.particles.resampled(128, rng), order.start).mean()
+        chain["log_predictive"] = np.full(order.schedule.n_steps, np.nan)
+
+        def see(block: Before | After) -> None:
+            if isinstance(block, After):
+                chain["log_predictive"][block.steps] = block.log_predictive
+                if block.steps.stop == order.schedule.n_steps:
+                    theta = block.state.particles.theta
+                    chain["size"] = posterior_of(block.state).effective_parameters(theta, block.weights[:, -1])
+
+        return see

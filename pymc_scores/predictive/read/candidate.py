@@ -1,0 +1,247 @@
+"""One model as it is written: what it observes, on which sample space, and whether it is a series."""
+
+import copy
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pytensor.tensor as pt
+from pandas.api.types import is_list_like
+from pymc.logprob.transforms import Transform
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.extra_ops import CumOp
+
+from pymc_scores.backend.graphs import simplified
+from pymc_scores.checks.density import check_density, require_proper
+from pymc_scores.checks.independence import is_coupled
+from pymc_scores.checks.support import find_support
+from pymc_scores.errors import ScoreError, inside_graph
+from pymc_scores.graph.censoring import with_tails_as_censored
+from pymc_scores.graph.density import DensityGraph
+from pymc_scores.graph.factors import Factors, Observed, ParameterVector
+from pymc_scores.graph.families import family
+from pymc_scores.graph.model import Model, as_pymc_model, built_bambi, is_bambi, named_column
+from pymc_scores.graph.operations import depends_on, has_break, predictors
+from pymc_scores.graph.reading import read_model
+from pymc_scores.graph.rows import as_steps, dimensions_of
+from pymc_scores.graph.surfaces import continued_off_surfaces
+from pymc_scores.marginalise.discrete import switchpoint_of
+from pymc_scores.marginalise.kalman import latent_series
+from pymc_scores.predictive.options import Names, Reading
+from pymc_scores.predictive.read.outcomes import Outcome
+from pymc_scores.protocol.protocol import Series
+from pymc_scores.protocol.timeline import Groups, Timeline
+from pymc_scores.results.cautions import has_sorted_column
+from pymc_scores.rules import Rule
+from pymc_scores.spaces.base import Space
+from pymc_scores.spaces.choice import parse_support
+from pymc_scores.spaces.responses import named_response
+from pymc_scores.spaces.surface import Surface
+from pymc_scores.validation import for_variable, require_known
+
+MAX_DENSE = {"prequential": 2000, "joint": 5000}
+LATENT_SERIES = ("RandomWalk", "AutoRegressive", "EulerMaruyama", "GARCH11")
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    model: Model
+    kind: str
+    names: list[str]  # of the variables scored
+    written: Factors
+    factors: Factors  # the same, but with angles and shares in canonical form, and series in steps
+    responses: dict[str, Transform | None]
+    stated: dict[str, Space]  # from support=, for the variables that are not a function of the response
+    groups: Groups
+    draws: np.ndarray | None = None  # a few parameter vectors from the user's fit
+    # Set once the models agree on a rule, a sample space and a scale.
+    outcomes: list[Outcome] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    unit_warnings: list[str] = field(default_factory=list)  # which weights would cure
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def observed(self) -> dict[str, Observed]:
+        return {o.name: o for o in self.factors.observed}
+
+    @property
+    def scored(self) -> list[Observed]:
+        return [o for o in self.factors.observed if o.name in self.names]
+
+    @cached_property
+    def vector(self) -> ParameterVector:
+        return ParameterVector(self.factors)
+
+    @property
+    def probes(self) -> np.ndarray:
+        """Parameter vectors at which to inspect the densities."""
+        return self.vector.probes if self.draws is None else self.draws
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        present: dict[Hashable, np.ndarray] = {}
+        for o in self.scored:
+            present.setdefault(self.dimensions[o.name], np.zeros(o.n_rows, bool))[o.rows] = True
+        return Timeline(present, named_column(self.model, self.groups) if isinstance(self.groups, str) else self.groups)
+
+    @cached_property
+    def dimensions(self) -> dict[str, Hashable]:
+        return dict(zip(self.observed, dimensions_of(self.factors.observed)))
+
+    def steps(self, o: Observed, order: np.ndarray) -> np.ndarray:
+        """The step of each of a variable's rows. Those on a dimension that is not scored are spread evenly."""
+        if (offset := self.timeline.offsets.get(self.dimensions[o.name])) is None:
+            return ((o.rows + 0.5) / o.n_rows * self.timeline.n_steps).astype(int)
+        return self.timeline.steps(order)[offset + o.rows]
+
+    @cached_property
+    def series(self) -> Series | None:
+        parameters, observed = self.factors.parameters, self.factors.observed
+        for o in (o for o in observed if o.in_time_order or o.state_space or (o.gaps and o.layout.ndim == 1)):
+            return Series(f"'{o.name}' is a time series", is_binding=True)
+        for p in (p for p in parameters if family(p.dist) == "DiscreteMarkovChain"):
+            return Series(f"'{p.name}' is the hidden chain of a time series", is_binding=True)
+        for _, latents, _ in latent_series(self.factors, self.names) if self.groups is None else ():
+            return Series(f"'{latents[0].name}' is a latent series", is_filtered=True)
+        for o in observed:
+            if name := switchpoint_of(o, self.factors):
+                return Series(f"'{name}' is a position in the rows")
+            sums = [v for v in ancestors([o.logp]) if v.owner and isinstance(v.owner.op, CumOp)]
+            for p in (p for p in parameters if p.initial.shape and abs(len(p.initial) - o.n_rows) <= 2):
+                if depends_on([o.logp] if family(p.dist) in LATENT_SERIES else sums, p.value):
+                    return Series(f"'{p.name}' is a latent series")
+        return None
+
+    @property
+    def is_sorted_by_predictor(self) -> bool:
+        tables = (t for o in self.written.observed for t in predictors([o.logp], len(o.data)) if t.dtype.kind == "f")
+        return any(map(has_sorted_column, tables))
+
+    @cached_property
+    def densities(self) -> dict[str, DensityGraph]:
+        """Each hand-written density, split into the smallest observations that are independent."""
+        found = {}
+        for o in (o for o in self.factors.observed if not o.support.declared):
+            fixed = {other.value: pt.constant(other.data) for other in self.factors.observed if other is not o}
+            logp = clone_replace(self.vector.bind([o.logp])[0], fixed)
+            for ndim in range(logp.ndim, -1, -1):
+                summed = logp.sum(axis=list(range(ndim, logp.ndim))) if ndim < logp.ndim else logp
+                found[o.name] = DensityGraph(o.name, summed, o.value, o.data, [self.vector.theta])
+                if not is_coupled(found[o.name], [self.probes[0]], o.space):
+                    break
+        return found
+
+    @cached_property
+    def supports(self) -> dict[str, Space]:
+        """The sample space of each observed variable, as the model itself sees it."""
+        supports = {name: o.space for name, o in self.observed.items()}
+        for name, density in self.densities.items():
+            o = self.observed[name]
+            if name in self.stated:
+                supports[name] = o.shaped(replace(self.stated[name], obstacle=o.support.obstacle))
+            else:
+                supports[name] = o.shaped(find_support(density, list(self.probes[:, None]), o.space))
+        return supports
+
+    def updated(self, **changes: Any) -> Self:
+        """A copy that keeps what is cached."""
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
+
+    def check(self, rules: Mapping[str, Rule], thetas: np.ndarray | None = None) -> list[str]:
+        """Refuse a density on which its rule is not proper, or whose normaliser is missing. Returns notes."""
+        notes, points = [], list((self.probes if thetas is None else thetas)[:, None]) if self.densities else []
+        for name, o in self.observed.items():
+            rule, support = rules.get(name), self.supports[name]
+            notes += check_density(name, support, rule, self.densities.get(name), points, is_likelihood=True)
+            notes += self._rounding_notes(name, support) if isinstance(support, Surface) else []
+            if rule and (rule.is_local or self.kind == "joint"):  # the others predict it before its children
+                require_proper(name, self._obstacle_in_children(o), rule)
+        return notes
+
+    def _rounding_notes(self, name: str, surface: Surface) -> list[str]:
+        (as_given,) = (o.data for o in self.written.observed if o.name == name)
+        if (notes := surface.rounding_notes(name, as_given)) and self.kind == "joint":
+            raise ScoreError(
+                f"The rows of '{name}' are rounded, and the draws were fitted to them as they stand. Divide each row "
+                f"by its {surface.radii}, and sample again."
+            )
+        return notes
+
+    def _obstacle_in_children(self, parent: Observed) -> str | None:
+        """Why another variable's density is not smooth in this one, if it is not."""
+        for child in (o for o in self.factors.observed if o is not parent and depends_on([o.logp], parent.value)):
+            if child.support.obstacle and not child.support.discrete:
+                return f"is a parent of '{child.name}', which {child.support.obstacle}"
+            inputs = child.dist.owner.inputs if child.dist is not None and child.support.declared else [child.logp]
+            tensors = [simplified(v) for v in inputs if hasattr(v.type, "broadcastable")]
+            if not parent.support.discrete and has_break(tensors, parent.value):
+                return f"enters the density of '{child.name}' through a kink or a jump"
+        return None
+
+
+type Candidates = dict[Hashable, Candidate]
+
+
+def read_candidate(name: Hashable, model: Model, reading: Reading) -> Candidate:
+    """A private copy of the model as it stands now."""
+    model = built_bambi(model) if is_bambi(model) else model
+    response, potentials = (reading.response or {}).get(name), (reading.potentials or {}).get(name)
+    with inside_graph([rv.name for rv in as_pymc_model(model).observed_RVs]):
+        written = with_tails_as_censored(read_model(as_pymc_model(model), potentials, MAX_DENSE[reading.kind]))
+        names = _scored_names([o.name for o in written.observed], reading.var_names)
+        require_known(response, "response", names)
+        responses, stated = dict[str, Transform | None](), {}
+        for o in written.observed:
+            if o.name in names:
+                responses[o.name] = None if o.is_censored else named_response(for_variable(response, o.name, None))
+            is_meant = o.name in names or isinstance(reading.support, Mapping)
+            given = for_variable(reading.support, o.name, None) if is_meant else None
+            if given is not None and not responses.get(o.name) and not o.is_censored:
+                stated[o.name] = _checked_against(o, parse_support(given))
+            if o.state_space and reading.kind == "joint":
+                raise ScoreError(
+                    f"'{o.name}' is a state-space model, which has no joint score. Use the prequential score."
+                )
+        observed = [_reading_canonical(o, stated.get(o.name, o.support)) for o in written.observed]
+        factors = continued_off_surfaces(replace(written, observed=observed), stated)
+        factors = factors if reading.kind == "joint" else as_steps(factors)
+    return Candidate(model, reading.kind, names, written, factors, responses, stated, reading.groups)
+
+
+def _checked_against(observed: Observed, stated: Space) -> Space:
+    own = observed.support
+    if not own.declared and observed.data.dtype.kind != "f" and not stated.discrete:
+        raise ScoreError(
+            f"'{observed.name}' is stored as integers, so its density has no derivative in it. Pass the data as floats."
+        )
+    if own.declared and (
+        stated.discrete != own.discrete or own.kind != stated.kind in ("circular", "simplex", "sphere")
+    ):
+        raise ScoreError(
+            f"support= contradicts the distribution of '{observed.name}', which lives on {own}. Drop it, or "
+            "change the likelihood."
+        )
+    return stated
+
+
+def _reading_canonical(observed: Observed, space: Space) -> Observed:
+    """The variable with a density that takes the data as the user holds them, such as angles from 0 to 2π."""
+    if space.kind != "circular" or np.array_equal(space.canonical(observed.data), observed.data):
+        return observed
+    fresh = observed.value.type()
+    logp = clone_replace(
+        clone_replace(observed.logp, {observed.value: fresh}), {fresh: space.canonical(observed.value)}
+    )
+    return replace(observed, logp=logp)
+
+
+def _scored_names(observed: list[str], var_names: Names) -> list[str]:
+    names = observed if var_names is None else list(var_names) if is_list_like(var_names) else [var_names]
+    if not names or not all(isinstance(name, str) and name in observed for name in names):
+        raise ScoreError(f"var_names={var_names!r} must name some of the observed variables, {observed}.")
+    return names  # type: ignore[return-value]

@@ -1,0 +1,1 @@
+"""Stage 3: find a start that leaves every posterior proper."""

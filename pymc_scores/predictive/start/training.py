@@ -1,0 +1,114 @@
+"""A start, and an order of the rows, that leave every compared model with a proper posterior."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_scores.errors import ScoreError, for_each, prefixed
+from pymc_scores.graph.series import initial_rows
+from pymc_scores.predictive.integrate.sequential import Sequential, Sequentials
+from pymc_scores.predictive.start.propriety import Finding, ProprietyCheck
+from pymc_scores.protocol.protocol import Protocol
+from pymc_scores.protocol.start import default_start, find_start, first_start
+from pymc_scores.results.cautions import before_scoring
+from pymc_scores.smc.laplace import Guess
+
+
+@dataclass(frozen=True, eq=False)
+class Start:
+    length: int
+    orders: np.ndarray
+    guesses: dict[Hashable, list[list[Guess]]]  # at each model's posterior given the start, for each order
+    n_scored: int
+    is_sorted: bool  # whether the rows come as they are held, sorted by a predictor
+
+    def cautions(self, models: int) -> list[str]:
+        return before_scoring(models, self.n_scored, self.is_sorted)
+
+
+def proper_start(models: Sequentials, protocol: Protocol) -> Start:
+    defaults, steps, candidates = (
+        protocol.request.defaults,
+        protocol.timeline.n_steps,
+        [m.candidate for m in models.values()],
+    )
+    size = max(
+        m.model.size_as_written if defaults.counts_latents else m.model.graph.vector.size for m in models.values()
+    )
+    least = max(initial_rows(o) for candidate in candidates for o in candidate.written.observed)
+    examiner, default = _Examiner(models), max(default_start(size, steps, defaults.spare), least)
+    orders, length = find_start(protocol, first_start(protocol, default), examiner.needs, examiner.fault)
+    is_sorted = protocol.as_held and not protocol.series and any(c.is_sorted_by_predictor for c in candidates)
+    guesses = {name: [examiner.guesses[k][name] for k in range(len(orders))] for name in models}
+    return Start(length, orders, guesses, steps - length, is_sorted)
+
+
+class _Examiner:
+    """Answers `find_start` for all the models. The modes of the first proper order are where later searches begin."""
+
+    def __init__(self, models: Sequentials) -> None:
+        self.models, self.guesses = models, dict[int, dict[Hashable, list[Guess]]]()
+        self._first: dict[Hashable, ProprietyCheck] = {}
+        self._latest: tuple[tuple, dict[Hashable, ProprietyCheck]] = ((), {})
+
+    def _checks(self, order: np.ndarray, start: int) -> dict[Hashable, ProprietyCheck]:
+        def check(name: Hashable, model: Sequential) -> ProprietyCheck:
+            if name in self._first and not model.has_moving_support and self._first[name].start == start:
+                return self._first[name].reordered(model.posterior(order).schedule)
+            return ProprietyCheck(model.posterior(order), start, model.names)
+
+        if self._latest[0] != (key := (start, order.tobytes())):
+            self._latest = key, for_each(self.models, check)
+        return self._latest[1]
+
+    def needs(self, k: int, order: np.ndarray, start: int) -> set[int]:
+        checks = self._checks(order, start).values()
+        needed = {step for check in checks for step in check.by_rank(check.vague).needed}
+        for check in checks if max(needed, default=-1) < start else ():
+            needed |= (check.by_search(flattened=True) if (check.vague & ~check.flat).any() else check.search).needed
+        return needed
+
+    def fault(self, k: int, order: np.ndarray, start: int) -> tuple[int, ScoreError] | None:
+        for name, check in (checks := self._checks(order, start)).items():
+            finding, is_too_short = first_fault(check)
+            if finding.improper:
+                (text,) = prefixed(name, [_explained(finding, start, check.posterior.schedule.n_steps)])
+                return max(finding.needed, default=0) + 1 if is_too_short else 0, ScoreError(text)
+        self.guesses[k] = {name: check.search.guesses for name, check in checks.items()}
+        if all(first.start != start for first in self._first.values()):
+            self._first = checks
+        return None
+
+
+def first_fault(check: ProprietyCheck) -> tuple[Finding, bool]:
+    """Why the posterior is improper, if it is, and whether any longer start would help, whatever its rows."""
+    search, best = check.search, check.search.guesses[0][0]
+    if (count := check.by_count()).improper:
+        return count, True
+    rank = check.by_rank(check.flat)
+    if rank.improper and not search.improper:  # far from the data, rounding can hide a direction
+        rank = check.by_rank(check.flat, near=best.centre)
+    if rank.improper or (search.improper and not search.hopeless):
+        return rank if rank.improper else search, False
+    profile = check.by_profile(best)  # a search that is lost in a funnel looks hopeless
+    return (profile, True) if profile.improper else (search, False)
+
+
+def _explained(finding: Finding, start: int, n_steps: int) -> str:
+    names = ", ".join(f"'{label}'" for label in finding.improper[:6]) + ", …" * (len(finding.improper) > 6)
+    if finding.hopeless:
+        return (
+            f"The posterior of {names} is improper or unidentified even given all the data. Use a proper prior, "
+            "remove a redundant parameter, or centre and scale very large data."
+        )
+    if (enough := max(finding.needed) + 1) >= n_steps:
+        return (
+            f"The posterior of {names} is still improper or unidentified until the last of the {n_steps} steps, as "
+            "when each group has a flat effect of its own. Use a proper prior, smaller steps, or the joint score."
+        )
+    return (
+        f"The posterior of {names} is still improper or unidentified after the start of {start} steps. Use "
+        f"start={enough} or later, an order= that brings the rows bearing on it forward, or a proper prior. Without "
+        "start= and order=, independent rows are moved for you."
+    )

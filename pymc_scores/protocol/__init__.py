@@ -1,0 +1,1 @@
+"""What all the compared models share: the steps, their orders, the start and the weights."""

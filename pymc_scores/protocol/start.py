@@ -1,0 +1,66 @@
+"""How many steps make the start, and which: the same search serves sampled models and closed forms."""
+
+from collections.abc import Callable, Collection, Iterable
+
+import numpy as np
+
+from pymc_scores.errors import ScoreError
+from pymc_scores.protocol.protocol import SCORING, Protocol
+
+MAX_REORDERINGS = 40
+
+# Each takes the number of an order, the order as it now stands, and a start.
+type Needs = Callable[[int, np.ndarray, int], Collection[int]]  # the steps that the start must hold
+type Fault = Callable[[int, np.ndarray, int], tuple[int, ScoreError] | None]  # a length that would do (or 0), and why
+
+
+def default_start(parameters: int, steps: int, spare: int = SCORING.spare) -> int:
+    """The start for a largest model with this many free scalars."""
+    return start_after(parameters, steps, spare) if 2 * parameters < steps else min(steps // 4, 30)
+
+
+def start_after(needed: int, steps: int, spare: int = SCORING.spare) -> int:
+    return min(needed + spare, (steps + needed) // 2)
+
+
+def first_start(protocol: Protocol, default: int) -> int:
+    start, steps = default if protocol.request.start is None else protocol.request.start, protocol.timeline.n_steps
+    if start >= steps:
+        raise ScoreError(f"start={start} leaves none of the {steps} steps to score. Use a smaller start.")
+    return int(start)
+
+
+def find_start(
+    protocol: Protocol, start: int, needs: Needs, fault: Fault, suspects: Iterable[int] | None = None
+) -> tuple[np.ndarray, int]:
+    """The orders, with the steps that a proper posterior needs moved to the front, and a start that holds them.
+
+    Only the orders among the `suspects` are examined; by default all.
+    """
+    timeline, orders, spare = protocol.timeline, protocol.orders.copy(), protocol.request.defaults.spare_if_grown
+
+    def grown(start: int, needed: int) -> int:
+        """A longer start if this many steps would nearly fill it, provided that leaves something to score."""
+        is_crowded = protocol.request.start is None and start - spare // 3 < needed < timeline.n_steps
+        return max(start, start_after(needed, timeline.n_steps, spare)) if is_crowded else start
+
+    def made_proper(k: int, start: int) -> int:
+        moved = 0
+        for _ in range(MAX_REORDERINGS * protocol.may_move_rows):
+            needed = sorted({*range(moved), *needs(k, orders[k], start)})
+            if max(needed, default=-1) < start or len(needed) > grown(start, len(needed)):
+                break
+            orders[k], moved, start = timeline.arranged(orders[k], needed), len(needed), grown(start, len(needed))
+        if (found := fault(k, orders[k], start)) is None:
+            return start
+        if grown(start, found[0]) == start:
+            raise found[1]
+        return made_proper(k, grown(start, found[0]))
+
+    examined = list(range(len(orders)) if suspects is None else suspects)
+    pending = examined.copy()
+    while pending:
+        start, before = made_proper(k := pending.pop(0), start), start
+        if start > before:  # all the orders share one start
+            pending = [other for other in examined if other != k]
+    return orders, start
