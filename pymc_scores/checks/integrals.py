@@ -1,14 +1,15 @@
 """The integral of a density: by quadrature in one coordinate, and by importance sampling in several."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy.special import logsumexp
 
-from pymc_scores.smc.hmc import Gradient
 from pymc_scores.smc.laplace import climb
 from pymc_scores.smc.location_scale import LocationScale, StudentMixture
 from pymc_scores.spaces.scales import sinh_nodes
+
+type Gradient = Callable[[np.ndarray], Sequence[np.ndarray]]  # points in rows -> log densities, gradients
 
 MAX_ERROR = 0.03  # of a log integral that is found by sampling
 _TAILS = ((100, 1.0), (3, 1.2), (1, 3.0))  # (degrees of freedom, width) of the proposals around each mode
@@ -67,7 +68,7 @@ def _widened(peak: LocationScale, factor: float) -> LocationScale:
 def _sampled(surface: Gradient, peaks: list[LocationScale], rng: np.random.Generator) -> tuple[float, float]:
     shapes, tails = zip(*((_widened(peak, width), nu) for peak in peaks for nu, width in _TAILS))
     mixture = StudentMixture(shapes, np.full(len(shapes), 1 / len(shapes)), tails)
-    points = mixture.draws([max(2**13 // len(peaks), 256)] * len(shapes), rng)
+    points = mixture.draws([max(2**14 // len(peaks), 256)] * len(shapes), rng)
     levels = np.concatenate([surface(chunk)[0] for chunk in np.array_split(points, len(points) // 512)])
     log_weights = np.where(np.isnan(levels), -np.inf, levels) - mixture.log_density(points)
     total = logsumexp(log_weights)

@@ -27,7 +27,7 @@ def trimmed_fits(parameters: Parameters, losses: list[Loss], theta: np.ndarray) 
     objective = compile_function([free, kept], [mean, pt.grad(mean, free, disconnected_inputs="ignore")], stable=True)
 
     def fit(start: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-        return climb(lambda at: tuple(-part[None] for part in objective(at[0], chosen)), start, 1.0, 60)  # type: ignore[arg-type, return-value]
+        return climb(lambda at: [-part[None] for part in objective(at[0], chosen)], start, 1.0, 60)
 
     def concentrated(point: np.ndarray) -> tuple[float, np.ndarray]:
         for _ in range(REFITS):

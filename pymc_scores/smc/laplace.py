@@ -1,6 +1,6 @@
 """A first guess at a posterior whose prior cannot be sampled, whatever the scales of its parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -72,7 +72,9 @@ def _log_evidence(log_density: LogDensity, shapes: list[LocationScale], z: np.nd
     return np.nan_to_num(evidence, nan=-1e300, neginf=-1e300)
 
 
-def climb(gradient: Gradient, start: np.ndarray, scales: np.ndarray | float, steps: int) -> np.ndarray:
+def climb(
+    gradient: Callable[[np.ndarray], Sequence[np.ndarray]], start: np.ndarray, scales: np.ndarray | float, steps: int
+) -> np.ndarray:
     """The top of the hill on which `start` lies, by BFGS, which unlike Newton's method bears a kink."""
 
     def depth(z: np.ndarray) -> tuple[float, np.ndarray]:

@@ -261,7 +261,7 @@ def test_the_likelihood_and_its_derivatives(name):
     build, how, y, options = CASES[name]
     with pm.Model() as model:
         by_hand = build(pm.Flat("a"), y)
-    prepared, is_real = prepare(model, **options), y.dtype.kind == "f"
+    prepared, is_real = prepare(model, "auto" if y.dtype.kind == "f" else "log", **options), y.dtype.kind == "f"
     assert prepared.graph.vector.labels == ["a"] and how in "".join(prepared.factors.passes)
     index = [o.name for o in prepared.observed].index("y")
     likelihood = Likelihood(prepared.graph, [index] * is_real, None, "always", [index] * is_real)
