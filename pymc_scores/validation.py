@@ -69,5 +69,10 @@ def generator(random_seed: RandomSeed) -> np.random.Generator:
 
 
 def require_two_names(names: Sequence[Hashable]) -> None:
-    if len(names) != 2 or names[0] == names[1]:
+    is_pair = (
+        isinstance(names, Sequence | np.ndarray | pd.Index)
+        and len(names) == 2
+        and all(isinstance(n, Hashable) for n in names)
+    )
+    if not is_pair or names[0] == names[1]:
         raise ScoreError(f"names={names!r} must be two different names.")

@@ -71,7 +71,12 @@ def vectorised(outputs: Sequence[Variable], batches: dict[Variable, Variable]) -
             new = [inputs[0].shape[inputs[0].ndim - node.inputs[0].ndim :]]
         else:
             new = _vectorize_node(node.op, node, *inputs)
-        batched.update(zip(node.outputs, new.outputs if isinstance(new, Apply) else new))
+        for old, output in zip(node.outputs, new.outputs if isinstance(new, Apply) else new):
+            # Some Ops, such as Reshape, forget which of several batch axes have length 1.
+            if getattr(output, "ndim", 0) - getattr(old, "ndim", 0) > 1:
+                shape = batch_shape(v.type.shape[: v.ndim - w.ndim] for v, w in zip(inputs, node.inputs) if v is not w)
+                output = pt.specify_shape(output, (*shape, *[None] * old.ndim)) if 1 in shape else output
+            batched[old] = output
     return [batched.get(v, v) for v in graph.outputs]
 
 

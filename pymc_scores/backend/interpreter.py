@@ -16,6 +16,7 @@ from pytensor.graph.rewriting.basic import in2out
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import toposort
 from pytensor.scalar.loop import ScalarLoop
+from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
@@ -26,7 +27,7 @@ from pymc_scores.backend.batch_kernels import batch_kernel
 from pymc_scores.backend.elementwise import Kernel, memory_order, on_distinct_columns
 from pymc_scores.backend.graphs import vectorised
 from pymc_scores.backend.kernels import increment, kernel
-from pymc_scores.backend.loops import loop_body, run_loop
+from pymc_scores.backend.loops import loop_body, run_loop, run_scan
 
 
 class Call(NamedTuple):
@@ -142,6 +143,8 @@ def _kernel_for(node: Apply) -> Kernel:
         gives_up_on_nan = (loop.name or "").startswith("gammainc")
         step = NumPyFunction(*loop_body(loop))
         fast = partial(on_distinct_columns, partial(run_loop, step, loop.nout - 1, gives_up_on_nan))
+    elif isinstance(op, Scan) and not (op.info.as_while or op.info.n_mit_mot or op.info.n_untraced_sit_sot):
+        fast = partial(run_scan, NumPyFunction(op.inner_inputs, op.inner_outputs), op.info)  # type: ignore[assignment]
     elif is_batch or (isinstance(op, IncSubtensor) and memory_order(node.outputs[0]) == "F"):
         fast = batch_kernel(op, node)
     else:

@@ -1,4 +1,4 @@
-"""Scalar loops, run for a whole array at once. PyTensor differentiates gammainc, betainc and hyp2f1 with them."""
+"""Scans, and scalar loops for a whole array at once: PyTensor differentiates gammainc and its like with those."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.scalar.loop import ScalarLoop
+from pytensor.scan.op import ScanInfo
 from pytensor.tensor.elemwise import Elemwise
 
 
@@ -50,3 +51,18 @@ def run_loop(
                 result[active[leaving]] = output[leaving]
             active, limits, *inputs = (a[staying] for a in (active, limits, *inputs))
     return [result.reshape(arrays[0].shape) for result in results]
+
+
+def run_scan(step: Callable[..., list[np.ndarray]], info: ScanInfo, count: int, *arguments: np.ndarray) -> object:
+    """A plain Scan. Its own implementation would spend seconds compiling the step, in vain for one evaluation."""
+    taps = [*info.mit_sot_in_slices, *info.sit_sot_in_slices]
+    sequences, rest = arguments[: info.n_seqs], arguments[info.n_seqs :]
+    states, constants, traces = [a.copy() for a in rest[: len(taps)]], rest[len(taps) + info.n_nit_sot :], []
+    for t in range(count):
+        past = (state[t - min(own) + tap] for state, own in zip(states, taps) for tap in own)
+        results = step(*(sequence[t] for sequence in sequences), *past, *constants)
+        for state, own, result in zip(states, taps, results):
+            state[t - min(own)] = result
+        traces.append(results[len(taps) :])
+    outputs = [*states, *map(np.array, zip(*traces))]
+    return outputs if len(outputs) > 1 else outputs[0]

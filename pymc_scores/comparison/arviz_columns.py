@@ -39,7 +39,7 @@ def loo_columns(
         # Only the Jacobians' total is kept, so terms on different scales cannot be paired.
         paired = own.shape == first[0].shape and np.isclose(jacobians[name][0], first[1])
         columns["loo_se"].append(
-            float(np.sqrt(own.size * own.var())) if np.isclose(jacobians[name][0], common) else np.nan
+            float(np.sqrt(own.size * own.var(ddof=1))) if np.isclose(jacobians[name][0], common) else np.nan
         )
         columns["loo_dse"].append(float(np.sqrt(own.size * np.var(own - first[0]))) if paired else np.nan)
         columns["loo_bad_k"].append(sum(int((fit.pareto_k > fit.good_k).sum()) for fit in fits))

@@ -102,7 +102,7 @@ def _select(
     candidates, protocol = settle(candidates, reading, request, compute)
     models = integrate_latents(candidates, protocol, compute)
     start = proper_start(models, protocol)
-    announce(general := start.cautions(len(models)))
+    announce(general := start.cautions(len(models)) + protocol.cautions)
     runs = run_chains(models, protocol, start, compute, announce)
     results = results_of(runs)
     logs, notes = _log_results(runs, results, reading, compute)

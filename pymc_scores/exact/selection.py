@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike
 from pymc_scores.errors import Announcer, ScoreError, for_each
 from pymc_scores.exact.design import Design, identified, proper_orders
 from pymc_scores.exact.recursion import predictives
+from pymc_scores.protocol.lags import has_lag
 from pymc_scores.protocol.protocol import CLOSED_FORM, LOG_FOR_SERIES, Request, Series
-from pymc_scores.protocol.timeline import is_lag, sorted_warnings
+from pymc_scores.protocol.timeline import sorted_warnings
 from pymc_scores.protocol.weights import Weights, is_auto, pooled_weights, weighted
 from pymc_scores.results.cautions import before_scoring
 from pymc_scores.results.selection import BothResults, Method, Selection, decide, require_rivals
@@ -42,7 +43,7 @@ def select(
         As in `linear_score`.
     rule : "auto", "hyvarinen" or "log"
     weights, shuffles, start, random_seed
-        As in `pymc_scores.select`. The rows are a series if a column is the previous row's response.
+        As in `pymc_scores.select`. The rows are a series if a column holds earlier responses.
 
     Returns
     -------
@@ -63,15 +64,15 @@ def select(
         raise ScoreError(f'rule={rule!r} has no closed form here. Use "auto", "hyvarinen" or "log", or pms.select.')
     read = for_each(designs, lambda _, X: identified(X, y, sigma))
     first, announce = next(iter(read.values())), Announcer()
-    is_series = any(is_lag(d.X, d.y) for d in read.values())
+    is_series = any(has_lag(d.X, d.y) for d in read.values())
     why_rule = LOG_FOR_SERIES if is_series and name == "auto" else ""
     rule = "log" if name == "log" or why_rule else "hyvarinen"
-    series = Series("a predictor is the previous response", is_binding=True) if is_series else None
+    series = Series("a predictor holds earlier responses", is_binding=True) if is_series else None
     protocol = first.protocol(Request(rule, weights, start, None, shuffles, CLOSED_FORM), series, random_seed)
     orders, start = proper_orders(list(read.values()), protocol)
     steps, as_held = np.argsort(orders), protocol.as_held
     general = before_scoring(len(read), len(first.y) - start, as_held and any(d.is_sorted for d in read.values()))
-    announce(general := general + (sorted_warnings("y", first.y) if as_held else []))
+    announce(general := general + protocol.cautions + (sorted_warnings("y", first.y) if as_held else []))
 
     def by_row(by_step: np.ndarray) -> np.ndarray:
         return np.take_along_axis(np.concatenate([np.zeros((len(orders), start)), by_step], axis=1), steps, 1)[:, None]

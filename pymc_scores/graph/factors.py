@@ -32,6 +32,8 @@ class Parameter:
     log_jacobian: Variable
     transformed: bool
     layout: xr.DataArray  # the user's dims and coords
+    role: str = "parameter"  # or "latent" or "hyperparameter": see `latents`
+    is_fixed: bool = False  # whether it is a latent whose prior has no free spread
     # In a hierarchy, the coordinates of `unconstrained` that have this Normal prior. `logp` then leaves it out.
     location: Variable | None = None
     scale: Variable | None = None
@@ -159,14 +161,14 @@ class Factors:
     potentials: list[Variable]  # scalars that belong to the prior
     passes: list[str] = field(default_factory=list)  # what was integrated out, and how
 
-    def without(self, latents: list[Parameter], replaced: Sequence[Observed] = (), how: str = "") -> "Factors":
+    def without(self, latents: list[Parameter], replaced: Sequence[Observed] = ()) -> "Factors":
         """The factors without some latents, and with the marginal variables in place of their namesakes."""
-        new, names = {o.name: o for o in replaced}, ", ".join(p.name for p in latents) or "the states"
+        new = {o.name: o for o in replaced}
         return Factors(
             [p for p in self.parameters if p not in latents],
             [new.get(o.name, o) for o in self.observed],
             self.potentials,
-            self.passes + [f"{names} {how}"] * bool(how),
+            self.passes,
         )
 
     @property
@@ -207,6 +209,7 @@ class ParameterVector:
         ]
         # False for the coordinates of a hierarchy that are taken in its other form: see `centring`.
         self.as_written = pt.tensor("as_written", shape=(self.size,), dtype="bool")
+        self.roles = np.repeat([p.role for p in self.parameters], np.diff(ends)).astype(str)
         self.can_uncentre = np.repeat([p.scale is not None for p in self.parameters], np.diff(ends)).astype(bool)
         self.can_centre = np.repeat([p.multiplier is not None for p in self.parameters], np.diff(ends)).astype(bool)
         self.hierarchy_terms = pt.constant(0.0, dtype="float64")  # of the log prior, which depend on that form
@@ -218,7 +221,7 @@ class ParameterVector:
                 location, scale = self.bind([p.location, p.scale])
                 # An uncentred coordinate is used as it is: recovering it from a tiny scale would round it to zero.
                 z, log_scale = pt.where(written, (piece - location) / scale, piece), pt.log(scale)
-                terms = pt.where(scale > 0, -(z**2) / 2 - pt.where(written, log_scale, 0), -np.inf)
+                terms = pt.where(scale > 0, -(z**2 + np.log(2 * np.pi)) / 2 - pt.where(written, log_scale, 0), -np.inf)
                 self.hierarchy_terms += pt.where(np.asarray(p.is_normal), terms, 0).sum()
                 piece = pt.where(written, piece, location + scale * piece)
             elif p.multiplier is not None:

@@ -119,6 +119,8 @@ def support_of(rv: Variable, name: str) -> Space:
             return _between(base, pt.maximum(0, drawn - bad), pt.minimum(good, drawn))
         case "Categorical":
             return Categories(0.0, _last_length(inputs[-1]) - 1.0)
+        case "DiscreteMarkovChain":
+            return Categories(0.0, _last_length(inputs[0]) - 1.0)
         case "DiracDelta":
             return _between(base, inputs[-1], inputs[-1]) if discrete else Interval(obstacle=ATOM)
         case "Censored" if discrete:  # the mass beyond a bound moves onto it, which leaves an ordinary pmf

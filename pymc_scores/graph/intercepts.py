@@ -7,7 +7,7 @@ import pytensor.tensor as pt
 from pymc.model.core import BaseModel
 
 from pymc_scores.graph.copies import copy_without
-from pymc_scores.graph.model import Model, as_pymc_model, built_bambi, is_bambi
+from pymc_scores.graph.model import Model, as_pymc_model, built_bambi, free_variables, is_bambi
 
 if TYPE_CHECKING:
     from bambi.terms.base import BaseTerm as Term
@@ -20,10 +20,11 @@ def with_own_intercepts(model: Model) -> BaseModel:
     """
     if not is_bambi(model):
         return as_pymc_model(model)
-    backend = built_bambi(model).backend
+    backend = (built := built_bambi(model)).backend
     centred = [c for c in backend.distributional_components.values() if c.design_matrix_without_intercept is not None]
     names = [_name(component.component.intercept_term) for component in centred]
-    new, _ = copy_without(backend.model, [], renamed={name: f"{name}_centered" for name in names})
+    new, copies = copy_without(backend.model, [], renamed={name: f"{name}_centered" for name in names})
+    new.free_RVs[:] = [copies[rv] for rv in free_variables(built)]
     for name, component in zip(names, centred):
         free = new[f"{name}_centered"]
         slopes = [new[_name(term)] for term in component.component.common_terms.values()]

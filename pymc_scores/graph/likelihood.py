@@ -65,7 +65,7 @@ class Likelihood:
         gradient: Literal["always", "if possible", "never"],
         profiled: Sequence[int] = (),
     ) -> None:
-        self.labels, self.initial = graph.vector.labels, graph.vector.initial
+        self.labels, self.roles, self.initial = graph.vector.labels, graph.vector.roles, graph.vector.initial
         self.as_written = np.ones(graph.vector.size, bool)
         self.can_uncentre, self.can_centre = graph.vector.can_uncentre, graph.vector.can_centre
         self.data = [term.observed.data for term in graph.terms]

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from pymc.model.core import BaseModel
+from pytensor.graph.basic import Variable
 
 from pymc_scores.errors import ScoreError
 
@@ -41,6 +42,15 @@ def as_pymc_model(model: Model) -> BaseModel:
     return model
 
 
+def free_variables(model: Model) -> list[Variable]:
+    """In the model's order, but by name for those, such as a Student t's σ and ν, that Bambi orders by their hash."""
+    free, hashed = as_pymc_model(model).free_RVs, set[str]()
+    if model is not None and is_bambi(model):
+        hashed = {component.alias or name for name, component in model.constant_components.items()}
+    ordered = iter(sorted((rv for rv in free if rv.name in hashed), key=lambda rv: rv.name, reverse=True))
+    return [next(ordered) if rv.name in hashed else rv for rv in free]
+
+
 def posterior_group(idata: xr.DataTree | None) -> xr.Dataset:
     if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
         raise ScoreError("The draws have no posterior group. Pass the DataTree that pm.sample returns.")
@@ -69,7 +79,10 @@ def posterior_of(idata: xr.DataTree, model: Model) -> xr.Dataset:
 def named_column(model: Model, name: str) -> np.ndarray:
     """The values of a pm.Data, a coordinate, or a column of a Bambi model's data."""
     if model is not None and is_bambi(model) and name in model.data:
-        return model.data[name].to_numpy()
+        from formulae import model_description  # which Bambi brings
+
+        read = list(model_description(model.formula.main).var_names.intersection(model.data.columns))
+        return model.data[name].to_numpy()[model.data[read].notna().all(axis=1)]  # the rows that dropna=True keeps
     pymc_model = as_pymc_model(model)
     if name in pymc_model.named_vars and pymc_model[name] in pymc_model.data_vars:
         return pymc_model[name].get_value()

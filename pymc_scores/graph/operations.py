@@ -91,7 +91,7 @@ def _is_smooth(node: Apply, moving: set[TensorVariable]) -> bool:
 def predictors(graphs: Sequence[Variable], n_rows: int) -> list[np.ndarray]:
     """The constant vectors and matrices with an entry for each row."""
     arrays = (v.data for v in graph_inputs(graphs) if isinstance(v, Constant) and isinstance(v.data, np.ndarray))
-    return [a for a in arrays if a.ndim in (1, 2) and len(a) == n_rows]
+    return [a if len(a) == n_rows else a.T for a in arrays if a.ndim in (1, 2) and n_rows in a.shape]
 
 
 def by_row(logp: Variable) -> Variable:

@@ -13,7 +13,7 @@ from pymc.logprob.basic import conditional_logp
 from pymc.model.core import BaseModel
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
-from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.graph.traversal import ancestors
 from pytensor.xtensor.basic import xtensor_from_tensor
 from pytensor.xtensor.type import XTensorType
 
@@ -21,25 +21,27 @@ from pymc_scores.backend.compiled import evaluate
 from pymc_scores.backend.graphs import frozen, simplified
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.censoring import censored_rows
+from pymc_scores.graph.certificate import gaussian_integral_holds, misread, random_points, same_density
 from pymc_scores.graph.dense import with_dense
 from pymc_scores.graph.distributions import as_tensors
 from pymc_scores.graph.factors import DenseNormal, Factors, Observed, Parameter
 from pymc_scores.graph.families import family, parameters, support_of, unwrap, with_constant
 from pymc_scores.graph.gaps import with_gaps
-from pymc_scores.graph.model import layout_of
-from pymc_scores.graph.operations import depends_on, predictors, unsummed
+from pymc_scores.graph.lags import reads_own_rows, with_lags_marked
+from pymc_scores.graph.latents import with_roles
+from pymc_scores.graph.model import Model, as_pymc_model, free_variables, layout_of
+from pymc_scores.graph.operations import depends_on, unsummed
 from pymc_scores.graph.potentials import potential_roles
 from pymc_scores.graph.state_space import read_state_space
-from pymc_scores.protocol.timeline import is_lag
 from pymc_scores.spaces.integers import Integers
 from pymc_scores.spaces.interval import REAL
 
 
-def read_model(model: BaseModel, potentials: Mapping[str, str] | None, longest_dense: int) -> Factors:
+def read_model(given: Model, potentials: Mapping[str, str] | None, longest_dense: int) -> Factors:
     """The model's parameters, data and priors, as they stand now."""
-    _refuse_minibatches(model)
+    _refuse_minibatches(model := as_pymc_model(given))
     _require_short(model, longest_dense)
-    return _Reader(model, potentials).factors()
+    return _Reader(model, potentials).factors(free_variables(given))
 
 
 class _Reader:
@@ -82,19 +84,26 @@ class _Reader:
         aligned = [_in_order_of(rv, logps[root]) for rv, root in roots.items()]
         self.logps = dict(zip(roots, _plain(aligned, {root: self.random[rv] for rv, root in roots.items()})))
         self.logps |= {rv: with_constant(self._whole(rv), self.logps[rv]) for rv in model.observed_RVs}
+        self.totals: dict[str, Variable] = {}  # PyMC's own log density of each variable's data
 
-    def factors(self) -> Factors:
+    def factors(self, free: list[Variable]) -> Factors:
         censored = [p for p, data in self.roles.items() if data is p]
         priors = _plain([p for p, data in self.roles.items() if data is None], self.random)
         factors = Factors(
-            [self._parameter(rv) for rv in self.model.free_RVs],
-            [*map(self._observed, self.sources), *map(self._censored, censored)],
+            [self._parameter(rv) for rv in free],
+            [*with_lags_marked([*map(self._observed, self.sources)]), *map(self._censored, censored)],
             [prior.sum() for prior in priors],
         )
-        for source, observed in zip(self.sources, factors.observed):
-            if (missing := self._missing_part(source)) is not None:
-                factors = _without_missing(factors, self.values[missing], observed.name)
-        return factors
+        points = random_points(factors)
+        for source, name in zip(self.sources, [o.name for o in factors.observed]):
+            (o,) = (o for o in factors.observed if o.name == name)
+            missing = [p for p in factors.parameters if p.value is self.values.get(self._missing_part(source))]
+            if not missing and (new := _as_one_normal(o)) is not None:
+                factors, o = factors.without([], [new]), new
+            if name in self.totals and not same_density(o.logp.sum(), self.totals[name], points):
+                raise misread(name)
+            factors = _without_missing(factors, o, missing[0]) if missing else factors
+        return with_roles(factors)
 
     def _distribution(self, rv: Variable) -> Variable:
         """The variable's own distribution, with the other random variables as inputs."""
@@ -142,7 +151,9 @@ class _Reader:
                 layout_of(self.model, name, shape).squeeze(axis=1, drop=True),
                 pt.tensor(name, shape=rows.shape),
             )
-            return Observed(name, value, data[rows, 0], value.sum(), None, REAL, layout, rows, state_space=system)
+            return Observed(
+                name, value, data[rows, 0], self.logps[source].sum(), None, REAL, layout, rows, state_space=system
+            )
         if missing is not None:
             marks = {value: np.ones_like(data), self.values[missing]: np.zeros_like(self.arrays[missing])}
             (present,) = evaluate(_plain([self.model[name]], self.random), self.point | marks)
@@ -154,7 +165,7 @@ class _Reader:
         partial = is_random and family(self.dists[source]) == "PartialObserved"
         gaps = partial and self._whole(source).owner.op.ndim_supp > 0
         own = [self.logps[source].sum() + 0 if gaps else self.logps[source]] if is_random else []
-        logp = self._pointwise(name, own + extra, data)
+        logp, self.totals[name] = self._pointwise(name, own + extra, data), sum(term.sum() for term in own + extra)
         if not depends_on([logp], value):
             raise ScoreError(
                 f"The log density of '{name}' ignores the value that it is given, so it cannot be scored. "
@@ -163,17 +174,12 @@ class _Reader:
         support = self.supports[source] if is_random else Integers() if data.dtype.kind in "biu" else REAL
         dist = self._whole(source) if is_random and not extra else None
         dims = self.model.named_vars_to_dims.get(name) or ()
-        lagged = (is_random and _reads_values(source, held, self.model)) or _has_lag(logp, data)
-        observed = Observed(
+        lagged = is_random and reads_own_rows(source, held, self.model)
+        return Observed(
             name, value, data, logp, dist, replace(support, declared=False) if extra else support,
             layout_of(self.model, name, shape), positions.reshape(data.shape),
-            dim=dims[0] if dims else None, in_time_order=lagged,
+            dim=dims[0] if dims else None, in_time_order=lagged, gaps=gaps,
         )  # fmt: skip
-        if dist is not None and family(dist) in ("MvNormal", "MvStudentT") and dist.ndim == 1:
-            return with_dense(observed, _dense_normal(dist, positions if missing is not None else slice(None)))
-        if gaps and dist is not None and family(dist) in ("MvNormal", "MvStudentT") and dist.ndim == 2:
-            return with_gaps(observed)
-        return replace(observed, gaps=gaps)
 
     def _censored(self, potential: Variable) -> Observed:
         (logp,) = _plain([potential], self.random)
@@ -203,33 +209,43 @@ class _Reader:
         return pt.add(*pointwise) if len(pointwise) > 1 else pointwise[0]
 
 
-def _dense_normal(dist: Variable, kept: np.ndarray | slice) -> DenseNormal:
-    *nu, mean, scale = parameters(dist)
-    if not isinstance(kept, slice):  # leaving out rows and columns integrates the missing values out
-        mean, scale = mean[kept], scale[kept][:, kept]
-    return DenseNormal(mean, scale, *nu)
+def _as_one_normal(o: Observed) -> Observed | None:
+    """A multivariate Normal or Student t without its missing coordinates, if that differs from PyMC's form."""
+    if o.dist is None or family(o.dist) not in ("MvNormal", "MvStudentT") or o.dist.ndim > 1 + o.gaps:
+        return None
+    if o.dist.ndim == 2:
+        return with_gaps(replace(o, gaps=False))
+    *nu, mean, scale = parameters(o.dist)
+    if o.gaps:  # leaving out rows and columns integrates the missing values out
+        mean, scale = mean[o.positions], scale[o.positions][:, o.positions]
+    return with_dense(replace(o, gaps=False), DenseNormal(mean, scale, *nu))
 
 
-def _without_missing(factors: Factors, missing: Variable, name: str) -> Factors:
-    """Integrate out missing responses that nothing else depends on, by dropping them."""
-    (owner,) = (o for o in factors.observed if o.name == name)
-    kept = [p for p in factors.parameters if p.value is not missing]
-    rest = Factors(kept, [o for o in factors.observed if o is not owner], factors.potentials)
-    if owner.gaps or depends_on([*rest.prior_terms, *(o.logp for o in rest.observed)], missing):
+def _without_missing(factors: Factors, o: Observed, missing: Parameter) -> Factors:
+    """Integrate out the missing responses, if nothing else depends on them."""
+    rest = factors.without([missing])
+    if depends_on([*rest.prior_terms, *(other.logp for other in rest.observed if other is not o)], missing.value):
         return factors
-    filler = pt.constant(np.resize(owner.data, missing.type.shape))
-    return replace(factors, parameters=kept).substituted({missing: filler})
+    if o.gaps:
+        if (new := _as_one_normal(o)) is None:
+            return factors
+        # No quadratic form gives the integral of a Student t. It shares all but its last step with the Normal.
+        if family(o.dist) == "MvNormal" and not gaussian_integral_holds(factors, [missing], [new]):
+            return factors
+        rest = rest.without([], [new])
+    return rest.substituted({missing.value: pt.constant(np.resize(o.data, missing.initial.shape))})
 
 
-def _reads_values(rv: Variable, held: Variable, model: BaseModel) -> bool:
-    """Whether the distribution's parameters read the response's pm.Data, beyond its shape."""
-    data = [v for v in graph_inputs([held]) if v in model.data_vars]
-    blockers = [v for v in ancestors(rv.owner.inputs) if v.owner and type(v.owner.op).__name__.startswith("Shape")]
-    return not set(data).isdisjoint(ancestors(rv.owner.inputs, blockers=[*blockers, *model.basic_RVs]))
-
-
-def _has_lag(logp: Variable, y: np.ndarray) -> bool:
-    return y.ndim == 1 and any(is_lag(table, y) for table in predictors([logp], len(y)))
+def with_imputed_coordinates(factors: Factors) -> Factors:
+    """Missing coordinates that another variable reads stay with the sampler, under their prior given their own rows."""
+    for o in (o for o in factors.observed if o.gaps and o.layout.ndim == 2):
+        if (new := _as_one_normal(o)) is not None:
+            (missing,) = (p for p in factors.parameters if p.name == f"{o.name}_unobserved")
+            prior = missing.logp + clone_replace(o.logp - new.logp.sum(), {o.value: pt.constant(o.data)})
+            new = replace(new, support=replace(new.support, obstacle="has missing values that another variable reads"))
+            free = [replace(p, logp=prior) if p is missing else p for p in factors.parameters]
+            factors = replace(factors.without([], [new]), parameters=free)
+    return factors
 
 
 def _initial_point(model: BaseModel) -> dict[str, np.ndarray]:

@@ -15,6 +15,7 @@ from pymc_scores.backend.interpreter import NumPyFunction
 from pymc_scores.checks.independence import reads_other_rows
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.centring import with_optional_centring
+from pymc_scores.graph.certificate import misread, random_points, same_density
 from pymc_scores.graph.factors import Factors, Observed, ParameterVector
 from pymc_scores.graph.families import ROUGH_PAST
 from pymc_scores.graph.operations import depends_on
@@ -64,7 +65,7 @@ def joint_graph(factors: Factors) -> RowGraph:
     values = [o.value for o in factors.observed]
     by_rows = all(o.logp.ndim for o in factors.observed) and not depends_on(factors.prior_terms, *values)
     if by_rows and _entangled(factors) is None:
-        return _sliced(factors, curvatures)
+        return _certified(_sliced(factors, curvatures), factors)
     vector = ParameterVector(factors)
     terms = [
         Term(o, pt.lvector(), o.value, vector.bind([o.logp.sum()])[0], c if c is None else vector.bind([c])[0])
@@ -84,9 +85,8 @@ def sequential_graph(factors: Factors, scored: list[str], together: bool = True)
         if culprit.name in scored or depends_on([culprit.logp], *ancestors):
             raise ScoreError(message)
         factors = factors.conditioned_on(culprit)
-    factors = with_optional_centring(factors)
     curvatures = [whole_density(o)[1] if o.logp.ndim and not o.is_stepped else None for o in factors.observed]
-    return _sliced(factors, curvatures, together)
+    return _certified(_sliced(with_optional_centring(factors), curvatures, together), factors)
 
 
 def as_steps(factors: Factors) -> Factors:
@@ -94,7 +94,13 @@ def as_steps(factors: Factors) -> Factors:
     stepped = []
     for o in factors.observed:
         if o.marginal is None and not o.is_stepped and (conditionals := one_step_conditionals(o)) is not None:
-            _require_same_density(o, conditionals, factors)
+            points = random_points(factors)
+            is_by_row = evaluate([conditionals], points[0])[0].shape[:1] == o.data.shape[:1]
+            if not (is_by_row and same_density(conditionals.sum(), o.logp.sum(), points)):
+                raise ScoreError(
+                    f"The one-step conditionals of '{o.name}' do not add up to its log density. Return one log "
+                    "density for each row, with its constants, from the function given to pms.register_conditionals."
+                )
             is_held_fixed = o.support.obstacle == ROUGH_PAST
             support = replace(o.support, obstacle=None) if is_held_fixed else o.support
             stepped.append(
@@ -169,16 +175,18 @@ def _needs_no_probe(o: Observed) -> bool:
     return getattr(o.dist.owner.op, "ndim_supp", o.dist.ndim) < o.dist.ndim  # a transposed distribution has none
 
 
-def _require_same_density(observed: Observed, conditionals: Variable, factors: Factors) -> None:
-    vector = ParameterVector(factors)
-    theta = vector.initial + np.random.default_rng(0).uniform(-0.1, 0.1, vector.size)
-    graphs = vector.bind([conditionals, whole_density(observed)[0].sum()])
-    steps, total = evaluate(graphs, {vector.theta: theta} | {o.value: o.data for o in factors.observed})
-    if steps.shape[:1] != observed.data.shape[:1] or (np.isfinite(total) and not np.isclose(steps.sum(), total)):
-        raise ScoreError(
-            f"The one-step conditionals of '{observed.name}' do not add up to its log density. Return one log "
-            "density for each row, with its constants, from the function given to pms.register_conditionals."
-        )
+def _certified(graph: RowGraph, factors: Factors) -> RowGraph:
+    """A marginal is left out: it was a graph of any rows when its own certificate was made."""
+    vector, plain = graph.vector, [term for term in graph.terms if term.observed.marginal is None]
+    ours = sum((term.logp.sum() for term in plain), graph.prior)
+    theirs = pt.add(0.0, *vector.bind([*factors.prior_terms, *(term.observed.logp.sum() for term in plain)]))
+    point = {vector.as_written: np.ones(vector.size, bool)} | {o.value: o.data for o in factors.observed}
+    for term in graph.terms:
+        order = np.arange(len(term.observed.data))[::-1]
+        point |= {term.rows: order, term.value: term.observed.data[order]}
+    if not same_density(ours, theirs, [point | {vector.theta: vector.probes[0]}]):
+        raise misread(factors.observed[0].name)
+    return graph
 
 
 def _sliced(factors: Factors, curvatures: list[Variable | None], together: bool = True) -> RowGraph:

@@ -65,7 +65,7 @@ def one_step_conditionals(observed: Observed) -> Variable | None:
 def initial_rows(observed: Observed) -> int:
     """How many first values of a series have no conditional density of their own."""
     dist = observed.dist
-    if dist is None or family(dist) not in _SERIES or family(dist) == "GARCH11" or observed.logp.ndim:
+    if dist is None or family(dist) not in ("AutoRegressive", "RandomWalk", "EulerMaruyama") or observed.logp.ndim:
         return 0
     autoregressive = family(dist) == "AutoRegressive"
     first = dist.owner.inputs[2 if autoregressive else 0]
@@ -118,11 +118,21 @@ def _garch(op: Op, value: Variable, history: Variable, *inputs: Variable) -> Var
     return pm.logp(pm.Normal.dist(0, pt.sqrt(_garch_variance(history, *inputs[:4]))), value)
 
 
+def _markov_chain(
+    op: Op, value: Variable, history: Variable, P: Variable, _: Variable, first: Variable, *rest: Variable
+) -> Variable:
+    order, data = op.n_lags, history.data
+    later = pt.log(P[(*(np.roll(data, k) for k in range(order, 0, -1)), value)])
+    initial = pm.logp(change_dist_size(first, (order,)), value[:order], warn_rvs=False)
+    return pt.concatenate([initial, later[order:]])
+
+
 _SERIES: dict[str, Callable[..., Variable]] = {
     "AutoRegressive": _autoregression,
     "RandomWalk": _random_walk,
     "EulerMaruyama": _euler_maruyama,
     "GARCH11": _garch,
+    "DiscreteMarkovChain": _markov_chain,
 }
 
 

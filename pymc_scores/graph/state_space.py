@@ -53,6 +53,9 @@ def read_state_space(dist: Variable, name: str, data: np.ndarray) -> tuple[State
             ):
                 v = v.owner.inputs[0]
             found[v.name] = v
+        # A matrix that was computed, such as the intercept of a regression, has no name. A wrong guess is refused.
+        if None in found and len(lacking := [key for key in _MATRICES if key not in found]) == 1:
+            found[lacking[0]] = loop.op.outer_seqs(loop.inputs)[-1]
     if not found.keys() >= set(_MATRICES) or (found["transition"].ndim, found["state_intercept"].ndim) != (2, 1):
         raise ScoreError(
             f"The state-space model of '{name}' can be scored if it has one series, the standard filter, and a "

@@ -9,6 +9,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 
 from pymc_scores.backend.graphs import simplified
+from pymc_scores.graph.certificate import rewritten
 from pymc_scores.graph.factors import Factors, Observed, Parameter
 from pymc_scores.graph.families import family, parameters, variance_of
 from pymc_scores.graph.operations import depends_on
@@ -20,11 +21,11 @@ def without_row_effects(factors: Factors, scored: list[str]) -> Factors:
     """Each variable that measures the latent is Normal given those before it."""
     for name in [p.name for p in reversed(factors.parameters)]:
         (p,) = (p for p in factors.parameters if p.name == name)
-        if family(p.dist) != "Normal" or p.transformed or p.initial.ndim != 1 or p.size <= 8:
+        if p.role != "latent" or family(p.dist) != "Normal" or p.transformed or p.initial.ndim != 1 or p.size <= 8:
             continue
         observed = readers(factors, [p], scored)
         try:
-            factors = factors.without([p], _updated(p, observed), "in closed form") if observed else factors
+            factors = rewritten(factors, [p], _updated(p, observed), "in closed form") if observed else factors
         except NotLinear:
             continue
     return factors

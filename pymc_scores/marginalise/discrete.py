@@ -13,6 +13,7 @@ from pytensor.graph.traversal import graph_inputs, toposort
 from pymc_scores.backend.compiled import evaluate
 from pymc_scores.backend.graphs import simplified, vectorised
 from pymc_scores.errors import ScoreError
+from pymc_scores.graph.certificate import Pieces, misread, rewritten
 from pymc_scores.graph.factors import Factors, Marginal, Observed, Parameter
 from pymc_scores.graph.families import family, support_of
 from pymc_scores.graph.operations import by_row, depends_on, unsummed
@@ -24,6 +25,7 @@ from pymc_scores.marginalise.units import (
     arrive_together,
     in_turn,
     over,
+    pieces_at,
     prior_view,
     readers,
     row_view,
@@ -53,7 +55,31 @@ def without_labels(factors: Factors, scored: list[str], steps: np.ndarray | None
             replaced = [
                 o.with_marginal(_with_error(o, *pair), labels[0].name) for o, pair in zip(observed, zip(*found))
             ]
-            factors = factors.without(labels, replaced, "by a sum for each " + ("group" if view.is_grouped else "row"))
+            state = [x[np.random.default_rng(0).integers(len(x), size=shape)] for x in states]
+            pieces = Pieces(pieces_at(observed, labels, state), {p.value: x for p, x in zip(labels, state)})
+            how = "by a sum for each " + ("group" if view.is_grouped else "row")
+            factors = rewritten(factors, labels, replaced, how, pieces)
+    return factors
+
+
+def without_missing_labels(factors: Factors) -> Factors:
+    """Sum out the missing values of a discrete predictor, each within the row of the one response that reads it."""
+    for p, parent in product(discrete(factors), factors.observed):
+        children = readers(factors, [p], []) if p.name == f"{parent.name}_unobserved" else []
+        if len(children) != 1 or children[0].logp.ndim != 1 or parent.layout.shape != (children[0].n_rows,):
+            continue
+        (o,), ((states,), is_cut) = children, _states(factors, [p], parent.n_rows, per_element=False)
+        missing, whole = np.setdiff1d(np.arange(parent.n_rows), parent.rows), [np.outer(states, np.ones(p.size, int))]
+        if is_cut or o.marginal or unsummed(p.logp).ndim != 1:
+            continue
+        prior, is_open = _stacked(unsummed(p.logp), [p.value], whole), np.isin(o.rows, missing)
+        places = np.searchsorted(missing, o.rows).clip(max=p.size - 1)
+        joint = _stacked(o.logp, [p.value], whole) + pt.where(is_open, prior[:, places], -np.log(len(states)))
+        k = np.random.default_rng(0).integers(len(states), size=p.size)
+        total = joint[k[places], np.arange(len(places))].sum() + (~is_open).sum() * np.log(len(states))
+        total += prior[k, np.arange(p.size)][np.flatnonzero(~np.isin(missing, o.rows))].sum()
+        new = replace(o, logp=simplified(pt.logsumexp(joint, axis=0)), dist=None)
+        factors = rewritten(factors, [p], [new], "by a sum for each row", Pieces(total, {p.value: states[k]}))
     return factors
 
 
@@ -90,7 +116,12 @@ def _without_chain(factors: Factors, p: Parameter, scored: list[str]) -> Factors
     times = [pt.constant(view.units)[view.rows]]
     marginal = _filtered("markov", observed[0], view.rows, view.value, now, [initial, P], times)
     replaced = replace(observed[0].with_marginal(marginal, p.name), in_time_order=True)
-    return factors.without([p], [replaced], "by the forward recursion")
+    path, n = np.random.default_rng(0).choice(states, p.size), len(view.units)
+    total = clone_replace(now, {view.rows: pt.arange(n), view.value: observed[0].value})[
+        np.arange(n), path[view.units]
+    ].sum()
+    total += pt.log(initial[path[0]]) + pt.log(P[path[:-1], path[1:]]).sum()
+    return rewritten(factors, [p], [replaced], "by the forward recursion", Pieces(total, {p.value: path}))
 
 
 def _filtered(
@@ -124,14 +155,18 @@ def without_shared(factors: Factors) -> Factors:
     potentials = [v for v in rest.potentials if depends_on([v], *values)]
     joint = pt.add(0.0, *(p.logp for p in [*latents, *children]), *potentials)
     priors = [_stacked(joint, values, kept) for kept in _with_fewer(states, is_cut)]
-    replaced = []
+    replaced, chosen = [], len(states[0]) // 3
+    total = priors[0][chosen]
     for o in observed:
         built = [
-            _shared(o, values, k, pt.special.log_softmax(v, axis=0))
+            _shared(o, values, k, pt.special.log_softmax(v, axis=0), chosen)
             for k, v in zip(_with_fewer(states, is_cut), priors)
         ]
-        replaced.append(o.with_marginal(_with_error(o, *built), names[0]))
-    rest = factors.without(latents, replaced, f"by a sum over {len(states[0]):,} states")
+        replaced.append(o.with_marginal(_with_error(o, *(m for m, _ in built)), names[0]))
+        total += built[0][1]
+    pieces = Pieces(total, {value: x[chosen] for value, x in zip(values, states)})
+    if (rest := rewritten(factors, latents, replaced, f"by a sum over {len(states[0]):,} states", pieces)) is factors:
+        raise misread(names[0])
     # The priors that the states select become one mixture.
     flat = {p: replace(p, logp=pt.constant(0.0), dist=pm.Flat.dist(shape=p.initial.shape)) for p in children}
     mixed = [pt.logsumexp(priors[0])] if children or potentials else []
@@ -142,7 +177,10 @@ def without_shared(factors: Factors) -> Factors:
     )
 
 
-def _shared(o: Observed, latents: list[Variable], states: list[np.ndarray], prior: Variable) -> Marginal:
+def _shared(
+    o: Observed, latents: list[Variable], states: list[np.ndarray], prior: Variable, chosen: int
+) -> tuple[Marginal, Variable]:
+    """The marginal, and the sum of its pieces in the `chosen` state."""
     if o.marginal is None:
         rows, value = o.new_rows()
         logp = by_row(Slicer(rows, len(o.data), {o.value: value}).take(o.logp))
@@ -165,6 +203,7 @@ def _shared(o: Observed, latents: list[Variable], states: list[np.ndarray], prio
         now, classes = over(logp, z, nodes, rows.shape[0]), np.ascontiguousarray(classes.reshape(count, n).T)
     else:
         now, classes = _stacked(logp, latents, states), np.tile(np.arange(count), (n, 1))
+    total = clone_replace(now, {rows: pt.arange(n), value: o.value})[classes[:, chosen], np.arange(n)].sum()
     moves = np.diff(classes, axis=0)
     changes = (moves != 0).sum(axis=0).max(initial=0)
     if classes.max() == 1 and changes == 1 and ((moves >= 0).all() or (moves <= 0).all()):
@@ -173,7 +212,7 @@ def _shared(o: Observed, latents: list[Variable], states: list[np.ndarray], prio
         now = now[::-1] if early else now
     else:
         recursion, integers = "mixture", [pt.zeros_like(rows), pt.arange(rows.shape[0]), pt.constant(classes)]
-    return _filtered(recursion, o, rows, value, now.T, [prior], [rows, *integers])
+    return _filtered(recursion, o, rows, value, now.T, [prior], [rows, *integers]), total
 
 
 def switchpoint_of(o: Observed, factors: Factors) -> str | None:

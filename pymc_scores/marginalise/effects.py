@@ -19,16 +19,16 @@ from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor, I
 from scipy.sparse import block_diag, coo_array, hstack, vstack
 from scipy.sparse.csgraph import connected_components
 
-from pymc_scores.backend.compiled import evaluate
 from pymc_scores.backend.graphs import simplified, simplified_together
 from pymc_scores.backend.interpreter import NumPyFunction
 from pymc_scores.graph.centring import is_gaussian
-from pymc_scores.graph.factors import Factors, Parameter, ParameterVector
+from pymc_scores.graph.certificate import rewritten
+from pymc_scores.graph.factors import Factors, Parameter
 from pymc_scores.graph.families import family, variance_of
 from pymc_scores.graph.operations import dependents, depends_on, operation
 from pymc_scores.graph.state_space import StateSpace
 from pymc_scores.marginalise.discrete import discrete
-from pymc_scores.marginalise.gaussian import MAX_LATENTS, hold, mean_and_noise, sole_normal
+from pymc_scores.marginalise.gaussian import MAX_LATENTS, mean_and_noise, sole_normal
 from pymc_scores.marginalise.kalman import filtered
 
 MAX_EFFECTS = 6  # for one group; the filter's cost is quadratic in them
@@ -52,7 +52,10 @@ def without_group_effects(factors: Factors) -> Factors:
     candidates = [
         p
         for p in factors.parameters
-        if is_gaussian(p) and MIN_GROUPS <= p.size <= MAX_LATENTS and depends_on(lookups, p.value)
+        if p.role == "latent"
+        and is_gaussian(p)
+        and MIN_GROUPS <= p.size <= MAX_LATENTS
+        and depends_on(lookups, p.value)
         if not depends_on(factors.without([p]).prior_terms, p.value)
     ]
     if not candidates:
@@ -67,11 +70,11 @@ def without_group_effects(factors: Factors) -> Factors:
     latents = list(links)
     if grouping is None or 2 * sum(p.size for p in latents) < sum(p.size for p in factors.parameters):
         return factors
-    if (system := _system(latents, mean, noise, *grouping, factors)) is None:
+    if (system := _system(latents, mean, noise, *grouping)) is None:
         return factors
     n = len(observed.data)
     marginal = filtered(observed, system, latents[0].name, np.arange(n), n)
-    return factors.without(latents, [marginal], "for each group, by the Kalman filter")
+    return rewritten(factors, latents, [marginal], "for each group, by the Kalman filter")
 
 
 def _is_linear(mean: Variable, latent: Parameter, factors: Factors) -> bool:
@@ -117,11 +120,10 @@ def _groups(links: list[Links]) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def _system(
-    latents: list[Parameter], mean: Variable, noise: Variable, groups: np.ndarray, table: np.ndarray, factors: Factors
+    latents: list[Parameter], mean: Variable, noise: Variable, groups: np.ndarray, table: np.ndarray
 ) -> StateSpace | None:
-    """None unless the effects enter linearly, and are random: a fixed effect's vague prior needs a longer start."""
+    """None unless the effects enter linearly."""
     ends, (width, is_used) = np.cumsum([0, *(p.size for p in latents)]), (table.shape[1], table >= 0)
-    state = pt.tensor("state", shape=(int(ends[-1]),), dtype="float64")
 
     def split(vector: Variable | np.ndarray) -> list[Variable]:
         pieces = (vector[a:b].reshape(p.initial.shape) for p, a, b in zip(latents, ends, ends[1:]))
@@ -144,24 +146,6 @@ def _system(
         W = np.eye(width) / precision.sum(axis=-1, keepdims=True)
     else:
         W = pt.linalg.solve(precision, np.eye(width)[None], b_ndim=2)
-    mean, pull = clone_replace([mean, pull], dict(zip(values, split(state))))
-    effects = state[table] * is_used
-    claims = [
-        (mean, offset + (Z * effects[groups]).sum(axis=1)),
-        (effects, pt.matvec(W, shift - pull[table] * is_used)),
-    ]
-    if not (hold(claims, factors, state) and _varies(pt.diagonal(W, 0, 1, 2)[groups] * Z**2, factors)):
-        return None
     return StateSpace(
         offset, Z, variance_of(noise), pt.zeros((*table.shape, width)), pt.matvec(W, shift), W, groups, width
     )
-
-
-def _varies(variances: Variable, factors: Factors) -> bool:
-    """Whether the variance that each effect adds to a row depends on the parameters."""
-    vector, data = ParameterVector(factors), {o.value: o.data for o in factors.observed}
-    one, other = (
-        evaluate(vector.bind([variances]), {vector.theta: vector.initial + shift} | data)[0]
-        for shift in np.random.default_rng(0).uniform(-0.3, 0.3, (2, vector.size))
-    )
-    return bool(((one != other) | (one == 0)).all())

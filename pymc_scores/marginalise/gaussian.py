@@ -6,11 +6,11 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace, vectorize_graph
 from pytensor.tensor.linalg import cholesky, solve_triangular
 
-from pymc_scores.backend.compiled import evaluate
 from pymc_scores.backend.graphs import simplified
 from pymc_scores.graph.centring import is_gaussian
+from pymc_scores.graph.certificate import rewritten
 from pymc_scores.graph.dense import with_dense
-from pymc_scores.graph.factors import DenseNormal, Factors, Observed, ParameterVector
+from pymc_scores.graph.factors import DenseNormal, Factors, Observed
 from pymc_scores.graph.families import family, parameters, variance_of
 from pymc_scores.graph.operations import depends_on, has_break
 
@@ -27,7 +27,9 @@ def without_gaussian_latents(factors: Factors, grouped: bool = False) -> Factors
     """
     if (observed := sole_normal(factors)) is None or (n := observed.data.size) > MAX_MARGINAL:
         return factors
-    latents = [p for p in factors.parameters if is_gaussian(p) and (2 - grouped) * p.initial.size >= n > 8]
+    latents = [
+        p for p in factors.parameters if p.role == "latent" and is_gaussian(p) and (2 - grouped) * p.size >= n > 8
+    ]
     if not latents:
         return factors
     mean, noise = mean_and_noise(observed)
@@ -59,11 +61,8 @@ def without_gaussian_latents(factors: Factors, grouped: bool = False) -> Factors
         shift_white = solve_triangular(root, shift, lower=True, b_ndim=1)
     scale = loadings_white.T @ loadings_white + np.eye(n) * variance_of(noise)[:, None]
 
-    claims = [(mean, level + state @ loadings), (pull, shift + state @ precision), (scale, scale)]
-    if not hold(claims, factors, state):
-        return factors
     dense = DenseNormal(level + shift_white @ loadings_white, scale, logged=family(observed.dist) == "LogNormal")
-    return factors.without(latents, [with_dense(observed, dense)], "as one multivariate Normal")
+    return rewritten(factors, latents, [with_dense(observed, dense)], "as one multivariate Normal")
 
 
 def sole_normal(factors: Factors) -> Observed | None:
@@ -83,17 +82,3 @@ def _affine(graph: Variable, state: Variable) -> tuple[Variable, Variable]:
     size = state.type.shape[0]
     at_zero = clone_replace(graph, {state: pt.zeros(size)})
     return at_zero, vectorize_graph(graph, {state: pt.constant(np.eye(size))}) - at_zero
-
-
-def hold(claims: list[tuple[Variable, Variable]], factors: Factors, state: Variable) -> bool:
-    """Whether each pair of graphs is finite and equal at arbitrary parameters and states."""
-    vector, rng = ParameterVector(factors), np.random.default_rng(0)
-    graphs = vector.bind([graph for pair in claims for graph in pair])
-    for spread in (0.1, 3.0, 100.0):
-        point = {vector.theta: vector.initial + rng.uniform(-0.3, 0.3, vector.size)}
-        point |= {state: rng.normal(0, spread, state.type.shape)} | {o.value: o.data for o in factors.observed}
-        values = evaluate(graphs, point)
-        for actual, claimed in zip(values[::2], values[1::2]):
-            if not np.abs(actual - claimed).max() <= 1e-8 * np.abs(actual).max():
-                return False
-    return True

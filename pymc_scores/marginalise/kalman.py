@@ -11,7 +11,9 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.extra_ops import CumOp
 
 from pymc_scores.backend.graphs import simplified
+from pymc_scores.errors import ScoreError
 from pymc_scores.graph.centring import is_gaussian
+from pymc_scores.graph.certificate import Point, random_points, rewritten, same_density
 from pymc_scores.graph.factors import Factors, Marginal, Observed, Parameter
 from pymc_scores.graph.families import family, parameters, variance_of
 from pymc_scores.graph.operations import depends_on
@@ -28,7 +30,9 @@ def with_given_states(factors: Factors) -> Factors:
     """Filter the state-space models of pymc-extras, and observed Gaussian series that have gaps."""
     for o in factors.observed:
         if o.state_space is not None:
-            factors = factors.without([], [_filtered(o, o.state_space, "")], HOW)
+            new = _filtered(o, o.state_space, "")
+            require_same_filter(new, o, random_points(factors, 1))
+            factors = replace(factors.without([], [new]), passes=[*factors.passes, f"the states {HOW}"])
         elif o.gaps and o.layout.ndim == 1:
             whole = pt.tensor(shape=o.layout.shape)
             missing = [p for p in factors.parameters if p.name == f"{o.name}_unobserved"]
@@ -39,13 +43,21 @@ def with_given_states(factors: Factors) -> Factors:
                     system = state_space(whole, pt.constant(0.0), {whole: o.dist}, o.n_rows)
                 except NotLinear:
                     continue
-                factors = factors.without(missing, [replace(_filtered(o, system, ""), gaps=False)], HOW)
+                factors = rewritten(factors, missing, [replace(_filtered(o, system, ""), gaps=False)], HOW)
     return factors
+
+
+def require_same_filter(ours: Observed, theirs: Observed, points: list[Point]) -> None:
+    if not same_density(ours.logp.sum(), theirs.logp, points):
+        raise ScoreError(
+            f"The state-space model of '{ours.name}' does not give the likelihood of the standard Kalman filter. Build "
+            'it with filter_type="standard", and pass cov_jitter=0 to build_statespace_graph.'
+        )
 
 
 def without_states(factors: Factors, scored: list[str]) -> Factors:
     for o, latents, system in list(latent_series(factors, scored)):
-        factors = factors.without(latents, [_filtered(o, system, latents[0].name)], HOW)
+        factors = rewritten(factors, latents, [_filtered(o, system, latents[0].name)], HOW)
     return factors
 
 
@@ -73,7 +85,7 @@ def _series_behind(mean: Variable, factors: Factors) -> list[Parameter]:
     return [
         p
         for p in factors.parameters
-        if is_gaussian(p) and p.initial.ndim == 1 and p.size > 8 and depends_on([mean], p.value)
+        if p.role == "latent" and is_gaussian(p) and p.initial.ndim == 1 and p.size > 8 and depends_on([mean], p.value)
         if family(p.dist) in ("RandomWalk", "AutoRegressive") or depends_on(sums, p.value)
     ]
 

@@ -10,16 +10,16 @@ from pytensor.graph.traversal import ancestors
 from pymc_scores.graph.factors import Factors
 from pymc_scores.graph.operations import depends_on
 from pymc_scores.marginalise.conjugate import without_row_effects
-from pymc_scores.marginalise.discrete import discrete, without_labels, without_shared
+from pymc_scores.marginalise.discrete import discrete, without_labels, without_missing_labels, without_shared
 from pymc_scores.marginalise.effects import without_group_effects
 from pymc_scores.marginalise.gaussian import without_gaussian_latents
-from pymc_scores.marginalise.kalman import with_given_states, without_states
+from pymc_scores.marginalise.kalman import without_states
 from pymc_scores.marginalise.quadrature import by_quadrature
 
 
 def for_joint_score(factors: Factors, scored: list[str]) -> Factors:
     """The draws serve for most latents, but not for one that can make the noise vanish."""
-    return without_gaussian_latents(without_row_effects(factors, scored))
+    return without_gaussian_latents(without_row_effects(with_latents_from(factors, 0), scored))
 
 
 def for_prequential_score(
@@ -29,14 +29,19 @@ def for_prequential_score(
 
     A `compiled` backend cannot run the filters, so it keeps the latents that the sampler can move.
     """
-    written, factors = factors, without_row_effects(with_given_states(factors), scored)
+    written, factors = factors, without_row_effects(factors, scored)
     if in_order and not compiled:
         factors = without_states(factors, scored)
     if steps is None and not compiled:
         factors = without_group_effects(factors)
     factors = _with_checks_of(written, without_gaussian_latents(factors, steps is not None))
-    factors = without_labels(factors, scored, steps)
+    factors = without_labels(without_missing_labels(factors), scored, steps)
     return without_shared(factors if compiled else by_quadrature(factors, scored, steps))
+
+
+def with_latents_from(factors: Factors, size: int) -> Factors:
+    """The factors with every variable of at least this size taken for a latent."""
+    return replace(factors, parameters=[replace(p, role="latent") if p.size >= size else p for p in factors.parameters])
 
 
 def _with_checks_of(written: Factors, factors: Factors) -> Factors:

@@ -13,11 +13,20 @@ from pytensor.scalar.math import Erf, Erfc, Sigmoid, Softplus
 from pytensor.tensor.elemwise import Elemwise
 
 from pymc_scores.backend.graphs import simplified
+from pymc_scores.graph.certificate import Pieces, rewritten
 from pymc_scores.graph.factors import Factors, Marginal, Observed, Parameter
 from pymc_scores.graph.families import family, parameters
 from pymc_scores.graph.operations import dependents, read_inputs
 from pymc_scores.marginalise.peak import find_peak
-from pymc_scores.marginalise.units import arrive_together, in_turn, prior_view, readers, row_view, within_groups
+from pymc_scores.marginalise.units import (
+    arrive_together,
+    in_turn,
+    pieces_at,
+    prior_view,
+    readers,
+    row_view,
+    within_groups,
+)
 from pymc_scores.spaces.base import KINK, MOVING
 
 NODES, MORE_NODES = 21, 81
@@ -36,23 +45,33 @@ _MONOTONE = (
 def by_quadrature(factors: Factors, scored: list[str], steps: np.ndarray | None) -> Factors:
     """`steps` labels the rows' groups, if the rule can score a group at once."""
     for p in sorted(factors.parameters, key=lambda p: -p.size):
-        if p.initial.ndim == 0 or len(p.initial) < MIN_UNITS or family(p.dist) not in _SMOOTH_PRIORS:
+        if (
+            p.role != "latent"
+            or p.initial.ndim == 0
+            or len(p.initial) < MIN_UNITS
+            or family(p.dist) not in _SMOOTH_PRIORS
+        ):
             continue
         observed = readers(factors, [p], scored)
         if not observed or not all(_has_one_peak(o, p) for o in observed):
             continue
-        rescaled = _unconstrained(observed, p)
-        built = [list(_marginals(*rescaled, steps, count)) for count in (NODES, MORE_NODES)]
+        rescaled, z, natural = _unconstrained(observed, p)
+        built = [list(_marginals(rescaled, z, steps, count)) for count in (NODES, MORE_NODES)]
         if built[0]:
             replaced = [
                 o.with_marginal(replace(m, error=m.whole(o).sum() - finer.whole(o).sum()), p.name)
                 for o, m, finer in zip(observed, *built)
             ]
-            return factors.without([p], replaced, "by quadrature")
+            state = np.random.default_rng(0).normal(0, 2, z.initial.shape).astype(z.value.dtype)
+            stretch = pt.log(abs(pt.grad(natural.sum(), z.value))).sum()  # which holds if each element has its own
+            stretch, natural = clone_replace([stretch, natural], {z.value: pt.constant(state)})
+            pieces = Pieces(pieces_at(rescaled, [z], [state]) - stretch, {p.value: natural})
+            if (found := rewritten(factors, [p], replaced, "by quadrature", pieces)) is not factors:
+                return found
     return factors
 
 
-def _unconstrained(observed: list[Observed], p: Parameter) -> tuple[list[Observed], Parameter]:
+def _unconstrained(observed: list[Observed], p: Parameter) -> tuple[list[Observed], Parameter, Variable]:
     """On a scale where the integrand has no ends, and where a vanishing prior width does not round the nodes away."""
     if family(p.dist) in ("Normal", "LogNormal") and p.transformed == (family(p.dist) == "LogNormal"):
         z, (location, scale) = p.value.type(), parameters(p.dist)
@@ -62,9 +81,9 @@ def _unconstrained(observed: list[Observed], p: Parameter) -> tuple[list[Observe
         natural = {p.value: p.backward}
         p = replace(p, value=p.unconstrained, logp=clone_replace(p.logp, natural))
     else:
-        return observed, p
+        return observed, p, p.value
     observed = [replace(o, logp=simplified(clone_replace(o.logp, natural))) for o in observed]
-    return observed, replace(p, initial=np.zeros(p.initial.shape))
+    return observed, replace(p, initial=np.zeros(p.initial.shape)), *natural.values()
 
 
 def _marginals(observed: list[Observed], p: Parameter, steps: np.ndarray | None, count: int) -> Iterator[Marginal]:

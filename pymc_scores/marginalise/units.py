@@ -176,3 +176,11 @@ def arrive_together(view: RowView, observed: Observed, steps: np.ndarray | None)
     if steps is None or len(steps) != observed.n_rows or not observed.support.declared:
         return False
     return len(np.unique(np.column_stack([view.units, steps[observed.rows]]), axis=0)) == len(np.unique(view.units))
+
+
+def pieces_at(observed: list[Observed], latents: list[Parameter], state: list[np.ndarray]) -> Variable:
+    """The sum of the terms for each row and for each element of the latents, of which the marginals are built."""
+    total, z = pt.constant(0.0, dtype="float64"), [pt.constant(x.astype(p.value.dtype)) for p, x in zip(latents, state)]
+    for view, value in [(prior_view(latents), z[0]), *((row_view(o, latents), o.value) for o in observed)]:
+        total += view.at(pt.arange(len(view.units)), value, [x[view.units] for x in z]).sum() if view else np.nan
+    return total

@@ -47,7 +47,7 @@ class PairedComparison:
         ties = {name for name, gap in self.gaps.items() if gap.doubts(name, self.reference) and not selection}
         ties |= {self.reference} if ties else set()
         self.doubtful = {name for name in terms if results[name].warnings or name in ties}
-        self.doubtful |= set(selection.table.query("warning").index) if selection else set()
+        self.doubtful |= set(selection.table.index[selection.table["warning"]]) if selection else set()
         self.ranking = as_text(self.terms)
 
     @property

@@ -21,6 +21,7 @@ from pymc_scores.spaces.scales import ScaleLike
 from pymc_scores.validation import ByName, RandomSeed, generator, whole_number
 
 HOW_TO_RUN = {"cores", "executor", "random_seed", "progressbar", "backend"}  # these do not define the score
+MAX_PARTICLES, MAX_CHAINS = 2**20, 10_000
 _ASKED = ("rule", "start", "order", "shuffles", "weights")
 
 type Names = str | Sequence[str] | None
@@ -61,6 +62,11 @@ class Compute:
         for argument, least in {"particles": 32, "chains": 2, "cores": 1}.items():
             if getattr(self, argument) is not None:
                 whole_number(getattr(self, argument), argument, least)
+        if (self.particles or 0) > MAX_PARTICLES or (self.chains or 0) > MAX_CHAINS:
+            raise ScoreError(
+                f"The limits are particles={MAX_PARTICLES:_} and chains={MAX_CHAINS:_}. Use fewer: the mcse falls only "
+                "as the root of their product."
+            )
         check_backend(self.backend)
         generator(self.random_seed)
         if self.executor is not None and not callable(getattr(self.executor, "submit", None)):

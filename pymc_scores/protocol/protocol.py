@@ -13,6 +13,9 @@ from pymc_scores.validation import whole_number
 
 ORDERS = 32
 LOG_FOR_SERIES = ", since a series has one order only, in which a local rule decides less well"
+ONE_ORDER = (
+    "One random order cannot show how much another would change the result, so mcse is NaN. Use shuffles=8 or more."
+)
 
 
 @dataclass(frozen=True)
@@ -122,4 +125,9 @@ class Protocol:
     @property
     def errors(self) -> Literal["own", "orders"]:
         """Where the Monte Carlo error comes from. See `Terms`."""
-        return "orders" if self.pools_orders else "own"
+        return "orders" if self.pools_orders or (self.request.defaults.pools_orders and self.shuffled) else "own"
+
+    @property
+    def cautions(self) -> list[str]:
+        """A warning if the choice of orders is part of the error, and cannot be judged."""
+        return [ONE_ORDER] * (self.errors == "orders" and len(self.orders) == 1)

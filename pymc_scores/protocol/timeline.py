@@ -80,10 +80,3 @@ def sorted_warnings(name: str, y: np.ndarray) -> list[str]:
         f"The rows are sorted by the response '{name}', so each is predicted from a biased sample. Pass a random "
         "order=, or shuffles=. If this is the order of time, pass it as order= to say so."
     ]
-
-
-def is_lag(table: np.ndarray, y: np.ndarray) -> bool:
-    """Whether some column is the previous row's response."""
-    if len(y) < 12 or np.count_nonzero(np.diff(y)) < 5:
-        return False
-    return bool(np.isclose(table.reshape(len(y), -1)[1:], y[:-1, None], rtol=1e-7, atol=0).all(axis=0).any())

@@ -59,8 +59,8 @@ def few_decide(gap: Difference, best: Hashable, other: Hashable, scale: float) -
 
 def deviance_scale(terms: Terms, rule: str, unit_free: bool) -> float:
     """The factor that puts a difference of scores on the scale of one in BIC, roughly so unless it is unit-free."""
-    if rule == "log" and terms.weights is None:
-        return 2.0
+    if rule == "log":  # whose terms, unlike their differences, change with the units of the data
+        return 2.0 if terms.weights is None else 2 / float(terms.weights[terms.steps >= terms.start].mean())
     # Under a right Normal model, the unit-free terms are z² − 2, whose mean absolute value is 1.5.
     typical = np.abs(terms.values.mean(axis=1)[terms.steps >= terms.start]).mean()
     return 1.0 if unit_free or not typical else float(1.5 / typical)

@@ -14,7 +14,7 @@ from pymc_scores.errors import ScoreError, prefixed
 from pymc_scores.results.cautions import RULED_OUT, close_field, deviance_scale, few_decide
 from pymc_scores.results.pairing import Difference
 from pymc_scores.results.score import ScoreResult
-from pymc_scores.results.storage import pack, unpack
+from pymc_scores.results.storage import pack, require_storable, unpack
 from pymc_scores.results.table import as_table, ranking_columns
 from pymc_scores.results.terms import Terms
 from pymc_scores.results.text import as_html, remarks, rounded
@@ -194,6 +194,7 @@ def ready(results: dict[Hashable, ScoreResult], log_results: dict[Hashable, Scor
 def require_rivals(models: object) -> None:
     if not isinstance(models, Mapping) or len(models) < 2:
         raise ScoreError('A selection needs a dict of two or more models by name, such as {"level": a, "line": b}.')
+    require_storable(models)
 
 
 def decide(

@@ -6,10 +6,13 @@ So arrays are stored under numbered names, and a JSON attribute describes them.
 
 import hashlib
 import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any, ClassVar, Self
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
@@ -57,7 +60,7 @@ def pack(kind: str, groups: dict[str, xr.Dataset], attrs: dict[str, Any]) -> xr.
         dtype = variable.dtype.str if isinstance(variable.dtype, np.dtype) else "|O"  # pandas infers its own
         entry: dict[str, Any] = {"dims": list(variable.dims), "dtype": dtype}
         if variable.dtype.kind not in "biuf":
-            return entry | {"labels": [_encode(label) for label in variable.to_index()]}
+            return entry | {"labels": [encode(label) for label in variable.to_index()]}
         key = f"array_{len(arrays)}"
         values = variable.values.astype(float if variable.dtype.kind == "f" else np.int64)
         arrays[key] = xr.Variable([f"{key}_dim_{axis}" for axis in range(values.ndim)], values)
@@ -99,7 +102,7 @@ def unpack(tree: xr.DataTree, kind: str) -> tuple[dict[str, xr.Dataset], dict[st
     def load(entry: dict[str, Any]) -> tuple[list[str], Any]:
         if "array" in entry:
             return entry["dims"], arrays[entry["array"]].values.astype(entry["dtype"])
-        labels = pd.Index([_decode(label) for label in entry["labels"]], tupleize_cols=False)
+        labels = pd.Index([decode(label) for label in entry["labels"]], tupleize_cols=False)
         return entry["dims"], labels if entry["dtype"] == "|O" else labels.to_numpy().astype(entry["dtype"])
 
     stored = json.loads(contents)
@@ -132,37 +135,64 @@ def _checksum(contents: str, arrays: dict[str, xr.Variable]) -> str:
     return digest.hexdigest()
 
 
-def _encode(label: Hashable) -> object:
+def require_storable(names: Iterable[Hashable]) -> None:
+    for name in (name for name in names if decode(encode(name)) != name):
+        raise ScoreError(f"The name {name!r} could not be stored as it is. Name the models by text, such as str(name).")
+
+
+def encode(label: Hashable) -> object:
     match label:
         case tuple():
-            return {"tuple": [_encode(part) for part in label]}
+            return {"tuple": [encode(part) for part in label]}
         case pd.Timestamp():
             return {"timestamp": label.isoformat(), "zone": label.tz and str(label.tz)}
+        case datetime():
+            return {"datetime": label.isoformat(), "zone": getattr(label.tzinfo, "key", None)}
+        case time():
+            return {"time": label.isoformat()}
+        case frozenset():
+            return {"set": [encode(part) for part in label]}
+        case bytes():
+            return {"bytes": label.hex()}
+        case Decimal() | Fraction() | complex():
+            return {"number": str(label), "type": "complex" if isinstance(label, complex) else type(label).__name__}
         case date():
             return {"date": label.isoformat()}
-        case pd.Timedelta():
-            return {"timedelta": label.isoformat()}
+        case timedelta():
+            return {"timedelta": pd.Timedelta(label).isoformat()}
         case pd.Period():
             return {"period": str(label), "frequency": label.freqstr}
         case pd.Interval():
-            return {"interval": [_encode(label.left), _encode(label.right), label.closed]}
+            return {"interval": [encode(label.left), encode(label.right), label.closed]}
+        case np.datetime64() | np.timedelta64():
+            return encode(pd.Index([label])[0])
         case np.generic():
             return label.item()
     return label if label is None or isinstance(label, str | int | float) else str(label)
 
 
-def _decode(label: Any) -> Hashable:
+def decode(label: Any) -> Hashable:
     match label:
         case {"tuple": parts}:
-            return tuple(_decode(part) for part in parts)
+            return tuple(decode(part) for part in parts)
         case {"timestamp": text, "zone": zone}:
             return pd.Timestamp(text).tz_convert(zone) if zone else pd.Timestamp(text)
-        case {"date": text}:
-            return date.fromisoformat(text)
+        case {"datetime": text, "zone": zone}:
+            return datetime.fromisoformat(text).astimezone(ZoneInfo(zone)) if zone else datetime.fromisoformat(text)
+        case {"date": text}:  # version 1 wrote a datetime so too
+            return datetime.fromisoformat(text) if "T" in text else date.fromisoformat(text)
+        case {"time": text}:
+            return time.fromisoformat(text)
+        case {"set": parts}:
+            return frozenset(decode(part) for part in parts)
+        case {"bytes": text}:
+            return bytes.fromhex(text)
+        case {"number": text, "type": kind}:
+            return {"Decimal": Decimal, "Fraction": Fraction, "complex": complex}[kind](text)
         case {"timedelta": text}:
             return pd.Timedelta(text)
         case {"period": text, "frequency": frequency}:
             return pd.Period(text, frequency)
         case {"interval": [left, right, closed]}:
-            return pd.Interval(_decode(left), _decode(right), closed)
+            return pd.Interval(decode(left), decode(right), closed)
     return label

@@ -28,9 +28,14 @@ def ranking_columns(terms: Mapping[Hashable, Terms], doubtful: Collection[Hashab
     } | ({"shuffle_sd_diff": [gap.shuffle_sd for gap in gaps]} if len(own[0].steps) > 1 else {})
 
 
+def index_of(names: Sequence[Hashable]) -> pd.Index:
+    """pandas would turn None into NaN, and tuples into levels."""
+    return pd.Index(names, dtype=object if any(name is None for name in names) else None, tupleize_cols=False)
+
+
 def as_table(columns: Mapping[str, list], names: Sequence[Hashable], rule: str, start: int, steps: int) -> pd.DataFrame:
     """The corner of the table says what its scores are."""
-    table = pd.DataFrame(columns, pd.Index(names, tupleize_cols=False))
+    table = pd.DataFrame(columns, index_of(names))
     table.columns.name = f"{rule}, {steps} steps" + f" after {start}" * bool(start)
     table.attrs = {"rule": rule, "start": start, "steps": steps}
     return table

@@ -42,7 +42,7 @@ class Terms:
 
     @property
     def se(self) -> float:
-        if self.errors != "orders":
+        if self.errors != "orders" or len(self.steps) == 1:
             return error_of_sum(self.by_step)
         # The mean over orders removes their noise, so each step is first averaged over the orders that score it.
         scored = self.steps >= self.start
@@ -60,7 +60,8 @@ class Terms:
         """The Monte Carlo error of the running total, at each step scored."""
         orders, replicates, _ = self.values.shape
         if self.errors == "orders":
-            return self.by_step.cumsum(axis=1).std(axis=0, ddof=1) / np.sqrt(orders)
+            paths = self.by_step.cumsum(axis=1)
+            return paths.std(axis=0, ddof=1) / np.sqrt(orders) if orders > 1 else np.full(paths.shape[1], np.nan)
         if replicates == 1:
             return np.zeros(self.by_step.shape[1])
         variance = np.zeros(self.by_step.shape[1])

@@ -19,3 +19,7 @@ def as_html(lines: Sequence[str], table: str = "", warnings: Sequence[str] = (),
     body += "".join(f"<p><strong>Warning:</strong> {escape(text)}</p>" for text in warnings)
     body += "".join(f"<p>Note: {escape(text)}</p>" for text in notes)
     return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
+def listed(names: Sequence[object], most: int = 6) -> str:
+    return ", ".join(f"'{name}'" for name in names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

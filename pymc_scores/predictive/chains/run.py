@@ -158,7 +158,7 @@ class Run:
             sorted_by_predictor=start.is_sorted,
             diagnostics=health.by_step(self.chains, self._ticks[1], start.length, shuffled).assign(model.model.passes),
             warnings=self.warnings,
-            notes=self.inspection.notes,
+            notes=self.inspection.notes + start.notes[self.sampler.name],
         )
 
 

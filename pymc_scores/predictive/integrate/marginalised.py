@@ -9,7 +9,7 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.graph.factors import Factors
 from pymc_scores.graph.rows import RowGraph, joint_graph, sequential_graph
 from pymc_scores.marginalise.discrete import discrete
-from pymc_scores.marginalise.passes import for_joint_score, for_prequential_score
+from pymc_scores.marginalise.passes import for_joint_score, for_prequential_score, with_latents_from
 from pymc_scores.predictive.read.candidate import Candidate
 from pymc_scores.predictive.read.outcomes import Outcome
 from pymc_scores.protocol.protocol import Protocol
@@ -73,8 +73,9 @@ def for_draws(candidate: Candidate) -> Marginalised:
 def for_particles(candidate: Candidate, protocol: Protocol, backend: str | None) -> Marginalised:
     # A rule that integrates the predictive takes a group's rows one at a time.
     groups = None if any(o.rule.integrates for o in candidate.outcomes) else protocol.timeline.groups
+    # No start could identify a variable with a value for each step, so nothing is lost if it goes too.
     factors = for_prequential_score(
-        candidate.factors,
+        with_latents_from(candidate.factors, protocol.timeline.n_steps),
         candidate.names,
         groups,
         in_order=protocol.in_row_order,

@@ -8,6 +8,7 @@ import numpy as np
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.likelihood import Likelihood, Schedule
 from pymc_scores.graph.operations import depends_on
+from pymc_scores.marginalise.kalman import require_same_filter
 from pymc_scores.predictive.chains.posterior import Order, Posterior
 from pymc_scores.predictive.chains.sampler import Sampler
 from pymc_scores.predictive.integrate.marginalised import Marginalised
@@ -108,7 +109,10 @@ class Sequential:
         z, model = np.random.default_rng(0).uniform(-1, 1, (3, len(guess.centre))), self.model
         written = self.posterior(self.timeline.natural)
         thetas = written.converted(guess.centre + z @ guess.root, written.with_centring(False))
-        typical = model.with_latents(thetas) if self.candidate.densities else None
+        given = [o for o in self.candidate.written.observed if o.state_space]
+        typical = model.with_latents(thetas) if self.candidate.densities or given else None
+        for o in given:  # a jitter shows only where the noise is as small as the data make it
+            require_same_filter(self.candidate.observed[o.name], o, [self.candidate.point_at(typical[0])])  # type: ignore[index]
         notes = self.candidate.notes + self.candidate.check({o.observed.name: o.rule for o in self.outcomes}, typical)
         warnings = self.candidate.warnings + model.marginal_warnings(thetas)
         for outcome in self.outcomes:

@@ -14,22 +14,25 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.extra_ops import CumOp
 
+from pymc_scores.backend.compiled import evaluate
 from pymc_scores.backend.graphs import simplified
 from pymc_scores.checks.density import check_density, require_proper
 from pymc_scores.checks.independence import is_coupled
 from pymc_scores.checks.support import find_support
 from pymc_scores.errors import ScoreError, inside_graph
 from pymc_scores.graph.censoring import with_tails_as_censored
+from pymc_scores.graph.certificate import Point
 from pymc_scores.graph.density import DensityGraph
 from pymc_scores.graph.factors import Factors, Observed, ParameterVector
 from pymc_scores.graph.families import family
+from pymc_scores.graph.latents import SERIES
 from pymc_scores.graph.model import Model, as_pymc_model, built_bambi, is_bambi, named_column
 from pymc_scores.graph.operations import depends_on, has_break, predictors
-from pymc_scores.graph.reading import read_model
+from pymc_scores.graph.reading import read_model, with_imputed_coordinates
 from pymc_scores.graph.rows import as_steps, dimensions_of
 from pymc_scores.graph.surfaces import continued_off_surfaces
 from pymc_scores.marginalise.discrete import switchpoint_of
-from pymc_scores.marginalise.kalman import latent_series
+from pymc_scores.marginalise.kalman import latent_series, with_given_states
 from pymc_scores.predictive.options import Names, Reading
 from pymc_scores.predictive.read.outcomes import Outcome
 from pymc_scores.protocol.protocol import Series
@@ -43,7 +46,6 @@ from pymc_scores.spaces.surface import Surface
 from pymc_scores.validation import for_variable, require_known
 
 MAX_DENSE = {"prequential": 2000, "joint": 5000}
-LATENT_SERIES = ("RandomWalk", "AutoRegressive", "EulerMaruyama", "GARCH11")
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +102,7 @@ class Candidate:
     @cached_property
     def series(self) -> Series | None:
         parameters, observed = self.factors.parameters, self.factors.observed
-        for o in (o for o in observed if o.in_time_order or o.state_space or (o.gaps and o.layout.ndim == 1)):
+        for o in (o for o in observed if o.in_time_order or (o.gaps and o.layout.ndim == 1)):
             return Series(f"'{o.name}' is a time series", is_binding=True)
         for p in (p for p in parameters if family(p.dist) == "DiscreteMarkovChain"):
             return Series(f"'{p.name}' is the hidden chain of a time series", is_binding=True)
@@ -111,7 +113,7 @@ class Candidate:
                 return Series(f"'{name}' is a position in the rows")
             sums = [v for v in ancestors([o.logp]) if v.owner and isinstance(v.owner.op, CumOp)]
             for p in (p for p in parameters if p.initial.shape and abs(len(p.initial) - o.n_rows) <= 2):
-                if depends_on([o.logp] if family(p.dist) in LATENT_SERIES else sums, p.value):
+                if depends_on([o.logp] if family(p.dist) in SERIES else sums, p.value):
                     return Series(f"'{p.name}' is a latent series")
         return None
 
@@ -145,6 +147,11 @@ class Candidate:
             else:
                 supports[name] = o.shaped(find_support(density, list(self.probes[:, None]), o.space))
         return supports
+
+    def point_at(self, theta: np.ndarray) -> Point:
+        """The value of each parameter, and the data."""
+        values, data = [p.value for p in self.factors.parameters], {o.value: o.data for o in self.factors.observed}
+        return dict(zip(values, evaluate(self.vector.bind(values), {self.vector.theta: theta} | data))) | data
 
     def updated(self, **changes: Any) -> Self:
         """A copy that keeps what is cached."""
@@ -192,7 +199,7 @@ def read_candidate(name: Hashable, model: Model, reading: Reading) -> Candidate:
     model = built_bambi(model) if is_bambi(model) else model
     response, potentials = (reading.response or {}).get(name), (reading.potentials or {}).get(name)
     with inside_graph([rv.name for rv in as_pymc_model(model).observed_RVs]):
-        written = with_tails_as_censored(read_model(as_pymc_model(model), potentials, MAX_DENSE[reading.kind]))
+        written = with_tails_as_censored(read_model(model, potentials, MAX_DENSE[reading.kind]))
         names = _scored_names([o.name for o in written.observed], reading.var_names)
         require_known(response, "response", names)
         responses, stated = dict[str, Transform | None](), {}
@@ -209,7 +216,7 @@ def read_candidate(name: Hashable, model: Model, reading: Reading) -> Candidate:
                 )
         observed = [_reading_canonical(o, stated.get(o.name, o.support)) for o in written.observed]
         factors = continued_off_surfaces(replace(written, observed=observed), stated)
-        factors = factors if reading.kind == "joint" else as_steps(factors)
+        factors = factors if reading.kind == "joint" else with_given_states(as_steps(with_imputed_coordinates(factors)))
     return Candidate(model, reading.kind, names, written, factors, responses, stated, reading.groups)
 
 

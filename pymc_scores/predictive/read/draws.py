@@ -127,7 +127,7 @@ def log_likelihood(
     model: Model, idata: xr.DataTree, names: list[str], potentials: Mapping[str, str] | None
 ) -> dict[str, xr.DataArray]:
     """Each observation's log likelihood at each draw. Unlike PyMC's, it includes Potentials labelled as likelihood."""
-    factors, posterior = read_model(as_pymc_model(model), potentials, MAX_DENSE["joint"]), posterior_of(idata, model)
+    factors, posterior = read_model(model, potentials, MAX_DENSE["joint"]), posterior_of(idata, model)
     shape, found = (posterior.sizes["chain"], posterior.sizes["draw"]), {}
     draws = [_draws_of(p, posterior) for p in factors.parameters]
     batches = {p.value: pt.tensor(dtype=p.value.dtype, shape=(None, *p.initial.shape)) for p in factors.parameters}

@@ -7,7 +7,6 @@ from typing import Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy.linalg import null_space
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.likelihood import Schedule
@@ -18,6 +17,7 @@ from pymc_scores.smc.particles import Position
 from pymc_scores.smc.propriety import escapes, reaches_cut_off
 
 VAGUE = 1e-6  # the precision below which a prior identifies nothing in practice
+WIDE = 25  # a prior that says this many times less than one step does would not stop a separation in time
 UNSEEN = 1e-9  # a gradient's component that is this small a share of it is rounding
 RUNAWAY = 20  # on a log scale, a search that travels this far has left the data behind by a factor of 5·10⁸
 NO_MASS = 30  # a section this far below the largest, in log mass, is too faint for its Laplace mass to mean anything
@@ -31,16 +31,18 @@ class Finding:
     improper: list[str] = field(default_factory=list)
     hopeless: bool = False  # whether they stay improper given all the data
     guesses: list[Guess] = field(default_factory=list)
+    cause: str = ""  # if it is one that has a name
 
 
 class ProprietyCheck:
     """Four ways in which the posterior given the start can be improper.
 
     It works in non-centred coordinates, where a flat hyperprior shows as a flat coordinate. `flat` marks the
-    coordinates whose log prior is linear, and `vague` those where it is nearly so.
+    coordinates whose log prior is linear, `vague` those where it is nearly so, and `free` all that are not latents.
     """
 
-    def __init__(self, written: Posterior, start: int, names: list[str]) -> None:
+    def __init__(self, written: Posterior, start: int, names: list[str], is_discrete: bool = False) -> None:
+        self.is_discrete = is_discrete
         self.near: LocationScale | None = None  # the mode for another order, if there is one
         self.posterior, self.start = written.with_centring(False), start
         self.labels, self.rng = written.likelihood.labels, np.random.default_rng(0)
@@ -54,17 +56,27 @@ class ProprietyCheck:
             bend = np.ptp(pull, axis=0)
             self.vague = bend <= 2 * VAGUE  # the points are up to 2 apart
             self.flat = bend <= 1e-12 * np.abs(pull).max(axis=0, initial=0)  # to within rounding
+        self.free = (written.likelihood.roles != "latent") | self.vague
+        if is_discrete:  # where a few rows can be separated, as zeros from ones, however many there are
+            whole = Position(steps := written.schedule.n_steps)
+            each = 1 / (steps * coordinate_scales(partial(self.posterior.log_density, position=whole), self.point) ** 2)
+            self.vague |= self.free & (WIDE * bend / 2 < each)
 
     def reordered(self, schedule: Schedule) -> Self:
         """The check for another order, which begins where this one's mode is."""
         other = copy.copy(self)
         other.posterior, other.near = replace(self.posterior, schedule=schedule), self.search.guesses[0][0]
-        del other.search
+        for cached in ("search", "rank"):
+            vars(other).pop(cached, None)
         return other
 
     @cached_property
     def search(self) -> Finding:
         return self.by_search()
+
+    @cached_property
+    def rank(self) -> Finding:
+        return self.by_rank(self.free)
 
     def _finite_point(self, initial: np.ndarray, names: list[str]) -> np.ndarray:
         # The nearest will do, and a wider ring needs more tries.
@@ -85,7 +97,7 @@ class ProprietyCheck:
         enough = int(np.searchsorted(values, self.flat.sum()))
         if enough <= self.start:
             return Finding()
-        return Finding({enough - 1}, list(np.array(self.labels)[self.flat]), hopeless=enough > schedule.n_steps)
+        return Finding({enough - 1}, list(np.array(self.labels)[self.flat]), enough > schedule.n_steps, cause="count")
 
     def by_rank(self, which: np.ndarray, near: np.ndarray | None = None) -> Finding:
         """The steps that first bear on each direction among the coordinates `which`."""
@@ -105,11 +117,13 @@ class ProprietyCheck:
         whole = np.abs([gradient(0, stop) for stop in {max(self.start, 1), n_steps}]).max(axis=0)
         units = np.median(_unit_rows(whole), axis=0)
         units = np.where(units > 0, units, 1.0)
-        unseen, finding = np.eye(size), Finding()
+        seen, finding = np.empty((0, size)), Finding()
 
         def news(first: int, stop: int) -> np.ndarray:
-            """These steps' gradients, projected on the directions that no earlier step bears on."""
-            rows = _unit_rows(gradient(first, stop) / units) @ unseen
+            """These steps' gradients, less their parts in the directions that earlier steps bear on."""
+            rows = _unit_rows(gradient(first, stop) / units)
+            for _ in range(2):  # the second time removes the rounding of the first
+                rows = rows - rows @ seen.T @ seen
             return rows[np.abs(rows).max(axis=1) > UNSEEN]
 
         def next_step(first: int, stop: int) -> int:
@@ -119,19 +133,21 @@ class ProprietyCheck:
             return first
 
         step, at_start = 0, None
-        while unseen.shape[1] and step < n_steps:
+        while len(seen) < size and step < n_steps:
             if step >= self.start:
-                at_start = unseen if at_start is None else at_start
+                at_start = seen if at_start is None else at_start
                 if not len(news(step, n_steps)):
                     break
                 step = next_step(step, n_steps)
             if len(rows := news(step, step + 1)):
                 finding.needed.add(step)
-                unseen = unseen @ null_space(rows, rcond=UNSEEN / np.abs(rows).max() / 2)
+                _, lengths, directions = np.linalg.svd(rows, full_matrices=False)
+                new = directions[lengths > UNSEEN / 2][: size - len(seen)]
+                seen = np.vstack([seen, np.linalg.qr((new - new @ seen.T @ seen).T)[0].T])
             step += 1
-        finding.hopeless = bool(unseen.shape[1])
-        if (loose := unseen if finding.hopeless else at_start) is not None:
-            weights = np.linalg.norm(loose, axis=1)
+        finding.hopeless, finding.cause = len(seen) < size, "aliased" if whole.any(axis=0).all() else "empty"
+        if (known := seen if finding.hopeless else at_start) is not None:
+            weights = np.sqrt(np.maximum(1 - (known**2).sum(axis=0), 0))
             finding.improper = list(np.array(self.labels)[which][weights > 1e-3 * weights.max()])  # the rest is noise
         return finding
 
@@ -180,6 +196,7 @@ class ProprietyCheck:
             stops = np.flatnonzero((far < near - 3) | np.isneginf(far))  # a step that is 20 to 1 against the ray
             finding.needed.update(self.start + stops[:1])
             finding.hopeless |= len(stops) == 0
+        finding.cause = "separation" * self.is_discrete
         finding.improper = list(dict.fromkeys(self.labels[escape.coordinate] for escape in found))
         return finding
 

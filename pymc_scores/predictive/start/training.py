@@ -12,7 +12,15 @@ from pymc_scores.predictive.start.propriety import Finding, ProprietyCheck
 from pymc_scores.protocol.protocol import Protocol
 from pymc_scores.protocol.start import default_start, find_start, first_start
 from pymc_scores.results.cautions import before_scoring
+from pymc_scores.results.text import listed
 from pymc_scores.smc.laplace import Guess
+
+_REMEDIES = {
+    "count": "There are more such parameters than data, as with more columns than rows. Use fewer, or proper priors.",
+    "empty": "No row bears on it, as with an empty cell or an unused level. Drop it, or use a proper prior.",
+    "aliased": "The data bear on a combination only, as with aliased columns. Drop one, or use proper priors.",
+    "separation": "The likelihood has no peak, as under separation or in a cell of zeros. Use a proper prior.",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +28,7 @@ class Start:
     length: int
     orders: np.ndarray
     guesses: dict[Hashable, list[list[Guess]]]  # at each model's posterior given the start, for each order
+    notes: dict[Hashable, list[str]]  # on the priors whose width bears on each model's score
     n_scored: int
     is_sorted: bool  # whether the rows come as they are held, sorted by a predictor
 
@@ -41,7 +50,7 @@ def proper_start(models: Sequentials, protocol: Protocol) -> Start:
     orders, length = find_start(protocol, first_start(protocol, default), examiner.needs, examiner.fault)
     is_sorted = protocol.as_held and not protocol.series and any(c.is_sorted_by_predictor for c in candidates)
     guesses = {name: [examiner.guesses[k][name] for k in range(len(orders))] for name in models}
-    return Start(length, orders, guesses, steps - length, is_sorted)
+    return Start(length, orders, guesses, examiner.notes, steps - length, is_sorted)
 
 
 class _Examiner:
@@ -49,6 +58,7 @@ class _Examiner:
 
     def __init__(self, models: Sequentials) -> None:
         self.models, self.guesses = models, dict[int, dict[Hashable, list[Guess]]]()
+        self.notes: dict[Hashable, list[str]] = {}
         self._first: dict[Hashable, ProprietyCheck] = {}
         self._latest: tuple[tuple, dict[Hashable, ProprietyCheck]] = ((), {})
 
@@ -56,7 +66,9 @@ class _Examiner:
         def check(name: Hashable, model: Sequential) -> ProprietyCheck:
             if name in self._first and not model.has_moving_support and self._first[name].start == start:
                 return self._first[name].reordered(model.posterior(order).schedule)
-            return ProprietyCheck(model.posterior(order), start, model.names)
+            return ProprietyCheck(
+                model.posterior(order), start, model.names, any(o.support.discrete for o in model.outcomes)
+            )
 
         if self._latest[0] != (key := (start, order.tobytes())):
             self._latest = key, for_each(self.models, check)
@@ -64,7 +76,7 @@ class _Examiner:
 
     def needs(self, k: int, order: np.ndarray, start: int) -> set[int]:
         checks = self._checks(order, start).values()
-        needed = {step for check in checks for step in check.by_rank(check.vague).needed}
+        needed = {step for check in checks for step in check.rank.needed}
         for check in checks if max(needed, default=-1) < start else ():
             needed |= (check.by_search(flattened=True) if (check.vague & ~check.flat).any() else check.search).needed
         return needed
@@ -78,6 +90,7 @@ class _Examiner:
         self.guesses[k] = {name: check.search.guesses for name, check in checks.items()}
         if all(first.start != start for first in self._first.values()):
             self._first = checks
+            self.notes = {name: prior_notes(self.models[name], check, check.rank) for name, check in checks.items()}
         return None
 
 
@@ -95,13 +108,32 @@ def first_fault(check: ProprietyCheck) -> tuple[Finding, bool]:
     return (profile, True) if profile.improper else (search, False)
 
 
+def prior_notes(model: Sequential, check: ProprietyCheck, rank: Finding) -> list[str]:
+    """Name the variables whose priors have a width that does not cancel."""
+    sampled = np.array([label.partition("[")[0] for label in check.labels], str)
+    free, flat = model.candidate.factors.parameters, set(sampled[check.flat])
+    hyper = [p.name for p in free if p.role == "hyperparameter" and p.name not in flat]
+    loose = {label.partition("[")[0] for label in rank.improper}
+    # A latent with a fixed prior, and a variable too large for any start, are no better identified.
+    loose |= {p.name for p in free if p.is_fixed or (p.role == "parameter" and p.size >= model.timeline.n_steps)}
+    names, scope = (
+        [p.name for p in free if p.name in loose and p.name not in hyper],
+        "data do" if rank.hopeless else "start does",
+    )
+    return [
+        *[f"The hyperprior of {listed(hyper)} sets the spread of latents, so its width bears on the result."]
+        * bool(hyper),
+        *[f"The {scope} not identify {listed(names)}, so the width of that prior bears on the score."] * bool(names),
+    ]
+
+
 def _explained(finding: Finding, start: int, n_steps: int) -> str:
-    names = ", ".join(f"'{label}'" for label in finding.improper[:6]) + ", …" * (len(finding.improper) > 6)
+    names = listed(finding.improper)
     if finding.hopeless:
-        return (
-            f"The posterior of {names} is improper or unidentified even given all the data. Use a proper prior, "
-            "remove a redundant parameter, or centre and scale very large data."
+        remedy = _REMEDIES.get(
+            finding.cause, "Use a proper prior, remove a redundant parameter, or centre and scale very large data."
         )
+        return f"The posterior of {names} is improper or unidentified even given all the data. {remedy}"
     if (enough := max(finding.needed) + 1) >= n_steps:
         return (
             f"The posterior of {names} is still improper or unidentified until the last of the {n_steps} steps, as "
