@@ -1,6 +1,7 @@
 """Proper local scoring rules for PyMC."""
 
 from pymc_scores import exact, rules
+from pymc_scores.comparison.averaging import average
 from pymc_scores.comparison.bayes import bayes_factor
 from pymc_scores.comparison.selection import select
 from pymc_scores.comparison.table import ScoreFactor, compare, score_factor
@@ -13,6 +14,7 @@ from pymc_scores.plots.diagnostics import plot_diagnostics
 from pymc_scores.plots.path import plot_score_path
 from pymc_scores.plots.pointwise import plot_pointwise
 from pymc_scores.plots.ranking import plot_compare
+from pymc_scores.plots.verdict import plot_pit, plot_sensitivity
 from pymc_scores.predictive.scores import joint_score, prequential_score, score_models
 from pymc_scores.results.bayes_factor import BayesFactor
 from pymc_scores.results.estimate import ScoreEstimate
@@ -28,6 +30,7 @@ __all__ = [
     "ScoreResult",
     "ScoreWarning",
     "Selection",
+    "average",
     "bayes_factor",
     "calibrate",
     "compare",
@@ -36,8 +39,10 @@ __all__ = [
     "minimum_score",
     "plot_compare",
     "plot_diagnostics",
+    "plot_pit",
     "plot_pointwise",
     "plot_score_path",
+    "plot_sensitivity",
     "prequential_score",
     "register_conditionals",
     "replace_likelihood",

@@ -75,14 +75,19 @@ class NotProper(ScoreError):
 class Announcer:
     """Raises each of a call's warnings once, as soon as it is known."""
 
-    def __init__(self) -> None:
-        self.said: set[str] = set()
+    def __init__(self, silent: bool = False) -> None:
+        self.said, self.silent = set[str](), silent
 
     def __call__(self, messages: Iterable[str], model: Hashable = UNNAMED) -> None:
         new = [text for text in dict.fromkeys(prefixed(model, messages)) if text not in self.said]
         self.said.update(new)
-        warn(new)
+        warn([] if self.silent else new)
 
 
 def prefixed(model: Hashable, messages: Iterable[str]) -> list[str]:
     return [text if model is UNNAMED else f"Model '{model}': {text}" for text in messages]
+
+
+def by_model(messages: Mapping[Hashable, Iterable[str]]) -> tuple[str, ...]:
+    """Each model's messages under its name, and each only once."""
+    return tuple(dict.fromkeys(text for model, own in messages.items() for text in prefixed(model, own)))

@@ -1,25 +1,36 @@
 """Bayes factors under improper priors."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pymc_scores.errors import Announcer, ScoreError, prefixed
+from pymc_scores.errors import Announcer, ScoreError, by_model
 from pymc_scores.graph.model import Model
 from pymc_scores.predictive.chains.run import results_of
 from pymc_scores.predictive.chains.workers import computing
-from pymc_scores.predictive.fractional import fractional_evidence
-from pymc_scores.predictive.integrate.sequential import Sequentials
+from pymc_scores.predictive.fractional import (
+    LatentsLeft,
+    NoFraction,
+    fractional_evidence,
+    given_fraction,
+    minimal_fractions,
+    tempered,
+)
 from pymc_scores.predictive.options import Compute, read_options
 from pymc_scores.predictive.prequential import integrate_latents, run_chains
+from pymc_scores.predictive.read.candidate import Candidates
 from pymc_scores.predictive.read.settle import read_models, series_among, settle
-from pymc_scores.predictive.start.training import proper_start
-from pymc_scores.protocol.protocol import ORDERS, TRAINING
-from pymc_scores.protocol.start import default_start, first_start
+from pymc_scores.predictive.start.training import NoStart, proper_start, require_spare_rows
+from pymc_scores.protocol.protocol import ORDERS, TRAINING, Protocol
+from pymc_scores.protocol.start import first_start
 from pymc_scores.results.bayes_factor import BayesFactor, check_method
-from pymc_scores.results.pairing import Difference, different_spaces, incomparable, paired
+from pymc_scores.results.pairing import Difference, paired
+from pymc_scores.results.storage import require_storable
 from pymc_scores.validation import require_two_names
+
+NO_TRAINING_SAMPLE = "A training sample would take all the rows, so this is the fractional factor."
 
 
 def bayes_factor(
@@ -43,10 +54,12 @@ def bayes_factor(
     a, b : pm.Model or bambi.Model
     method : "intrinsic", "partial" or "fractional"
     start : int, optional
-        The steps in a training sample. By default 4 more than the larger model has parameters, since the posterior
-        given a minimal sample is too heavy-tailed to sample well.
+        The steps in a training sample. By default the samples are minimal: as many rows as the larger model has
+        parameters, or the fewest that leave both posteriors proper. Where there is none, as in a saturated table, the
+        result is the fractional factor, with a note.
     fraction : float, optional
-        b, by default start/n. L is the likelihood with the latents that the package integrates out removed.
+        b, or start/n if `start` is given. By default d/n, for the d parameters of the larger model and n observations,
+        or the least m/n that leaves both posteriors proper. L is the likelihood with the latents integrated out.
     names : pair of str
         What to call the models, in the repr and in the dicts of ``response=`` and ``potentials=``.
     **kwargs
@@ -75,11 +88,15 @@ def bayes_factor(
     """
     check_method(method, ("partial", "intrinsic", "fractional"), start, fraction)
     require_two_names(names)
+    require_storable(names)
     barred = {"intrinsic": {"order"}, "partial": {"shuffles"}, "fractional": {"order", "shuffles"}}[method]
     if unused := sorted(set(kwargs) & {"kind", "rule", "weights", "transform", *barred}):
         raise ScoreError(f"{unused} cannot be set for the {method} Bayes factor. Drop them.")
-    given = {"rule": "log", "start": start, **kwargs}
-    given |= {"shuffles": kwargs.get("shuffles") or ORDERS} if method == "intrinsic" else {}
+    if kwargs.get("shuffles") == 0:
+        raise ScoreError(
+            'shuffles=0 draws no training sample. For the first rows as the only one, use method="partial".'
+        )
+    given = {"rule": "log", "start": start} | ({"shuffles": ORDERS} if method == "intrinsic" else {}) | kwargs
     (reading, request, compute), announce = read_options(given, TRAINING), Announcer()
     with computing():
         candidates = read_models(dict(zip(names, (a, b))), reading)
@@ -89,36 +106,60 @@ def bayes_factor(
                 'Use method="partial" or "fractional".'
             )
         candidates, protocol = settle(candidates, reading, request, compute)
-        models, timeline = integrate_latents(candidates, protocol, compute), protocol.timeline
         if method == "fractional":
-            size = default_start(
-                max(m.model.size_as_written for m in models.values()), timeline.n_steps, TRAINING.spare
+            fraction = fraction or (
+                None if start is None else max(first_start(protocol, 0), 1) / protocol.timeline.n_steps
             )
-            return _fractional(
-                models, fraction or max(first_start(protocol, size), 1) / timeline.n_steps, compute, announce
-            )
-        first = proper_start(models, protocol)
-        results = results_of(run_chains(models, protocol, first, compute, announce))
+            factor = _fractional(candidates, protocol, fraction, compute, announce)
+        else:
+            try:
+                factor = _trained(candidates, protocol, method, compute, announce)
+            except NoStart:
+                if start is not None:
+                    raise
+                factor = _fractional(candidates, protocol, None, compute, announce)
+                factor = replace(factor, notes=(NO_TRAINING_SAMPLE, *factor.notes))
+    announce(factor.warnings)
+    return factor
+
+
+def _trained(
+    candidates: Candidates, protocol: Protocol, method: str, compute: Compute, announce: Announcer
+) -> BayesFactor:
+    if protocol.request.start is None:
+        require_spare_rows(candidates)
+    models, timeline = integrate_latents(candidates, protocol, compute), protocol.timeline
+    start = proper_start(models, protocol)
+    results = results_of(run_chains(models, protocol, start, compute, announce))
     gap = Difference(*paired(results).values())
-    announce(warnings := [text for name, result in results.items() for text in prefixed(name, result.warnings)])
-    samples = [order[(timeline.steps(order)[order] < first.length) & timeline.present[order]] for order in first.orders]
+    samples = [order[(timeline.steps(order)[order] < start.length) & timeline.present[order]] for order in start.orders]
     training = np.full((len(samples), max(map(len, samples))), -1)  # groups may differ in size
     for row, sample in zip(training, samples):
         row[: len(sample)] = sample
-    return BayesFactor(-gap.total, gap.mcse, training, method, None, names, tuple(warnings))
-
-
-def _fractional(models: Sequentials, fraction: float, compute: Compute, announce: Announcer) -> BayesFactor:
-    (a, one), (b, other) = models.items()
-    for ours, theirs in zip(one.outcomes, other.outcomes):
-        if (atoms := one.atoms(ours)) != (other_atoms := other.atoms(theirs)):
-            raise incomparable(
-                a, b, different_spaces(ours.observed.name, ours.space + atoms, theirs.space + other_atoms)
-            )
-    found = fractional_evidence(models, fraction, compute, announce)
-    announce(warnings := [text for name, (_, texts) in found.items() for text in prefixed(name, texts)])
-    values = found[a][0] - found[b][0]
-    mcse = float(values.std(ddof=1) / np.sqrt(len(values)))
-    return BayesFactor(
-        float(values.mean()), mcse, np.empty((0, 0), int), "fractional", fraction, (a, b), tuple(warnings)
+    warnings, notes = (
+        by_model({name: getattr(r, part) for name, r in results.items()}) for part in ("warnings", "notes")
     )
+    (a, b), warnings = candidates, (*protocol.cautions, *warnings)
+    return BayesFactor(-gap.total, gap.mcse, training, method, None, (a, b), warnings, notes)
+
+
+def _fractional(
+    candidates: Candidates, protocol: Protocol, fraction: float | None, compute: Compute, announce: Announcer
+) -> BayesFactor:
+    general = []
+    try:
+        try:
+            models = tempered(candidates, protocol, compute, {})
+        except LatentsLeft as error:
+            models = tempered(candidates, protocol, compute, {}, keeps_latents=True)
+            general.append(f"{error} So the likelihood given the latents is tempered, in both models.")
+        fractions = minimal_fractions(models) if fraction is None else given_fraction(models, fraction)
+    except NoFraction as error:
+        raise ScoreError(f'{error} Use method="intrinsic" with start=.') from None
+    evidence, warnings, notes = fractional_evidence(models, fractions, compute, announce)
+    a, b = candidates
+    value, training = evidence.values[a] - evidence.values[b], np.empty((0, 0), int)
+    return BayesFactor(
+        value, evidence.error(a, b), training, "fractional", evidence.fractions[0], (a, b), by_model(warnings),
+        (*general, *by_model(notes)),
+    )  # fmt: skip

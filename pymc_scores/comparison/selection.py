@@ -7,19 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from pymc_scores.errors import Announcer, NotProper, ScoreError, for_each, prefixed
-from pymc_scores.predictive.chains.run import Runs, log_results, results_of
+from pymc_scores.errors import Announcer, NotProper, ScoreError, by_model, for_each
+from pymc_scores.predictive.chains.run import Runs, checked_fits, log_results, results_of
 from pymc_scores.predictive.chains.workers import computing
+from pymc_scores.predictive.fractional import NoFraction, Tempered, fractional_evidence, minimal_fractions, tempered
+from pymc_scores.predictive.integrate.sequential import Sequentials
 from pymc_scores.predictive.options import Compute, Models, Reading, read_options
 from pymc_scores.predictive.prequential import integrate_latents, run_chains
 from pymc_scores.predictive.read.candidate import Candidates
-from pymc_scores.predictive.read.settle import read_models, settle
-from pymc_scores.predictive.start.training import proper_start
-from pymc_scores.protocol.protocol import LOG_FOR_SERIES, SELECTION, Request
+from pymc_scores.predictive.read.settle import in_own_units, method_of, read_models, settle
+from pymc_scores.predictive.start.training import NoStart, Start, proper_start, require_spare_rows
+from pymc_scores.protocol.protocol import LOG_FOR_SERIES, SELECTION, Protocol, Request
 from pymc_scores.protocol.weights import Weights, is_auto
+from pymc_scores.results.evidence import Fractions, check_evidence, from_training
+from pymc_scores.results.fit import uniformity_p
 from pymc_scores.results.pairing import paired
 from pymc_scores.results.score import ScoreResult
-from pymc_scores.results.selection import Method, Selection, decide, ready, require_rivals
+from pymc_scores.results.selection import Details, Selection, require_rivals, selection_of
+from pymc_scores.results.verdict import Findings, is_short_of_steps
 from pymc_scores.rules import Log
 from pymc_scores.rules.choice import BEST_LOCAL, RULES_BY_NAME, RuleLike
 
@@ -31,14 +36,19 @@ def select(
     weights: Weights = "auto",
     shuffles: int | str = "auto",
     start: int | None = None,
+    evidence: str = "auto",
     **kwargs: Any,
 ) -> Selection:
     """Choose among PyMC or Bambi models of the same data, whose priors may be improper.
 
     A model's score is Σₜ wₜ·S(yₜ, p(· | y₁ … yₜ₋₁)) over the steps after a short start, averaged over random orders.
     `best` has the lowest score after an allowance for each effective parameter: 0.5 if the start is longer than 6
-    steps, and 0.5 more in a single order. The `contenders` trail it by less than max(6, 2 dse). These numbers are on
-    the scale of BIC.
+    steps, and 0.5 more in a single order. Where the start takes over half of the steps, the Bayes factor ranks.
+
+    That factor is the fractional one: a model's log evidence is log m(1) − log m(b), with m(b) = ∫πLᵇ and b = d/n for
+    the d parameters of the larger of two models. A model is ruled out when G > 6 and D > min(2s, s²/8). On the scale
+    of a deviance, G is its factor from the leader, D the larger of G and its gap in fit, and s the standard error of
+    its gap in log score. The others are the `contenders`.
 
     Parameters
     ----------
@@ -48,12 +58,17 @@ def select(
         "auto" is Hyvärinen for continuous data and `rules.Root` for counts. It is the log rule for categories, for a
         series, and where a local rule is not proper for some model, as with a kink or ``pm.Censored``.
     weights : "auto", None or array, default "auto"
-        As in `prequential_score`. A rule for which "auto" is not defined goes unweighted.
+        As in `prequential_score`. A rule for which "auto" is not defined goes unweighted, and "logcosh" then
+        takes the response in units of its standard deviation.
     shuffles : "auto" or int, default "auto"
         The number of random orders. "auto" is 32 (16 past 2,000 steps), and none for a series or with ``order=``.
     start : int, optional
         By default 4 more than the number of parameters of the largest model, and fewer for short data. Latents that
         are integrated out do not count.
+    evidence : "auto", "fractional" or "intrinsic"
+        Which Bayes factor. "intrinsic" takes each order's start as a training sample; the score alone then ranks, and
+        rules out the models that trail by max(6, 2 dse). "auto" is "fractional", but takes training samples where that
+        cannot be had, as when latents cannot be integrated out.
     **kwargs
         As in `score_models`. By default each order has one chain, and the orders share the particles of eight.
 
@@ -66,6 +81,8 @@ def select(
     Dawid and Musio (2015). Bayesian model selection based on proper scoring rules. Bayesian Analysis 10, 479–499.
     Shao, Jacob, Ding and Tarokh (2019). Bayesian model comparison with the Hyvärinen score: computation and
     consistency. Journal of the American Statistical Association 114, 1826–1837.
+    O'Hagan (1995). Fractional Bayes factors for model comparison. Journal of the Royal Statistical Society B 57,
+    99–138.
 
     Examples
     --------
@@ -79,6 +96,7 @@ def select(
     'line'
     """
     require_rivals(models)
+    check_evidence(evidence)
     if kwargs.get("kind") == "joint":
         raise ScoreError('select uses the prequential score. For the joint score, use pms.compare(kind="joint").')
     given = {"rule": rule, "weights": weights, "shuffles": shuffles, "start": start, **kwargs}
@@ -86,37 +104,89 @@ def select(
     with computing():
         candidates = read_models(models, reading)
         try:
-            selection = _select(candidates, reading, _with_rule(request, candidates), compute, announce)
+            selection = _select(candidates, reading, _with_rule(request, candidates), compute, evidence, announce)
         except NotProper as error:
             if rule != "auto":
                 raise
             request = replace(request, rule="log", why_rule=f", since no local rule is proper here ({error.cause})")
-            selection = _select(candidates, reading, request, compute, announce)
+            selection = _select(candidates, reading, request, compute, evidence, announce)
     announce(selection.warnings)
     return selection
 
 
 def _select(
-    candidates: Candidates, reading: Reading, request: Request, compute: Compute, announce: Announcer
+    candidates: Candidates, reading: Reading, request: Request, compute: Compute, kind: str, announce: Announcer
 ) -> Selection:
+    """The stages of docs/architecture.md, from the protocol to the verdict."""
     candidates, protocol = settle(candidates, reading, request, compute)
-    models = integrate_latents(candidates, protocol, compute)
-    start = proper_start(models, protocol)
-    announce(general := start.cautions(len(models)) + protocol.cautions)
-    runs = run_chains(models, protocol, start, compute, announce)
-    results = results_of(runs)
-    logs, notes = _log_results(runs, results, reading, compute)
-    first = next(iter(runs))
-    return decide(
-        paired(results),
-        paired(logs) if logs else {},
-        {name: run.size for name, run in runs.items()},
-        Method(results[first].rule, bool(models[first].informed), request.why_rule, protocol.why_order),
-        partial(ready, results, logs),
-        warnings={name: list(dict.fromkeys([*r.warnings, *logs.get(name, r).warnings])) for name, r in results.items()},
-        general=general,
-        notes=notes + [text for name, result in results.items() for text in prefixed(name, result.notes)],
+    candidates, general = in_own_units(candidates, protocol)
+    models, start = _start(candidates, protocol, compute, may_fail=kind != "intrinsic")
+    try:
+        whole, notes = _tempered(candidates, protocol, compute, models) if kind != "intrinsic" else None, []
+    except NoFraction as error:
+        if kind == "fractional":
+            raise ScoreError(f'{error} Use evidence="auto".') from None
+        whole, notes = None, [f"{error} So any Bayes factors are from training samples."]
+        models, start = (models, start) if start else _start(candidates, protocol, compute, may_fail=False)
+
+    # Doubts about a score that does not rank are notes.
+    by_evidence = bool(whole) and (start is None or is_short_of_steps(start.length, start.n_scored))
+    announce(general := [] if by_evidence or not start else general + start.cautions(len(models)) + protocol.cautions)
+    runs = (
+        run_chains(models, protocol, start, compute, Announcer(silent=True) if by_evidence else announce)
+        if start
+        else {}
     )
+    results = results_of(runs) if runs else {}
+    logs, why_no_logs = _log_results(runs, results, reading, compute) if runs else ({}, [])
+    warnings = {name: [*own.warnings, *logs.get(name, own).warnings] for name, own in results.items()}
+    remarks = {name: list(own.notes) for name, own in results.items()}
+    if by_evidence:
+        warnings, remarks = (
+            {},
+            {name: [*remarks[name], *(f"Of its score: {t}" for t in warnings[name])] for name in results},
+        )
+
+    evidence = from_training(paired(logs)) if logs else None
+    if whole and (logs or not runs):
+        evidence, doubts, more = fractional_evidence(*whole, compute, announce)
+        warnings, remarks = ({n: [*a.get(n, ()), *b[n]] for n in b} for a, b in ((warnings, doubts), (remarks, more)))
+    pit, why_no_pit = checked_fits(runs, bool(logs), compute)
+    findings = Findings(
+        method_of(candidates, protocol),
+        {name: runs[name].size if runs else candidate.size for name, candidate in candidates.items()},
+        paired(results) if results else {},
+        paired(logs) if logs else {},
+        evidence,
+        {name: uniformity_p(np.hstack([v.values.ravel() for v in own.values()])) for name, own in pit.items()},
+        general,
+        warnings,
+        [*(why_no_logs or notes), *why_no_pit, *by_model(remarks)],
+    )
+    return selection_of(findings, kind, partial(Details, results, logs, pit))
+
+
+def _start(
+    candidates: Candidates, protocol: Protocol, compute: Compute, may_fail: bool
+) -> tuple[Sequentials, Start | None]:
+    """No start, if it `may_fail` and would take all the rows."""
+    models, may_fail = {}, may_fail and protocol.request.start is None
+    try:
+        if may_fail:
+            require_spare_rows(candidates)
+        models = integrate_latents(candidates, protocol, compute)
+        return models, proper_start(models, protocol)
+    except NoStart:
+        if not may_fail:
+            raise
+        return models, None
+
+
+def _tempered(
+    candidates: Candidates, protocol: Protocol, compute: Compute, models: Sequentials
+) -> tuple[dict[Hashable, Tempered], Fractions]:
+    whole = tempered(candidates, protocol, compute, models)
+    return whole, minimal_fractions(whole)
 
 
 def _with_rule(request: Request, candidates: Candidates) -> Request:
@@ -124,7 +194,7 @@ def _with_rule(request: Request, candidates: Candidates) -> Request:
     if request.rule != "auto":
         rule = RULES_BY_NAME.get(request.rule) if isinstance(request.rule, str) else request.rule
         is_undefined = is_auto(request.weights) and not getattr(rule, "has_information", True)
-        return replace(request, weights=None) if is_undefined else request
+        return replace(request, weights=None, standardises=True) if is_undefined else request
     spaces = for_each(candidates, lambda _, model: [model.supports[name] for name in model.names])
     censored = any(o.is_censored for model in candidates.values() for o in model.scored)  # refused with its own cause
     if not censored and any(space.kind == "categories" or space.binary for own in spaces.values() for space in own):
@@ -150,7 +220,7 @@ def _log_results(
             return log_results(runs), []
         # A local rule's step holds the variables that are conditioned on too, so its predictive is not the one wanted.
         order = first.start.orders if first.protocol.shuffled else first.start.orders[0]
-        request = Request("log", start=first.start.length, order=order, defaults=SELECTION)
+        request = Request("log", start=first.start.length, order=order, defaults=replace(SELECTION, checks_fit=False))
         candidates, protocol = settle(candidates, reading, request, compute)
         models = integrate_latents(candidates, protocol, compute)
         return results_of(run_chains(models, protocol, proper_start(models, protocol), compute, Announcer())), []

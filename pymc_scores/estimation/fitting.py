@@ -15,7 +15,7 @@ from pymc_scores.estimation.scoring import check_scoring
 from pymc_scores.estimation.starts import rival_starts, starts
 from pymc_scores.graph.parameters import Parameters, SmoothFunction
 from pymc_scores.graph.probing import Probe, unknowns
-from pymc_scores.rules import Weighted
+from pymc_scores.rules import Tsallis, Weighted
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,8 @@ def _inspect(parameters: Parameters, losses: list[Loss], theta: np.ndarray) -> I
     for loss in losses:
         density, scoring = loss.density, loss.scoring
         yield from scoring.warnings
+        if isinstance(scoring.rule, Tsallis) and not scoring.conditional:
+            yield from _unbounded_density(parameters, loss, scoring.rule, theta)
         if not scoring.hand_written and scoring.colours is None and not isinstance(scoring.rule, Weighted):
             continue
         inputs = unknowns([density.log_density], [density.value])
@@ -108,6 +110,18 @@ def _inspect(parameters: Parameters, losses: list[Loss], theta: np.ndarray) -> I
                 "distribution: for a Gaussian, the precision is outside the positive definite region. The "
                 "model may not suit the data, or the data may be too few."
             )
+
+
+def _unbounded_density(parameters: Parameters, loss: Loss, rule: Tsallis, theta: np.ndarray) -> Iterator[str]:
+    """The terms q(y)^α have no variance if q rises steeply enough towards an edge. Hill's estimate shows that."""
+    (log_q,) = compile_function([parameters.theta], parameters.in_theta([loss.density.log_density]))(theta)
+    largest = np.sort(log_q.ravel())[-int(min(3 * np.sqrt(log_q.size), log_q.size / 3)) - 1 :]
+    if len(largest) > 5 and rule.power * (largest[1:] - largest[0]).mean() > 0.5:
+        yield (
+            f"The density of '{loss.name}' is so steep near the edge of its support that a few observations carry the "
+            f"{type(rule).__name__} score. The estimate may be far off, whatever its standard error. Use a smaller "
+            'power, or rule="log".'
+        )
 
 
 def _failure(search: SearchResult, parameters: Parameters, losses: list[Loss]) -> ScoreError:

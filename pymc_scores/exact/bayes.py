@@ -8,14 +8,14 @@ from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
 from pymc_scores.errors import ScoreError, for_each
-from pymc_scores.exact.design import Design, identified, proper_orders
+from pymc_scores.exact.design import Design, identified, independent, proper_orders
 from pymc_scores.exact.recursion import log_evidence
-from pymc_scores.protocol.protocol import CLOSED_FORM, Request
-from pymc_scores.protocol.start import first_start, start_after
+from pymc_scores.protocol.protocol import TRAINING, Request
+from pymc_scores.protocol.start import first_start
 from pymc_scores.results.bayes_factor import BayesFactor, check_method
 from pymc_scores.validation import RandomSeed, generator
 
-METHODS = ("partial", "intrinsic", "arithmetic", "median", "fractional")
+METHODS = ("partial", "intrinsic", "arithmetic", "median", "fractional", "zellner-siow")
 TRAINING_SAMPLES = 2000  # all of them if there are no more than this, and otherwise this many at random
 
 
@@ -35,13 +35,17 @@ def bayes_factor(
     With m the marginal density, a training sample ℓ gives the partial factor [m_a(y)/m_a(y_ℓ)]/[m_b(y)/m_b(y_ℓ)].
     "partial" takes the first rows as ℓ. "intrinsic", "arithmetic" and "median" take the geometric mean, the mean
     and the median over many ℓ. As its authors advise, the arithmetic mean is of the factor for the larger model,
-    and is inverted if that is b. "fractional" has ∫πLᵇ in place of m(y_ℓ).
+    and is inverted if that is b; for two of one size it is the geometric mean of the two ways. "fractional" has ∫πLᵇ in
+    place of m(y_ℓ).
+
+    "zellner-siow" is for nested designs, with p₀ and p₀ + k columns and a ratio R of their residual sums of squares.
+    It is E[(1 + g)^((n − p₀ − k)/2) (1 + gR)^(−(n − p₀)/2)], for g ~ InverseGamma(½, n/2).
 
     Parameters
     ----------
     X_a, X_b, y, sigma
-        As X, y and sigma in `linear_score`.
-    method : "intrinsic", "arithmetic", "median", "partial" or "fractional"
+        As X, y and sigma in `linear_score`. Aliased columns count once.
+    method : "intrinsic", "arithmetic", "median", "partial", "fractional" or "zellner-siow"
     start, fraction, random_seed
         As in `pymc_scores.bayes_factor`. A minimal training sample has as many rows as the larger model has
         parameters, σ included.
@@ -54,7 +58,8 @@ def bayes_factor(
     ----------
     Berger and Pericchi (1996). The intrinsic Bayes factor for model selection and prediction. Journal of the
     American Statistical Association 91, 109–122. O'Hagan (1995). Fractional Bayes factors for model comparison.
-    Journal of the Royal Statistical Society B 57, 99–138.
+    Journal of the Royal Statistical Society B 57, 99–138. Liang, Paulo, Molina, Clyde and Berger (2008). Mixtures of g
+    priors for Bayesian variable selection. Journal of the American Statistical Association 103, 410–423.
 
     Examples
     --------
@@ -65,36 +70,60 @@ def bayes_factor(
     check_method(method, METHODS, start, fraction)
     designs = list(for_each({"a": X_a, "b": X_b}, lambda _, X: identified(X, y, sigma)).values())
     n, rng, sizes = len(designs[0].y), generator(random_seed), [d.X.shape[1] for d in designs]
-    default = start_after(max(sizes) + (sigma is None), n, CLOSED_FORM.spare)
-    size = first_start(designs[0].protocol(Request(start=start)), default)
+    if method == "zellner-siow":
+        if start is not None:
+            raise ScoreError("The Zellner–Siow factor has a prior of its own, and no training sample. Drop start=.")
+        return BayesFactor(_zellner_siow(*designs), 0.0, np.empty((0, 0), int), method)
+    size = first_start(designs[0].protocol(Request(start=start)), max(design.size for design in designs))
 
-    def log_ratio(rows: np.ndarray, power: float = 1.0) -> np.ndarray:
-        a, b = (log_evidence(np.column_stack([d.X, d.y])[rows], d.sigma, power) for d in designs)
+    def log_ratio(rows: np.ndarray) -> np.ndarray:
+        a, b = (log_evidence(np.column_stack([d.X, d.y])[rows], d.sigma) for d in designs)
         return a - b
 
-    every_row = np.arange(n)[None]
+    every_row, notes = np.arange(n)[None], tuple[str, ...]()
     if method == "fractional":
         fraction = size / n if fraction is None else fraction
         if sigma is None and fraction * n <= max(sizes):
             raise ScoreError(
                 f"A fraction of {fraction:.3g} leaves sigma improper. Use fraction={(max(sizes) + 1) / n:.3g} or more."
             )
-        value = (log_ratio(every_row) - log_ratio(every_row, fraction)).item()
+        value = designs[0].gain(fraction) - designs[1].gain(fraction)
         return BayesFactor(value, 0.0, np.empty((0, 0), int), method, fraction)
 
     is_random = method != "partial" and comb(n, min(size, n - size, 12)) > TRAINING_SAMPLES
     training = _training_samples(designs, method, size, start, rng if is_random else None)
     logs = log_ratio(every_row) - log_ratio(training)
     if method == "arithmetic":
-        sign = 1 if sizes[0] >= sizes[1] else -1
-        value = sign * (logsumexp(sign * logs) - np.log(len(logs)))
-        spread = np.exp(sign * (logs - value)).std()
+        signs = [1] if sizes[0] > sizes[1] else [-1] if sizes[0] < sizes[1] else [1, -1]
+        means = [sign * (logsumexp(sign * logs) - np.log(len(logs))) for sign in signs]
+        value = float(np.mean(means))
+        spread = np.mean([sign * np.exp(sign * (logs - mean)) for sign, mean in zip(signs, means)], axis=0).std()
+        if len(means) > 1:
+            notes = (f"Neither model is the larger. The two arithmetic means give {means[0]:.3g} and {means[1]:.3g}.",)
     elif method == "median":  # the error is half the range of the ranks one standard error either side
         low, value, high = np.quantile(logs, 0.5 + np.array([-0.5, 0, 0.5]) / np.sqrt(len(logs)))
         spread = (high - low) / 2 * np.sqrt(len(logs))
     else:
         value, spread = logs.mean(), logs.std()
-    return BayesFactor(float(value), float(is_random * spread / np.sqrt(len(logs))), training, method)
+    return BayesFactor(float(value), float(is_random * spread / np.sqrt(len(logs))), training, method, notes=notes)
+
+
+def _zellner_siow(a: Design, b: Design) -> float:
+    small, large = sorted((a, b), key=lambda design: design.size)
+    (n, kept), k = small.X.shape, large.size - small.size
+    both = np.column_stack([np.linalg.qr(design.X)[0] for design in (small, large)])
+    if len(independent(both)) > kept + k:
+        raise ScoreError('The Zellner–Siow factor needs one design to be nested in the other. Use method="fractional".')
+    # The integrand is smooth in log g, and its peak lies where g is about the signal's ratio to the noise.
+    ratio = (small.rss - large.rss) / small.sigma**2 if small.sigma else n * small.rss / large.rss
+    log_g, step = np.linspace(np.log(n) - 8, np.log(n + abs(ratio)) + 60, 4001, retstep=True)
+    g = np.exp(log_g)
+    if small.sigma:
+        factor = ratio / 2 * g / (1 + g) - k / 2 * np.log1p(g)
+    else:
+        factor = ((n - kept - k) * np.log1p(g) - (n - kept) * np.log1p(g * large.rss / small.rss)) / 2
+    value = float(logsumexp(factor + np.log(n / (2 * np.pi * g)) / 2 - n / (2 * g), b=step)) if k else 0.0
+    return value if large is a else -value
 
 
 def _training_samples(
@@ -110,6 +139,6 @@ def _training_samples(
         if proper.sum() >= (1 if rng is None else 100):
             return samples[proper]
     # Where few samples are proper, as with a rare level, the rows that they need are moved into them.
-    request = Request(start=given, shuffles=0 if method == "partial" else 100, defaults=CLOSED_FORM)
+    request = Request(start=given, shuffles=0 if method == "partial" else 100, defaults=TRAINING)
     orders, size = proper_orders(designs, designs[0].protocol(request, random_seed=rng or 0))
     return orders[:, :size]

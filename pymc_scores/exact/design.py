@@ -1,13 +1,16 @@
 """A regression's arrays as users hold them, and a start that identifies its coefficients."""
 
+import copy
 from collections.abc import Hashable, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
-from scipy.linalg import null_space
+from scipy.linalg import null_space, qr
+from scipy.special import gammaln
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.protocol.protocol import Protocol, Request, Series
@@ -98,16 +101,50 @@ class Design:
         """Whether the rows are taken as they stand, and are sorted by a predictor."""
         return self.kind == "prequential" and self._order is None and has_sorted_column(self.X)
 
-    def result(self, terms: Terms, orders: np.ndarray, rule: str, **details: Any) -> ScoreResult:
+    @property
+    def size(self) -> int:
+        return self.X.shape[1] + (self.sigma is None)
+
+    @property
+    def layout(self) -> xr.DataArray:
         labels, n = pd.Index(self.index.to_flat_index(), tupleize_cols=False).rename(None), len(self.y)
         dim = name if isinstance(name := self.index.name, str) and name != "y" else "y_dim_0"
-        layout = xr.DataArray(np.full(n, np.nan), {dim: (dim, labels)}, [dim], name="y")
-        return build_result(self.kind, [Scored(layout, np.arange(n), self.y, rule)], terms, orders, **details)
+        return xr.DataArray(np.full(n, np.nan), {dim: (dim, labels)}, [dim], name="y")
 
-    def require_identified(self) -> None:
-        """Refuse a design that even all the rows leave improper."""
-        self._informative_rows(np.arange(len(self.y)))
-        self.require_residual(np.column_stack([self.X, self.y]))
+    def result(self, terms: Terms, orders: np.ndarray, rule: str, **details: Any) -> ScoreResult:
+        return build_result(
+            self.kind, [Scored(self.layout, np.arange(len(self.y)), self.y, rule)], terms, orders, **details
+        )
+
+    @cached_property
+    def rss(self) -> float:
+        q = np.linalg.qr(self.X)[0]
+        return float(((self.y - q @ (q.T @ self.y)) ** 2).sum())
+
+    @property
+    def fit(self) -> float:
+        """The largest log likelihood, up to a constant that all designs share."""
+        return -self.rss / (2 * self.sigma**2) if self.sigma else -len(self.y) / 2 * np.log(self.rss)
+
+    def gain(self, fraction: float) -> float:
+        """log m(1) − log m(b), for m(b) = ∫ likelihood^b under flat priors on the coefficients and on log σ."""
+        (n, p), b = self.X.shape, np.array([1.0, fraction or 1.0])
+        if self.sigma:
+            levels = -(b * self.rss / self.sigma**2 + b * n * np.log(2 * np.pi * self.sigma**2) + p * np.log(b)) / 2
+        else:
+            levels = gammaln((b * n - p) / 2) - ((b * n - p) * np.log(np.pi * b * self.rss) + p * np.log(b)) / 2
+        return float(levels[0] - levels[1] * (fraction > 0))  # a fraction of 0 is for models without parameters
+
+    def by_rank(self) -> Self:
+        """The design without its aliased columns, whose coefficients change no prediction."""
+        other, kept = copy.copy(self), independent(self._scaled(self.X))
+        other.X, other.columns = self.X[:, kept], [self.columns[j] for j in kept]
+        if len(kept) >= len(self.y):
+            raise ScoreError(
+                f"X has {self.X.shape[1]} columns and only {len(self.y)} rows, which it fits exactly. Use fewer "
+                "predictors, or more rows."
+            )
+        return other
 
     def is_proper(self, samples: np.ndarray) -> np.ndarray:
         """Whether each row of indices identifies the coefficients, and σ if that is unknown."""
@@ -143,9 +180,15 @@ class Design:
         for _ in range(rows.shape[1]):  # Gram-Schmidt on the rows, always with the earliest that has something new
             is_new = np.linalg.norm(rows, axis=1) > TOLERANCE * sizes
             if not is_new.any():
+                (n, p), empty = self.X.shape, [c for c, used in zip(self.columns, self.X.any(axis=0)) if not used]
+                cause = (
+                    f"The columns {empty} of X are empty"
+                    if empty
+                    else f"The columns {self._loose(self.X)} of X are collinear"
+                )
                 raise ScoreError(
-                    f"The columns {self._loose(self.X)} of X are collinear, so under a flat prior their coefficients "
-                    "are unidentified. Drop one, or give a prior with prior_cov=."
+                    f"{f'X has {p} columns and only {n} rows' if p > n else cause}, so under a flat prior some "
+                    "coefficients are unidentified. Drop some columns, or give a prior with prior_cov=."
                 )
             needed.append(int(is_new.argmax()))
             rows = rows @ null_space(rows[needed[-1]][None])
@@ -166,13 +209,22 @@ def proper_orders(designs: Sequence[Design], protocol: Protocol) -> tuple[np.nda
             f"A start of {start} rows leaves some model improper. Use start={least} or more, or fewer predictors."
         )
 
-    largest, spare = max(d.X.shape[1] + (d.sigma is None) for d in designs), protocol.request.defaults.spare
+    largest, spare = max(design.size for design in designs), protocol.request.defaults.spare
     start = first_start(protocol, start_after(largest, protocol.timeline.n_steps, spare))
     is_proper = np.all([design.is_proper(protocol.orders[:, :start]) for design in designs], axis=0)
     return find_start(protocol, start, needs, fault, np.flatnonzero(~is_proper).tolist())
 
 
+def independent(columns: np.ndarray) -> list[int]:
+    """A largest set of independent columns, if they are all on one scale."""
+    if not columns.size:
+        return []
+    factor, pivots = qr(columns, mode="r", pivoting=True, check_finite=False)
+    sizes = np.abs(factor.diagonal())
+    return sorted(pivots[: np.sum(sizes > 10 * TOLERANCE * sizes[0])].tolist())
+
+
 def identified(X: ArrayLike, y: ArrayLike, sigma: float | None) -> Design:
-    design = Design(X, y, "prequential", sigma, None, None)
-    design.require_identified()
+    design = Design(X, y, "prequential", sigma, None, None).by_rank()
+    design.require_residual(np.column_stack([design.X, design.y]))
     return design

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.linalg import solve_triangular
-from scipy.special import betaln, digamma, gammaln
+from scipy.special import betaln, digamma, gammaln, ndtr, stdtr
 
 BLOCK = 24  # rows taken in at once
 
@@ -30,11 +30,15 @@ def prequential_terms(data: np.ndarray, start: int, sigma: float | None) -> np.n
 class Predictives:
     """The one-step predictives of the rows after the start: Normal, or Student t if σ is unknown."""
 
-    squares: np.ndarray  # of the recursive residuals
+    residuals: np.ndarray  # the recursive ones
     inflation: np.ndarray  # k², the predictive variance over σ²
     rss: np.ndarray  # of the rows before
     nu: np.ndarray  # their residual degrees of freedom
     sigma: float | None
+
+    @property
+    def squares(self) -> np.ndarray:
+        return self.residuals**2
 
     @property
     def hyvarinen(self) -> np.ndarray:
@@ -54,17 +58,22 @@ class Predictives:
         precision = self.sigma**-2 if self.sigma else self.nu / self.rss * (self.nu + 1) / (self.nu + 3)
         return precision / self.inflation
 
+    def transforms(self) -> np.ndarray:
+        """Each row's probability integral transform, in the first design."""
+        z = self.residuals[0] / (self.sigma or np.sqrt(self.rss[0] / self.nu))
+        return ndtr(z) if self.sigma else stdtr(self.nu, z)
+
     def start_fit(self, start: int) -> np.ndarray:
         """The posterior mean log likelihood of the start, up to a constant that all designs share."""
         rss, nu = self.rss[:, 0], self.nu[0]
         return -(rss / self.sigma**2 + start - nu) / 2 if self.sigma else -start / 2 * (np.log(rss) - digamma(nu / 2))
 
 
-def log_evidence(data: np.ndarray, sigma: float | None, power: float = 1.0) -> np.ndarray:
-    """log ∫ likelihood^power, under flat priors on the coefficients and on log σ."""
+def log_evidence(data: np.ndarray, sigma: float | None) -> np.ndarray:
+    """The log marginal likelihood, under flat priors on the coefficients and on log σ."""
     p, padding = data.shape[2] - 1, np.zeros((len(data), data.shape[2], data.shape[2]))
-    squares = power * np.linalg.qr(np.concatenate([data, padding], axis=1), "r").diagonal(0, 1, 2) ** 2
-    volume, rss, nu = -np.log(squares[:, :p]).sum(axis=1) / 2, squares[:, p], power * data.shape[1] - p
+    squares = np.linalg.qr(np.concatenate([data, padding], axis=1), "r").diagonal(0, 1, 2) ** 2
+    volume, rss, nu = -np.log(squares[:, :p]).sum(axis=1) / 2, squares[:, p], data.shape[1] - p
     if sigma is not None:
         return volume - rss / (2 * sigma**2) - nu / 2 * np.log(2 * np.pi * sigma**2)
     return volume + gammaln(nu / 2) - nu / 2 * np.log(np.pi * rss)
@@ -85,7 +94,7 @@ def predictives(data: np.ndarray, start: int, sigma: float | None) -> Predictive
         residuals[:, place], widths[:, place] = _forward_solve(root, errors)[..., 0], root.diagonal(0, 1, 2)
         factor = np.linalg.qr(np.concatenate([factor, block], axis=1), "r")
     before = np.column_stack([rss, residuals[:, :-1] ** 2]).cumsum(axis=1)
-    return Predictives(residuals**2, widths**2, before, np.arange(start, n) - p, sigma)
+    return Predictives(residuals * np.sign(widths), widths**2, before, np.arange(start, n) - p, sigma)
 
 
 def _terms(

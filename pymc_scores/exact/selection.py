@@ -2,8 +2,10 @@
 
 from collections.abc import Hashable, Mapping
 from functools import partial
+from itertools import product
 
 import numpy as np
+import xarray as xr
 from numpy.typing import ArrayLike
 
 from pymc_scores.errors import Announcer, ScoreError, for_each
@@ -14,8 +16,11 @@ from pymc_scores.protocol.protocol import CLOSED_FORM, LOG_FOR_SERIES, Request, 
 from pymc_scores.protocol.timeline import sorted_warnings
 from pymc_scores.protocol.weights import Weights, is_auto, pooled_weights, weighted
 from pymc_scores.results.cautions import before_scoring
-from pymc_scores.results.selection import BothResults, Method, Selection, decide, require_rivals
+from pymc_scores.results.evidence import check_evidence, from_fractions, from_training
+from pymc_scores.results.fit import uniformity_p
+from pymc_scores.results.selection import Details, Selection, require_rivals, selection_of
 from pymc_scores.results.terms import Terms
+from pymc_scores.results.verdict import Findings, Method, is_short_of_steps
 from pymc_scores.validation import RandomSeed
 
 
@@ -28,6 +33,7 @@ def select(
     weights: Weights = "auto",
     shuffles: int | str = "auto",
     start: int | None = None,
+    evidence: str = "auto",
     random_seed: RandomSeed = None,
 ) -> Selection:
     """Choose among the models y ~ N(Xβ, σ²I) with flat priors, as `pymc_scores.select` would, without sampling.
@@ -38,11 +44,11 @@ def select(
     Parameters
     ----------
     designs : dict of array-like
-        Each model's X by name, with its own column of ones if there is an intercept.
+        Each model's X by name, with its own column of ones if there is an intercept. Aliased columns count once.
     y, sigma
         As in `linear_score`.
     rule : "auto", "hyvarinen" or "log"
-    weights, shuffles, start, random_seed
+    weights, shuffles, start, evidence, random_seed
         As in `pymc_scores.select`. The rows are a series if a column holds earlier responses.
 
     Returns
@@ -60,6 +66,7 @@ def select(
     1
     """
     require_rivals(designs)
+    check_evidence(evidence)
     if (name := getattr(rule, "name", rule)) not in ("auto", "hyvarinen", "log"):
         raise ScoreError(f'rule={rule!r} has no closed form here. Use "auto", "hyvarinen" or "log", or pms.select.')
     read = for_each(designs, lambda _, X: identified(X, y, sigma))
@@ -72,7 +79,9 @@ def select(
     orders, start = proper_orders(list(read.values()), protocol)
     steps, as_held = np.argsort(orders), protocol.as_held
     general = before_scoring(len(read), len(first.y) - start, as_held and any(d.is_sorted for d in read.values()))
-    announce(general := general + protocol.cautions + (sorted_warnings("y", first.y) if as_held else []))
+    general += protocol.cautions + (sorted_warnings("y", first.y) if as_held else [])
+    by_evidence = evidence != "intrinsic" and is_short_of_steps(start, len(first.y) - start)
+    announce(general := [] if by_evidence else general)
 
     def by_row(by_step: np.ndarray) -> np.ndarray:
         return np.take_along_axis(np.concatenate([np.zeros((len(orders), start)), by_step], axis=1), steps, 1)[:, None]
@@ -90,30 +99,31 @@ def select(
     elif isinstance(protocol.weights, np.ndarray):
         terms = weighted(terms, protocol.weights)
 
-    sizes = {name: d.X.shape[1] + (d.sigma is None) for name, d in read.items()}
-    build = partial(_results, first, terms, log_terms, orders, rule, protocol.shuffled)
-    selection = decide(
-        terms,
-        log_terms,
-        sizes,
-        Method(rule, unit_free, why_rule, protocol.why_order),
-        build,
-        warnings={},
-        general=general,
+    sizes, n = {name: design.size for name, design in read.items()}, len(first.y)
+    if evidence == "intrinsic":
+        found = from_training(log_terms)
+    else:
+        fractions = {(a, b): sizes[a] / n for a, b in product(sizes, repeat=2) if sizes[a] >= sizes[b]}
+        best_fits = {name: design.fit for name, design in read.items()}
+        found = from_fractions(sizes, fractions, lambda name, b: np.array([read[name].gain(b)]), best_fits)
+    pit = {name: np.append(np.full(start, np.nan), fit.transforms())[steps[0]] for name, fit in fits.items()}
+    method = Method(rule, unit_free, why_rule, protocol.why_order, " of 'y'" + " on its own scale" * (rule != "log"))
+    findings = Findings(
+        method, sizes, terms, log_terms, found, {name: uniformity_p(u) for name, u in pit.items()}, general
+    )
+    selection = selection_of(
+        findings, evidence, partial(_details, first, terms, log_terms, pit, orders, rule, protocol.shuffled)
     )
     announce(selection.warnings)
     return selection
 
 
-def _results(
-    design: Design,
-    terms: dict[Hashable, Terms],
-    log_terms: dict[Hashable, Terms],
-    orders: np.ndarray,
-    rule: str,
-    shuffled: bool,
-) -> BothResults:
-    return (
+def _details(
+    design: Design, terms: dict[Hashable, Terms], log_terms: dict[Hashable, Terms], pit: dict[Hashable, np.ndarray],
+    orders: np.ndarray, rule: str, shuffled: bool,
+) -> Details:  # fmt: skip
+    return Details(
         {name: design.result(own, orders, rule, shuffled=shuffled) for name, own in terms.items()},
         {name: design.result(own, orders, "log", shuffled=shuffled) for name, own in log_terms.items()},
+        {name: xr.Dataset({"y": design.layout.copy(data=values)}) for name, values in pit.items()},
     )

@@ -11,7 +11,7 @@ from rich.progress import track
 from scipy.special import ndtr
 
 from pymc_scores.errors import ScoreError, warn
-from pymc_scores.exact.design import Design
+from pymc_scores.exact.design import Design, independent
 from pymc_scores.exact.recursion import joint_terms, prequential_terms
 from pymc_scores.results.cautions import before_scoring
 
@@ -37,7 +37,7 @@ def compare_subsets(
     Parameters
     ----------
     X : pandas.DataFrame or array-like
-        Up to 20 predictors, besides those in `always`.
+        Up to 20 predictors, besides those in `always`. Aliased ones count once in a subset.
     y, kind, sigma, start, order
         As in `linear_score`. The default start is that of the largest model.
     intercept : bool, default True
@@ -75,17 +75,26 @@ def compare_subsets(
             f"{len(optional):,} predictors make 2^{len(optional)} subsets. The limits are {MAX_PREDICTORS} "
             f"predictors and {MAX_TERMS:,} subsets × rows. Drop some, or keep some in every model with always=."
         )
-    rows, first = design.training_sample(flat=True)
-    data = np.column_stack([design.X, design.y])[rows]
-    design.require_residual(data if kind == "joint" else data[: first + 1])
+    whole = design.by_rank()
+    rows, first = whole.training_sample(flat=True)
+    data, is_aliased = np.column_stack([design.X, design.y])[rows], whole.size < design.size
+    whole.require_residual(np.column_stack([whole.X, whole.y])[rows if kind == "joint" else rows[: first + 1]])
+    factor = np.linalg.qr(design.X / np.maximum(np.abs(design.X).max(axis=0), 1e-300), "r")
     warn(
-        design.warnings(len(data) - design.X.shape[1])
+        design.warnings(len(data) - whole.X.shape[1])
         + before_scoring(2 ** len(optional), len(data) - first, design.is_sorted)
     )
 
     def terms(subsets: Sequence[tuple[int, ...]]) -> np.ndarray:
-        batch = data.T[np.array([(*kept, *subset, -1) for subset in subsets])].mT
-        return joint_terms(batch, design.sigma) if kind == "joint" else prequential_terms(batch, first, design.sigma)
+        columns = [[*kept, *subset] for subset in subsets]
+        columns = [[own[j] for j in independent(factor[:, own])] for own in columns] if is_aliased else columns
+        ranks, found = np.array(list(map(len, columns))), np.empty((len(columns), len(data) - first))
+        for alike in (np.flatnonzero(ranks == rank) for rank in np.unique(ranks)):
+            batch = data.T[np.array([[*columns[i], -1] for i in alike])].mT
+            found[alike] = (
+                joint_terms(batch, design.sigma) if kind == "joint" else prequential_terms(batch, first, design.sigma)
+            )
+        return found
 
     def batches() -> Iterator[tuple[tuple[int, ...], ...]]:
         for size in range(len(optional) + 1):

@@ -140,6 +140,12 @@ def support_of(rv: Variable, name: str) -> Space:
     return replace(base, declared=False)
 
 
+def censoring_bounds(rv: Variable) -> tuple[list[np.ndarray], Space] | None:
+    """The fixed bounds of a pm.Censored, and the support of what it censors."""
+    bounds = [_fixed_value(bound) for bound in rv.owner.inputs[-2:]] if family(rv) == "Censored" else [None]
+    return None if any(bound is None for bound in bounds) else (bounds, support_of(rv.owner.inputs[0], ""))  # type: ignore[return-value]
+
+
 def with_constant(rv: Variable, logp: Variable) -> Variable:
     """PyMC's log density of `rv`, with any constant that it leaves out."""
     if family(rv) != "CAR":

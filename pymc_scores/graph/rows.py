@@ -123,7 +123,7 @@ def _obstruction(factors: Factors) -> tuple[Observed, str] | None:
                 "prequential score cannot step over. Drop the incomplete rows, write a Gaussian series as one "
                 "pm.MvNormal, or use the joint score."
             )
-        if o.logp.ndim == 0 and o.dense is None:
+        if o.logp.ndim == 0 and o.marginal is None:
             return o, unknown.format(o.name)
         if depends_on(factors.prior_terms, o.value):
             return o, (

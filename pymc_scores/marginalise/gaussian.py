@@ -1,5 +1,7 @@
 """Integrate out Gaussian latents that enter the mean of a Normal likelihood linearly."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
@@ -10,7 +12,7 @@ from pymc_scores.backend.graphs import simplified
 from pymc_scores.graph.centring import is_gaussian
 from pymc_scores.graph.certificate import rewritten
 from pymc_scores.graph.dense import with_dense
-from pymc_scores.graph.factors import DenseNormal, Factors, Observed
+from pymc_scores.graph.factors import DenseNormal, Factors, Marginal, Observed, Parameter
 from pymc_scores.graph.families import family, parameters, variance_of
 from pymc_scores.graph.operations import depends_on, has_break
 
@@ -27,18 +29,49 @@ def without_gaussian_latents(factors: Factors, grouped: bool = False) -> Factors
     """
     if (observed := sole_normal(factors)) is None or (n := observed.data.size) > MAX_MARGINAL:
         return factors
-    latents = [
-        p for p in factors.parameters if p.role == "latent" and is_gaussian(p) and (2 - grouped) * p.size >= n > 8
-    ]
-    if not latents:
+    latents = [p for p in factors.parameters if (2 - grouped) * p.size >= n > 8]
+    if (found := _linear_model(latents, observed, factors)) is None:
         return factors
+    latents, mean, loadings, variance = found
+    dense = DenseNormal(
+        mean, loadings.T @ loadings + np.eye(n) * variance[:, None], logged=family(observed.dist) == "LogNormal"
+    )
+    return rewritten(factors, latents, [with_dense(observed, dense)], "as one multivariate Normal")
+
+
+def without_few_gaussians(factors: Factors) -> Factors:
+    """The same for any number of latents, crossed effects included, by Woodbury's identity. It has no single rows."""
+    if (o := sole_normal(factors)) is None or (found := _linear_model(factors.parameters, o, factors)) is None:
+        return factors
+    (latents, mean, loadings, variance), n, logged = found, len(o.data), family(o.dist) == "LogNormal"
+    if (size := sum(p.size for p in latents)) ** 2 * n > MAX_MARGINAL**3:
+        return factors
+    y, scaled = np.log(o.data) if logged else o.data, loadings / variance
+    factor = cholesky(scaled @ loadings.T + np.eye(size), lower=True)
+    half = solve_triangular(factor, scaled @ (y - mean), lower=True, b_ndim=1)
+    effects = solve_triangular(factor.T, half, lower=False, b_ndim=1)
+    # As a sum of squares at the effects' mode, since the usual difference of two cancels when the noise is small.
+    squares = ((y - mean - effects @ loadings) ** 2 / variance).sum() + effects @ effects
+    total = -(squares + pt.log(2 * np.pi * variance).sum()) / 2 - pt.log(pt.diagonal(factor)).sum() - logged * y.sum()
+    rows, value = o.new_rows()
+    marginal = Marginal(rows, value, pt.alloc(total / n, rows.shape[0]), needs_history=True)
+    return rewritten(
+        factors, latents, [replace(o, logp=total, dist=None, marginal=marginal)], "as one multivariate Normal"
+    )
+
+
+def _linear_model(
+    latents: list[Parameter], observed: Observed, factors: Factors
+) -> tuple[list[Parameter], Variable, Variable, Variable] | None:
+    """Those of the latents that will do; the mean; the loadings of standard Normals; and the variance of the noise."""
+    if not (latents := [p for p in latents if p.role == "latent" and is_gaussian(p)]):
+        return None
     mean, noise = mean_and_noise(observed)
     latents = [p for p in latents if depends_on([mean], p.value) and not depends_on([noise], p.value)]
-    latents = [p for p in latents if not has_break([mean], p.value)]  # which the probes may not reach
-    rest = factors.without(latents)
-    size = sum(p.initial.size for p in latents)
+    latents = [p for p in latents if not has_break([mean], p.value)]  # which the certificate's probes may not reach
+    size, rest = sum(p.initial.size for p in latents), factors.without(latents)
     if not latents or size > MAX_LATENTS or depends_on(rest.prior_terms, *(p.value for p in latents)):
-        return factors
+        return None
 
     state = pt.tensor("state", shape=(size,), dtype="float64")
     ends = np.cumsum([0, *(p.initial.size for p in latents)])
@@ -59,10 +92,7 @@ def without_gaussian_latents(factors: Factors, grouped: bool = False) -> Factors
         root = cholesky(-precision, lower=True)
         loadings_white = solve_triangular(root, loadings, lower=True, b_ndim=2)
         shift_white = solve_triangular(root, shift, lower=True, b_ndim=1)
-    scale = loadings_white.T @ loadings_white + np.eye(n) * variance_of(noise)[:, None]
-
-    dense = DenseNormal(level + shift_white @ loadings_white, scale, logged=family(observed.dist) == "LogNormal")
-    return rewritten(factors, latents, [with_dense(observed, dense)], "as one multivariate Normal")
+    return latents, level + shift_white @ loadings_white, loadings_white, variance_of(noise)
 
 
 def sole_normal(factors: Factors) -> Observed | None:

@@ -12,7 +12,7 @@ from pymc_scores.graph.operations import depends_on
 from pymc_scores.marginalise.conjugate import without_row_effects
 from pymc_scores.marginalise.discrete import discrete, without_labels, without_missing_labels, without_shared
 from pymc_scores.marginalise.effects import without_group_effects
-from pymc_scores.marginalise.gaussian import without_gaussian_latents
+from pymc_scores.marginalise.gaussian import without_few_gaussians, without_gaussian_latents
 from pymc_scores.marginalise.kalman import without_states
 from pymc_scores.marginalise.quadrature import by_quadrature
 
@@ -37,6 +37,21 @@ def for_prequential_score(
     factors = _with_checks_of(written, without_gaussian_latents(factors, steps is not None))
     factors = without_labels(without_missing_labels(factors), scored, steps)
     return without_shared(factors if compiled else by_quadrature(factors, scored, steps))
+
+
+def for_whole_likelihood(factors: Factors, scored: list[str], is_split: bool) -> Factors:
+    """As many latents as can be integrated out if the rows arrive all at once, or, if it `is_split`, in their order."""
+    n_rows = factors.observed[0].n_rows
+    found = for_prequential_score(factors, scored, None, in_order=True, compiled=False)
+    if is_split or all(p.role != "latent" for p in found.parameters):
+        return found
+    found = _with_checks_of(factors, without_few_gaussians(factors))
+    return for_prequential_score(found, scored, np.zeros(n_rows, int), in_order=True, compiled=False)
+
+
+def with_latents_kept(factors: Factors, scored: list[str]) -> Factors:
+    """But for the discrete ones, which the sampler cannot move."""
+    return without_shared(without_labels(without_missing_labels(factors), scored, None))
 
 
 def with_latents_from(factors: Factors, size: int) -> Factors:

@@ -8,7 +8,7 @@ import xarray as xr
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.plots.canvas import LINE, Canvas, Panel, Visuals, around, most_lines
-from pymc_scores.plots.paired import FLAG, PairedComparison, as_text, flagged
+from pymc_scores.plots.paired import FLAG, PairedComparison, as_text, flagged, scores_in
 from pymc_scores.predictive.observers.tails import HEAVY
 from pymc_scores.predictive.read.draws import MAX_R_HAT, MIN_ESS
 from pymc_scores.results.pairing import Results, paired
@@ -66,7 +66,7 @@ def plot_diagnostics(
     >>> list(pms.plot_diagnostics({"level": result}).data)
     ['ess', 'moves', 'pareto_k']
     """
-    given, results = results, results.results if isinstance(results, Selection) else results
+    given, results = results, scores_in(results)
     # Paired one at a time, which checks what they are and does not ask that they be comparable.
     singles: list[Results]
     singles = [{name: results[name]} for name in results] if isinstance(results, Mapping) else []

@@ -29,12 +29,20 @@ def wrapping(panels: int, options: dict[str, Any], wide: bool = False) -> tuple[
     return -(-panels // columns), columns
 
 
+def scores_in(results: Results | Selection) -> Results:
+    if isinstance(results, Selection) and not results.results:
+        raise ScoreError(
+            "This selection has no scores, since a start would take all the rows. Use pms.plot_sensitivity."
+        )
+    return results.results if isinstance(results, Selection) else results
+
+
 class PairedComparison:
     """Comparable results, best first. The reference is the best unless one is named."""
 
     def __init__(self, results: Results | Selection, reference: Hashable = None) -> None:
         selection = results if isinstance(results, Selection) else None
-        results = results.results if isinstance(results, Selection) else results
+        results = scores_in(results)
         terms = paired(results)
         as_text(terms)
         if reference is not None and not (isinstance(reference, Hashable) and reference in terms):

@@ -1,51 +1,216 @@
-"""log m(y) − log ∫πLᵇ, by tempering the likelihood from the power b to 1."""
+"""O'Hagan's fractional evidence, log m(1) − log m(b) for m(b) = ∫πLᵇ, by tempering the likelihood from b up to 1."""
 
-from collections.abc import Hashable
+from bisect import bisect_left
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
+from scipy.special import logsumexp
 
 from pymc_scores.errors import Announcer, ScoreError, for_each
+from pymc_scores.graph.families import family
 from pymc_scores.graph.likelihood import Schedule
-from pymc_scores.predictive.chains.posterior import FractionalPosterior, Order
-from pymc_scores.predictive.chains.sampler import Sampler
+from pymc_scores.predictive.chains.posterior import Order, TemperedPosterior
+from pymc_scores.predictive.integrate.marginalised import for_tempering
 from pymc_scores.predictive.integrate.sequential import Sequential, Sequentials
 from pymc_scores.predictive.observers.health import sampler_warnings
 from pymc_scores.predictive.options import Compute
 from pymc_scores.predictive.prequential import CHAINS, sample
+from pymc_scores.predictive.read.candidate import Candidate, Candidates
 from pymc_scores.predictive.start.propriety import ProprietyCheck
+from pymc_scores.predictive.start.training import explained, prior_notes
+from pymc_scores.protocol.protocol import SELECTION, Protocol, Request
+from pymc_scores.protocol.start import start_after
+from pymc_scores.results.evidence import Evidence, Fractions, from_fractions, multiples
+from pymc_scores.results.pairing import different_spaces, incomparable
+from pymc_scores.results.text import listed
+from pymc_scores.rules import Log
+from pymc_scores.smc.population import Population
+
+PARTICLES, MARGINAL_PARTICLES = 512, 256
+WANTED_ERROR, MAX_CHAINS = 0.04, 32  # of one model's evidence; a factor adds up two to four such errors
+
+
+class NoFraction(ScoreError):
+    """The fractional factor does not exist here, and training samples may serve."""
+
+
+class LatentsLeft(NoFraction):
+    """Some model's latents cannot be integrated out."""
+
+
+class Tempered:
+    """One model under powers of its likelihood. The first `head` rows, which start a series, are never tempered."""
+
+    def __init__(self, model: Sequential, head: int) -> None:
+        self.model, self.names, self.head = model, model.names, head
+        self._steps = [(o.rows >= head) * int(head > 0) for o in model.model.observed]
+        self._proper, self._improper = 1.0, -1.0  # the least and the largest powers known to be so
+        whole = self._check(1.0)
+        self.mode = whole.search.guesses[0][0]
+        for fault in (whole.by_count(), whole.by_rank(whole.flat, near=self.mode.centre), whole.search):
+            if fault.improper:
+                raise ScoreError(explained(replace(fault, hopeless=True)))
+        rank = whole.by_rank(model.likelihood.roles != "latent", near=self.mode.centre)
+        self.size, self.notes = rank.identified, prior_notes(model, whole, rank)
+        self._log_slopes = [np.log(np.abs(o.slopes[0])).reshape(len(o.z), -1).sum(axis=1) for o in model.outcomes]
+        self.log_jacobian = sum(s[o.observed.rows >= head].sum() for s, o in zip(self._log_slopes, model.outcomes))
+        self.fit = float(whole.posterior.log_likelihood(self.mode.centre[None], 1)[0] + self.log_jacobian)
+
+    def posterior(self, powers: list[float]) -> TemperedPosterior:
+        schedule = Schedule(self._steps, max(len(powers), 2))
+        return TemperedPosterior(
+            self.model.likelihood, schedule, np.resize([*powers, 1.0], schedule.n_steps), self.head > 0
+        )
+
+    def _check(self, power: float) -> ProprietyCheck:
+        return ProprietyCheck(
+            self.posterior([power]), 1, self.names, any(o.support.discrete for o in self.model.outcomes)
+        )
+
+    def fault(self, power: float) -> list[str]:
+        """The parameters that this power leaves improper."""
+        check = self._check(power)
+        return (check.search.improper or check.by_funnel().improper) if check.flat.any() else []
+
+    def is_proper(self, power: float) -> bool:
+        if self._improper < power < self._proper:
+            is_improper = bool(self.fault(power))
+            self._improper, self._proper = (power, self._proper) if is_improper else (self._improper, power)
+        return power >= self._proper
+
+    @property
+    def observations(self) -> int:
+        """Rows; trials, for binomial and multinomial rows; and the total count for a table of counts."""
+        candidate, total, rows = self.model.candidate, 0, sum(o.data.size for o in self.model.model.observed)
+        is_table = 2 * start_after(self.size, rows, SELECTION.spare) > rows and not candidate.latents
+        for o in candidate.written.observed:
+            kind, later = family(o.dist) if o.dist is not None else "", o.rows >= self.head
+            if kind == "Binomial" and np.isfinite(o.space.upper).all():
+                total += np.asarray(o.space.upper)[later].sum()
+            elif kind == "Multinomial" or (kind == "Poisson" and is_table):
+                total += max(o.data[later].sum(), later.sum())
+            else:
+                total += o.data[later].size if o.is_elementwise else later.sum()
+        return int(total)
+
+    def order(self, powers: list[float]) -> Order:
+        check = ProprietyCheck(posterior := self.posterior(powers), 1, self.names)
+        return Order(posterior.schedule, 1, check.search.guesses, straightened=check.straightened)
+
+
+def tempered(
+    candidates: Candidates, protocol: Protocol, compute: Compute, compiled: Sequentials, keeps_latents: bool = False
+) -> dict[Hashable, Tempered]:
+    """The models with all their latents integrated out, or none. Those `compiled` already serve where they can."""
+    head = max(candidate.initial_rows for candidate in candidates.values())
+
+    def whole(name: Hashable, candidate: Candidate) -> Sequential:
+        if len(candidate.scored) < len(candidate.observed):
+            raise NoFraction("The fractional factor takes the whole likelihood, and var_names= leaves some of it out.")
+        if (
+            name in compiled
+            and len(compiled[name].likelihood.initial) == candidate.size
+            and not compiled[name].model.latents_left
+        ):
+            return compiled[name].under_log_rule()
+        candidate = candidate.updated(outcomes=[replace(o, rule=Log()) for o in candidate.outcomes])
+        model = for_tempering(candidate, head > 0, keeps_latents)
+        if model.latents_left and not keeps_latents:
+            raise LatentsLeft(
+                f"The fractional factor needs the latents integrated out, and {listed(model.latents_left)} cannot be."
+            )
+        # A compiled backend cannot run the filters.
+        return Sequential(model, plain, None if model.factors.passes else compute.backend)
+
+    plain = replace(protocol, weights=None, request=Request())
+    models = for_each(candidates, whole)
+    first, reference = next(iter(models.items()))
+    for name, model in models.items():
+        for ours, theirs in zip(reference.outcomes, model.outcomes):
+            spaces = ours.space + reference.atoms(ours), theirs.space + model.atoms(theirs)
+            if spaces[0] != spaces[1]:
+                raise incomparable(first, name, different_spaces(ours.observed.name, *spaces))
+    return for_each(models, lambda _, model: Tempered(model, head))
+
+
+def minimal_fractions(models: Mapping[Hashable, Tempered]) -> Fractions:
+    """d/n for the larger model of each pair, or the least m/n that leaves both proper, as a flat prior on σ needs."""
+    fractions = {}
+    for a, b in product(sorted(models, key=lambda name: models[name].size), repeat=2):
+        if a == b or models[a].size < models[b].size:
+            continue
+        pair, d = (models[a], models[b]), models[a].size
+        n = max(model.observations for model in pair if model.size == d)
+
+        def is_proper(m: int, pair: tuple[Tempered, ...] = pair, n: int = n) -> bool:
+            return all(model.is_proper(m / n) for model in pair)
+
+        least = next((m for m in (d, d + 1) if is_proper(m)), None)
+        if (least := bisect_left(range(n), True, d + 2, key=is_proper) if least is None else least) >= n:
+            raise NoFraction(f"The {d} parameters of '{a}' would take all of the {n} observations as their fraction.")
+        fractions[a, b] = least / n
+    return fractions
+
+
+def given_fraction(models: Mapping[Hashable, Tempered], fraction: float) -> Fractions:
+    def require_proper(_: Hashable, model: Tempered) -> None:
+        if improper := model.fault(fraction):
+            raise ScoreError(
+                f"With a fraction {fraction:.3g} of the likelihood, the posterior of {listed(improper)} is improper. "
+                "Leave out fraction= and start=, to get the least fraction that is proper, or use a proper prior."
+            )
+
+    for_each(models, require_proper)
+    return dict.fromkeys(product(models, repeat=2), fraction)
 
 
 def fractional_evidence(
-    models: Sequentials, fraction: float, compute: Compute, announce: Announcer
-) -> dict[Hashable, tuple[np.ndarray, list[str]]]:
-    """For each model, each chain's estimate and the warnings."""
-    samplers, orders, doubts, found = dict[Hashable, Sampler](), dict[Hashable, list[Order]](), {}, {}
-
-    def prepare(name: Hashable, model: Sequential) -> None:
-        if len(model.model.scored) < len(model.model.observed):
-            raise ScoreError(
-                'The fractional factor takes the whole likelihood. Leave out var_names=, or use method="intrinsic".'
-            )
-        schedule = Schedule([np.zeros(len(y), int) for y in model.likelihood.data], 2)
-        check = ProprietyCheck(FractionalPosterior(model.likelihood, schedule, fraction), 1, model.names)
-        if improper := check.search.improper or check.by_profile(check.search.guesses[0][0]).improper:
-            raise ScoreError(
-                f"With a fraction {fraction:.3g} of the likelihood, the posterior of {improper} is improper or "
-                "unidentified. Use a larger fraction=, or a proper prior."
-            )
-        inspection = model.inspected(check.search.guesses[0][0])
-        samplers[name] = replace(model.sampler(name, inspection, compute.particles), posterior=check.posterior)
-        orders[name], doubts[name] = [Order(schedule, 1, check.search.guesses)], inspection.warnings
-        announce(doubts[name], name)
-
-    for_each(models, prepare)
-    orders, chains = sample(samplers, orders, compute.chains or CHAINS, compute)
-    for name, model in models.items():
-        log_jacobian = sum(np.log(np.abs(o.slopes[0])).sum() for o in model.outcomes)
-        values = np.array([chain["log_predictive"][1] for chain in chains[name][0]]) + (1 - fraction) * log_jacobian
-        found[name] = (
-            values,
-            doubts[name] + sampler_warnings(samplers[name], orders[name], chains[name], [np.arange(2)]),
+    models: Mapping[Hashable, Tempered], fractions: Fractions, compute: Compute, announce: Announcer
+) -> tuple[Evidence, dict[Hashable, list[str]], dict[Hashable, list[str]]]:
+    """Also each model's warnings and notes. One pass gives m(b) at every b that any pair may want."""
+    powers = {
+        name: [
+            *sorted({times * b for pair, b in fractions.items() if name in pair for times in multiples(fractions)}),
+            1.0,
+        ]
+        for name in models
+    }
+    inspections = for_each(models, lambda _, own: own.model.inspected(own.mode))
+    orders, samplers = for_each(models, lambda name, own: [own.order(powers[name])]), {}
+    for name, own in models.items():
+        announce(inspections[name].warnings, name)
+        d, is_costly = len(own.mode.centre), any(o.marginal for o in own.model.model.observed)
+        population = Population(compute.particles or max(MARGINAL_PARTICLES if is_costly else PARTICLES, 8 * d), d)
+        posterior = own.posterior(powers[name]).with_centring(False)
+        samplers[name] = replace(
+            own.model.sampler(name, inspections[name], None), posterior=posterior, population=population
         )
-    return found
+    orders, chains = sample(samplers, orders, compute.chains or CHAINS, compute)
+
+    def gains(name: Hashable) -> np.ndarray:
+        """From each power up to 1, by chain. A chain's estimate is unbiased before its log is taken."""
+        each = np.array([chain["log_predictive"][:0:-1] for chain in chains[name][0]]).cumsum(axis=1)[:, ::-1]
+        return each - each.mean(axis=0) + logsumexp(each, axis=0, b=1 / len(each))
+
+    variances = {name: gains(name)[:, 0].var(ddof=1) for name in models}
+    noisy = {name: samplers[name] for name in models if variances[name] > CHAINS * WANTED_ERROR**2}
+    if noisy and not (compute.chains or compute.particles):
+        count = int(np.clip(max(variances.values()) / WANTED_ERROR**2, 2 * CHAINS, MAX_CHAINS)) - CHAINS
+        again = replace(compute, random_seed=np.random.default_rng(compute.seeds(0)[0]))
+        for name, (more,) in sample(noisy, {name: orders[name] for name in noisy}, count, again)[1].items():
+            chains[name][0] += more
+    found = {name: gains(name) for name in models}
+
+    def gain(name: Hashable, b: float) -> np.ndarray:
+        return found[name][:, powers[name].index(b)] + (1 - b) * models[name].log_jacobian
+
+    sizes, fits = ({name: getattr(own, part) for name, own in models.items()} for part in ("size", "fit"))
+    warnings = {
+        name: inspections[name].warnings
+        + sampler_warnings(samplers[name], orders[name], chains[name], [np.arange(len(powers[name]))])
+        for name in models
+    }
+    notes = {name: inspections[name].notes + own.notes for name, own in models.items()}
+    return from_fractions(sizes, fractions, gain, fits), warnings, notes

@@ -46,7 +46,7 @@ def _score(model: Marginalised, draws: Draws, compute: Compute) -> ScoreResult:
     schedule = Schedule([o.rows * length // o.n_rows for o in model.observed], length)
     warnings = candidate.warnings + candidate.unit_warnings + draws.warnings()
     warnings += draws.stationarity_warnings(likelihood, schedule)
-    estimators = estimators_for(model, likelihood, draws.spread_out(3))
+    estimators = estimators_for(outcomes, model, likelihood, draws.spread_out(3))
 
     average = partial(_average, [e.integrands for e in estimators], likelihood, schedule)
     batches = compute.run([(average, theta) for theta in np.array_split(draws.theta, BATCHES)], most_cores=1)

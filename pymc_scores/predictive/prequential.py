@@ -21,26 +21,28 @@ CHAINS = 8
 
 
 def integrate_latents(candidates: Candidates, protocol: Protocol, compute: Compute) -> Sequentials:
-    return for_each(
-        candidates, lambda _, one: Sequential(for_particles(one, protocol, compute.backend), protocol, compute.backend)
-    )
+    models = for_each(candidates, lambda _, candidate: for_particles(candidate, protocol, compute.backend))
+    return for_each(models, lambda _, model: Sequential(model, protocol, compute.backend).require_steps_allowed())
 
 
 def run_chains(models: Sequentials, protocol: Protocol, start: Start, compute: Compute, announce: Announcer) -> Runs:
     """Each model's chains in each order. What is doubtful already is announced before the long work."""
     count = compute.chains or (-(-CHAINS // len(start.orders)) if protocol.pools_orders else CHAINS)
     shared_by = int(np.clip(len(start.orders) * count // CHAINS, 1, 4)) if protocol.pools_orders else 1
-    inspections = for_each(models, lambda name, model: model.inspected(start.guesses[name][0][0][0]))
+    inspections = for_each(models, lambda name, model: model.inspected(start.checks[name][0].search.guesses[0][0]))
     for name, own in inspections.items():
         own.warnings.extend(
             _doubts(models[name], protocol, start, len(start.orders) if protocol.pools_orders else count)
         )
         announce(own.warnings, name)
-    samplers = {name: m.sampler(name, inspections[name], compute.particles, shared_by) for name, m in models.items()}
+    samplers = {
+        name: m.sampler(name, inspections[name], compute.particles, shared_by, count) for name, m in models.items()
+    }
     orders = {
-        name: [model.order(rows, start.length, guesses) for rows, guesses in zip(start.orders, start.guesses[name])]
+        name: [model.order(rows, check, protocol) for rows, check in zip(start.orders, start.checks[name])]
         for name, model in models.items()
     }
+    orders = {name: [replace(own[0], is_first=True), *own[1:]] for name, own in orders.items()}
     orders, chains = sample(samplers, orders, count, compute)
     return {
         name: Run(model, protocol, start, inspections[name], samplers[name], orders[name], chains[name])
@@ -67,7 +69,7 @@ def _doubts(model: Sequential, protocol: Protocol, start: Start, replicates: int
     texts = model.candidate.unit_warnings * (protocol.weights is None)
     for o in model.outcomes:
         texts += sorted_warnings(o.observed.name, o.z) if protocol.as_held and o.z.ndim == 1 else []
-    if start.n_scored < 3 and protocol.request.start is None:
+    if start.n_scored < 3 and protocol.request.start is None and protocol.request.defaults.spare:
         texts.append(
             f"The default start leaves only {start.n_scored} of the steps to score. A step is one index of the "
             "data's leading axis, or one group: put the longest axis first, or choose start= yourself."

@@ -24,14 +24,17 @@ class Defaults:
 
     spare: int  # steps in the start beyond the largest model's parameters
     spare_if_grown: int  # the same, beyond the steps that identify the parameters, where those are more
-    counts_latents: bool  # whether latents that are integrated out count among those parameters
+    counts: str  # which of those count: all as "written", those that are "sampled", or "parameters" and no latent
     pools_orders: bool  # whether the orders share the particles of the usual chains, and their spread is the mcse
+    checks_fit: bool = False
 
 
-SCORING = Defaults(10, 10, True, False)  # the first terms after the posterior becomes proper are heavy-tailed
-SELECTION = Defaults(4, 4, False, True)  # weights and many orders tame them, and a short start charges size better
-TRAINING = Defaults(4, 4, True, True)
-CLOSED_FORM = Defaults(4, 0, False, True)
+SCORING = Defaults(10, 10, "written", False)  # the first terms after the posterior becomes proper are heavy-tailed
+SELECTION = Defaults(
+    4, 4, "sampled", True, True
+)  # weights and many orders tame them, and a short start charges size better
+TRAINING = Defaults(0, 0, "parameters", True)  # the minimal training samples of a Bayes factor
+CLOSED_FORM = Defaults(4, 0, "parameters", True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +47,7 @@ class Request:
     order: ArrayLike | None = None
     shuffles: int | str = 0
     defaults: Defaults = SCORING
+    standardises: bool = False  # whether a rule that no weight frees of units takes the response in units of its spread
     why_rule: str = ""  # a clause for the report, if the rule was chosen for the user
 
     def __post_init__(self) -> None:

@@ -3,10 +3,13 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Self
 
 import numpy as np
+import xarray as xr
 
 from pymc_scores.errors import ScoreError
+from pymc_scores.results.storage import decode, encode, pack, unpack
 from pymc_scores.results.text import as_html, remarks, rounded
 
 
@@ -16,7 +19,7 @@ class BayesFactor:
 
     `mcse` is the Monte Carlo error of `log_value`, the choice of training samples included. `training` has the
     indices of one training sample in each row, padded with −1 where groups differ in size. The fractional
-    factor has none.
+    and Zellner–Siow factors have none.
 
     Examples
     --------
@@ -24,7 +27,7 @@ class BayesFactor:
     >>> x, noise = np.random.default_rng(0).normal(size=(2, 100))
     >>> factor = pms.exact.bayes_factor(np.c_[x**0, x], x**0, x + noise, method="partial")
     >>> factor.log_value > 0, factor.training.shape
-    (True, (1, 7))
+    (True, (1, 3))
     """
 
     log_value: float
@@ -34,24 +37,52 @@ class BayesFactor:
     fraction: float | None = None
     names: tuple[Hashable, Hashable] = ("a", "b")
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def to_datatree(self) -> xr.DataTree:
+        """The whole factor, in a form that xarray writes to NetCDF or Zarr."""
+        attrs = {name: value for name, value in vars(self).items() if name != "training"}
+        training = xr.Dataset({"rows": ("row", self.training.ravel())} if self.training.size else {})
+        return pack(
+            "BayesFactor",
+            {"training": training},
+            attrs | {"names": encode(tuple(self.names)), "shape": self.training.shape},
+        )
+
+    @classmethod
+    def from_datatree(cls, tree: xr.DataTree) -> Self:
+        """The inverse of `to_datatree`. `tree` may also be a parent of one stored factor."""
+        groups, attrs = unpack(tree, "BayesFactor")
+        training = np.array(groups["training"].get("rows", []), int).reshape(attrs.pop("shape"))
+        texts = {"names": decode(attrs["names"]), "warnings": tuple(attrs["warnings"]), "notes": tuple(attrs["notes"])}
+        return cls(training=training, **attrs | texts)
 
     def _lines(self) -> list[str]:
-        (a, b), count = self.names, len(self.training)
-        basis = (
-            f"{count:,} training sample{'s' * (count > 1)}"
-            if count
-            else f"a fraction {self.fraction:.3g} of the likelihood"
-        )
+        (a, b), count, sizes = self.names, len(self.training), (self.training >= 0).sum(axis=1)
+        if count:
+            size = " to ".join(map(str, dict.fromkeys([sizes.min(), sizes.max()])))
+            basis = f"{count:,} training sample{'s' * (count > 1)} of {size} row{'s' * (size != '1')}"
+        else:
+            basis = "a Cauchy prior" if self.fraction is None else f"a fraction {self.fraction:.3g} of the likelihood"
+        verdict = f"It favours '{a if self.log_value > 0 else b}', and the evidence is {strength(self.log_value)}"
+        if abs(self.log_value) <= 2 * self.mcse + 1e-9:
+            verdict = "It favours neither" + " by more than its Monte Carlo error" * (self.mcse > 0)
         return [
             f"Log {self.method} Bayes factor of '{a}' against '{b}': {rounded(self.log_value, 4)} "
-            f"(mcse {rounded(self.mcse, 2)}), from {basis}. It favours '{a if self.log_value > 0 else b}'."
+            f"(mcse {rounded(self.mcse, 2)}), from {basis}. {verdict}."
         ]
 
     def __repr__(self) -> str:
-        return "\n".join([*self._lines(), *remarks(self.warnings)])
+        return "\n".join([*self._lines(), *remarks(self.warnings, self.notes)])
 
     def _repr_html_(self) -> str:
-        return as_html(self._lines(), warnings=self.warnings)
+        return as_html(self._lines(), "", self.warnings, self.notes)
+
+
+def strength(log_factor: float) -> str:
+    """The words of Kass and Raftery (1995), whose steps are at 2, 6 and 10 in twice the log."""
+    words = ("not worth more than a bare mention", "positive", "strong", "very strong")
+    return words[int(np.searchsorted([2, 6, 10], 2 * abs(log_factor)))]
 
 
 def check_method(method: str, methods: Sequence[str], start: int | None, fraction: float | None) -> None:

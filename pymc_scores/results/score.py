@@ -201,6 +201,13 @@ class _StartOfOrder(int):
         return f"{int(self)} (in row order {self.order:08x})"
 
 
+def laid_out(layout: xr.DataArray, positions: np.ndarray, values: np.ndarray) -> xr.DataArray:
+    """The values in the user's shape, with NaN for the missing ones."""
+    whole = np.full(layout.shape, np.nan)
+    whole.flat[positions.ravel()] = values
+    return layout.copy(data=whole)
+
+
 def build_result(
     kind: str,
     variables: list[Scored],
@@ -217,11 +224,8 @@ def build_result(
 ) -> ScoreResult:
     """A result from the terms of all the variables' elements, one variable after another."""
     ends = np.cumsum([v.data.size for v in variables])
-    pointwise = {}
-    for v, values in zip(variables, np.split(terms.by_element, ends[:-1])):
-        laid_out = np.full(v.layout.shape, np.nan)
-        laid_out.flat[v.positions.ravel()] = values
-        pointwise[v.layout.name] = v.layout.copy(data=laid_out)
+    parts = zip(variables, np.split(terms.by_element, ends[:-1]))
+    pointwise = {v.layout.name: laid_out(v.layout, v.positions, values) for v, values in parts}
     stored = {
         "terms": (("order", "replicate", "element"), terms.values),
         "step": (("order", "element"), terms.steps),

@@ -1,7 +1,7 @@
-"""The decision among models, and its report."""
+"""What `select` returns."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -10,29 +10,25 @@ import pandas as pd
 import xarray as xr
 from scipy.special import softmax
 
-from pymc_scores.errors import ScoreError, prefixed
-from pymc_scores.results.cautions import RULED_OUT, close_field, deviance_scale, few_decide
-from pymc_scores.results.pairing import Difference
+from pymc_scores.errors import ScoreError
+from pymc_scores.results.evidence import from_training
+from pymc_scores.results.pairing import paired
+from pymc_scores.results.report import sentences
 from pymc_scores.results.score import ScoreResult
-from pymc_scores.results.storage import pack, require_storable, unpack
-from pymc_scores.results.table import as_table, ranking_columns
-from pymc_scores.results.terms import Terms
+from pymc_scores.results.storage import decode, encode, pack, require_storable, unpack
+from pymc_scores.results.table import as_table, index_of
 from pymc_scores.results.text import as_html, remarks, rounded
-
-ALLOWANCE = 0.5  # for each effective parameter, on the scale of a deviance
-SHORT_START = 6  # steps; a start this short charges a parameter as much as BIC does, with no allowance
-
-type BothResults = tuple[dict[Hashable, ScoreResult], dict[Hashable, ScoreResult]]
+from pymc_scores.results.verdict import ALLOWANCE, Findings, decide
+from pymc_scores.validation import as_numbers
 
 
 @dataclass(frozen=True)
-class Method:
-    """How the scores were made, and why."""
+class Details:
+    """The bulk of a selection, by model in the order given. Any of it may be empty."""
 
-    rule: str
-    unit_free: bool
-    why_rule: str  # a clause, or empty
-    why_order: str  # a clause
+    results: dict[Hashable, ScoreResult] = field(default_factory=dict)
+    log_results: dict[Hashable, ScoreResult] = field(default_factory=dict)
+    pit: dict[Hashable, xr.Dataset] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,48 +46,59 @@ class Selection:
 
     _names: tuple[Hashable, ...]
     _attrs: dict[str, Any]
-    _build: Callable[[], BothResults]  # closed forms are decided faster than their results are labelled
+    _build: Callable[[], Details]  # closed forms are decided faster than their results are labelled
 
     @property
     def best(self) -> Hashable:
-        """The model with the lowest score, after an allowance for each effective parameter."""
+        """The lowest score, after an allowance for size; or the Bayes factor's leader, if the start takes over half."""
         return self._names[0]
 
     @property
     def contenders(self) -> tuple[Hashable, ...]:
-        """The models that the data do not rule out, `best` first: those that trail it by less than max(6, 2 dse)."""
-        return tuple(name for name, stays in zip(self._names, self._attrs["contenders"]) if stays)
+        """The models that the data do not rule out, `best` first. See `select` for the rule."""
+        return tuple(name for name, stays in zip(self._names, self._attrs["columns"]["contender"]) if stays)
 
     @property
     def rule(self) -> str:
-        """The name of the rule that decided."""
+        """The name of the score's rule."""
         return self._attrs["method"]["rule"]
 
     @property
     def table(self) -> pd.DataFrame:
-        """The columns of `compare`, `best` first, then each model's ``log_bf`` against it and ``probability``.
+        """The columns of `compare`, `best` first, and then the Bayes factors and the fit.
 
+        ``log_bf`` is each model's against `best`, with its Monte Carlo error ``mcse_log_bf``. ``probability`` follows
+        from it and the ``prior``. ``contender`` marks the `contenders`, and ``fit_p`` tests whether `pit` is uniform.
         ``mcse_diff`` includes the choice of orders. ``attrs["parameters"]`` holds the effective numbers of parameters,
         without the latents of a hierarchy.
         """
         attrs = self._attrs
         table = as_table(attrs["columns"], self._names, self.rule, attrs["start"], attrs["steps"])
-        table.attrs |= {
-            "warnings": list(self.warnings),
-            "notes": list(self.notes),
-            "parameters": dict(zip(self._names, attrs["sizes"])),
-        }
+        table.attrs |= {"warnings": list(self.warnings), "notes": list(self.notes), "evidence": attrs["evidence"]}
+        table.attrs |= {"parameters": dict(zip(self._names, attrs["sizes"]))}
         return table
 
     @property
+    def sensitivity(self) -> pd.DataFrame:
+        """``log_bf`` at 1, 2, 4, … times the default fractions, while they are under 1. Empty for other factors."""
+        rows = dict(self._attrs["sensitivity"])
+        return pd.DataFrame(list(rows.values()), pd.Index(list(rows), int, name="times"), index_of(self._names), float)
+
+    @property
     def results(self) -> dict[Hashable, ScoreResult]:
-        """Each model's score under `rule`."""
-        return dict(self._both[0])
+        """Each model's score under `rule`. Empty if a start would take all the rows."""
+        return dict(self._details.results)
 
     @property
     def log_results(self) -> dict[Hashable, ScoreResult]:
-        """Each model's log score, on the same orders and start. Empty if a density lacks a constant."""
-        return dict(self._both[1])
+        """Each model's log score, on the same orders and start. Also empty if a density lacks a constant."""
+        return dict(self._details.log_results)
+
+    @property
+    def pit(self) -> dict[Hashable, xr.Dataset]:
+        """P(Y ≤ y | the earlier rows of the first order), shaped as ``pointwise``; NaN in the start, or if unknown."""
+        found, unknown = self._details.pit, {name: r.pointwise * np.nan for name, r in self._details.results.items()}
+        return unknown | {name: own.copy(deep=True) for name, own in found.items()}
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -103,92 +110,89 @@ class Selection:
         """What is worth knowing and is no warning."""
         return tuple(self._attrs["notes"])
 
+    def with_prior(self, weights: Mapping[Hashable, float]) -> Self:
+        """The same selection with other prior odds, and so probabilities ∝ weight × Bayes factor.
+
+        `best` and `contenders` say what the data say, and do not change.
+
+        Parameters
+        ----------
+        weights : dict
+            A weight for each model. They need not add up to 1.
+
+        Examples
+        --------
+        >>> import numpy as np, pymc_scores as pms
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 30))
+        >>> selection = pms.exact.select({"level": x**0, "line": np.c_[x**0, x]}, x + noise, random_seed=1)
+        >>> selection.with_prior({"level": 3, "line": 1}).table["prior"].to_dict()
+        {'line': 0.25, 'level': 0.75}
+        """
+        if not isinstance(weights, Mapping | pd.Series) or set(weights.keys()) != set(self._names):
+            raise ScoreError(f"with_prior needs a dict with one weight for each of the models {list(self._names)}.")
+        prior, columns = as_numbers([weights[name] for name in self._names], "The prior"), self._attrs["columns"]
+        if prior.ndim != 1 or (prior < 0).any() or not prior.any():
+            raise ScoreError(
+                "The prior needs one number for each model. None may be negative, and some must be positive."
+            )
+        if not self._attrs["evidence"]:
+            raise ScoreError("This selection has no Bayes factors to weigh with a prior. Its notes say why.")
+        with np.errstate(divide="ignore"):
+            changed = {
+                "prior": (prior / prior.sum()).tolist(),
+                "probability": softmax(np.log(prior) + columns["log_bf"]).tolist(),
+            }
+        return replace(self, _attrs=self._attrs | {"columns": columns | changed})
+
     def to_datatree(self) -> xr.DataTree:
         """The whole selection, in a form that xarray writes to NetCDF or Zarr."""
-        given = list(self.results)
-        groups = {"models": xr.Dataset(coords={"model": ("model", pd.Index(given, dtype=object, tupleize_cols=False))})}
-        parts = [[part[name] for name in given if name in part] for part in self._both]
+        details = self._details
+        given, groups = list(details.results or self._names), {}
+        parts = [[part[name] for name in given if name in part] for part in (details.results, details.log_results)]
         for kind, results in enumerate(parts):
             for i, result in enumerate(results):
                 groups |= {f"{kind} {i} {key}": dataset for key, dataset in result._datasets.items()}
-        attrs = {
-            "ranking": [given.index(name) for name in self._names],
-            "results": [[r._attrs for r in part] for part in parts],
-        }
-        return pack("Selection", groups, attrs | {"decision": self._attrs})
+        groups |= {f"pit {given.index(name)}": own for name, own in details.pit.items()}
+        attrs = {"names": encode(tuple(given)), "ranking": [given.index(name) for name in self._names]}
+        return pack(
+            "Selection", groups, attrs | {"results": [[r._attrs for r in p] for p in parts], "decision": self._attrs}
+        )
 
     @classmethod
     def from_datatree(cls, tree: xr.DataTree) -> Self:
         """The inverse of `to_datatree`. `tree` may also be a parent of one stored selection."""
         groups, attrs = unpack(tree, "Selection")
-        given = groups["models"].get_index("model").tolist()
+        given: Any = decode(attrs["names"]) if "names" in attrs else groups["models"].get_index("model").tolist()
 
         def result(kind: int, i: int) -> ScoreResult:
             datasets = {key.split()[2]: dataset for key, dataset in groups.items() if key.startswith(f"{kind} {i} ")}
             return ScoreResult(datasets, attrs["results"][kind][i])
 
-        both = [{given[i]: result(kind, i) for i in range(len(part))} for kind, part in enumerate(attrs["results"])]
-        return cls(tuple(given[i] for i in attrs["ranking"]), attrs["decision"], partial(ready, *both))
+        results, logs = ({given[i]: result(k, i) for i in range(len(part))} for k, part in enumerate(attrs["results"]))
+        pit = {name: groups[f"pit {i}"] for i, name in enumerate(given) if f"pit {i}" in groups}
+        names = tuple(given[i] for i in attrs["ranking"])
+        decision = attrs["decision"] if "names" in attrs else _from_version_1(attrs["decision"], names, logs)
+        return cls(names, decision, partial(Details, results, logs, pit))
 
     @cached_property
-    def _both(self) -> BothResults:
+    def _details(self) -> Details:
         return self._build()
 
-    def _sentences(self) -> list[str]:
-        attrs, method, columns = self._attrs, Method(**self._attrs["method"]), self._attrs["columns"]
-        best, runner_up, rivals = f"'{self.best}'", f"'{self._names[1]}'", self.contenders[1:]
-        listed = ", ".join(f"'{name}'" for name in rivals[:6]) + f" and {len(rivals) - 6} more" * (len(rivals) > 6)
-        others = "the other" if len(self._names) == 2 else "all the others"
-        firmness = f"but the data do not rule out {listed}" if rivals else f"and the data rule out {others}"
-        gap, allowance = columns["score_diff"][1], attrs.get("allowance", ALLOWANCE) / attrs["scale"]
-        ranking = f", and the ranking adds {rounded(allowance, 2)} for each effective parameter" if allowance else ""
-        errors = (
-            f"standard error {rounded(columns['dse'][1], 2)}, Monte Carlo error {rounded(columns['mcse_diff'][1], 2)}"
-        )
-        lead = f"Its score is {rounded(abs(gap), 3)} {'below' if gap >= 0 else 'above'} that of {runner_up} ({errors})"
-        weights = ", weighted so that differences are on the scale of BIC" * method.unit_free
-        orders = f"averaged over {attrs['orders']} orders" if attrs["orders"] > 1 else "in one order"
-        sentences = [
-            f"{best} is the best of {len(self._names)} models, {firmness}.",
-            f"{lead}; lower is better{ranking}.",
-            f"The criterion is the prequential {method.rule} score{weights}{method.why_rule}.",
-            f"It sums {attrs['steps']} steps after a start of {attrs['start']}, {orders}, {method.why_order}.",
-        ]
-        probabilities = np.array(columns["probability"])
-        if np.isfinite(probabilities).all():
-            kind, k = "intrinsic" if attrs["orders"] > 1 else "partial", int(probabilities.argmax())
-            verdict = f"The {kind} Bayes factors give {best} a probability of {_probability(probabilities[0])}"
-            disagreement = (
-                "The two rules disagree. " if method.rule != "log" and probabilities[k] > 2 * probabilities[0] else ""
-            )
-            other = f", and favour '{self._names[k]}' ({_probability(probabilities[k])})"
-            sentences.append(f"{verdict}." if k == 0 else f"{disagreement}{verdict}{other}.")
-            odds = dict(zip(self._names, columns["log_bf"]))
-            if unlikely := ", ".join([f"'{name}'" for name in rivals if odds[name] < -np.log(1000)][:6]):
-                sentences.append(
-                    f"They are over 1,000 to 1 against {unlikely}; only a large standard error leaves such a model "
-                    "among the contenders."
-                )
-        return sentences
-
     def _shown(self) -> pd.DataFrame:
-        return self.table[["score", "score_diff", "dse", "mcse_diff", "log_bf", "probability"]]
+        shown = self.table[["score_diff", "dse", "log_bf", "mcse_log_bf", "probability", "fit_p", "contender"]]
+        return shown.dropna(axis=1, how="all").rename_axis(columns=None)
 
     def __repr__(self) -> str:
-        table = self._shown().to_string(max_rows=20, float_format=lambda value: rounded(value, 4))
-        return "\n".join([*self._sentences(), "", table, *remarks(self.warnings, self.notes)])
+        table = self._shown().to_string(max_rows=20, float_format=lambda value: rounded(value, 3))
+        return "\n".join([*sentences(self._names, self._attrs), "", table, *remarks(self.warnings, self.notes)])
 
     def _repr_html_(self) -> str:
-        table = self._shown().to_html(max_rows=20, float_format=lambda value: rounded(value, 4), escape=True)
-        return as_html([" ".join(self._sentences())], table, self.warnings, self.notes)
+        table = self._shown().to_html(max_rows=20, float_format=lambda value: rounded(value, 3), escape=True)
+        return as_html([" ".join(sentences(self._names, self._attrs))], table, self.warnings, self.notes)
 
 
-def _probability(p: float) -> str:
-    return "more than 0.99" if p > 0.995 else rounded(p, 2)
-
-
-def ready(results: dict[Hashable, ScoreResult], log_results: dict[Hashable, ScoreResult]) -> BothResults:
-    return results, log_results
+def selection_of(findings: Findings, evidence: str, build: Callable[[], Details]) -> Selection:
+    return Selection(*decide(findings, as_released=evidence == "intrinsic"), build)
 
 
 def require_rivals(models: object) -> None:
@@ -197,37 +201,13 @@ def require_rivals(models: object) -> None:
     require_storable(models)
 
 
-def decide(
-    terms: Mapping[Hashable, Terms],
-    log_terms: Mapping[Hashable, Terms],
-    sizes: Mapping[Hashable, float],
-    method: Method,
-    build: Callable[[], BothResults],
-    *,
-    warnings: Mapping[Hashable, Sequence[str]],
-    general: Sequence[str],
-    notes: Sequence[str] = (),
-) -> Selection:
-    """`sizes` are effective numbers of parameters. `warnings` bear on one model each, and the `general` ones on all."""
-    scale = deviance_scale(min(terms.values(), key=lambda own: own.total), method.rule, method.unit_free)
-    orders, steps = next(iter(terms.values())).by_step.shape
-    # One order adds noise, from which larger models profit.
-    allowance = ALLOWANCE * (int(next(iter(terms.values())).start > SHORT_START) + (orders == 1))
-    adjusted = {name: scale * own.total + allowance * sizes[name] for name, own in terms.items()}
-    names = sorted(terms, key=adjusted.__getitem__)
-    best, runner_up = names[:2]
-    columns = ranking_columns({name: terms[name] for name in names}, ())
-    margins = np.fmax(RULED_OUT, 2 * scale * np.array(columns["dse"]))
-    stays = (np.array([adjusted[name] - adjusted[best] for name in names]) < margins).tolist()
-
-    general = [*general, *few_decide(Difference(terms[runner_up], terms[best]), best, runner_up, scale)]
-    if any(kept and sizes[name] < sizes[best] - 0.5 for name, kept in zip(names, stays)):
-        general += close_field(len(names), sum(stays))
-    log_bf = np.array([log_terms[best].total - log_terms[name].total if log_terms else np.nan for name in names])
-    columns |= {"warning": [bool(general or warnings.get(name)) for name in names]}
-    columns |= {"log_bf": log_bf.tolist(), "probability": softmax(log_bf).tolist()}
-    attrs = {"columns": columns, "contenders": stays, "sizes": [float(sizes[name]) for name in names], "scale": scale}
-    attrs |= {"method": asdict(method), "start": int(terms[best].start), "steps": steps, "orders": orders}
-    attrs |= {"allowance": allowance}
-    attrs |= {"warnings": [*general, *(text for name, own in warnings.items() for text in prefixed(name, own))]}
-    return Selection(tuple(names), attrs | {"notes": list(dict.fromkeys(notes))}, build)
+def _from_version_1(
+    old: dict[str, Any], names: tuple[Hashable, ...], logs: dict[Hashable, ScoreResult]
+) -> dict[str, Any]:
+    """Its verdict is that of ``evidence="intrinsic"``, and keeps its numbers."""
+    evidence, unknown = from_training(paired(logs)) if logs else None, [np.nan] * len(names)
+    columns = {"mcse_log_bf": [evidence.error(name, names[0]) for name in names] if evidence else unknown}
+    columns |= {"contender": old["contenders"], "prior": [1 / len(names)] * len(names), "fit_p": unknown}
+    added = {"evidence": evidence and evidence.kind, "fractions": [], "sensitivity": [], "allowance": ALLOWANCE}
+    added |= dict.fromkeys(("ranked_by_evidence", "ruled_out_by_evidence", "is_tie"), False)
+    return added | old | {"columns": old["columns"] | columns}

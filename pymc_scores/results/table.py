@@ -36,6 +36,6 @@ def index_of(names: Sequence[Hashable]) -> pd.Index:
 def as_table(columns: Mapping[str, list], names: Sequence[Hashable], rule: str, start: int, steps: int) -> pd.DataFrame:
     """The corner of the table says what its scores are."""
     table = pd.DataFrame(columns, index_of(names))
-    table.columns.name = f"{rule}, {steps} steps" + f" after {start}" * bool(start)
+    table.columns.name = f"{rule}, {steps} steps" + f" after {start}" * bool(start) if steps else None
     table.attrs = {"rule": rule, "start": start, "steps": steps}
     return table

@@ -40,9 +40,14 @@ class LogCosh(DerivativeRule):
     -1.0
     """
 
-    name = "logcosh"
+    name, _unit = "logcosh", 1.0
+
+    def _in_units_of(self, unit: float) -> "LogCosh":
+        self._unit = unit
+        return self
 
     def score(self, y: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
+        u, du = u * np.float64(self._unit), du * np.float64(self._unit**2)
         near_zero = pt.log1p(2 * pt.sinh(pt.clip(u, -2, 2) / 2) ** 2)  # data in large units have a tiny u
         log_cosh = pt.where(pt.abs(u) < 1, near_zero, pt.softplus(2 * u) - u - np.log(2))
         return u * pt.tanh(u) - log_cosh + du * (1 - pt.tanh(u) ** 2)

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from pymc_scores.predictive.chains.posterior import Posterior
+from pymc_scores.predictive.chains.posterior import Order, Posterior
 from pymc_scores.smc.laplace import Guess, coordinate_scales
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.mixture import MAX_DIMENSIONS, Multimodality, fit_mixture
@@ -15,9 +15,10 @@ MAX_SEARCHED = 100  # parameters
 SERIOUS = 0.05  # the share of the mass from which a mode that the particles lack gets a warning
 
 
-def has_rival_modes(posterior: Posterior, start: int, guesses: list[Guess], rng: np.random.Generator) -> bool:
+def has_rival_modes(posterior: Posterior, order: Order, rng: np.random.Generator) -> bool:
     """A search that is quick enough for every model."""
-    stop = posterior.schedule.n_steps
+    start, guesses, stop = order.start, order.guesses, posterior.schedule.n_steps
+    earliest = stop if order.straightened else start  # before that, the peaks of the funnel would pass for modes
     if not 0 < len(posterior.likelihood.initial) <= MAX_SEARCHED:
         return False
     is_costly = stop > 2000 or any(posterior.likelihood.needs_history)
@@ -26,7 +27,8 @@ def has_rival_modes(posterior: Posterior, start: int, guesses: list[Guess], rng:
             posterior, guesses, _prior_shape(posterior), checkpoints(start, stop, 12), 96 if is_costly else 384, rng
         )
         return any(
-            len(modes.guesses) > 1 and are_separated(posterior, modes, rng) for modes in rivals(posterior, found)
+            len(modes.guesses) > 1 and modes.steps >= earliest and are_separated(posterior, modes, rng)
+            for modes in rivals(posterior, found)
         )
 
 

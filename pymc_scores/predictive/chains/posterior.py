@@ -7,6 +7,7 @@ import numpy as np
 from scipy.stats import iqr
 
 from pymc_scores.graph.likelihood import Density, Likelihood, Schedule
+from pymc_scores.smc.funnel import Funnel
 from pymc_scores.smc.laplace import Guess
 from pymc_scores.smc.mixture import Multimodality
 from pymc_scores.smc.particles import Position
@@ -20,6 +21,8 @@ class Order:
     schedule: Schedule
     start: int
     guesses: list[Guess]  # at the posterior given the start
+    straightened: tuple[Funnel, list[Guess]] | None = None  # other coordinates for the particles, and guesses in those
+    is_first: bool = False
     multimodality: Multimodality = field(default_factory=Multimodality)
 
 
@@ -89,13 +92,18 @@ def posterior_of(state: State) -> Posterior:
 
 
 @dataclass(frozen=True, eq=False)
-class FractionalPosterior(Posterior):
-    """Two steps: the whole likelihood to the power `fraction`, and then the rest. All rows are in step 0."""
+class TemperedPosterior(Posterior):
+    """After k steps the likelihood has the power `powers[k − 1]`.
 
-    fraction: float
+    Its rows are all in step 0 of the schedule, unless it `has_head`: then those of step 0 have their full power.
+    """
+
+    powers: np.ndarray
+    has_head: bool
 
     def _power(self, position: Position) -> Position:
-        return Position(0, float(np.interp(sum(position), [0, 1, 2], [0, self.fraction, 1])))
+        power = float(np.interp(sum(position), np.arange(len(self.powers) + 1), [0, *self.powers]))
+        return Position(int(self.has_head and position.steps > 0), power)
 
     def log_density(self, theta: np.ndarray, position: Position) -> np.ndarray:
         return super().log_density(theta, self._power(position))
@@ -103,5 +111,9 @@ class FractionalPosterior(Posterior):
     def gradient(self, theta: np.ndarray, position: Position) -> tuple[np.ndarray, np.ndarray]:
         return super().gradient(theta, self._power(position))
 
+    def log_likelihood(self, theta: np.ndarray, steps: int) -> np.ndarray:
+        return self.likelihood.density(self.schedule, 1 + self.has_head, start=int(self.has_head))(theta)[0]
+
     def increments(self, theta: np.ndarray, start: int, stop: int) -> np.ndarray:
-        return np.outer(self.log_likelihood(theta, 1), [self.fraction, 1 - self.fraction][start:stop])
+        steps = np.diff(self.powers, prepend=0)[start:stop]
+        return np.where(steps > 0, self.log_likelihood(theta, 1)[:, None] * steps, 0)

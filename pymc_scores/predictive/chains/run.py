@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import islice
 
 import numpy as np
+import xarray as xr
 
 from pymc_scores.errors import ScoreError, for_each
 from pymc_scores.predictive.chains.posterior import Order
@@ -14,11 +15,14 @@ from pymc_scores.predictive.integrate.sequential import Inspection, Sequential
 from pymc_scores.predictive.observers import health
 from pymc_scores.predictive.observers.base import Chain
 from pymc_scores.predictive.observers.integrands import Densities
+from pymc_scores.predictive.observers.pit import transforms
+from pymc_scores.predictive.options import Compute
 from pymc_scores.predictive.start.training import Start
 from pymc_scores.protocol.protocol import Protocol
 from pymc_scores.protocol.weights import pooled_weights, weighted
-from pymc_scores.results.score import Scored, ScoreResult, build_result
+from pymc_scores.results.score import Scored, ScoreResult, build_result, laid_out
 from pymc_scores.results.terms import Terms
+from pymc_scores.results.text import listed
 from pymc_scores.rules import Log
 from pymc_scores.spaces.scales import on_scale
 
@@ -145,6 +149,16 @@ class Run:
         sampler = health.sampler_warnings(self.sampler, self.orders, self.chains, self._ticks[1])
         return [*self.inspection.warnings, *islice(grids, 1), *sampler]
 
+    def pit(self, rng: np.random.Generator) -> xr.Dataset | None:
+        """The probability integral transforms of the first order, unless they cannot be had."""
+        found = {}
+        for k, outcome in enumerate(() if self.model.why_no_pit else self.model.outcomes):
+            o, sides = outcome.observed, np.mean([chain["sides"][k] for chain in self.chains[0]], axis=0)
+            if (values := transforms(sides, rng.uniform(size=len(o.data)))) is None:
+                return None
+            found[o.name] = laid_out(o.layout, o.positions, values)
+        return xr.Dataset(found) if found else None
+
     def result(self, terms: Terms, variables: list[Scored] | None = None) -> ScoreResult:
         model, start, shuffled = self.model, self.start, self.protocol.shuffled
         return build_result(
@@ -194,3 +208,16 @@ def log_results(runs: Runs) -> dict[Hashable, ScoreResult]:
         return run.result(terms, variables)
 
     return {name: result(run) for name, run in runs.items()}
+
+
+def checked_fits(runs: Runs, are_normalised: bool, compute: Compute) -> tuple[dict[Hashable, xr.Dataset], list[str]]:
+    """Each model's probability integral transforms, and notes on those that have none."""
+    if not (runs and are_normalised):
+        return {}, [f"The fit is not checked, since {'a density lacks a constant' if runs else 'no row is predicted'}."]
+    seed = compute.seeds(len(runs) + 1)[-1]  # the same places within a count's probability, for all the models
+    found = {name: run.pit(np.random.default_rng(seed)) for name, run in runs.items()}
+    lost = "quadrature cannot follow its predictive densities"
+    reasons = {name: runs[name].model.why_no_pit or lost for name, own in found.items() if own is None}
+    groups = {reason: [name for name in reasons if reasons[name] == reason] for reason in reasons.values()}
+    notes = [f"The fit of {listed(names)} is not checked, since {reason}." for reason, names in groups.items()]
+    return {name: own for name, own in found.items() if own is not None}, notes

@@ -11,6 +11,7 @@ from pymc_scores.predictive.chains.modes import cover_modes, has_rival_modes
 from pymc_scores.predictive.chains.posterior import Order, Posterior
 from pymc_scores.predictive.chains.workers import report_progress
 from pymc_scores.predictive.observers.base import Chain, Observer
+from pymc_scores.smc.funnel import Straightened, in_plain_coordinates
 from pymc_scores.smc.ibis import SHARE_KEPT, AbsurdStep, ImpossibleStep, ibis
 from pymc_scores.smc.particles import Position
 from pymc_scores.smc.population import Population
@@ -35,7 +36,7 @@ class Sampler:
 
     def has_rival_modes(self, order: Order, seed: np.random.SeedSequence) -> bool:
         with self._reporting(order):
-            return has_rival_modes(self._on(order), order.start, order.guesses, np.random.default_rng(seed))
+            return has_rival_modes(self._on(order), order, np.random.default_rng(seed))
 
     def covering_modes(self, task: tuple[Order, np.random.SeedSequence]) -> Order:
         order, seed = task
@@ -80,17 +81,21 @@ class Sampler:
     def _run(self, order: Order, rng: np.random.Generator) -> Chain:
         posterior, first = self._on(order), Position(order.start)
         modes, mixture = order.multimodality.modes, order.multimodality.mixture
-        if mixture is None:
+        if mixture is not None:
+            state, unsettled = mixture.state(posterior, first, self.population.base // 2, rng), None
+        elif order.straightened and not modes:
+            funnel, guesses = order.straightened
+            state, unsettled = initialise(Straightened(posterior, funnel), guesses, self.population, first, rng)
+        else:
             guesses = modes[0].guesses if modes and modes[0].steps == order.start else order.guesses
             state, unsettled = initialise(posterior, guesses, self.population, first, rng)
-        else:
-            state, unsettled = mixture.state(posterior, first, self.population.base // 2, rng), None
         chain: Chain = {"unsettled": unsettled}  # a coordinate that had not converged at the start
-        watchers = [observer.watch(chain, order, state, rng) for observer in self.observers]
+        watchers = [observer.watch(chain, order, in_plain_coordinates(state), rng) for observer in self.observers]
         # With few parameters, looking ahead adds error and saves little.
         looks_ahead = not any(observer.is_predictive for observer in self.observers) and self.population.dimension > 2
         for block in ibis(state, order.schedule.n_steps, rng, self.share_kept * (mixture is None), looks_ahead):
+            shown = replace(block, state=in_plain_coordinates(block.state))
             for see in watchers:
-                see(block)
+                see(shown)
             report_progress(block.steps.stop / order.schedule.n_steps)
         return chain

@@ -9,7 +9,13 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.graph.factors import Factors
 from pymc_scores.graph.rows import RowGraph, joint_graph, sequential_graph
 from pymc_scores.marginalise.discrete import discrete
-from pymc_scores.marginalise.passes import for_joint_score, for_prequential_score, with_latents_from
+from pymc_scores.marginalise.passes import (
+    for_joint_score,
+    for_prequential_score,
+    for_whole_likelihood,
+    with_latents_from,
+    with_latents_kept,
+)
 from pymc_scores.predictive.read.candidate import Candidate
 from pymc_scores.predictive.read.outcomes import Outcome
 from pymc_scores.protocol.protocol import Protocol
@@ -31,6 +37,10 @@ class Marginalised:
         """The candidate's, each with its variable as it is now."""
         places = {o.name: {"index": i, "observed": o} for i, o in enumerate(self.observed)}
         return [replace(o, **places[o.observed.name]) for o in self.candidate.outcomes]  # type: ignore[arg-type]
+
+    @property
+    def latents_left(self) -> list[str]:
+        return [p.name for p in self.factors.parameters if p.name in self.candidate.latents]
 
     @property
     def size_as_written(self) -> int:
@@ -81,11 +91,21 @@ def for_particles(candidate: Candidate, protocol: Protocol, backend: str | None)
         in_order=protocol.in_row_order,
         compiled=backend not in (None, "numpy"),
     )
+    # A local rule varies a whole step, and the others predict one row of one variable at a time.
+    return _sequential(candidate, factors, any(o.rule.is_local for o in candidate.outcomes))
+
+
+def for_tempering(candidate: Candidate, is_split: bool, keeps_latents: bool = False) -> Marginalised:
+    """`is_split` is whether the first rows of a series are taken apart from the rest."""
+    factors, names = candidate.factors, candidate.names
+    factors = with_latents_kept(factors, names) if keeps_latents else for_whole_likelihood(factors, names, is_split)
+    return _sequential(candidate, factors, together=False)
+
+
+def _sequential(candidate: Candidate, factors: Factors, together: bool) -> Marginalised:
     if (size := sum(p.initial.size for p in factors.parameters)) > MAX_PARAMETERS:
         raise ScoreError(
             f"The model has {size:,} parameters, and the prequential score takes up to {MAX_PARAMETERS:,}. "
             "Marginalise the latent variables, or use the joint score."
         )
-    # A local rule varies a whole step, and the others predict one row of one variable at a time.
-    together = any(o.rule.is_local for o in candidate.outcomes)
     return Marginalised(candidate, factors, sequential_graph(factors, candidate.names, together))

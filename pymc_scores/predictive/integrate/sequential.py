@@ -1,7 +1,9 @@
 """One model compiled to take the steps in turn."""
 
+import copy
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -17,12 +19,14 @@ from pymc_scores.predictive.observers.estimators import Estimator, estimators_fo
 from pymc_scores.predictive.observers.health import Health
 from pymc_scores.predictive.observers.information import PredictiveInformation
 from pymc_scores.predictive.observers.integrands import Means
+from pymc_scores.predictive.observers.pit import Sides, Transforms
 from pymc_scores.predictive.observers.tails import vanishing_noise
 from pymc_scores.predictive.read.outcomes import Outcome, fingerprint
+from pymc_scores.predictive.start.propriety import ProprietyCheck
 from pymc_scores.protocol.protocol import Protocol
 from pymc_scores.protocol.weights import is_auto
+from pymc_scores.rules import Log
 from pymc_scores.smc.ibis import SHARE_KEPT
-from pymc_scores.smc.laplace import Guess
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.population import Population
 from pymc_scores.spaces.base import MOVING
@@ -47,20 +51,40 @@ class Sequential:
         self.by_rows = not any(o.rule.is_local for o in self.outcomes)  # see `ticks`
         self.informed = [o for o in self.outcomes if is_auto(protocol.weights) and o.rule.has_information]
         differentiated = [o.index for o in self.outcomes if o.rule.differentiates]
-        self.likelihood = Likelihood(model.graph, differentiated, backend, "always", [o.index for o in self.informed])
+        self.why_no_pit = self._obstacle_to_pit() if protocol.request.defaults.checks_fit else "it was not asked for"
+        profiled = [o.index for o in (self.informed if self.why_no_pit else self.outcomes)]
+        self.likelihood = Likelihood(model.graph, differentiated, backend, "always", profiled)
         self._require_finite_rows()
-        for term in (term for term in model.graph.terms if term.is_series and self.timeline.grouped):
+
+    def require_steps_allowed(self) -> Self:
+        for term in (term for term in self.model.graph.terms if term.is_series and self.timeline.grouped):
             interleaved = (self.timeline.arranged(self.timeline.natural) != self.timeline.natural).any()
             if not self.by_rows or (interleaved and term.observed.in_time_order):
                 raise ScoreError(
                     f"The rows of '{term.observed.name}' depend on each other, so they are predicted one at a time. "
                     'Leave out groups=, or use consecutive groups with rule="log".'
                 )
+        return self
 
     @property
     def has_moving_support(self) -> bool:
         """Whether a parameter that suits some rows may be impossible for others."""
         return any(support.obstacle == MOVING or not support.declared for support in self.supports)
+
+    def _obstacle_to_pit(self) -> str:
+        for outcome, o in ((outcome, outcome.observed) for outcome in self.outcomes):
+            space = self.candidate.supports[o.name]
+            if o.is_censored:
+                return f"the rows of '{o.name}' have no values: use pm.Censored on all the rows"
+            if o.data.ndim > 1 or (o.layout.ndim > 1 and o.marginal):
+                return f"'{o.name}' has several values in each row"
+            if space.kind == "categories" or space.binary:
+                return f"'{o.name}' holds categories, which have no order"
+            # The rows of one step are all predicted from the earlier steps, and shared latents would tie them together.
+            is_tied = self.timeline.grouped and self.candidate.latents and not self.by_rows
+            if is_tied or self.model.graph.terms[outcome.index].alone is not None:
+                return f"the rows of a group of '{o.name}' are predicted together"
+        return ""
 
     def _require_finite_rows(self) -> None:
         """Catch a missing predictor before the long work."""
@@ -118,23 +142,37 @@ class Sequential:
         for outcome in self.outcomes:
             warnings += vanishing_noise(model.graph.vector.parameters, outcome, self.likelihood, thetas[0])
         notes += [f"Integrated out: {text}." for text in model.factors.passes]
-        return Inspection(estimators_for(model, self.likelihood, thetas), warnings, notes, typical)
+        return Inspection(estimators_for(self.outcomes, model, self.likelihood, thetas), warnings, notes, typical)
 
-    def sampler(self, name: Hashable, inspection: Inspection, particles: int | None, shared_by: int = 1) -> Sampler:
+    def sampler(
+        self, name: Hashable, inspection: Inspection, particles: int | None, shared_by: int = 1, chains: int = 1
+    ) -> Sampler:
         """By default, the particles of eight chains are `shared_by` this many times as many."""
         default = (MARGINAL_PARTICLES if any(o.marginal for o in self.model.observed) else PARTICLES) // shared_by
         population = Population(particles or default, len(self.likelihood.initial), tapered=particles is None)
         observers = [Evidence(), Health(), Means([e.integrands for e in inspection.estimators])]
         if self.informed:
             observers.append(PredictiveInformation(self.informed, self.candidate.responses, population.base))
+        if not self.why_no_pit:
+            observers.append(Transforms([Sides.of(o, self.supports[o.index]) for o in self.outcomes], chains))
         posterior, rows = self.posterior(self.timeline.natural), [(o.name, o.rows) for o in self.model.observed]
         # Where the orders vary more than the particles do, rejuvenating less often costs little accuracy.
         share = SHARE_KEPT if shared_by == 1 else 0.4
         return Sampler(name, posterior.with_centring(False), observers, population, rows, share)
 
-    def order(self, rows: np.ndarray, start: int, guesses: list[Guess]) -> Order:
+    def order(self, rows: np.ndarray, check: ProprietyCheck, protocol: Protocol) -> Order:
+        """A start with no steps to spare leaves a funnel."""
         ticks, steps = self.ticks(rows)
-        return Order(Schedule(ticks, len(steps)), int(np.searchsorted(steps, start)), guesses)
+        straightened = None if protocol.request.defaults.spare else check.straightened
+        return Order(
+            Schedule(ticks, len(steps)), int(np.searchsorted(steps, check.start)), check.search.guesses, straightened
+        )
+
+    def under_log_rule(self) -> "Sequential":
+        other = copy.copy(self)
+        other.outcomes, other.informed = [replace(o, rule=Log()) for o in self.outcomes], []
+        other.why_no_pit = "it was not asked for"
+        return other
 
     def atoms(self, outcome: Outcome) -> str:
         """Which values have a probability and not a density. Log scores compare only if these agree."""

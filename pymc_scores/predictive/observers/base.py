@@ -1,7 +1,7 @@
 """What an observer is. The chain shows it the particles, and knows nothing of what it measures."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -39,3 +39,14 @@ class Evidence(Observer):
                     chain["size"] = posterior_of(block.state).effective_parameters(theta, block.weights[:, -1])
 
         return see
+
+
+def picked(block: Before, order: Order, count: int, offset: float) -> Iterator[tuple[range, np.ndarray, np.ndarray]]:
+    """For runs of the block's steps, a few particles that stand for all, and their weights at each of those steps."""
+    # Only a run's first weights pick them, since the others depend on its outcomes. A mixture's change fast.
+    length = 1 if order.multimodality.mixture is not None else len(block.steps)
+    for k in range(0, len(block.steps), length):
+        first, quantiles = block.weights[:, k], (np.arange(count) + offset) / count * (1 - 1e-12)
+        picks = np.searchsorted(first.cumsum(), quantiles * first.sum())
+        weights = block.weights[picks, k : k + length] / first[picks, None]
+        yield block.steps[k : k + length], block.state.particles.theta[picks], weights

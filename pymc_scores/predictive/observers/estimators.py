@@ -90,10 +90,12 @@ class Estimator:
         ]
 
 
-def estimators_for(model: Marginalised, likelihood: Likelihood, thetas: np.ndarray) -> list[Estimator]:
+def estimators_for(
+    outcomes: list[Outcome], model: Marginalised, likelihood: Likelihood, thetas: np.ndarray
+) -> list[Estimator]:
     """One for each outcome, by the nearest class of its rule. The log rule needs none: the sampler gives its terms."""
-    builders = (next(ESTIMATORS[c] for c in type(o.rule).__mro__ if c in ESTIMATORS) for o in model.outcomes)
-    return [build(o.rule, o, model, likelihood, thetas) for build, o in zip(builders, model.outcomes) if build]
+    builders = (next(ESTIMATORS[c] for c in type(o.rule).__mro__ if c in ESTIMATORS) for o in outcomes)
+    return [build(o.rule, o, model, likelihood, thetas) for build, o in zip(builders, outcomes) if build]
 
 
 def _from_slopes(

@@ -15,7 +15,7 @@ from pymc_scores.backend.graphs import simplified
 from pymc_scores.graph.likelihood import Likelihood, Tile
 from pymc_scores.graph.slicing import Slicer
 from pymc_scores.predictive.chains.posterior import Order, posterior_of
-from pymc_scores.predictive.observers.base import Chain, Observer, Watcher
+from pymc_scores.predictive.observers.base import Chain, Observer, Watcher, picked
 from pymc_scores.predictive.observers.past_information import PastInformation
 from pymc_scores.predictive.read.outcomes import Outcome
 from pymc_scores.rules import Root
@@ -181,20 +181,12 @@ class PredictiveInformation(Observer):
 
     def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
         chain["information"] = {own.index: np.full(own.z.shape, np.nan) for own in self.parts}
-        quantiles = (np.arange(self.count) + rng.uniform()) / self.count * (1 - 1e-12)
+        offset = rng.uniform()
 
         def see(block: Before | After) -> None:
-            if isinstance(block, After):
-                return
-            if order.multimodality.mixture is not None and len(block.steps) > 1:  # whose weights change too fast
-                for k in range(len(block.steps)):
-                    see(Before(block.start + k, block.state, block.weights[:, [k]]))
-                return
-            # Only the first step's weights pick the particles: the others depend on outcomes within the block.
-            first, likelihood = block.weights[:, 0], posterior_of(block.state).likelihood
-            picks = np.searchsorted(first.cumsum(), quantiles * first.sum())
-            theta, weights = block.state.particles.theta[picks], block.weights[picks] / first[picks, None]
-            for own in self.parts:
-                own.fill(chain["information"][own.index], likelihood, order, theta, weights, block.steps)
+            likelihood = posterior_of(block.state).likelihood
+            for steps, theta, weights in () if isinstance(block, After) else picked(block, order, self.count, offset):
+                for own in self.parts:
+                    own.fill(chain["information"][own.index], likelihood, order, theta, weights, steps)
 
         return see

@@ -73,6 +73,29 @@ class Candidate:
     def scored(self) -> list[Observed]:
         return [o for o in self.factors.observed if o.name in self.names]
 
+    @property
+    def latents(self) -> list[str]:
+        return [p.name for p in self.factors.parameters if p.role == "latent"]
+
+    @property
+    def size(self) -> int:
+        """The number of parameters, without latents."""
+        return sum(p.size for p in self.factors.parameters if p.role != "latent")
+
+    @property
+    def n_values(self) -> int:
+        return sum(o.data.size for o in self.scored)
+
+    @cached_property
+    def initial_rows(self) -> int:
+        """How many first rows of a series depend on the prior of its initial state."""
+        sizes = [system.size for _, _, system in latent_series(self.factors, self.names)]
+        for o in self.written.observed:
+            kind = family(o.dist) if o.dist is not None and o.data.ndim == 1 else ""
+            sizes += [o.state_space.size] if o.state_space else []
+            sizes += [getattr(o.dist.owner.op, "ar_order", 1)] if kind in SERIES and kind != "GARCH11" else []  # type: ignore[union-attr]
+        return max(sizes, default=0)
+
     @cached_property
     def vector(self) -> ParameterVector:
         return ParameterVector(self.factors)

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.likelihood import Schedule
 from pymc_scores.predictive.chains.posterior import Posterior
+from pymc_scores.smc.funnel import Funnel, endless, section, straightened
 from pymc_scores.smc.laplace import Guess, approximations, coordinate_scales
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.particles import Position
@@ -31,11 +32,12 @@ class Finding:
     improper: list[str] = field(default_factory=list)
     hopeless: bool = False  # whether they stay improper given all the data
     guesses: list[Guess] = field(default_factory=list)
+    identified: int = 0  # the directions on which the data bear
     cause: str = ""  # if it is one that has a name
 
 
 class ProprietyCheck:
-    """Four ways in which the posterior given the start can be improper.
+    """Five ways in which the posterior given the start can be improper.
 
     It works in non-centred coordinates, where a flat hyperprior shows as a flat coordinate. `flat` marks the
     coordinates whose log prior is linear, `vague` those where it is nearly so, and `free` all that are not latents.
@@ -66,7 +68,7 @@ class ProprietyCheck:
         """The check for another order, which begins where this one's mode is."""
         other = copy.copy(self)
         other.posterior, other.near = replace(self.posterior, schedule=schedule), self.search.guesses[0][0]
-        for cached in ("search", "rank"):
+        for cached in ("search", "rank", "straightened"):
             vars(other).pop(cached, None)
         return other
 
@@ -146,6 +148,7 @@ class ProprietyCheck:
                 seen = np.vstack([seen, np.linalg.qr((new - new @ seen.T @ seen).T)[0].T])
             step += 1
         finding.hopeless, finding.cause = len(seen) < size, "aliased" if whole.any(axis=0).all() else "empty"
+        finding.identified = len(seen)
         if (known := seen if finding.hopeless else at_start) is not None:
             weights = np.sqrt(np.maximum(1 - (known**2).sum(axis=0), 0))
             finding.improper = list(np.array(self.labels)[which][weights > 1e-3 * weights.max()])  # the rest is noise
@@ -213,6 +216,20 @@ class ProprietyCheck:
         )  # not one that it shrank
         return Finding(set((self.start + absurd[:1]).tolist()), [self.labels[culprit]], len(absurd) == 0, guesses)
 
+    def by_funnel(self) -> Finding:
+        """Find a flat scale that widens the others as fast as the density falls, as a flat σ does at first."""
+        with np.errstate(all="ignore"):
+            found = endless(self.posterior, Position(self.start), self.search.guesses[0][0], self.flat)
+        return Finding({self.start}, [self.labels[j] for j in found])
+
+    @cached_property
+    def straightened(self) -> tuple[Funnel, list[Guess]] | None:
+        """None for a hierarchy, which the sampler centres or not as it goes."""
+        own = self.posterior.likelihood
+        with np.errstate(all="ignore"):
+            is_plain = not (own.can_centre | own.can_uncentre).any() and len(self.point) <= 200  # as in `by_profile`
+            return straightened(self.posterior, Position(self.start), self.search.guesses[0][0]) if is_plain else None
+
     def by_profile(self, guess: LocationScale) -> Finding:
         """Find a flat scale that the other parameters can absorb, as when they outnumber the start's rows.
 
@@ -223,28 +240,21 @@ class ProprietyCheck:
         if not (self.start < d <= 200 and d > 1 and self.flat.sum() <= 6):
             return finding
 
-        def section(coordinate: int, value: float) -> Guess:
-            """The other parameters' posterior and its mass, with one held at `value`."""
-
-            def log_density(rest: np.ndarray) -> np.ndarray:
-                return self.posterior.log_density(np.insert(rest, coordinate, value, axis=1), position)
-
-            def gradient(rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-                level, slope = self.posterior.gradient(np.insert(rest, coordinate, value, axis=1), position)
-                return level, np.delete(slope, coordinate, axis=1)
-
-            return approximations(log_density, gradient, np.delete(guess.centre, coordinate)[None], self.rng)[0]
+        def at(coordinate: int, value: float) -> Guess:
+            return section(
+                self.posterior, position, np.where(np.arange(d) == coordinate, value, guess.centre), coordinate
+            )
 
         for j in np.flatnonzero(self.flat).tolist():
             centre, width = guess.centre[j], np.linalg.norm(guess.root[:, j])
             with np.errstate(all="ignore"):
-                levels = np.array([section(j, centre + k * width)[1] for k in (-18, -6, 0, 6, 18)])
+                levels = np.array([at(j, centre + k * width)[1] for k in (-18, -6, 0, 6, 18)])
                 # At 6 widths and at 18, an integrable tail has lost more than half of its density, log 2 = 0.7.
                 ends = levels[[[1, 0], [3, 4], [2, 1], [2, 3]]]
                 is_level = any(far > near - 0.7 > -1e299 and near > levels[2] - NO_MASS for near, far in ends)
                 if not is_level:  # far down a funnel, rounding hides both its width and its end
                     middle = np.clip(centre, self.point[j] - 12, self.point[j] + 12)
-                    is_level = _is_level_funnel([section(j, middle + k) for k in range(-9, 10, 3)])
+                    is_level = _is_level_funnel([at(j, middle + k) for k in range(-9, 10, 3)])
             if is_level:
                 finding.needed, finding.improper = {d}, [*finding.improper, self.labels[j]]
         return finding

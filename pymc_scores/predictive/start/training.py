@@ -8,12 +8,12 @@ import numpy as np
 from pymc_scores.errors import ScoreError, for_each, prefixed
 from pymc_scores.graph.series import initial_rows
 from pymc_scores.predictive.integrate.sequential import Sequential, Sequentials
+from pymc_scores.predictive.read.candidate import Candidates
 from pymc_scores.predictive.start.propriety import Finding, ProprietyCheck
 from pymc_scores.protocol.protocol import Protocol
 from pymc_scores.protocol.start import default_start, find_start, first_start
 from pymc_scores.results.cautions import before_scoring
 from pymc_scores.results.text import listed
-from pymc_scores.smc.laplace import Guess
 
 _REMEDIES = {
     "count": "There are more such parameters than data, as with more columns than rows. Use fewer, or proper priors.",
@@ -23,11 +23,15 @@ _REMEDIES = {
 }
 
 
+class NoStart(ScoreError):
+    """A proper start would leave no step to score."""
+
+
 @dataclass(frozen=True, eq=False)
 class Start:
     length: int
     orders: np.ndarray
-    guesses: dict[Hashable, list[list[Guess]]]  # at each model's posterior given the start, for each order
+    checks: dict[Hashable, list[ProprietyCheck]]  # of each model's posterior given the start, for each order
     notes: dict[Hashable, list[str]]  # on the priors whose width bears on each model's score
     n_scored: int
     is_sorted: bool  # whether the rows come as they are held, sorted by a predictor
@@ -36,28 +40,36 @@ class Start:
         return before_scoring(models, self.n_scored, self.is_sorted)
 
 
+def require_spare_rows(candidates: Candidates) -> None:
+    """A proper prior would hide that the likelihood needs every row, as that of a saturated table does."""
+    for name in (name for name, candidate in candidates.items() if candidate.size >= candidate.n_values):
+        raise NoStart(f"Model '{name}': It has a parameter for each row, so a start would take them all.")
+
+
 def proper_start(models: Sequentials, protocol: Protocol) -> Start:
-    defaults, steps, candidates = (
-        protocol.request.defaults,
-        protocol.timeline.n_steps,
-        [m.candidate for m in models.values()],
-    )
-    size = max(
-        m.model.size_as_written if defaults.counts_latents else m.model.graph.vector.size for m in models.values()
-    )
-    least = max(initial_rows(o) for candidate in candidates for o in candidate.written.observed)
-    examiner, default = _Examiner(models), max(default_start(size, steps, defaults.spare), least)
+    defaults, steps = protocol.request.defaults, protocol.timeline.n_steps
+    candidates, examiner = [m.candidate for m in models.values()], _Examiner(models)
+    if defaults.counts == "parameters":  # as many steps as hold that many values
+        default = min(max(-(-c.size * steps // c.n_values) for c in candidates), steps - 1)
+        default = max(default, *(c.initial_rows for c in candidates))
+    else:
+        sizes = (
+            m.model.size_as_written if defaults.counts == "written" else m.model.graph.vector.size
+            for m in models.values()
+        )
+        default = default_start(max(sizes), steps, defaults.spare)
+    default = max(default, *(initial_rows(o) for candidate in candidates for o in candidate.written.observed))
     orders, length = find_start(protocol, first_start(protocol, default), examiner.needs, examiner.fault)
     is_sorted = protocol.as_held and not protocol.series and any(c.is_sorted_by_predictor for c in candidates)
-    guesses = {name: [examiner.guesses[k][name] for k in range(len(orders))] for name in models}
-    return Start(length, orders, guesses, examiner.notes, steps - length, is_sorted)
+    checks = {name: [examiner.passed[k][name] for k in range(len(orders))] for name in models}
+    return Start(length, orders, checks, examiner.notes, steps - length, is_sorted)
 
 
 class _Examiner:
     """Answers `find_start` for all the models. The modes of the first proper order are where later searches begin."""
 
     def __init__(self, models: Sequentials) -> None:
-        self.models, self.guesses = models, dict[int, dict[Hashable, list[Guess]]]()
+        self.models, self.passed = models, dict[int, dict[Hashable, ProprietyCheck]]()
         self.notes: dict[Hashable, list[str]] = {}
         self._first: dict[Hashable, ProprietyCheck] = {}
         self._latest: tuple[tuple, dict[Hashable, ProprietyCheck]] = ((), {})
@@ -85,9 +97,11 @@ class _Examiner:
         for name, check in (checks := self._checks(order, start)).items():
             finding, is_too_short = first_fault(check)
             if finding.improper:
-                (text,) = prefixed(name, [_explained(finding, start, check.posterior.schedule.n_steps)])
-                return max(finding.needed, default=0) + 1 if is_too_short else 0, ScoreError(text)
-        self.guesses[k] = {name: check.search.guesses for name, check in checks.items()}
+                (text,) = prefixed(name, [explained(finding, start, check.posterior.schedule.n_steps)])
+                is_out_of_rows = not finding.hopeless and max(finding.needed) + 1 >= check.posterior.schedule.n_steps
+                error = NoStart(text) if is_out_of_rows else ScoreError(text)
+                return max(finding.needed, default=0) + 1 if is_too_short else 0, error
+        self.passed[k] = checks
         if all(first.start != start for first in self._first.values()):
             self._first = checks
             self.notes = {name: prior_notes(self.models[name], check, check.rank) for name, check in checks.items()}
@@ -105,6 +119,8 @@ def first_fault(check: ProprietyCheck) -> tuple[Finding, bool]:
     if rank.improper or (search.improper and not search.hopeless):
         return rank if rank.improper else search, False
     profile = check.by_profile(best)  # a search that is lost in a funnel looks hopeless
+    if not (profile.improper or search.improper) and check.start <= len(check.point) + 1 and check.flat.any():
+        profile = check.by_funnel()
     return (profile, True) if profile.improper else (search, False)
 
 
@@ -123,11 +139,11 @@ def prior_notes(model: Sequential, check: ProprietyCheck, rank: Finding) -> list
     return [
         *[f"The hyperprior of {listed(hyper)} sets the spread of latents, so its width bears on the result."]
         * bool(hyper),
-        *[f"The {scope} not identify {listed(names)}, so the width of that prior bears on the score."] * bool(names),
+        *[f"The {scope} not identify {listed(names)}, so the width of that prior bears on the result."] * bool(names),
     ]
 
 
-def _explained(finding: Finding, start: int, n_steps: int) -> str:
+def explained(finding: Finding, start: int = 0, n_steps: int = 0) -> str:
     names = listed(finding.improper)
     if finding.hopeless:
         remedy = _REMEDIES.get(

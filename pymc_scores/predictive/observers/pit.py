@@ -1,0 +1,131 @@
+"""Each row's probability integral transform, P(Y ≤ y | the earlier rows), by quadrature of its predictive density.
+
+The two sides of y are integrated apart, so no cdf is needed. That they add up to 1 shows that the nodes found the mass.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit
+
+from pymc_scores.graph.families import censoring_bounds
+from pymc_scores.graph.likelihood import Likelihood, Tile
+from pymc_scores.predictive.chains.posterior import Order, posterior_of
+from pymc_scores.predictive.observers.base import Chain, Observer, Watcher, picked
+from pymc_scores.predictive.read.outcomes import Outcome
+from pymc_scores.smc.ibis import After, Before
+from pymc_scores.smc.rejuvenation import State
+from pymc_scores.spaces.base import ATOM, Space
+from pymc_scores.spaces.interval import Interval
+from pymc_scores.spaces.scales import on_scale, sinh_nodes
+
+NODES = 44  # on each side
+PARTICLES, FEWEST = 512, 48  # over all chains, at first; the predictive depends less on them as the rows arrive
+SLACK = 0.05  # of the total mass. Dividing by the total removes most of such an error
+FAR_OUT = 1e-3  # a tail this small is known well enough without the rest
+
+
+@dataclass(frozen=True, eq=False)
+class Sides:
+    """For one variable: the predictive's mass below each value, at it, and above it."""
+
+    index: int
+    y: np.ndarray
+    space: Space
+    atoms: np.ndarray  # whether the lower and the upper end of each row's support has a probability of its own
+
+    @classmethod
+    def of(cls, outcome: Outcome, space: Space) -> "Sides":
+        o, ends = outcome.observed, np.array([space.lower, space.upper], float)
+        atoms = np.isfinite(ends) & (space.obstacle == ATOM) & [[True], [False]]
+        if not space.discrete and o.dist is not None and (found := censoring_bounds(o.dist)):
+            bounds, inner = (
+                np.array([o.like_data(b) for b in found[0]]),
+                [o.like_data(b) for b in (found[1].lower, found[1].upper)],
+            )
+            atoms = np.array([bounds[0] > inner[0], bounds[1] < inner[1]])
+            ends = np.where(atoms, bounds, inner)
+        return cls(outcome.index, o.data, space if space.discrete else Interval(*ends), atoms)
+
+    def masses(self, likelihood: Likelihood, theta: np.ndarray, weights: np.ndarray, tile: Tile) -> np.ndarray:
+        """With shape (3, rows). `weights` has a column for each row of the tile, and is zero for those not wanted."""
+        rows = tile.rows[self.index]
+        y, ends = self.y[rows], np.array([self.space.lower, self.space.upper], float)[:, rows]
+
+        def density(values: np.ndarray) -> np.ndarray:
+            total, size = np.zeros(values.shape), max(1, 2**17 // values.size)
+            for batch in (slice(i, i + size) for i in range(0, len(theta), size)):
+                logp = likelihood.profile(self.index, theta[batch], tile.arguments(), values)
+                total += np.einsum("pgr,pr->gr", np.nan_to_num(np.exp(logp), posinf=0), weights[batch])
+            return total
+
+        if self.space.discrete:
+            sides = [_counts_beyond(y, end, sign, self.y.std()) for end, sign in zip(ends, (-1, 1))]
+            below, above = ((density(nodes) * cells).sum(axis=0) for nodes, cells in sides)
+            return np.array([below, density(y[None])[0], above])
+        space, atoms = Interval(*ends), self.atoms[:, rows]
+        at_ends, is_at = density(np.where(atoms, ends, y)) * atoms if atoms.any() else 0 * atoms, atoms & (y == ends)
+        z = on_scale(self.y, self.space.scale)
+        width = np.full(len(y), z[np.isfinite(z)].std() or 1.0)
+        logs, spacing = sinh_nodes(np.full(len(y), -1.0), 1.2, 3.0, NODES)
+        for _ in range(3):  # on the scale without bounds, at distances whose logarithms thin out from `width`
+            offsets = width * np.exp(logs)
+            nodes, slope, _ = space.scale.inverse(
+                np.nan_to_num(z[rows], posinf=0, neginf=0) + np.array([-offsets, offsets])
+            )
+            inside = space.contains(nodes, ends=False)
+            mass = density(np.where(inside, nodes, y).reshape(-1, len(y))).reshape(nodes.shape)
+            mass = np.where(inside, mass * slope * offsets * spacing, 0)
+            total = mass.sum(axis=(0, 1))
+            if ((np.abs(total + at_ends.sum(axis=0) - 1) < SLACK / 5) | ~weights.any(axis=0)).all():
+                break
+            width = np.where(total > 0, np.exp(1 + (mass * np.log(offsets)).sum(axis=(0, 1)) / total), width)
+        below, above = np.where(is_at.any(axis=0), total * is_at[::-1], mass.sum(axis=1)) + at_ends * ~is_at
+        return np.array([below, (at_ends * is_at).sum(axis=0), above])
+
+
+def _counts_beyond(y: np.ndarray, end: np.ndarray, sign: int, spread: float) -> tuple[np.ndarray, np.ndarray]:
+    """Counts on one side of y, and how many each stands for. All those near y and near the end are there."""
+    span = np.where(np.isfinite(end), np.abs(end - y), np.round(20 * (np.abs(y) + spread + 5)))
+    steps = np.round(0.5 + span * expit(np.linspace(-1, 1, 2 * NODES)[:, None] * np.log(2 * span + 1)))
+    edges = np.vstack([np.full(len(y), 0.5), (steps[1:] + steps[:-1]) / 2, span + 0.5]).clip(0.5, span + 0.5)
+    return y + sign * np.minimum(steps, span), np.diff(edges, axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Transforms(Observer):
+    """Keeps each variable's ``sides``, in the first order only. That order has this many `chains`."""
+
+    parts: list[Sides]
+    chains: int
+
+    def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
+        if not order.is_first:
+            return lambda block: None
+        chain["sides"], schedule = [np.full((3, len(own.y)), np.nan) for own in self.parts], order.schedule
+        offset = rng.spawn(1)[0].uniform()  # from a stream of its own, so that no score depends on this observer
+
+        def see(block: Before | After) -> None:
+            if isinstance(block, After):
+                return
+            wanted = np.clip(PARTICLES * 2 * (order.start + 1) / (block.start + 1), FEWEST, PARTICLES)
+            likelihood = posterior_of(block.state).likelihood
+            for steps, theta, weights in picked(block, order, int(max(wanted / self.chains, 16)), offset):
+                for tile in likelihood.tiles(schedule, steps.start, steps.stop):
+                    for own, out in zip(self.parts, chain["sides"]):
+                        rows, wanted_rows = tile.rows[own.index], tile.own[own.index]
+                        shares = np.zeros((len(theta), len(rows)))
+                        shares[:, wanted_rows] = (weights / weights.sum(axis=0))[:, tile.steps[own.index] - steps.start]
+                        if shares.any():
+                            out[:, rows[wanted_rows]] = own.masses(likelihood, theta, shares, tile)[:, wanted_rows]
+
+        return see
+
+
+def transforms(sides: np.ndarray, uniform: np.ndarray) -> np.ndarray | None:
+    """From the mean masses. A value with a probability gets a random place in it. None if the nodes lost the mass."""
+    below, above = sides[0] + uniform * sides[1], sides[2] + (1 - uniform) * sides[1]
+    is_whole = np.abs(below + above - 1) < SLACK
+    if not (is_whole | (np.minimum(below, above) < FAR_OUT) | np.isnan(below)).all():
+        return None
+    return np.where(is_whole, below / np.maximum(below + above, 1e-300), np.where(below < above, below, 1 - above))
