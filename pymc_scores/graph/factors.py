@@ -210,6 +210,7 @@ class ParameterVector:
         # False for the coordinates of a hierarchy that are taken in its other form: see `centring`.
         self.as_written = pt.tensor("as_written", shape=(self.size,), dtype="bool")
         self.roles = np.repeat([p.role for p in self.parameters], np.diff(ends)).astype(str)
+        self.transformed = np.repeat([p.transformed for p in self.parameters], np.diff(ends)).astype(bool)
         self.can_uncentre = np.repeat([p.scale is not None for p in self.parameters], np.diff(ends)).astype(bool)
         self.can_centre = np.repeat([p.multiplier is not None for p in self.parameters], np.diff(ends)).astype(bool)
         self.hierarchy_terms = pt.constant(0.0, dtype="float64")  # of the log prior, which depend on that form

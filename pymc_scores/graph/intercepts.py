@@ -24,7 +24,7 @@ def with_own_intercepts(model: Model) -> BaseModel:
     centred = [c for c in backend.distributional_components.values() if c.design_matrix_without_intercept is not None]
     names = [_name(component.component.intercept_term) for component in centred]
     new, copies = copy_without(backend.model, [], renamed={name: f"{name}_centered" for name in names})
-    new.free_RVs[:] = [copies[rv] for rv in free_variables(built)]
+    new.free_RVs.sort(key=[copies[rv] for rv in free_variables(built)].index)
     for name, component in zip(names, centred):
         free = new[f"{name}_centered"]
         slopes = [new[_name(term)] for term in component.component.common_terms.values()]

@@ -66,7 +66,7 @@ class Likelihood:
         profiled: Sequence[int] = (),
     ) -> None:
         self.labels, self.roles, self.initial = graph.vector.labels, graph.vector.roles, graph.vector.initial
-        self.as_written = np.ones(graph.vector.size, bool)
+        self.as_written, self.transformed = np.ones(graph.vector.size, bool), graph.vector.transformed
         self.can_uncentre, self.can_centre = graph.vector.can_uncentre, graph.vector.can_centre
         self.data = [term.observed.data for term in graph.terms]
         self.needs_history = [term.needs_history for term in graph.terms]

@@ -29,7 +29,7 @@ from pymc_scores.graph.families import family, parameters, support_of, unwrap, w
 from pymc_scores.graph.gaps import with_gaps
 from pymc_scores.graph.lags import reads_own_rows, with_lags_marked
 from pymc_scores.graph.latents import with_roles
-from pymc_scores.graph.model import Model, as_pymc_model, free_variables, layout_of
+from pymc_scores.graph.model import Model, as_pymc_model, built_bambi, free_variables, is_bambi, layout_of
 from pymc_scores.graph.operations import depends_on, unsummed
 from pymc_scores.graph.potentials import potential_roles
 from pymc_scores.graph.state_space import read_state_space
@@ -39,6 +39,7 @@ from pymc_scores.spaces.interval import REAL
 
 def read_model(given: Model, potentials: Mapping[str, str] | None, longest_dense: int) -> Factors:
     """The model's parameters, data and priors, as they stand now."""
+    given = built_bambi(given) if is_bambi(given) else given
     _refuse_minibatches(model := as_pymc_model(given))
     _require_short(model, longest_dense)
     return _Reader(model, potentials).factors(free_variables(given))

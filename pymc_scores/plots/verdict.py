@@ -119,8 +119,8 @@ def plot_pit(
         at = np.linspace(0, 1, MAX_POINTS)
         lower, upper = at + np.outer([-1, 1], np.full(len(at), kstwobign.ppf(0.95) / np.sqrt(count)))
     lines = np.array([np.searchsorted(own, at, "right") / count - at for own in values])
-    columns = {"ecdf_difference": (("model", "pit"), lines), "lower": ("pit", lower - at), "upper": ("pit", upper - at)}
-    data = xr.Dataset(columns, {"model": models, "pit": at})
+    coords = {"model": models, "pit": at, "lower": ("pit", lower - at), "upper": ("pit", upper - at)}
+    data = xr.Dataset({"ecdf_difference": (("model", "pit"), lines)}, coords)
     heading = [f"Calibration of {count} one-step predictives", "A right model stays within the band 95% of the time"]
     canvas = Canvas(backend, visuals, ("ecdf_lines", "credible_interval", "ref_line"), heading, as_text(table.index))
     titles = [f"{model} (p = {rounded(p, 2)})" for model, p in zip(models, checked.values())]

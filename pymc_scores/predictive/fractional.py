@@ -18,7 +18,7 @@ from pymc_scores.predictive.observers.health import sampler_warnings
 from pymc_scores.predictive.options import Compute
 from pymc_scores.predictive.prequential import CHAINS, sample
 from pymc_scores.predictive.read.candidate import Candidate, Candidates
-from pymc_scores.predictive.start.propriety import ProprietyCheck
+from pymc_scores.predictive.start.propriety import Finding, ProprietyCheck
 from pymc_scores.predictive.start.training import explained, prior_notes
 from pymc_scores.protocol.protocol import SELECTION, Protocol, Request
 from pymc_scores.protocol.start import start_after
@@ -50,10 +50,10 @@ class Tempered:
         whole = self._check(1.0)
         self.mode = whole.search.guesses[0][0]
         for fault in (whole.by_count(), whole.by_rank(whole.flat, near=self.mode.centre), whole.search):
-            if fault.improper:
-                raise ScoreError(explained(replace(fault, hopeless=True)))
+            if fault.improper and fault.hopeless:
+                raise ScoreError(explained(fault))
         rank = whole.by_rank(model.likelihood.roles != "latent", near=self.mode.centre)
-        self.size, self.notes = rank.identified, prior_notes(model, whole, rank)
+        self.size, self.notes = rank.identified, prior_notes(model, whole, rank if rank.hopeless else Finding())
         self._log_slopes = [np.log(np.abs(o.slopes[0])).reshape(len(o.z), -1).sum(axis=1) for o in model.outcomes]
         self.log_jacobian = sum(s[o.observed.rows >= head].sum() for s, o in zip(self._log_slopes, model.outcomes))
         self.fit = float(whole.posterior.log_likelihood(self.mode.centre[None], 1)[0] + self.log_jacobian)

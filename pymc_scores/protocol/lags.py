@@ -34,7 +34,8 @@ def _is_monotone(table: np.ndarray, y: np.ndarray, lag: int) -> np.ndarray:
     order = np.argsort(past)
     rises = np.diff(past[order]) > 0
     runs = np.diff(np.flatnonzero(np.concatenate([[True], rises, [True]])))
-    if lag and gammaln(len(past) + 1) - gammaln(runs + 1).sum() < 17:  # one arrangement in 2·10⁷
+    is_sorted = (np.diff(past) >= 0).all() or (np.diff(past) <= 0).all()
+    if lag and (is_sorted or gammaln(len(past) + 1) - gammaln(runs + 1).sum() < 17):  # one arrangement in 2·10⁷
         return np.zeros(table.shape[1], bool)
     changes = np.diff(table[lag:][order], axis=0)
     return ((changes[rises] > 0).all(axis=0) | (changes[rises] < 0).all(axis=0)) & ~changes[~rises].any(axis=0)

@@ -159,7 +159,7 @@ def encode(label: Hashable) -> object:
         case date():
             return {"date": label.isoformat()}
         case timedelta():
-            return {"timedelta": pd.Timedelta(label).isoformat()}
+            return {"timedelta": pd.Timedelta(label).isoformat(), "plain": type(label) is timedelta}
         case pd.Period():
             return {"period": str(label), "frequency": label.freqstr}
         case pd.Interval():
@@ -189,6 +189,8 @@ def decode(label: Any) -> Hashable:
             return bytes.fromhex(text)
         case {"number": text, "type": kind}:
             return {"Decimal": Decimal, "Fraction": Fraction, "complex": complex}[kind](text)
+        case {"timedelta": text, "plain": True}:
+            return pd.Timedelta(text).to_pytimedelta()
         case {"timedelta": text}:
             return pd.Timedelta(text)
         case {"period": text, "frequency": frequency}:

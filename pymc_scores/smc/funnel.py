@@ -147,6 +147,9 @@ def straightened(target: Target, position: Position, mode: LocationScale) -> tup
     found = widening(target, position, mode)
     while found:
         funnel = _fitted(target, position, mode, found)
+        if funnel is not None and (idle := funnel.scales[np.abs(funnel.rates).max(axis=1) < MIN_GROWTH]).size:
+            del found[idle[-1]]  # it widened the others only through another scale
+            continue
         if funnel is not None:
             other, rng = Straightened(target, funnel), np.random.default_rng(0)
             guesses = approximations(

@@ -63,7 +63,7 @@ def test_poisson_against_geometric(method):
         return special.gammaln(total) - total * np.log(n) - b * special.gammaln(v + 1).sum() - special.betaln(total, n)
 
     found = pms.bayes_factor(poisson, geometric, method=method, **QUIET)
-    base = ratio(y, 5 / 40) if method == "fractional" else np.mean([ratio(y[rows]) for rows in found.training])
+    base = ratio(y, 1 / 40) if method == "fractional" else np.mean([ratio(y[rows]) for rows in found.training])
     assert found.log_value == pytest.approx(ratio(y) - base, abs=0.06) and 0 < found.mcse < 0.3
     assert f"Log {method} Bayes factor of 'a' against 'b'" in repr(found)
 

@@ -17,7 +17,7 @@ import pymc_scores as pms
 
 
 def in_pymc(data, width, by_matrix, centred, scalars):
-    count = data.g.max() + 1
+    count = int(data.g.max()) + 1
     with pm.Model() as model:
         tau = pm.HalfNormal("tau", width)
         spread = tau if centred else 1

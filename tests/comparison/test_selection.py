@@ -150,7 +150,7 @@ def test_a_disagreement_of_the_rules_is_reported():
         "mean": ref.regression(np.ones((300, 1)), y, 1),
         "variance": model(lambda: pm.Normal("y", 0, pm.HalfFlat("s"), observed=y)),
     }
-    assert "The two rules disagree" in str(pms.select(models, **FEW))
+    assert "The two criteria disagree" in str(pms.select(models, **FEW))
 
 
 def test_rows_are_moved_into_the_start_of_every_order():
@@ -172,7 +172,7 @@ SPIKE = np.c_[X[:, :1], np.where(np.arange(50) == 30, 30, NOISE[:, 0])]
 @pytest.mark.parametrize(
     ("designs", "y", "options", "doubt"),
     [
-        ({0: X[:12, :1], 1: X[:12, :2]}, Y[:12], {}, "Only 5 steps"),
+        ({0: X[:12, :1], 1: X[:12, :2]}, Y[:12], {"evidence": "intrinsic"}, "Only 5 steps"),
         ({0: X[:, :1], 1: np.sort(X[:, :2], axis=0)}, Y, {"shuffles": 0}, "sorted by a predictor"),
         ({k: np.c_[X, NOISE[:, k]] for k in range(32)}, Y, {}, "Among 32 candidates"),
         (
@@ -214,7 +214,7 @@ def test_a_table_shows_its_rule_start_and_steps():
         (lambda: pms.select(dict.fromkeys("ab", ref.regression(X, Y)), shuffles="many"), "shuffles="),
         (lambda: pms.exact.select(DESIGNS, Y, rule="brier"), "no closed form"),
         (lambda: pms.exact.select(DESIGNS, Y, start=2), "start=4"),
-        (lambda: pms.exact.select({0: X, 1: X[:, [0, 0]]}, Y), "Model '1'.*collinear"),
+        (lambda: pms.exact.select(DESIGNS, Y, evidence="partial"), "evidence='partial' is unknown"),
         (lambda: pms.exact.select({0: X[1:], 1: np.c_[X[1:], Y[:-1]]}, Y[1:], shuffles=4), "cannot be reordered"),
     ],
 )
@@ -230,7 +230,7 @@ def test_a_contender_that_the_bayes_factors_rule_out_is_named():
         designs = {"level": x**0, "line": np.c_[x**0, x]}
         selection = pms.exact.select(designs, 4 * x + rng.normal(size=40), sigma=1, rule="log", random_seed=1)
     assert selection.contenders == ("line", "level")
-    assert "over 1,000 to 1 against 'level'" in str(selection)
+    assert "over 20 against 'level'" in str(selection)
 
 
 @pytest.mark.parametrize(("start", "shuffles", "allowance"), [(6, 8, 0), (7, 8, 0.5), (6, 0, 0.5), (7, 0, 1)])

@@ -55,7 +55,7 @@ def test_the_version_1_file_opens_whole():
 
 def test_a_newer_or_damaged_file_is_refused():
     newer, damaged = (xr.load_datatree(VERSION_1) for _ in range(2))
-    newer.attrs["pymc_scores_format"] = 2
+    newer.attrs["pymc_scores_format"] = 3
     damaged["array_1"].values.flat[-1] += 1
     for tree, message in [(newer, "Upgrade"), (damaged, "damaged"), (xr.DataTree(), "holds no ScoreResult")]:
         with pytest.raises(pms.ScoreError, match=message):

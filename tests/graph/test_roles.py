@@ -90,7 +90,7 @@ def test_bambi_s_auxiliary_parameters_come_in_one_order():
     model.build()
     free, orders = model.backend.model.free_RVs, set()
     for _ in range(2):  # as another hash would have it
-        i, j = (k for k, rv in enumerate(free) if rv.name in ("nu", "sigma"))
-        free[i], free[j] = free[j], free[i]
+        first = next(rv for rv in free if rv.name in ("nu", "sigma"))
+        free.sort(key=lambda rv, first=first: (rv.name not in ("nu", "sigma"), rv is first))
         orders.add(tuple(p.name for p in read_model(model, None, 100).parameters))
     assert len(orders) == 1

@@ -1,5 +1,7 @@
 """The Tsallis rule and the weighted Hyvärinen rule."""
 
+import contextlib
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -220,3 +222,16 @@ def test_a_spike_at_the_bound_needs_a_square():
     assert float(square.estimate["shape"]) == pytest.approx(0.7, abs=3 * float(square.se["shape"]))
     with pytest.raises(pms.ScoreError, match="different rules"):
         pms.compare({"linear": linear, "square": square})
+
+
+@pytest.mark.parametrize("shape, is_doubted", [(0.25, True), (2.0, False)])
+def test_a_truth_beyond_the_edge_at_which_the_integral_diverges(shape, is_doubted):
+    """The integral of q^1.5 is infinite for a shape under 1/3, and that of q^1.1 only under 1/11."""
+    with pm.Model() as model:
+        pm.Gamma(
+            "y", pm.HalfFlat("shape"), pm.HalfFlat("rate"), observed=np.random.default_rng(0).gamma(shape, size=300)
+        )
+    with pytest.warns(pms.ScoreWarning, match="smaller power") if is_doubted else contextlib.nullcontext():
+        pms.minimum_score(pms.replace_likelihood(model, rule=pms.rules.Tsallis(0.5)))
+    fit = pms.minimum_score(pms.replace_likelihood(model, rule=pms.rules.Tsallis(0.1)))
+    assert fit.estimate["shape"] == pytest.approx(shape, rel=0.2)

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit
 
-from pymc_scores.graph.families import censoring_bounds
+from pymc_scores.graph.families import censoring_bounds, family
 from pymc_scores.graph.likelihood import Likelihood, Tile
 from pymc_scores.predictive.chains.posterior import Order, posterior_of
 from pymc_scores.predictive.observers.base import Chain, Observer, Watcher, picked
 from pymc_scores.predictive.read.outcomes import Outcome
 from pymc_scores.smc.ibis import After, Before
 from pymc_scores.smc.rejuvenation import State
-from pymc_scores.spaces.base import ATOM, Space
+from pymc_scores.spaces.base import Space
 from pymc_scores.spaces.interval import Interval
 from pymc_scores.spaces.scales import on_scale, sinh_nodes
 
@@ -37,7 +37,9 @@ class Sides:
     @classmethod
     def of(cls, outcome: Outcome, space: Space) -> "Sides":
         o, ends = outcome.observed, np.array([space.lower, space.upper], float)
-        atoms = np.isfinite(ends) & (space.obstacle == ATOM) & [[True], [False]]
+        atoms = np.zeros(ends.shape, bool)
+        if not space.discrete and o.dist is not None and family(o.dist) == "_Hurdle":
+            ends[0], atoms[0] = 0, True
         if not space.discrete and o.dist is not None and (found := censoring_bounds(o.dist)):
             bounds, inner = (
                 np.array([o.like_data(b) for b in found[0]]),

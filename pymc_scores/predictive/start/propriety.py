@@ -58,11 +58,19 @@ class ProprietyCheck:
             bend = np.ptp(pull, axis=0)
             self.vague = bend <= 2 * VAGUE  # the points are up to 2 apart
             self.flat = bend <= 1e-12 * np.abs(pull).max(axis=0, initial=0)  # to within rounding
-        self.free = (written.likelihood.roles != "latent") | self.vague
-        if is_discrete:  # where a few rows can be separated, as zeros from ones, however many there are
-            whole = Position(steps := written.schedule.n_steps)
-            each = 1 / (steps * coordinate_scales(partial(self.posterior.log_density, position=whole), self.point) ** 2)
-            self.vague |= self.free & (WIDE * bend / 2 < each)
+        self.free, self._precision = (written.likelihood.roles != "latent") | self.vague, bend / 2
+
+    @cached_property
+    def wide(self) -> np.ndarray:
+        """The proper priors that a start should do without, as it would have to if they were flat."""
+        wide, steps = self.vague & ~self.flat, self.posterior.schedule.n_steps
+        if self.is_discrete:  # where a few rows can be separated, as zeros from ones, however many there are
+            scales = coordinate_scales(partial(self.posterior.log_density, position=Position(steps)), self.point)
+            is_coefficient = self.free & ~self.flat & ~self.posterior.likelihood.transformed
+            wide |= is_coefficient & (WIDE * self._precision * steps * scales**2 < 1)
+        everything = copy.copy(self)
+        everything.start = steps
+        return wide & ~np.isin(self.labels, everything.by_search(wide).improper) if wide.any() else wide
 
     def reordered(self, schedule: Schedule) -> Self:
         """The check for another order, which begins where this one's mode is."""
@@ -154,24 +162,24 @@ class ProprietyCheck:
             finding.improper = list(np.array(self.labels)[which][weights > 1e-3 * weights.max()])  # the rest is noise
         return finding
 
-    def by_search(self, flattened: bool = False) -> Finding:
+    def by_search(self, wide: np.ndarray | None = None) -> Finding:
         """Find the modes, any ray along which the density does not fall, and the first step that makes it fall.
 
-        If `flattened`, vague priors are taken as flat, so that they lead to the same order.
+        The `wide` priors are taken as flat, so that they lead to the same order.
         """
         position, posterior = Position(self.start), self.posterior
         if len(self.point) == 0:
             return Finding(guesses=[(LocationScale.diagonal(self.point, self.point), 0.0)])
 
         def gradient(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            if not flattened:
+            if wide is None:
                 return posterior.gradient(theta, position)
             value, slope = posterior.likelihood.density(posterior.schedule, self.start, gradient=True, start=0)(theta)
-            prior, pull = posterior.gradient(np.where(self.vague & ~self.flat, self.point, theta), Position(0))
-            return value + prior, slope + pull * (self.flat | ~self.vague)
+            prior, pull = posterior.gradient(np.where(wide, self.point, theta), Position(0))
+            return value + prior, slope + pull * ~wide
 
         def log_density(theta: np.ndarray) -> np.ndarray:
-            return gradient(theta)[0] if flattened else posterior.log_density(theta, position)
+            return posterior.log_density(theta, position) if wide is None else gradient(theta)[0]
 
         count = 3 if len(self.point) <= 50 else 1  # each search costs the cube of the dimension
         points = self.point + self.jitter * self.rng.uniform(-2, 2, (count, len(self.point)))
@@ -190,9 +198,15 @@ class ProprietyCheck:
                 found += [
                     e for j in np.flatnonzero(self.flat).tolist() for e in reaches_cut_off(log_density, best.centre, j)
                 ]
-            if np.abs(travelled).max() > RUNAWAY and (collapse := self._collapse(best, finding.guesses)):
+            is_last = self.start == posterior.schedule.n_steps
+            if (
+                np.abs(travelled).max() > RUNAWAY
+                and not is_last
+                and (collapse := self._collapse(best, finding.guesses))
+            ):
                 return collapse
-        for escape in found:
+        finding.hopeless = bool(found) and is_last
+        for escape in () if finding.hopeless else found:
             near, far = posterior.increments(
                 np.array([escape.near, escape.far]), self.start, posterior.schedule.n_steps
             )

@@ -48,10 +48,10 @@ def require_spare_rows(candidates: Candidates) -> None:
 
 def proper_start(models: Sequentials, protocol: Protocol) -> Start:
     defaults, steps = protocol.request.defaults, protocol.timeline.n_steps
-    candidates, examiner = [m.candidate for m in models.values()], _Examiner(models)
+    candidates, examiner = [m.candidate for m in models.values()], _Examiner(models, is_minimal=not defaults.spare)
     if defaults.counts == "parameters":  # as many steps as hold that many values
-        default = min(max(-(-c.size * steps // c.n_values) for c in candidates), steps - 1)
-        default = max(default, *(c.initial_rows for c in candidates))
+        default = max(-(-c.size * steps // c.n_values) for c in candidates) + max(c.initial_rows for c in candidates)
+        default = min(default, steps - 1)
     else:
         sizes = (
             m.model.size_as_written if defaults.counts == "written" else m.model.graph.vector.size
@@ -68,7 +68,8 @@ def proper_start(models: Sequentials, protocol: Protocol) -> Start:
 class _Examiner:
     """Answers `find_start` for all the models. The modes of the first proper order are where later searches begin."""
 
-    def __init__(self, models: Sequentials) -> None:
+    def __init__(self, models: Sequentials, is_minimal: bool) -> None:
+        self.is_minimal = is_minimal  # whether the start is as long as it must be, whatever the reason
         self.models, self.passed = models, dict[int, dict[Hashable, ProprietyCheck]]()
         self.notes: dict[Hashable, list[str]] = {}
         self._first: dict[Hashable, ProprietyCheck] = {}
@@ -90,7 +91,7 @@ class _Examiner:
         checks = self._checks(order, start).values()
         needed = {step for check in checks for step in check.rank.needed}
         for check in checks if max(needed, default=-1) < start else ():
-            needed |= (check.by_search(flattened=True) if (check.vague & ~check.flat).any() else check.search).needed
+            needed |= (check.by_search(check.wide) if check.wide.any() else check.search).needed
         return needed
 
     def fault(self, k: int, order: np.ndarray, start: int) -> tuple[int, ScoreError] | None:
@@ -100,7 +101,7 @@ class _Examiner:
                 (text,) = prefixed(name, [explained(finding, start, check.posterior.schedule.n_steps)])
                 is_out_of_rows = not finding.hopeless and max(finding.needed) + 1 >= check.posterior.schedule.n_steps
                 error = NoStart(text) if is_out_of_rows else ScoreError(text)
-                return max(finding.needed, default=0) + 1 if is_too_short else 0, error
+                return max(finding.needed, default=0) + 1 if is_too_short or self.is_minimal else 0, error
         self.passed[k] = checks
         if all(first.start != start for first in self._first.values()):
             self._first = checks
