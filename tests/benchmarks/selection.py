@@ -1,6 +1,6 @@
 """How often each criterion picks the true model: `python tests/benchmarks/selection.py SETS [family ...]`.
 
-Every criterion sees the same data sets. Normal linear families use the closed forms of `select` and `compare`, and
+Every criterion sees the same data sets. Normal linear families use the closed form of `select`, and
 twenty times as many data sets. PSIS-LOO uses importance-resampled draws from a Student t at the posterior's mode.
 """
 
@@ -19,8 +19,9 @@ from scipy import optimize, special, stats
 import pymc_scores as pms
 
 QUIET = {"progressbar": False, "cores": 1, "random_seed": 0}
+FIRST_SEED = 2026  # nothing was tuned on the data sets from this one
 SIZES, EFFECTS = (40, 150), {"faint": 3.0, "clear": 5.0}  # effects in standard errors
-CRITERIA = ("select", "BIC", "AIC", "LOO", "compare", "contender")
+CRITERIA = ("select", "BIC", "AIC", "LOO", "leader", "true kept", "false ruled out")
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Candidate:
     model: object  # a design matrix, or a function that fills a PyMC model
     log_prior: object = lambda theta: 0
     held_out: object = None  # each observation's log density given the others, where that is not `terms`
-    sigma: object = None  # each row's, if it is known; the design and the response are divided by it
+    sigma: object = None  # 1 if each row's is known, and the design and the response are divided by it
 
 
 def normal_linear(X, y):
@@ -93,10 +94,10 @@ def logistic(rng, n, z, present):
 def unequal_variances(rng, n, z, present):
     x, sigma = rng.normal(size=n), rng.lognormal(0, 0.7, n)
     y = present * z / np.linalg.norm(x / sigma) * x + sigma * rng.normal(size=n)
-    y = y / sigma  # which the weights of `select` undo, and the units of `compare` do not
+    y = y / sigma
 
     def candidate(X):
-        return Candidate(X.shape[1], lambda theta: -((y - theta @ X.T) ** 2) / 2, X, sigma=sigma)
+        return Candidate(X.shape[1], lambda theta: -((y - theta @ X.T) ** 2) / 2, X, sigma=1)
 
     return {0: candidate(np.c_[1 / sigma]), 1: candidate(np.c_[1 / sigma, x / sigma])}, y, present
 
@@ -131,6 +132,30 @@ def variance_component(rng, n, z, present):
     return {0: Candidate(2, normal_linear(np.ones((n, 1)), y).terms, pooled), 1: larger}, y, present
 
 
+def twelve_rows(rng, n, z, present):
+    return linear_subsets(rng, 12, z, present)
+
+
+def not_nested(rng, n, z, present):
+    """Each family is true in a third of the sets. The larger its coefficient of variation, the clearer that is."""
+    shape, truth = {3.0: 4.0, 5.0: 1.5}[z], int(rng.integers(3))
+    y = [rng.gamma(shape, size=n), rng.lognormal(0, shape**-0.5, n), rng.weibull(shape**0.5, n)][truth]
+    families = [
+        (lambda a, b: stats.gamma.logpdf(y, a, scale=1 / b), lambda a, b: pm.Gamma("y", a, b, observed=y)),
+        (lambda a, b: stats.lognorm.logpdf(y, a, scale=b), lambda a, b: pm.LogNormal("y", pt.log(b), a, observed=y)),
+        (lambda a, b: stats.weibull_min.logpdf(y, a, scale=b), lambda a, b: pm.Weibull("y", a, b, observed=y)),
+    ]
+
+    def candidate(logpdf, likelihood):
+        return Candidate(
+            2,
+            lambda theta: logpdf(np.exp(theta[:, :1]), np.exp(theta[:, 1:])),
+            lambda: likelihood(pt.exp(pm.Flat("a")), pt.exp(pm.Flat("b"))),
+        )
+
+    return {k: candidate(*pair) for k, pair in enumerate(families)}, y, truth
+
+
 def classical(candidate, n, rng):
     """BIC, AIC and −2 elpd_loo."""
 
@@ -152,24 +177,21 @@ def classical(candidate, n, rng):
 def picks(candidates, y, truth, rng):
     if isinstance(candidates[truth].model, np.ndarray):
         designs = {name: c.model for name, c in candidates.items()}
-        sigma, units = (None, 1) if (own := candidates[truth].sigma) is None else (1, own**2)
-        selection = pms.exact.select(designs, y, sigma=sigma, random_seed=0)
-        plain = min(
-            designs, key=lambda k: (pms.exact.linear_score(designs[k], y, sigma=sigma).pointwise["y"] / units).sum()
-        )
+        selection = pms.exact.select(designs, y, sigma=candidates[truth].sigma, random_seed=0)
     else:
         models = {}
         for name, candidate in candidates.items():
             with pm.Model() as models[name]:
                 candidate.model()
-        selection, plain = pms.select(models, **QUIET), pms.compare(models, particles=256, **QUIET).index[0]
-    others = np.array([classical(c, len(y), rng) for c in candidates.values()]).argmin(axis=0)
-    chosen = [selection.best, *(list(candidates)[k] for k in others), plain]
-    return [*(name == truth for name in chosen), truth in selection.contenders]
+        selection = pms.select(models, **QUIET)
+    others = np.nanargmin([classical(c, len(y), rng) for c in candidates.values()], axis=0)
+    chosen = [selection.best, *(list(candidates)[k] for k in others), selection.table["log_bf"].idxmax()]
+    ruled_out = np.mean([name not in selection.contenders for name in candidates if name != truth])
+    return [*(name == truth for name in chosen), truth in selection.contenders, ruled_out]
 
 
-FAMILIES = [linear_subsets, ar_order, poisson, logistic, unequal_variances, variance_component]
-CLOSED_FORMS = [linear_subsets, ar_order, unequal_variances]
+FAMILIES = [linear_subsets, ar_order, poisson, logistic, unequal_variances, variance_component, twelve_rows, not_nested]
+CLOSED_FORMS = [linear_subsets, ar_order, unequal_variances, twelve_rows]
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
@@ -177,7 +199,7 @@ if __name__ == "__main__":
     for family in (f for f in FAMILIES if f.__name__ in sys.argv or len(sys.argv) == 2):
         sets, hits = int(sys.argv[1]) * (20 if family in CLOSED_FORMS else 1), {}
         for (n, effect), k in itertools.product(itertools.product(SIZES, EFFECTS), range(sets)):
-            rng = np.random.default_rng([FAMILIES.index(family), n, int(EFFECTS[effect]), k])
+            rng = np.random.default_rng([FIRST_SEED, FAMILIES.index(family), n, int(EFFECTS[effect]), k])
             try:
                 hits.setdefault((n, effect), []).append(picks(*family(rng, n, EFFECTS[effect], k % 2), rng))
             except pms.ScoreError as error:
