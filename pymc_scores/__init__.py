@@ -11,6 +11,7 @@ from pymc_scores.estimation.minimum import minimum_score
 from pymc_scores.estimation.potential import ScorePotential, replace_likelihood, score
 from pymc_scores.graph.series import register_conditionals
 from pymc_scores.plots.diagnostics import plot_diagnostics
+from pymc_scores.plots.inclusion import plot_inclusion
 from pymc_scores.plots.path import plot_score_path
 from pymc_scores.plots.pointwise import plot_pointwise
 from pymc_scores.plots.ranking import plot_compare
@@ -19,7 +20,9 @@ from pymc_scores.predictive.scores import joint_score, prequential_score, score_
 from pymc_scores.results.bayes_factor import BayesFactor
 from pymc_scores.results.estimate import ScoreEstimate
 from pymc_scores.results.score import ScoreResult
+from pymc_scores.results.search import Search
 from pymc_scores.results.selection import Selection
+from pymc_scores.subsets.run import search
 
 __all__ = [
     "BayesFactor",
@@ -29,6 +32,7 @@ __all__ = [
     "ScorePotential",
     "ScoreResult",
     "ScoreWarning",
+    "Search",
     "Selection",
     "average",
     "bayes_factor",
@@ -39,6 +43,7 @@ __all__ = [
     "minimum_score",
     "plot_compare",
     "plot_diagnostics",
+    "plot_inclusion",
     "plot_pit",
     "plot_pointwise",
     "plot_score_path",
@@ -50,5 +55,6 @@ __all__ = [
     "score",
     "score_factor",
     "score_models",
+    "search",
     "select",
 ]

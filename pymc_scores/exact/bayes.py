@@ -10,6 +10,7 @@ from scipy.special import logsumexp
 from pymc_scores.errors import ScoreError, for_each
 from pymc_scores.exact.design import Design, identified, independent, proper_orders
 from pymc_scores.exact.recursion import log_evidence
+from pymc_scores.exact.zellner import over_g
 from pymc_scores.protocol.protocol import TRAINING, Request
 from pymc_scores.protocol.start import first_start
 from pymc_scores.results.bayes_factor import BayesFactor, check_method
@@ -114,15 +115,8 @@ def _zellner_siow(a: Design, b: Design) -> float:
     both = np.column_stack([np.linalg.qr(design.X)[0] for design in (small, large)])
     if len(independent(both)) > kept + k:
         raise ScoreError('The Zellner–Siow factor needs one design to be nested in the other. Use method="fractional".')
-    # The integrand is smooth in log g, and its peak lies where g is about the signal's ratio to the noise.
-    ratio = (small.rss - large.rss) / small.sigma**2 if small.sigma else n * small.rss / large.rss
-    log_g, step = np.linspace(np.log(n) - 8, np.log(n + abs(ratio)) + 60, 4001, retstep=True)
-    g = np.exp(log_g)
-    if small.sigma:
-        factor = ratio / 2 * g / (1 + g) - k / 2 * np.log1p(g)
-    else:
-        factor = ((n - kept - k) * np.log1p(g) - (n - kept) * np.log1p(g * large.rss / small.rss)) / 2
-    value = float(logsumexp(factor + np.log(n / (2 * np.pi * g)) / 2 - n / (2 * g), b=step)) if k else 0.0
+    fit = (small.rss - large.rss) / small.sigma**2 if small.sigma else large.rss / small.rss
+    value = float(over_g(n, np.array([k]), np.array([fit]), None if small.sigma else n - kept)[0][0])
     return value if large is a else -value
 
 

@@ -20,6 +20,12 @@ QUICK = 10**8  # subsets × rows × columns, which take some seconds
 MAX_TERMS = 10**9  # subsets × rows
 
 
+def subsets_by_size(items: Sequence[int], most: int) -> Iterator[tuple[tuple[int, ...], ...]]:
+    """All the subsets, in batches of one size."""
+    for size in range(len(items) + 1):
+        yield from batched(combinations(items, size), most)
+
+
 def compare_subsets(
     X: ArrayLike,
     y: ArrayLike,
@@ -96,13 +102,10 @@ def compare_subsets(
             )
         return found
 
-    def batches() -> Iterator[tuple[tuple[int, ...], ...]]:
-        for size in range(len(optional) + 1):
-            yield from batched(combinations(optional, size), 1 + 2**19 // data.size)
-
+    batches = list(subsets_by_size(optional, 1 + 2**19 // data.size))
     # Two passes, so that memory does not grow with subsets × rows.
-    subsets = [subset for batch in batches() for subset in batch]
-    shown = partial(track, list(batches()), disable=not progressbar or len(subsets) * data.size < QUICK)
+    subsets = [subset for batch in batches for subset in batch]
+    shown = partial(track, batches, disable=not progressbar or len(subsets) * data.size < QUICK)
     scores = np.concatenate([terms(batch).sum(axis=1) for batch in shown(description="Scores (1 of 2)")])
     best = terms([subsets[scores.argmin()]])
     variances = [

@@ -128,7 +128,7 @@ def gaussian_integral_holds(factors: Factors, latents: list[Parameter], replaced
     return bool(verdicts) and all(verdicts)
 
 
-def _log_integral(parts: list[Smooth], size: int, point: Point) -> float:
+def _log_integral(parts: Sequence[Smooth], size: int, point: Point) -> float:
     """Of the exponential of a sum of quadratic functions. NaN if one of them is not quadratic."""
     precisions = [next(_precisions(part, size, point), None) for part in parts]
     if any(precision is None for precision in precisions):

@@ -1,6 +1,6 @@
 """Copies of a model with some of its parts left out."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import pymc as pm
 from pymc.model.core import BaseModel
@@ -16,11 +16,13 @@ def copy_without(
     omitted: Collection[Variable],
     extra: Sequence[Variable] = (),
     renamed: Mapping[str, str] | None = None,
+    stand_in: Callable[[Variable], Variable] | None = None,
 ) -> tuple[pm.Model, dict[Variable, Variable]]:
     """A new model that shares nothing mutable with `model`, and the copy of each variable and of `extra`.
 
     The `omitted` observed variables and potentials are copied but not registered, and whatever read such a
-    variable reads its data instead. Unlike PyMC's own cloning, this keeps initial values.
+    variable reads its data instead. What read an omitted free variable reads the `stand_in` made from its copy.
+    Unlike PyMC's own cloning, this keeps initial values.
     """
     model = model.root
     initial = [v for v in model.rvs_to_initial_values.values() if isinstance(v, Variable)]
@@ -36,13 +38,14 @@ def copy_without(
             copies[var] = var if isinstance(var, SharedVariable) else var.clone()
 
     def read(var: Variable) -> Variable:
-        if var in omitted and var in model.rvs_to_values:
+        if var in omitted and var in model.observed_RVs:
             return var.type.filter_variable(copies[model.rvs_to_values[var]])
         return copies[var]
 
     for node in [*toposort(values), *toposort(outputs)]:
         if node.outputs[0] not in copies:
             copies.update(zip(node.outputs, node.clone_with_new_inputs([read(v) for v in node.inputs]).outputs))
+            copies |= {v: stand_in(copies[v]) for v in node.outputs if stand_in and v in omitted}
 
     for old, name in (renamed or {}).items():
         value = copies[model.rvs_to_values[model[old]]]
@@ -59,7 +62,7 @@ def copy_without(
             new.create_value_var(copies[rv], transform=transform, default_transform=None, value_var=copies[value])
             if rv in model.observed_RVs:
                 copies[rv].tag.observations = copies[value]
-    for rv, start in model.rvs_to_initial_values.items():
+    for rv, start in (pair for pair in model.rvs_to_initial_values.items() if pair[0] not in omitted):
         new.rvs_to_initial_values[copies[rv]] = copies[start] if isinstance(start, Variable) else start
     for name, var in model.named_vars.items():
         if var not in omitted:

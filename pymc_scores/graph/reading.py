@@ -101,7 +101,8 @@ class _Reader:
             missing = [p for p in factors.parameters if p.value is self.values.get(self._missing_part(source))]
             if not missing and (new := _as_one_normal(o)) is not None:
                 factors, o = factors.without([], [new]), new
-            if name in self.totals and not same_density(o.logp.sum(), self.totals[name], points):
+            total = self.totals.get(name)  # where it is −inf, it may have underflowed where ours does not
+            if total is not None and not same_density(o.logp.sum(), pt.where(pt.isinf(total), np.nan, total), points):
                 raise misread(name)
             factors = _without_missing(factors, o, missing[0]) if missing else factors
         return with_roles(factors)

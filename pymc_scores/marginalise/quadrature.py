@@ -83,7 +83,7 @@ def _unconstrained(observed: list[Observed], p: Parameter) -> tuple[list[Observe
     else:
         return observed, p, p.value
     observed = [replace(o, logp=simplified(clone_replace(o.logp, natural))) for o in observed]
-    return observed, replace(p, initial=np.zeros(p.initial.shape)), *natural.values()
+    return observed, replace(p, initial=np.zeros(p.initial.shape)), next(iter(natural.values()))
 
 
 def _marginals(observed: list[Observed], p: Parameter, steps: np.ndarray | None, count: int) -> Iterator[Marginal]:

@@ -184,7 +184,7 @@ class Canvas:
 
     def finish(self) -> "PlotCollection":
         self._headed_figure()
-        collection, models = self.collection, self.collection.data["model"].values.tolist()
+        collection, models = self.collection, np.ravel(self.collection.data.get("model", [])).tolist()
         for visual, by_variable in self.artists.items():
             arrays = {variable: _boxed(by_model, models) for variable, by_model in by_variable.items()}
             collection.viz[visual] = xr.DataTree(xr.Dataset(arrays))

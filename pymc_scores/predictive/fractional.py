@@ -80,21 +80,6 @@ class Tempered:
             self._improper, self._proper = (power, self._proper) if is_improper else (self._improper, power)
         return power >= self._proper
 
-    @property
-    def observations(self) -> int:
-        """Rows; trials, for binomial and multinomial rows; and the total count for a table of counts."""
-        candidate, total, rows = self.model.candidate, 0, sum(o.data.size for o in self.model.model.observed)
-        is_table = 2 * start_after(self.size, rows, SELECTION.spare) > rows and not candidate.latents
-        for o in candidate.written.observed:
-            kind, later = family(o.dist) if o.dist is not None else "", o.rows >= self.head
-            if kind == "Binomial" and np.isfinite(o.space.upper).all():
-                total += np.asarray(o.space.upper)[later].sum()
-            elif kind == "Multinomial" or (kind == "Poisson" and is_table):
-                total += max(o.data[later].sum(), later.sum())
-            else:
-                total += o.data[later].size if o.is_elementwise else later.sum()
-        return int(total)
-
     def order(self, powers: list[float]) -> Order:
         check = ProprietyCheck(posterior := self.posterior(powers), 1, self.names)
         return Order(posterior.schedule, 1, check.search.guesses, straightened=check.straightened)
@@ -135,6 +120,21 @@ def tempered(
     return for_each(models, lambda _, model: Tempered(model, head))
 
 
+def observations(candidate: Candidate, size: int, head: int) -> int:
+    """Rows after the `head`; trials, for binomial and multinomial rows; and the total count for a table of counts."""
+    total, rows = 0, candidate.n_values
+    is_table = 2 * start_after(size, rows, SELECTION.spare) > rows and not candidate.latents
+    for o in candidate.written.observed:
+        kind, later = family(o.dist) if o.dist is not None else "", o.rows >= head
+        if kind == "Binomial" and np.isfinite(o.space.upper).all():
+            total += np.asarray(o.space.upper)[later].sum()
+        elif kind == "Multinomial" or (kind == "Poisson" and is_table):
+            total += int(max(o.data[later].sum(), later.sum()))
+        else:
+            total += o.data[later].size if o.is_elementwise else int(later.sum())
+    return int(total)
+
+
 def minimal_fractions(models: Mapping[Hashable, Tempered]) -> Fractions:
     """d/n for the larger model of each pair, or the least m/n that leaves both proper, as a flat prior on σ needs."""
     fractions = {}
@@ -142,7 +142,7 @@ def minimal_fractions(models: Mapping[Hashable, Tempered]) -> Fractions:
         if a == b or models[a].size < models[b].size:
             continue
         pair, d = (models[a], models[b]), models[a].size
-        n = max(model.observations for model in pair if model.size == d)
+        n = max(observations(model.model.candidate, d, model.head) for model in pair if model.size == d)
 
         def is_proper(m: int, pair: tuple[Tempered, ...] = pair, n: int = n) -> bool:
             return all(model.is_proper(m / n) for model in pair)
@@ -163,7 +163,7 @@ def given_fraction(models: Mapping[Hashable, Tempered], fraction: float) -> Frac
             )
 
     for_each(models, require_proper)
-    return dict.fromkeys(product(models, repeat=2), fraction)
+    return dict.fromkeys(product(models, models), fraction)
 
 
 def fractional_evidence(

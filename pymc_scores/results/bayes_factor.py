@@ -54,8 +54,8 @@ class BayesFactor:
         """The inverse of `to_datatree`. `tree` may also be a parent of one stored factor."""
         groups, attrs = unpack(tree, "BayesFactor")
         training = np.array(groups["training"].get("rows", []), int).reshape(attrs.pop("shape"))
-        texts = {"names": decode(attrs["names"]), "warnings": tuple(attrs["warnings"]), "notes": tuple(attrs["notes"])}
-        return cls(training=training, **attrs | texts)
+        attrs |= {"names": decode(attrs["names"]), "warnings": tuple(attrs["warnings"]), "notes": tuple(attrs["notes"])}
+        return cls(training=training, **attrs)
 
     def _lines(self) -> list[str]:
         (a, b), count, sizes = self.names, len(self.training), (self.training >= 0).sum(axis=1)

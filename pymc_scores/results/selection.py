@@ -147,7 +147,7 @@ class Selection:
     def to_datatree(self) -> xr.DataTree:
         """The whole selection, in a form that xarray writes to NetCDF or Zarr."""
         details = self._details
-        given, groups = list(details.results or self._names), {}
+        given, groups = list(details.results or self._names), dict[str, xr.Dataset]()
         parts = [[part[name] for name in given if name in part] for part in (details.results, details.log_results)]
         for kind, results in enumerate(parts):
             for i, result in enumerate(results):
@@ -208,6 +208,11 @@ def _from_version_1(
     evidence, unknown = from_training(paired(logs)) if logs else None, [np.nan] * len(names)
     columns = {"mcse_log_bf": [evidence.error(name, names[0]) for name in names] if evidence else unknown}
     columns |= {"contender": old["contenders"], "prior": [1 / len(names)] * len(names), "fit_p": unknown}
-    added = {"evidence": evidence and evidence.kind, "fractions": [], "sensitivity": [], "allowance": ALLOWANCE}
+    added: dict[str, Any] = {
+        "evidence": evidence and evidence.kind,
+        "fractions": [],
+        "sensitivity": [],
+        "allowance": ALLOWANCE,
+    }
     added |= dict.fromkeys(("ranked_by_evidence", "ruled_out_by_evidence", "is_tie"), False)
     return added | old | {"columns": old["columns"] | columns}

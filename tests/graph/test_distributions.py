@@ -1,6 +1,7 @@
 """Every distribution that PyMC exports matches finite differences on its proper scale, or is refused by name."""
 
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -214,6 +215,7 @@ def test_score_or_refusal(name):
     default, data, _, _, term = ENTRIES[name]
     model, idata = model_of(name), ref.as_idata(unused=np.zeros(32))
     if isinstance(default, str):
+        default = "polyagamma package" if name == "PolyaGamma" and not find_spec("polyagamma") else default
         with pytest.raises(pms.ScoreError, match=f"'y'.*({default})"):
             pms.joint_score(idata, model=model, progressbar=False)
     else:

@@ -85,7 +85,9 @@ def test_the_contenders_are_shaded(selection, read, backend):
 def test_a_warning_about_the_whole_selection_is_flagged(read):
     x, noise = np.random.default_rng(0).normal(size=(2, 12))
     with pytest.warns(pms.ScoreWarning, match="too few"):
-        short = pms.exact.select({"level": x**0, "line": np.c_[x**0, x]}, x + noise, random_seed=1)
+        short = pms.exact.select(
+            {"level": x**0, "line": np.c_[x**0, x]}, x + noise, evidence="intrinsic", random_seed=1
+        )
     assert {"level †", "line †"} <= set(read.texts(pms.plot_compare(short)))
 
 
