@@ -9,11 +9,11 @@ import numpy as np
 
 from pymc_scores.errors import Announcer, NotProper, ScoreError, by_model, for_each
 from pymc_scores.predictive.chains.run import Runs, checked_fits, log_results, results_of
-from pymc_scores.predictive.chains.workers import computing
+from pymc_scores.predictive.chains.workers import computing, stage
 from pymc_scores.predictive.fractional import NoFraction, Tempered, fractional_evidence, minimal_fractions, tempered
 from pymc_scores.predictive.integrate.sequential import Sequentials
 from pymc_scores.predictive.options import Compute, Models, Reading, read_options
-from pymc_scores.predictive.prequential import integrate_latents, run_chains
+from pymc_scores.predictive.prequential import integrate_latents, run_chains, with_more_orders
 from pymc_scores.predictive.read.candidate import Candidates
 from pymc_scores.predictive.read.settle import in_own_units, method_of, read_models, settle
 from pymc_scores.predictive.start.training import NoStart, Start, proper_start, require_spare_rows
@@ -24,7 +24,7 @@ from pymc_scores.results.fit import uniformity_p
 from pymc_scores.results.pairing import paired
 from pymc_scores.results.score import ScoreResult
 from pymc_scores.results.selection import Details, Selection, require_rivals, selection_of
-from pymc_scores.results.verdict import Findings, is_short_of_steps
+from pymc_scores.results.verdict import Findings, is_settled, is_short_of_steps
 from pymc_scores.rules import Log
 from pymc_scores.rules.choice import BEST_LOCAL, RULES_BY_NAME, RuleLike
 
@@ -61,7 +61,8 @@ def select(
         As in `prequential_score`. A rule for which "auto" is not defined goes unweighted, and "logcosh" then
         takes the response in units of its standard deviation.
     shuffles : "auto" or int, default "auto"
-        The number of random orders. "auto" is 32 (16 past 2,000 steps), and none for a series or with ``order=``.
+        The number of random orders. "auto" is 32 (16 past 2,000 steps), and none for a series or with ``order=``. It
+        stops at 8 if `best` then leads every model by 4 Monte Carlo errors, and the Bayes factors are fractional.
     start : int, optional
         By default 4 more than the number of parameters of the largest model, and fewer for short data. Latents that
         are integrated out do not count.
@@ -102,7 +103,8 @@ def select(
     given = {"rule": rule, "weights": weights, "shuffles": shuffles, "start": start, **kwargs}
     (reading, request, compute), announce = read_options(given, SELECTION), Announcer()
     with computing():
-        candidates = read_models(models, reading)
+        with stage(compute.progressbar, "Reading"):
+            candidates = read_models(models, reading)
         try:
             selection = _select(candidates, reading, _with_rule(request, candidates), compute, evidence, announce)
         except NotProper as error:
@@ -118,26 +120,29 @@ def _select(
     candidates: Candidates, reading: Reading, request: Request, compute: Compute, kind: str, announce: Announcer
 ) -> Selection:
     """The stages of docs/architecture.md, from the protocol to the verdict."""
-    candidates, protocol = settle(candidates, reading, request, compute)
-    candidates, general = in_own_units(candidates, protocol)
-    models, start = _start(candidates, protocol, compute, may_fail=kind != "intrinsic")
-    try:
-        whole, notes = _tempered(candidates, protocol, compute, models) if kind != "intrinsic" else None, []
-    except NoFraction as error:
-        if kind == "fractional":
-            raise ScoreError(f'{error} Use evidence="auto".') from None
-        whole, notes = None, [f"{error} So any Bayes factors are from training samples."]
-        models, start = (models, start) if start else _start(candidates, protocol, compute, may_fail=False)
+    with stage(compute.progressbar, "Compiling"):
+        candidates, protocol = settle(candidates, reading, request, compute)
+        candidates, general = in_own_units(candidates, protocol)
+        # Training samples need all the orders.
+        first = protocol.rounds()[0] if protocol.may_stop_early and kind != "intrinsic" else protocol
+        models, start = _start(candidates, first, compute, may_fail=kind != "intrinsic")
+        try:
+            whole, notes = _tempered(candidates, protocol, compute, models) if kind != "intrinsic" else None, []
+        except NoFraction as error:
+            if kind == "fractional":
+                raise ScoreError(f'{error} Use evidence="auto".') from None
+            whole, notes = None, [f"{error} So any Bayes factors are from training samples."]
+            models, start = (models, start) if start else _start(candidates, first, compute, may_fail=False)
 
     # Doubts about a score that does not rank are notes.
     by_evidence = bool(whole) and (start is None or is_short_of_steps(start.length, start.n_scored))
     announce(general := [] if by_evidence or not start else general + start.cautions(len(models)) + protocol.cautions)
-    runs = (
-        run_chains(models, protocol, start, compute, Announcer(silent=True) if by_evidence else announce)
-        if start
-        else {}
-    )
-    results = results_of(runs) if runs else {}
+    of_score, method = Announcer(silent=True) if by_evidence else announce, method_of(candidates, protocol)
+    runs = run_chains(models, first, start, compute, of_score) if start else {}
+    results, sizes = results_of(runs) if runs else {}, {name: run.size for name, run in runs.items()}
+    if runs and first.held_back and not (whole and (by_evidence or is_settled(paired(results), sizes, method))):
+        runs = with_more_orders(runs, protocol, compute, of_score)
+        results, sizes = results_of(runs), {name: run.size for name, run in runs.items()}
     logs, why_no_logs = _log_results(runs, results, reading, compute) if runs else ({}, [])
     warnings = {name: [*own.warnings, *logs.get(name, own).warnings] for name, own in results.items()}
     remarks = {name: list(own.notes) for name, own in results.items()}
@@ -149,12 +154,13 @@ def _select(
 
     evidence = from_training(paired(logs)) if logs else None
     if whole and (logs or not runs):
-        evidence, doubts, more = fractional_evidence(*whole, compute, announce)
+        unimodal = [name for name, run in runs.items() if not run.orders[0].multimodality.modes]
+        evidence, doubts, more = fractional_evidence(*whole, compute, announce, unimodal)
         warnings, remarks = ({n: [*a.get(n, ()), *b[n]] for n in b} for a, b in ((warnings, doubts), (remarks, more)))
     pit, why_no_pit = checked_fits(runs, bool(logs), compute)
     findings = Findings(
-        method_of(candidates, protocol),
-        {name: runs[name].size if runs else candidate.size for name, candidate in candidates.items()},
+        method,
+        sizes or {name: candidate.size for name, candidate in candidates.items()},
         paired(results) if results else {},
         paired(logs) if logs else {},
         evidence,

@@ -10,18 +10,17 @@ from pytensor.graph.op import Op
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import toposort
 
-from pymc_scores.backend.compiled import ArrayFunction, compile_function
+from pymc_scores.backend.compiled import ArrayFunction, compile_function, given
 from pymc_scores.backend.graphs import batch_shape, register_batching, simplified, vectorised
 
 MAX_STEPS = 50
+PROBE = 1e-3  # the step of a difference, unless the peak is narrower
 DROP = 20.0  # of the log integrand, at the ends of the range
 
 
 def find_peak(log_integrand: Variable, z: Variable, start: Variable) -> list[Variable]:
     """For each element of `z`: the mode, its width, and the reach to the left and right. None has a gradient."""
-    level = simplified(log_integrand)
-    slope = simplified(pt.grad(level.sum(), z))
-    graphs, moving, fixed = [level, slope, simplified(pt.grad(slope.sum(), z))], {z}, dict[Variable, Variable]()
+    graphs, moving, fixed = [simplified(log_integrand)], {z}, dict[Variable, Variable]()
     for node in toposort(graphs):  # what does not depend on z is computed once, outside the search
         if not moving.isdisjoint(node.inputs):
             moving.update(node.outputs)
@@ -32,7 +31,7 @@ def find_peak(log_integrand: Variable, z: Variable, start: Variable) -> list[Var
 
 
 class Peak(Op):
-    """Newton's method with backtracking, on a graph of the log integrand and its two derivatives."""
+    """Newton's method with backtracking. Differences of the log integrand cost less than its derivatives would."""
 
     def __init__(self, inputs: list[Variable], outputs: list[Variable]) -> None:
         self.inputs, self.outputs, self.functions = inputs, outputs, list[ArrayFunction]()
@@ -41,20 +40,24 @@ class Peak(Op):
         return Apply(self, list(inputs), [self.inputs[0].type() for _ in range(4)])
 
     def prepare_node(self, node: Apply, storage_map: object, compute_map: object, impl: str | None) -> None:
-        if not self.functions:
-            self.functions = [compile_function(self.inputs, self.outputs[:k], "numpy") for k in (1, 3)]
+        self.functions = self.functions or [compile_function(self.inputs, self.outputs, "numpy")]
 
     def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: list) -> None:
         self.prepare_node(node, None, None, None)
-        (value, derivatives), (z, *fixed) = self.functions, inputs
-        z, level, slope, bend = np.broadcast_arrays(z, *derivatives(z, *fixed))
+        value, z = given(self.functions[0], *inputs), inputs[0]
+
+        def measured(z: np.ndarray, h: np.ndarray | float) -> list[np.ndarray]:
+            below, level, above = (value(z + k * h)[0] for k in (-1, 0, 1))
+            return [z, level, (above - below) / (2 * h), (above + below - 2 * level) / h**2]
+
+        z, level, slope, bend = np.broadcast_arrays(*measured(z, PROBE))
         radius = np.full(z.shape, 2.0)
         for _ in range(MAX_STEPS):
             is_open = np.isfinite(level) & ~(slope * slope <= -0.02 * bend) & (radius > 1e-12)
             if not is_open.any():
                 break
             step = np.where(bend < 0, -slope / bend, np.sign(slope) * radius).clip(-radius, radius) * is_open
-            tried = [z + step, *derivatives(z + step, *fixed)]
+            tried = measured(z + step, np.fmin(0.1 * np.abs(bend) ** -0.5, PROBE).clip(1e-9 * (1 + np.abs(z))))
             better = is_open & (tried[1] >= level)
             z, level, slope, bend = (np.where(better, new, old) for new, old in zip(tried, (z, level, slope, bend)))
             radius = np.abs(step) * np.where(better, 4.0, 0.25)
@@ -62,7 +65,7 @@ class Peak(Op):
         for side in (-1, 1):
             reach = np.sqrt(2 * DROP) * width
             for attempt in range(MAX_STEPS // 4):
-                drop = np.nan_to_num(level - value(z + side * reach, *fixed)[0], nan=np.inf)
+                drop = np.nan_to_num(level - value(z + side * reach)[0], nan=np.inf)
                 is_open = np.isfinite(level) & ((drop < 0.7 * DROP) | (drop > 4 * DROP))
                 if not is_open.any():
                     break

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.scalar.math import Erf, Erfc, Sigmoid, Softplus
 from pytensor.tensor.elemwise import Elemwise
@@ -16,7 +16,7 @@ from pymc_scores.backend.graphs import simplified
 from pymc_scores.graph.certificate import Pieces, rewritten
 from pymc_scores.graph.factors import Factors, Marginal, Observed, Parameter
 from pymc_scores.graph.families import family, parameters
-from pymc_scores.graph.operations import dependents, read_inputs
+from pymc_scores.graph.operations import dependents, operation, read_inputs
 from pymc_scores.marginalise.peak import find_peak
 from pymc_scores.marginalise.units import (
     arrive_together,
@@ -124,6 +124,12 @@ def _has_one_peak(observed: Observed, p: Parameter) -> bool:
         for node in (v.owner for v in moving if v.owner and isinstance(v.owner.op, Elemwise)):
             once = len(moving.intersection(read_inputs(node))) == 1
             is_ratio = isinstance(node.op.scalar_op, ps.TrueDiv) and family(dist) == "NegBinomial"  # α/(μ + α)
-            if not (isinstance(node.op.scalar_op, _MONOTONE) and (once or is_ratio)):
+            if not (isinstance(node.op.scalar_op, _MONOTONE) and (once or is_ratio)) and not _is_guard(node):
                 return False
     return True
+
+
+def _is_guard(node: Apply) -> bool:
+    """Whether it is part of ``where(p == c, other, p)``, as when Bambi keeps a probability from rounding to 0 or 1."""
+    test = node.inputs[0].owner if isinstance(node.op.scalar_op, ps.Switch) else node
+    return bool(test and isinstance(operation(test), ps.EQ) and (test is node or node.inputs[2] is test.inputs[0]))

@@ -1,9 +1,9 @@
 """O'Hagan's fractional evidence, log m(1) − log m(b) for m(b) = ∫πLᵇ, by tempering the likelihood from b up to 1."""
 
 from bisect import bisect_left
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
-from itertools import product
+from itertools import combinations, product
 
 import numpy as np
 from scipy.special import logsumexp
@@ -12,11 +12,12 @@ from pymc_scores.errors import Announcer, ScoreError, for_each
 from pymc_scores.graph.families import family
 from pymc_scores.graph.likelihood import Schedule
 from pymc_scores.predictive.chains.posterior import Order, TemperedPosterior
+from pymc_scores.predictive.chains.sampler import Sampler
 from pymc_scores.predictive.integrate.marginalised import for_tempering
-from pymc_scores.predictive.integrate.sequential import Sequential, Sequentials
+from pymc_scores.predictive.integrate.sequential import Inspection, Sequential, Sequentials
 from pymc_scores.predictive.observers.health import sampler_warnings
 from pymc_scores.predictive.options import Compute
-from pymc_scores.predictive.prequential import CHAINS, sample
+from pymc_scores.predictive.prequential import CHAINS, sample, with_modes
 from pymc_scores.predictive.read.candidate import Candidate, Candidates
 from pymc_scores.predictive.start.propriety import Finding, ProprietyCheck
 from pymc_scores.predictive.start.training import explained, prior_notes
@@ -29,7 +30,7 @@ from pymc_scores.rules import Log
 from pymc_scores.smc.population import Population
 
 PARTICLES, MARGINAL_PARTICLES = 512, 256
-WANTED_ERROR, MAX_CHAINS = 0.04, 32  # of one model's evidence; a factor adds up two to four such errors
+WANTED_ERROR, MAX_CHAINS = 0.085, 32  # of a log factor. Past it, the noisy models get more chains
 
 
 class NoFraction(ScoreError):
@@ -79,6 +80,12 @@ class Tempered:
             is_improper = bool(self.fault(power))
             self._improper, self._proper = (power, self._proper) if is_improper else (self._improper, power)
         return power >= self._proper
+
+    def sampler(self, name: Hashable, powers: list[float], inspection: Inspection, compute: Compute) -> Sampler:
+        d, is_costly = len(self.mode.centre), any(o.marginal for o in self.model.model.observed)
+        population = Population(compute.particles or max(MARGINAL_PARTICLES if is_costly else PARTICLES, 8 * d), d)
+        posterior = self.posterior(powers).with_centring(False)
+        return replace(self.model.sampler(name, inspection, None), posterior=posterior, population=population)
 
     def order(self, powers: list[float]) -> Order:
         check = ProprietyCheck(posterior := self.posterior(powers), 1, self.names)
@@ -167,50 +174,50 @@ def given_fraction(models: Mapping[Hashable, Tempered], fraction: float) -> Frac
 
 
 def fractional_evidence(
-    models: Mapping[Hashable, Tempered], fractions: Fractions, compute: Compute, announce: Announcer
+    models: Mapping[Hashable, Tempered],
+    fractions: Fractions,
+    compute: Compute,
+    announce: Announcer,
+    unimodal: Collection[Hashable] = (),
 ) -> tuple[Evidence, dict[Hashable, list[str]], dict[Hashable, list[str]]]:
-    """Also each model's warnings and notes. One pass gives m(b) at every b that any pair may want."""
-    powers = {
-        name: [
-            *sorted({times * b for pair, b in fractions.items() if name in pair for times in multiples(fractions)}),
-            1.0,
-        ]
-        for name in models
-    }
+    """Also each model's warnings and notes. The models known to be `unimodal` are not searched for other modes."""
+    least = {name: {b for pair, b in fractions.items() if name in pair} for name in models}
+    powers = {name: [*sorted({k * b for b in least[name] for k in multiples(fractions)}), 1.0] for name in models}
     inspections = for_each(models, lambda _, own: own.model.inspected(own.mode))
-    orders, samplers = for_each(models, lambda name, own: [own.order(powers[name])]), {}
-    for name, own in models.items():
-        announce(inspections[name].warnings, name)
-        d, is_costly = len(own.mode.centre), any(o.marginal for o in own.model.model.observed)
-        population = Population(compute.particles or max(MARGINAL_PARTICLES if is_costly else PARTICLES, 8 * d), d)
-        posterior = own.posterior(powers[name]).with_centring(False)
-        samplers[name] = replace(
-            own.model.sampler(name, inspections[name], None), posterior=posterior, population=population
-        )
-    orders, chains = sample(samplers, orders, compute.chains or CHAINS, compute)
+    for name, own in inspections.items():
+        announce(own.warnings, name)
+    samplers = {name: own.sampler(name, powers[name], inspections[name], compute) for name, own in models.items()}
+    orders = for_each(models, lambda name, own: [own.order(powers[name])])
+    orders |= with_modes({name: own for name, own in samplers.items() if name not in unimodal}, orders, compute)
 
-    def gains(name: Hashable) -> np.ndarray:
-        """From each power up to 1, by chain. A chain's estimate is unbiased before its log is taken."""
-        each = np.array([chain["log_predictive"][:0:-1] for chain in chains[name][0]]).cumsum(axis=1)[:, ::-1]
-        return each - each.mean(axis=0) + logsumexp(each, axis=0, b=1 / len(each))
-
-    variances = {name: gains(name)[:, 0].var(ddof=1) for name in models}
-    noisy = {name: samplers[name] for name in models if variances[name] > CHAINS * WANTED_ERROR**2}
-    if noisy and not (compute.chains or compute.particles):
-        count = int(np.clip(max(variances.values()) / WANTED_ERROR**2, 2 * CHAINS, MAX_CHAINS)) - CHAINS
-        again = replace(compute, random_seed=np.random.default_rng(compute.seeds(0)[0]))
-        for name, (more,) in sample(noisy, {name: orders[name] for name in noisy}, count, again)[1].items():
-            chains[name][0] += more
-    found = {name: gains(name) for name in models}
+    # One importance sample for each power where that will do, and otherwise the particles, from b up to 1.
+    is_default, tasks = not (compute.chains or compute.particles), {}
+    for (name, (order,)), seed in zip(orders.items(), compute.reseeded().seeds(len(models))):
+        if is_default and not order.multimodality.modes:
+            tasks[name] = samplers[name].log_masses, (order, [powers[name].index(b) for b in (*least[name], 1)], seed)
+    masses = {name: own for name, own in zip(tasks, compute.run([*tasks.values()])) if own is not None}  # type: ignore[list-item]
+    left = {name: own for name, own in samplers.items() if name not in masses}
+    chains = sample(left, orders, compute.chains or CHAINS, compute)
 
     def gain(name: Hashable, b: float) -> np.ndarray:
-        return found[name][:, powers[name].index(b)] + (1 - b) * models[name].log_jacobian
+        """Replicates of log m(1) − log m(b). A chain's estimate is unbiased before its log is taken."""
+        k, shift = powers[name].index(b), (1 - b) * models[name].log_jacobian
+        if name in masses:
+            return masses[name][:, -1] - masses[name][:, k] + shift
+        each = np.array([chain["log_predictive"][k + 1 :].sum() for chain in chains[name][0]])
+        return each - each.mean() + logsumexp(each, b=1 / len(each)) + shift
 
     sizes, fits = ({name: getattr(own, part) for name, own in models.items()} for part in ("size", "fit"))
-    warnings = {
-        name: inspections[name].warnings
-        + sampler_warnings(samplers[name], orders[name], chains[name], [np.arange(len(powers[name]))])
-        for name in models
-    }
-    notes = {name: inspections[name].notes + own.notes for name, own in models.items()}
-    return from_fractions(sizes, fractions, gain, fits), warnings, notes
+    evidence = from_fractions(sizes, fractions, gain, fits)
+    error = max(evidence.error(a, b) for a, b in combinations(models, 2))
+    if error > WANTED_ERROR and is_default and left:
+        spreads = {name: gain(name, powers[name][0]).std() for name in left}
+        noisy = {name: left[name] for name in left if spreads[name] > max(spreads.values()) / 2}
+        count = 2 * int(np.ceil(min(CHAINS * (1.2 * error / WANTED_ERROR) ** 2, MAX_CHAINS) / 2)) - CHAINS
+        for name, (more,) in sample(noisy, orders, count, compute.reseeded().reseeded()).items():
+            chains[name][0] += more
+        evidence = from_fractions(sizes, fractions, gain, fits)
+    warnings = {name: list(own.warnings) for name, own in inspections.items()}
+    for name in left:
+        warnings[name] += sampler_warnings(left[name], orders[name], chains[name], [np.arange(len(powers[name]))])
+    return evidence, warnings, {name: inspections[name].notes + own.notes for name, own in models.items()}

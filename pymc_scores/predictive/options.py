@@ -3,9 +3,9 @@
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
@@ -75,6 +75,10 @@ class Compute:
     def seeds(self, models: int) -> list[np.random.SeedSequence]:
         """One for the orders, then one for each model."""
         return np.random.SeedSequence(generator(self.random_seed).integers(2**63, size=2).tolist()).spawn(1 + models)
+
+    def reseeded(self) -> Self:
+        """For further chains, which must not repeat the first."""
+        return replace(self, random_seed=np.random.default_rng(self.seeds(0)[0]))
 
     def run[T](self, tasks: list[Task[T]], most_cores: int = 4) -> list[T]:
         # JAX has threads of its own, which a fork would break.

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from pymc_scores.errors import UNNAMED, Announcer
 from pymc_scores.graph.model import Model
 from pymc_scores.predictive.chains.run import results_of
-from pymc_scores.predictive.chains.workers import computing
+from pymc_scores.predictive.chains.workers import computing, stage
 from pymc_scores.predictive.joint import joint_scores
 from pymc_scores.predictive.options import Models, Names, read_options
 from pymc_scores.predictive.prequential import integrate_latents, run_chains
@@ -240,9 +240,10 @@ def scores_of(
         if reading.kind == "joint":
             results = joint_scores(models, reading, request.rule, compute)
         else:
-            candidates, protocol = settle(read_models(models, reading), reading, request, compute)
-            compiled = integrate_latents(candidates, protocol, compute)
-            start = proper_start(compiled, protocol)
+            with stage(compute.progressbar, "Compiling"):
+                candidates, protocol = settle(read_models(models, reading), reading, request, compute)
+                compiled = integrate_latents(candidates, protocol, compute)
+                start = proper_start(compiled, protocol)
             announce(start.cautions(compared) if compared > 1 else [])
             results = results_of(run_chains(compiled, protocol, start, compute, announce))
     for name, result in results.items():

@@ -1,6 +1,6 @@
 """The protocol: the terms on which all the models meet, settled before any of them is rewritten."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from pymc_scores.protocol.timeline import Timeline
 from pymc_scores.protocol.weights import Weights, is_auto, weights_by_row
 from pymc_scores.validation import whole_number
 
-ORDERS = 32
+ORDERS, FIRST_ORDERS = 32, 8
 LOG_FOR_SERIES = ", since a series has one order only, in which a local rule decides less well"
 ONE_ORDER = (
     "One random order cannot show how much another would change the result, so mcse is NaN. Use shuffles=8 or more."
@@ -81,6 +81,7 @@ class Protocol:
     series: Series | None
     shuffled: bool
     in_row_order: bool  # whether the rows come singly and as they are held, so that a filter can take a latent series
+    held_back: int = 0  # further orders that the protocol has, and that are not among these
 
     @classmethod
     def settle(cls, request: Request, timeline: Timeline, series: Series | None, rng: np.random.Generator) -> Self:
@@ -106,6 +107,15 @@ class Protocol:
         return cls(
             request, timeline, weights, orders, why_order, series, shuffled, not (is_reordered or timeline.grouped)
         )
+
+    def rounds(self) -> tuple[Self, Self]:
+        """The first few orders, which may settle the ranking, and the rest."""
+        first, rest = self.orders[:FIRST_ORDERS], self.orders[FIRST_ORDERS:]
+        return replace(self, orders=first, held_back=len(rest)), replace(self, orders=rest, held_back=len(first))
+
+    @property
+    def may_stop_early(self) -> bool:
+        return self.request.chooses_orders and self.request.order is None and len(self.orders) > FIRST_ORDERS
 
     @property
     def in_time_order(self) -> bool:

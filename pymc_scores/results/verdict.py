@@ -16,6 +16,7 @@ from pymc_scores.results.terms import Terms
 
 ALLOWANCE = 0.5  # for each effective parameter, on the scale of a deviance
 SHORT_START = 6  # steps; a start this short charges a parameter as much as BIC does, with no allowance
+SETTLED = 4  # Monte Carlo errors from 8 orders, which a true tie passes once in 200 times
 SCORE_COLUMNS = ("score", "score_diff", "dse", "mcse_diff", "p_worse", "se", "mcse")
 
 
@@ -50,20 +51,34 @@ def is_short_of_steps(start: int, scored: int) -> bool:
     return start > scored
 
 
+def _adjusted(
+    terms: Mapping[Hashable, Terms], sizes: Mapping[Hashable, float], method: Method
+) -> tuple[float, float, dict[Hashable, float]]:
+    """The factor to the scale of a deviance, the allowance for a parameter, and each model's score with both."""
+    lowest = min(terms.values(), key=lambda own: own.total)
+    scale = deviance_scale(lowest, method.rule, method.unit_free)
+    # One order adds noise, which helps size.
+    allowance = ALLOWANCE * (int(lowest.start > SHORT_START) + (len(lowest.steps) == 1))
+    return scale, allowance, {name: scale * own.total + allowance * sizes[name] for name, own in terms.items()}
+
+
+def is_settled(terms: Mapping[Hashable, Terms], sizes: Mapping[Hashable, float], method: Method) -> bool:
+    """Whether the best model leads each other by so much that no further orders would change it."""
+    scale, _, adjusted = _adjusted(terms, sizes, method)
+    best, *others = sorted(adjusted, key=adjusted.__getitem__)
+    return all(
+        adjusted[name] - adjusted[best] > SETTLED * scale * Difference(terms[name], terms[best]).mcse for name in others
+    )
+
+
 def decide(found: Findings, as_released: bool) -> tuple[tuple[Hashable, ...], dict[str, Any]]:
     """The models in their order, and the attributes of a `Selection`.
 
     If `as_released`, the score alone ranks the models and rules them out.
     """
     terms, evidence, sizes, general = found.terms, found.evidence, found.sizes, list(found.general)
-    start = orders = steps = 0
-    scale, allowance, adjusted = 1.0, 0.0, dict[Hashable, float]()
-    if terms:
-        lowest = min(terms.values(), key=lambda own: own.total)
-        scale, start = deviance_scale(lowest, found.method.rule, found.method.unit_free), int(lowest.start)
-        orders, steps = lowest.by_step.shape
-        allowance = ALLOWANCE * (int(start > SHORT_START) + (orders == 1))  # one order adds noise, which helps size
-        adjusted = {name: scale * own.total + allowance * sizes[name] for name, own in terms.items()}
+    scale, allowance, adjusted = _adjusted(terms, sizes, found.method) if terms else (1.0, 0.0, {})
+    start, orders, steps = next(((int(own.start), *own.by_step.shape) for own in terms.values()), (0, 0, 0))
     by_evidence = bool(evidence and evidence.kind == "fractional" and (not terms or is_short_of_steps(start, steps)))
     losses = {name: -2 * value for name, value in evidence.values.items()} if evidence and by_evidence else adjusted
     names = sorted(sizes, key=losses.__getitem__)

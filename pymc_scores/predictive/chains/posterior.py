@@ -100,19 +100,27 @@ class TemperedPosterior(Posterior):
 
     powers: np.ndarray
     has_head: bool
+    # The particles are weighted by their likelihood as soon as they are drawn, and again for each further power.
+    _known: dict[bytes, np.ndarray] = field(default_factory=dict, init=False)
 
     def _power(self, position: Position) -> Position:
         power = float(np.interp(sum(position), np.arange(len(self.powers) + 1), [0, *self.powers]))
         return Position(int(self.has_head and position.steps > 0), power)
 
     def log_density(self, theta: np.ndarray, position: Position) -> np.ndarray:
-        return super().log_density(theta, self._power(position))
+        steps, power = self._power(position)
+        untempered = super().log_density(theta, Position(steps))
+        return untempered + power * self.log_likelihood(theta, 1) if power else untempered
 
     def gradient(self, theta: np.ndarray, position: Position) -> tuple[np.ndarray, np.ndarray]:
         return super().gradient(theta, self._power(position))
 
     def log_likelihood(self, theta: np.ndarray, steps: int) -> np.ndarray:
-        return self.likelihood.density(self.schedule, 1 + self.has_head, start=int(self.has_head))(theta)[0]
+        if (key := theta.tobytes()) not in self._known:
+            self._known.clear()
+            density = self.likelihood.density(self.schedule, 1 + self.has_head, start=int(self.has_head))
+            self._known[key] = density(theta)[0]
+        return self._known[key]
 
     def increments(self, theta: np.ndarray, start: int, stop: int) -> np.ndarray:
         steps = np.diff(self.powers, prepend=0)[start:stop]

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
+from typing import Self
 
 import numpy as np
 import xarray as xr
@@ -38,6 +39,15 @@ class Run:
     sampler: Sampler
     orders: list[Order]
     chains: list[list[Chain]]
+
+    def joined(self, more: Self) -> Self:
+        """With the chains of further orders."""
+        return replace(
+            self,
+            start=self.start.joined(more.start),
+            orders=self.orders + more.orders,
+            chains=self.chains + more.chains,
+        )
 
     def kept(self, name: str) -> np.ndarray:
         """What an observer kept, by order and chain."""

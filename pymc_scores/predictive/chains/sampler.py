@@ -13,6 +13,7 @@ from pymc_scores.predictive.chains.workers import report_progress
 from pymc_scores.predictive.observers.base import Chain, Observer
 from pymc_scores.smc.funnel import Straightened, in_plain_coordinates
 from pymc_scores.smc.ibis import SHARE_KEPT, AbsurdStep, ImpossibleStep, ibis
+from pymc_scores.smc.masses import log_masses
 from pymc_scores.smc.particles import Position
 from pymc_scores.smc.population import Population
 from pymc_scores.smc.start import initialise
@@ -43,6 +44,14 @@ class Sampler:
         with self._reporting(order):
             found = cover_modes(self._on(order), order.start, order.guesses, np.random.default_rng(seed))
         return replace(order, multimodality=found)
+
+    def log_masses(self, task: tuple[Order, list[int], np.random.SeedSequence]) -> np.ndarray | None:
+        """For a few steps, each of which changes the posterior little. See `smc.masses`."""
+        order, precise, seed = task
+        funnel, guesses = order.straightened or (None, order.guesses)
+        target = self._on(order) if funnel is None else Straightened(self._on(order), funnel)
+        with self._reporting(order):
+            return log_masses(target, guesses[0][0], order.schedule.n_steps, precise, np.random.default_rng(seed))
 
     def describe(self, order: Order, step: int) -> str:
         described = (

@@ -1,11 +1,12 @@
 """Run independent chains here, on local processes, or on the user's executor."""
 
+import gc
 import multiprocessing
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, ProcessPoolExecutor, wait
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -38,12 +39,26 @@ def progress_bar(show: bool, description: str, total: int) -> Iterator[Callable[
         yield lambda done: progress.update(task, completed=done)
 
 
-def computing() -> AbstractContextManager:
+@contextmanager
+def stage(show: bool, description: str) -> Iterator[None]:
+    """A bar for work that cannot tell how far it has come."""
+    with progress_bar(show, description, 1) as done:
+        yield
+        done(1)
+
+
+@contextmanager
+def computing() -> Iterator[None]:
     """One BLAS thread: more gain nothing on arrays that fit the cache, and would make rounding depend on them."""
     # glibc returns memory to the system once it exceeds twice the largest block freed so far, and the run would then
     # spend most of its time on page faults. This block is never touched.
     np.empty(30 * 2**20, np.uint8)
-    return _controller().limit(limits=1)
+    gc.freeze()  # or building graphs would have the collector go through all of PyMC's objects again and again
+    try:
+        with _controller().limit(limits=1):
+            yield
+    finally:
+        gc.unfreeze()
 
 
 @cache
@@ -53,6 +68,8 @@ def _controller() -> ThreadpoolController:
 
 def run_all[T](tasks: list[Task[T]], cores: int, executor: Executor | None, progressbar: bool) -> list[T]:
     """Call each function on its argument. The results do not depend on where they were computed."""
+    if not tasks:
+        return []
     if executor is not None:
         return _submitted(tasks, executor, progressbar)
     if cores > 1 and len(tasks) > 1 and not multiprocessing.current_process().daemon:

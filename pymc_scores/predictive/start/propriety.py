@@ -213,6 +213,9 @@ class ProprietyCheck:
             stops = np.flatnonzero((far < near - 3) | np.isneginf(far))  # a step that is 20 to 1 against the ray
             finding.needed.update(self.start + stops[:1])
             finding.hopeless |= len(stops) == 0
+        if finding.hopeless and self.near is not None:  # another order's mode may lie on a steep slope of this one
+            self.near = None
+            return self.by_search(wide)
         finding.cause = "separation" * self.is_discrete
         finding.improper = list(dict.fromkeys(self.labels[escape.coordinate] for escape in found))
         return finding

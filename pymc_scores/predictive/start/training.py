@@ -1,7 +1,8 @@
 """A start, and an order of the rows, that leave every compared model with a proper posterior."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -39,6 +40,10 @@ class Start:
     def cautions(self, models: int) -> list[str]:
         return before_scoring(models, self.n_scored, self.is_sorted)
 
+    def joined(self, more: Self) -> Self:
+        checks = {name: own + more.checks[name] for name, own in self.checks.items()}
+        return replace(self, orders=np.vstack([self.orders, more.orders]), checks=checks)
+
 
 def require_spare_rows(candidates: Candidates) -> None:
     """A proper prior would hide that the likelihood needs every row, as that of a saturated table does."""
@@ -46,7 +51,7 @@ def require_spare_rows(candidates: Candidates) -> None:
         raise NoStart(f"Model '{name}': It has a parameter for each row, so a start would take them all.")
 
 
-def proper_start(models: Sequentials, protocol: Protocol) -> Start:
+def proper_start(models: Sequentials, protocol: Protocol, least: int = 0) -> Start:
     defaults, steps = protocol.request.defaults, protocol.timeline.n_steps
     candidates, examiner = [m.candidate for m in models.values()], _Examiner(models, is_minimal=not defaults.spare)
     if defaults.counts == "parameters":  # as many steps as hold that many values
@@ -58,7 +63,7 @@ def proper_start(models: Sequentials, protocol: Protocol) -> Start:
             for m in models.values()
         )
         default = default_start(max(sizes), steps, defaults.spare)
-    default = max(default, *(initial_rows(o) for candidate in candidates for o in candidate.written.observed))
+    default = max(default, least, *(initial_rows(o) for candidate in candidates for o in candidate.written.observed))
     orders, length = find_start(protocol, first_start(protocol, default), examiner.needs, examiner.fault)
     is_sorted = protocol.as_held and not protocol.series and any(c.is_sorted_by_predictor for c in candidates)
     checks = {name: [examiner.passed[k][name] for k in range(len(orders))] for name in models}
