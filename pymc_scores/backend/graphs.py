@@ -47,11 +47,11 @@ def simplified(graph: Variable) -> Variable:
     return simplified_together([graph])[0]
 
 
-def simplified_together(graphs: list[Variable]) -> list[Variable]:
-    """What they share is rewritten once, and stays shared."""
+def simplified_together(graphs: list[Variable], are_stable: bool = False) -> list[Variable]:
+    """What they share is rewritten once, and stays shared. Those that `are_stable` are spared the slow rewrites."""
     clone = FunctionGraph(outputs=graphs, features=[ShapeFeature()], clone=True, copy_inputs=False)
     in2out(sparse_product_as_indexing, _ifelse_as_switch, _ONE_LOGISTIC_TERM).rewrite(clone)
-    return rewrite_pregrad(clone).outputs
+    return (clone if are_stable else rewrite_pregrad(clone)).outputs
 
 
 def vectorised(outputs: Sequence[Variable], batches: dict[Variable, Variable]) -> list[Variable]:

@@ -14,17 +14,17 @@ from pymc_scores.predictive.fractional import NoFraction, Tempered, fractional_e
 from pymc_scores.predictive.integrate.sequential import Sequentials
 from pymc_scores.predictive.options import Compute, Models, Reading, read_options
 from pymc_scores.predictive.prequential import integrate_latents, run_chains, with_more_orders
-from pymc_scores.predictive.read.candidate import Candidates
+from pymc_scores.predictive.read.candidate import Candidate, Candidates
 from pymc_scores.predictive.read.settle import in_own_units, method_of, read_models, settle
 from pymc_scores.predictive.start.training import NoStart, Start, proper_start, require_spare_rows
 from pymc_scores.protocol.protocol import LOG_FOR_SERIES, SELECTION, Protocol, Request
 from pymc_scores.protocol.weights import Weights, is_auto
-from pymc_scores.results.evidence import Fractions, check_evidence, from_training
+from pymc_scores.results.evidence import Evidence, Fractions, check_evidence, from_training
 from pymc_scores.results.fit import uniformity_p
 from pymc_scores.results.pairing import paired
 from pymc_scores.results.score import ScoreResult
 from pymc_scores.results.selection import Details, Selection, require_rivals, selection_of
-from pymc_scores.results.verdict import Findings, is_settled, is_short_of_steps
+from pymc_scores.results.verdict import Findings, Method, is_settled, is_short_of_steps
 from pymc_scores.rules import Log
 from pymc_scores.rules.choice import BEST_LOCAL, RULES_BY_NAME, RuleLike
 
@@ -61,8 +61,8 @@ def select(
         As in `prequential_score`. A rule for which "auto" is not defined goes unweighted, and "logcosh" then
         takes the response in units of its standard deviation.
     shuffles : "auto" or int, default "auto"
-        The number of random orders. "auto" is 32 (16 past 2,000 steps), and none for a series or with ``order=``. It
-        stops at 8 if `best` then leads every model by 4 Monte Carlo errors, and the Bayes factors are fractional.
+        The number of random orders. "auto" is 32 (16 past 2,000 steps), and none for a series or with ``order=``. With
+        fractional Bayes factors it stops at 8, if these settle which model is best.
     start : int, optional
         By default 4 more than the number of parameters of the largest model, and fewer for short data. Latents that
         are integrated out do not count.
@@ -139,37 +139,38 @@ def _select(
     announce(general := [] if by_evidence or not start else general + start.cautions(len(models)) + protocol.cautions)
     of_score, method = Announcer(silent=True) if by_evidence else announce, method_of(candidates, protocol)
     runs = run_chains(models, first, start, compute, of_score) if start else {}
-    results, sizes = results_of(runs) if runs else {}, {name: run.size for name, run in runs.items()}
-    if runs and first.held_back and not (whole and (by_evidence or is_settled(paired(results), sizes, method))):
-        runs = with_more_orders(runs, protocol, compute, of_score)
-        results, sizes = results_of(runs), {name: run.size for name, run in runs.items()}
-    logs, why_no_logs = _log_results(runs, results, reading, compute) if runs else ({}, [])
-    warnings = {name: [*own.warnings, *logs.get(name, own).warnings] for name, own in results.items()}
-    remarks = {name: list(own.notes) for name, own in results.items()}
-    if by_evidence:
-        warnings, remarks = (
-            {},
-            {name: [*remarks[name], *(f"Of its score: {t}" for t in warnings[name])] for name in results},
-        )
 
-    evidence = from_training(paired(logs)) if logs else None
-    if whole and (logs or not runs):
+    # A fractional factor needs normalised densities, and then no more of the chains.
+    evidence, doubts, remarks = None, dict[Hashable, list[str]](), dict[Hashable, list[str]]()
+    if whole and not (runs and _why_not_normalised(runs)):
         unimodal = [name for name, run in runs.items() if not run.orders[0].multimodality.modes]
-        evidence, doubts, more = fractional_evidence(*whole, compute, announce, unimodal)
-        warnings, remarks = ({n: [*a.get(n, ()), *b[n]] for n in b} for a, b in ((warnings, doubts), (remarks, more)))
+        evidence, doubts, remarks = fractional_evidence(*whole, compute, announce, unimodal)
+    if runs and first.held_back and not (evidence and (by_evidence or _is_settled(runs, evidence, method))):
+        runs = with_more_orders(runs, protocol, compute, of_score)
+
+    results = results_of(runs) if runs else {}
+    logs, why_no_logs = _log_results(runs, results, reading, compute) if runs else ({}, [])
+    for name, own in results.items():
+        texts = [*own.warnings, *logs.get(name, own).warnings]
+        doubts[name] = texts * (not by_evidence) + doubts.get(name, [])
+        remarks[name] = [*own.notes, *[f"Of its score: {text}" for text in texts] * by_evidence, *remarks.get(name, [])]
     pit, why_no_pit = checked_fits(runs, bool(logs), compute)
     findings = Findings(
         method,
-        sizes or {name: candidate.size for name, candidate in candidates.items()},
+        {name: runs[name].size if runs else candidate.size for name, candidate in candidates.items()},
         paired(results) if results else {},
         paired(logs) if logs else {},
-        evidence,
+        evidence or (from_training(paired(logs)) if logs else None),
         {name: uniformity_p(np.hstack([v.values.ravel() for v in own.values()])) for name, own in pit.items()},
         general,
-        warnings,
+        doubts,
         [*(why_no_logs or notes), *why_no_pit, *by_model(remarks)],
     )
     return selection_of(findings, kind, partial(Details, results, logs, pit))
+
+
+def _is_settled(runs: Runs, evidence: Evidence, method: Method) -> bool:
+    return is_settled(paired(results_of(runs)), {name: run.size for name, run in runs.items()}, evidence, method)
 
 
 def _start(
@@ -211,6 +212,17 @@ def _with_rule(request: Request, candidates: Candidates) -> Request:
     return replace(request, rule=BEST_LOCAL)
 
 
+def _why_not_normalised(runs: Runs) -> str:
+    def check(name: Hashable, one: Candidate) -> None:
+        one.check(dict.fromkeys(one.names, Log()), runs[name].inspection.typical)
+
+    try:
+        for_each({name: run.model.candidate for name, run in runs.items()}, check)
+    except ScoreError as error:
+        return str(error)
+    return ""
+
+
 def _log_results(
     runs: Runs, results: dict[Hashable, ScoreResult], reading: Reading, compute: Compute
 ) -> tuple[dict[Hashable, ScoreResult], list[str]]:
@@ -218,10 +230,9 @@ def _log_results(
     first, candidates = next(iter(runs.values())), {name: run.model.candidate for name, run in runs.items()}
     if not first.inspection.estimators and not isinstance(first.protocol.weights, np.ndarray):
         return results, []
+    if reason := _why_not_normalised(runs):
+        return {}, [f"There are no Bayes factors. {reason}"]
     try:
-        for_each(
-            candidates, lambda name, one: one.check(dict.fromkeys(one.names, Log()), runs[name].inspection.typical)
-        )
         if first.model.by_rows or all(len(m.scored) == len(m.observed) for m in candidates.values()):
             return log_results(runs), []
         # A local rule's step holds the variables that are conditioned on too, so its predictive is not the one wanted.

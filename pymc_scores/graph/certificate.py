@@ -50,9 +50,9 @@ def rewritten(
     return replace(factors.without(latents, replaced), passes=[*factors.passes, text]) if holds else factors
 
 
-def same_density(ours: Variable, theirs: Variable, points: Sequence[Point]) -> bool:
+def same_density(ours: Variable, theirs: Variable, points: Sequence[Point], are_stable: bool = False) -> bool:
     """Whether two log densities agree wherever the second is a number."""
-    function = NumPyFunction(list(points[0]), simplified_together([ours, theirs]))
+    function = NumPyFunction(list(points[0]), simplified_together([ours, theirs], are_stable))
     found = ((function(*point.values()), point) for point in points)
     return all(np.isnan(b) or _is_close(a, b, point) for (a, b), point in found)
 

@@ -76,11 +76,13 @@ class Likelihood:
         prior, *logps = (without_cancellation(g, theta) for g in exact)
         self.is_cut_off = [prior, *logps] != exact  # whether huge parameters are given no density
 
-        def compiled(outputs: list[Variable], extra: list[Variable], backend: str | None = backend) -> ArrayFunction:
+        def compiled(outputs: list[Variable], extra: list[Variable], stable: bool = False) -> ArrayFunction:
             batch = pt.tensor("theta", shape=(None, graph.vector.size), dtype="float64")
             batched = vectorised(outputs, {theta: batch})
             batched = [b if b.ndim > o.ndim else b[None] for b, o in zip(batched, outputs)]
-            return compile_function([batch, graph.vector.as_written, *graph.inputs, *extra], batched, backend)
+            return compile_function(
+                [batch, graph.vector.as_written, *graph.inputs, *extra], batched, backend, stable=stable
+            )
 
         self._pointwise = compiled([prior, *logps], [])
         weights = [
@@ -105,10 +107,10 @@ class Likelihood:
                 if gradient == "always":
                     raise
                 self.has_gradient = False
-        # Each is a pair of functions, without and with the gradient.
+        # Each is a pair of functions, without and with the gradient. The prior alone runs too seldom to repay rewrites.
         self._prior, self._total = (
             (f.pruned() if isinstance(f, NumPyFunction) else f, f)
-            for f in (compiled(o, [*weights, with_prior]) for o in outputs)
+            for f in (compiled(o, [*weights, with_prior], stable=o[0] is prior) for o in outputs)
         )
         if (self.can_uncentre | self.can_centre).any():
             self._standardisation = compiled(graph.vector.standardisation(), [])

@@ -184,7 +184,7 @@ def _certified(graph: RowGraph, factors: Factors) -> RowGraph:
     for term in graph.terms:
         order = np.arange(len(term.observed.data))[::-1]
         point |= {term.rows: order, term.value: term.observed.data[order]}
-    if not same_density(ours, theirs, [point | {vector.theta: vector.probes[0]}]):
+    if not same_density(ours, theirs, [point | {vector.theta: vector.probes[0]}], are_stable=True):
         raise misread(factors.observed[0].name)
     return graph
 

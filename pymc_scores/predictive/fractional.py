@@ -191,10 +191,14 @@ def fractional_evidence(
     orders |= with_modes({name: own for name, own in samplers.items() if name not in unimodal}, orders, compute)
 
     # One importance sample for each power where that will do, and otherwise the particles, from b up to 1.
-    is_default, tasks = not (compute.chains or compute.particles), {}
+    effort, tasks = (
+        np.clip((compute.chains or CHAINS) * (compute.particles or PARTICLES) / CHAINS / PARTICLES, 1, 16),
+        {},
+    )
     for (name, (order,)), seed in zip(orders.items(), compute.reseeded().seeds(len(models))):
-        if is_default and not order.multimodality.modes:
-            tasks[name] = samplers[name].log_masses, (order, [powers[name].index(b) for b in (*least[name], 1)], seed)
+        if not order.multimodality.modes:
+            precise = [powers[name].index(b) for b in (*least[name], 1)]
+            tasks[name] = samplers[name].log_masses, (order, precise, effort, seed)
     masses = {name: own for name, own in zip(tasks, compute.run([*tasks.values()])) if own is not None}  # type: ignore[list-item]
     left = {name: own for name, own in samplers.items() if name not in masses}
     chains = sample(left, orders, compute.chains or CHAINS, compute)
@@ -210,7 +214,7 @@ def fractional_evidence(
     sizes, fits = ({name: getattr(own, part) for name, own in models.items()} for part in ("size", "fit"))
     evidence = from_fractions(sizes, fractions, gain, fits)
     error = max(evidence.error(a, b) for a, b in combinations(models, 2))
-    if error > WANTED_ERROR and is_default and left:
+    if error > WANTED_ERROR and left and not (compute.chains or compute.particles):
         spreads = {name: gain(name, powers[name][0]).std() for name in left}
         noisy = {name: left[name] for name in left if spreads[name] > max(spreads.values()) / 2}
         count = 2 * int(np.ceil(min(CHAINS * (1.2 * error / WANTED_ERROR) ** 2, MAX_CHAINS) / 2)) - CHAINS

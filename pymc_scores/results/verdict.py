@@ -62,13 +62,18 @@ def _adjusted(
     return scale, allowance, {name: scale * own.total + allowance * sizes[name] for name, own in terms.items()}
 
 
-def is_settled(terms: Mapping[Hashable, Terms], sizes: Mapping[Hashable, float], method: Method) -> bool:
-    """Whether the best model leads each other by so much that no further orders would change it."""
+def is_settled(
+    terms: Mapping[Hashable, Terms], sizes: Mapping[Hashable, float], evidence: Evidence, method: Method
+) -> bool:
+    """Whether no further orders would change the best model. A strong Bayes factor for it halves the lead needed."""
     scale, _, adjusted = _adjusted(terms, sizes, method)
     best, *others = sorted(adjusted, key=adjusted.__getitem__)
-    return all(
-        adjusted[name] - adjusted[best] > SETTLED * scale * Difference(terms[name], terms[best]).mcse for name in others
-    )
+
+    def lead_needed(name: Hashable) -> float:
+        is_backed = 2 * (evidence.values[best] - evidence.values[name]) > RULED_OUT
+        return SETTLED / (1 + is_backed) * scale * Difference(terms[name], terms[best]).mcse
+
+    return all(adjusted[name] - adjusted[best] > lead_needed(name) for name in others)
 
 
 def decide(found: Findings, as_released: bool) -> tuple[tuple[Hashable, ...], dict[str, Any]]:

@@ -19,9 +19,12 @@ MAX_DIMENSIONS = 24  # beyond that, the draws for one posterior say too little a
 
 
 def log_masses(
-    target: Target, shape: LocationScale, steps: int, precise: Collection[int], rng: np.random.Generator
+    target: Target, shape: LocationScale, steps: int, precise: Collection[int], effort: float, rng: np.random.Generator
 ) -> np.ndarray | None:
-    """With shape (replicates, steps), from a guess at the first posterior. None unless every sample can be trusted."""
+    """With shape (replicates, steps), from a guess at the first posterior. None unless every sample can be trusted.
+
+    The steps that must be `precise` get `effort` times the usual number of draws.
+    """
     if not 0 < (d := len(shape.centre)) <= MAX_DIMENSIONS:
         return None
 
@@ -46,7 +49,7 @@ def log_masses(
             shape = refitted(theta, log_weights) if attempt < MAX_REFITS else shape
         if step in precise:  # fresh draws, since those were kept for looking good
             needed = (1 / efficiency(normalised(log_weights)) - 1) / WANTED_ERROR**2
-            theta, log_weights = drawn(REPLICATES * int(np.clip(needed, count, MAX_DRAWS) // REPLICATES))
+            theta, log_weights = drawn(REPLICATES * int(effort * np.clip(needed, count, MAX_DRAWS) // REPLICATES))
         mass, error = _mean(log_weights)
         # The last sample foresaw this mass. One that falls short of that has lost a mode or a tail.
         is_short = expected is not None and expected[0] - mass > 0.1 + 3 * np.hypot(error, expected[1])

@@ -45,13 +45,15 @@ class Sampler:
             found = cover_modes(self._on(order), order.start, order.guesses, np.random.default_rng(seed))
         return replace(order, multimodality=found)
 
-    def log_masses(self, task: tuple[Order, list[int], np.random.SeedSequence]) -> np.ndarray | None:
+    def log_masses(self, task: tuple[Order, list[int], float, np.random.SeedSequence]) -> np.ndarray | None:
         """For a few steps, each of which changes the posterior little. See `smc.masses`."""
-        order, precise, seed = task
+        order, precise, effort, seed = task
         funnel, guesses = order.straightened or (None, order.guesses)
         target = self._on(order) if funnel is None else Straightened(self._on(order), funnel)
         with self._reporting(order):
-            return log_masses(target, guesses[0][0], order.schedule.n_steps, precise, np.random.default_rng(seed))
+            return log_masses(
+                target, guesses[0][0], order.schedule.n_steps, precise, effort, np.random.default_rng(seed)
+            )
 
     def describe(self, order: Order, step: int) -> str:
         described = (
