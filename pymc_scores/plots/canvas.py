@@ -24,7 +24,8 @@ COLOURS = (
     "#1f6fb2", "#e07b00", "#1a9473", "#c23b4b", "#8661b8", "#8a5a3c",
     "#d765b0", "#2bb0cf", "#8f9410", "#24357a", "#5e6b73", "#7a1f5c",
 )  # fmt: skip
-_TEXT = ("heading", "title", "xlabel", "ylabel")
+DWARFS = 4  # a model whose range is this many times another's would squash it on one scale
+_TEXT = ("heading", "legend", "title", "xlabel", "ylabel")
 
 
 def wrapped(name: str, width: int = NAME_WIDTH) -> str:
@@ -38,12 +39,24 @@ def around(values: Any, margin: float = 0.05) -> tuple[float, float]:
     return finite.min() - spare, finite.max() + spare
 
 
+def shared_limits(values: Sequence[Any], margin: float = 0.05) -> list[tuple[float, float]]:
+    """For each panel's values, the limits that it shares with the panels that neither dwarf it nor are dwarfed."""
+    limits, groups = np.array([around(np.append(own, 0), 0) for own in values]), list[list[int]]()
+    spans = np.ptp(limits, axis=1)
+    for i in np.argsort(spans).tolist():
+        if not groups or spans[i] > DWARFS * spans[groups[-1][0]]:
+            groups.append([])
+        groups[-1].append(i)
+    found = {i: around(limits[group], margin) for group in groups for i in group}
+    return [found[i] for i in range(len(values))]
+
+
 def most_lines(texts: Sequence[str]) -> int:
     return 1 + max(text.count("\n") for text in texts)
 
 
 class Canvas:
-    """`known` lists the plot's own visuals, and `heading` the lines above its panels.
+    """`known` lists the plot's own visuals, and `heading` its title and then the lines of its legend.
 
     `ranking` names all the models, shown or not, so that each has the same colour in every plot.
     """
@@ -56,7 +69,7 @@ class Canvas:
         if unknown := [key for key in self.visuals if key not in known]:
             raise ScoreError(f"visuals= has the unknown keys {unknown}. This plot's are {known}.")
         self.backend, self.primitives = _load(backend)
-        self.heading = [line for line in heading if line]
+        self.heading, *self.legend = (line for line in heading if line)
         self.title_lines = 1
         self.artists: dict[str, dict[str, dict[str | None, Any]]] = {}
 
@@ -77,8 +90,8 @@ class Canvas:
 
         if fixed := sorted({"rows", "cols"} & set(given)):
             raise ScoreError(f"{fixed} cannot be set: this plot arranges its own panels.")
-        self.heading = wrapped("\n".join(self.heading), int(size[0] / 8.5)).splitlines()
-        width, height = size[0], size[1] + LINE * (len(self.heading) + 4)
+        self.legend = wrapped("\n".join(self.legend), int(size[0] / 7)).splitlines()
+        width, height = size[0], size[1] + LINE * (len(self.legend) + 5)
         figure = defaults.get("figure_kwargs", {}) | given.get("figure_kwargs", {})
         if "figsize" not in figure and self.backend == "plotly":
             figure |= {"figsize": (1.15 * width, 1.15 * height), "figsize_units": "dots"}
@@ -112,7 +125,7 @@ class Canvas:
             style["color"] = self.colours[panel[1]]
         if primitive == "scatter" and self.backend == "plotly":
             style["size"] *= 2  # its markers are measured in pixels, and matplotlib's in points
-        style |= {} if given is True else given
+        style |= _options(given)
         artist = getattr(self.primitives, primitive)(*args, self.target(panel), **style)
         self.artists.setdefault(visual, {}).setdefault(panel[0], {})[panel[1]] = artist
 
@@ -150,7 +163,10 @@ class Canvas:
             figure.draw_without_rendering()
             return [tuple(target.get_window_extent().size * 72 / figure.dpi) for target in targets]
         # Long tick labels widen the margins in the browser, so these are on the small side.
-        width, height = self.width - 140, (figure.layout.height or 450) - figure.layout.margin.t - 130
+        width, height = (
+            self.width - 140,
+            (figure.layout.height or 450) - figure.layout.margin.t - figure.layout.margin.b - 70,
+        )
         subplots = [figure.get_subplot(target.row, target.col) for target in targets]
         return [(width * np.ptp(own.xaxis.domain), height * np.ptp(own.yaxis.domain)) for own in subplots]
 
@@ -170,13 +186,27 @@ class Canvas:
         return 1.3 * points if self.backend == "plotly" else points
 
     def _headed_figure(self) -> Any:
-        text = self.plain("\n".join(self.heading))
-        figure, style = self.collection.get_viz("figure"), {"size": self.font(10.5)}
+        figure, style = self.collection.get_viz("figure"), {"size": self.font(11)}
         if (given := self.visuals.get("heading", True)) is not False:
-            self.primitives.set_figure_title(figure, text, **style | ({} if given is True else dict(given)))
+            self.primitives.set_figure_title(figure, self.plain(self.heading), **style | _options(given))
+        given, legend = self.visuals.get("legend", given is not False), self.plain("\n".join(self.legend))
+        if given is not False and legend and self.backend == "matplotlib":
+            figure.supxlabel(legend, **{"size": 8.5, "color": "0.3", "x": 0.01, "ha": "left"} | _options(given))
+        elif given is not False and legend and not any(figure.select_annotations({"name": "legend"})):
+            place = {
+                "x": 0,
+                "y": 0,
+                "xref": "paper",
+                "yref": "paper",
+                "xanchor": "left",
+                "yanchor": "top",
+                "yshift": -85,
+            }
+            look = {"name": "legend", "align": "left", "showarrow": False, "font_size": self.font(8.5)}
+            figure.add_annotation(text=legend, **place | look | _options(given))
         if self.backend == "plotly":  # it makes no room for titles by itself
-            top = LINE * (len(self.heading) + self.title_lines) + 45
-            figure.update_layout(margin={"t": top, "r": 30, "b": 60}, title_yanchor="top")
+            margin = {"t": LINE * (1 + self.title_lines) + 45, "r": 30, "b": 90 + LINE * len(self.legend)}
+            figure.update_layout(margin=margin, title_yanchor="top")
             figure.update_layout(title_y=1 - 25 / (figure.layout.height or 450), modebar_orientation="v")
             figure.update_xaxes(automargin=True, zeroline=False, exponentformat="e")
             figure.update_yaxes(automargin=True, zeroline=False, exponentformat="e")
@@ -189,6 +219,10 @@ class Canvas:
             arrays = {variable: _boxed(by_model, models) for variable, by_model in by_variable.items()}
             collection.viz[visual] = xr.DataTree(xr.Dataset(arrays))
         return collection
+
+
+def _options(given: Mapping[str, Any] | bool) -> dict[str, Any]:
+    return dict(given) if isinstance(given, Mapping) else {}
 
 
 def _load(backend: str | None) -> tuple[str, Any]:

@@ -50,7 +50,7 @@ def plot_diagnostics(
         As in `plot_compare`.
     visuals : dict, optional
         Style options, or False to leave out, for "values", "threshold", "absent" (the note in place of a
-        diagnostic that was not computed), "heading", "title", "xlabel" and "ylabel".
+        diagnostic that was not computed), "heading", "legend", "title", "xlabel" and "ylabel".
 
     Returns
     -------

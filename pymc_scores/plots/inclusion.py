@@ -28,8 +28,8 @@ def plot_inclusion(
     backend, **pc_kwargs
         As in `plot_compare`.
     visuals : dict, optional
-        Style options, or False to leave out, for "posterior", "prior", "change", "holds", "ref_line", "heading" and
-        "xlabel".
+        Style options, or False to leave out, for "posterior", "prior", "change", "holds", "ref_line", "heading",
+        "legend" and "xlabel".
 
     Returns
     -------
@@ -57,8 +57,8 @@ def plot_inclusion(
     coords = {"term": list(table.index), "prior": ("term", table["prior"]), "rank": np.arange(len(leading))}
     data = xr.Dataset({"probability": ("term", table["probability"]), "holds": (("term", "rank"), holds)}, coords)
     heading = [
-        "Probability of inclusion: hollow before the data, and filled after",
-        "Right: the terms of the leading sub-models",
+        "Which terms matter",
+        "Left: hollow before the data, and filled after. Right: the terms of the leading sub-models",
     ]
     canvas = Canvas(backend, visuals, ("posterior", "prior", "change", "holds", "ref_line"), heading, [])
     canvas.open(data, (860, LINE * (1.2 * len(rows) + 3)), {"cols": ["__variable__"]}, pc_kwargs)
@@ -74,7 +74,7 @@ def plot_inclusion(
     canvas.ticks("y", right, rows, [""] * len(rows))
     canvas.ticks("x", right, range(len(leading)), [rounded(p, 2) for p in leading["probability"]], slanted=True)
     for panel, limits, label in (
-        (left, (-0.03, 1.03), "probability"),
+        (left, (-0.03, 1.03), "probability of inclusion"),
         (right, (-0.6, len(leading) - 0.4), "sub-model's probability"),
     ):
         canvas.limits("x", panel, *limits)

@@ -1,5 +1,6 @@
 """What the plots share: the models' names, their order, and their differences from a reference."""
 
+import re
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -17,6 +18,11 @@ def as_text(names: Iterable[Hashable]) -> list[str]:
     if len(set(texts)) < len(texts):
         raise ScoreError(f"Two of the models {texts} have names that print alike. Rename one.")
     return texts
+
+
+def is_unnamed(dim: Hashable) -> bool:
+    """Whether PyMC or Bambi made the name up."""
+    return bool(re.search(r"_dim_\d+$|^__obs__$", str(dim)))
 
 
 def flagged(name: Hashable, doubtful: bool) -> str:
@@ -78,7 +84,7 @@ class PairedComparison:
 
     def heading(self, *notes: str, against: bool = True) -> list[str]:
         after = f" after a start of {self.start}" if self.start else ""
-        lines = [f"{self.first._title()}{after}: lower is better"]
+        lines = [f"{self.first._title()}{after}" + ": lower is better" * (self.alone or not against)]
         if against and not self.alone:
             flag = f" {FLAG}" if self.reference in self.doubtful else ""
             lines.append(f"Above zero favours the reference, '{self.reference}'{flag}")

@@ -7,9 +7,10 @@ import numpy as np
 import xarray as xr
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.plots.canvas import LINE, Canvas, Visuals, around, most_lines
-from pymc_scores.plots.paired import PairedComparison, as_text, wrapping
+from pymc_scores.plots.canvas import LINE, Canvas, Visuals, most_lines, shared_limits
+from pymc_scores.plots.paired import PairedComparison, as_text, is_unnamed, wrapping
 from pymc_scores.results.pairing import Results
+from pymc_scores.results.score import ScoreResult
 from pymc_scores.results.selection import Selection
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def plot_score_path(
     visuals: Visuals = None,
     **pc_kwargs: Any,
 ) -> "PlotCollection":
-    """The score factor of each model against a reference, as the data arrive. Lower is better.
+    """The score factor of each model against a reference, as the data arrive. Above zero favours that.
 
     At step t the path is Σ [Sₛ(model) − Sₛ(reference)] over start ≤ s ≤ t, where steps count from zero, as in
     the warnings. With several orders it is their mean, and a pale band spans ±2 standard deviations over them.
@@ -41,11 +42,11 @@ def plot_score_path(
     reference : model name, optional
         By default the best model.
     backend, **pc_kwargs
-        As in `plot_compare`. ``col_wrap`` sets the number of panels in a row. They share a scale, unless
-        ``figure_kwargs={"sharey": False}``.
+        As in `plot_compare`. ``col_wrap`` sets the number of panels in a row. Those of a like range share
+        a scale, unless ``figure_kwargs`` sets ``sharey``.
     visuals : dict, optional
         Style options, or False to leave out, for "path", "mcse_band", "order_band", "orders", "ref_line",
-        "heading", "title", "xlabel" and "ylabel". Past 8 orders, their thin lines need ``{"orders": True}``.
+        "heading", "legend", "title", "xlabel" and "ylabel". Past 8 orders, their thin lines need ``{"orders": True}``.
 
     Returns
     -------
@@ -88,6 +89,7 @@ def plot_score_path(
     (n_rows, n_columns), above = wrapping(len(models), pc_kwargs), LINE * most_lines(titles)
     size = max(720, 340 * n_columns), n_rows * (210 + above)
     data = xr.Dataset(columns, {"model": models, "seen": seen, "step": ("seen", steps)})
+    steps, xlabel = _axis(comparison.first, steps)
     canvas.open(data, size, {"cols": ["model"], "col_wrap": n_columns}, pc_kwargs, n_rows, above + 60)
     for i, (model, path, error, spread) in enumerate(zip(models, paths, errors, spreads)):
         panel = ("path", model)
@@ -102,10 +104,24 @@ def plot_score_path(
         canvas.draw("path", "line", panel, steps, path, color="C0", width=1.5)
         canvas.draw("ref_line", "hline", panel, 0, color="B3", linestyle="C1", width=1)
         canvas.whole_ticks(panel)
-        texts = {"xlabel": "step"} if i + n_columns >= len(models) else {}
+        texts = {"xlabel": xlabel} if i + n_columns >= len(models) else {}
         texts |= {"ylabel": f"running {comparison.quantity}"} if i % n_columns == 0 else {}
         canvas.write(panel, title=titles[i], **texts)
     reach = 2 * np.fmax(errors, spreads)
-    drawn = np.append([paths - reach, paths + reach], by_order if has_lines else [])
-    canvas.share_y([("path", model) for model in models], around(drawn))
+    drawn = np.concatenate(
+        [np.stack([paths - reach, paths + reach], axis=1), by_order[:, : orders * has_lines]], axis=1
+    )
+    for model, limits in zip(models, shared_limits(list(drawn))):
+        canvas.share_y([("path", model)], limits)
     return canvas.finish()
+
+
+def _axis(result: ScoreResult, steps: np.ndarray) -> tuple[np.ndarray, str]:
+    """The data's own coordinate, such as the year, where the steps follow it one by one."""
+    layout, *others = result.pointwise.values()
+    if not others and layout.ndim and np.array_equal(result.order, np.arange(steps[-1] + 1)):
+        index = layout.get_index(layout.dims[0])
+        is_own = layout.dims[0] in layout.coords and not is_unnamed(layout.dims[0]) and len(index) == steps[-1] + 1
+        if is_own and index.dtype.kind in "iuf" and index.is_monotonic_increasing:
+            return index.to_numpy()[steps.clip(0)], str(layout.dims[0])
+    return steps, "step"

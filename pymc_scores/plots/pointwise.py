@@ -12,9 +12,9 @@ from pandas.api.types import is_list_like
 from pandas.errors import InvalidIndexError
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.plots.canvas import LINE, Canvas, Panel, Visuals, around, most_lines, wrapped
+from pymc_scores.plots.canvas import LINE, Canvas, Panel, Visuals, around, most_lines, shared_limits, wrapped
 from pymc_scores.plots.labels import Frame, name_points
-from pymc_scores.plots.paired import PairedComparison, as_text, wrapping
+from pymc_scores.plots.paired import PairedComparison, as_text, is_unnamed, wrapping
 from pymc_scores.results.pairing import Results
 from pymc_scores.results.selection import Selection
 
@@ -38,7 +38,7 @@ def plot_pointwise(
     visuals: Visuals = None,
     **pc_kwargs: Any,
 ) -> "PlotCollection":
-    """Each observation's share of the score factor of each model against a reference. Lower is better.
+    """Each observation's share of the score factor of each model against a reference, which a positive one favours.
 
     A point is Sᵢ(model) − Sᵢ(reference), so a model's points add up to its score factor. Observations that
     are missing or in the start have none. Under ``shuffles``, a point is the mean over the orders, with
@@ -62,10 +62,10 @@ def plot_pointwise(
     top : int, default 3
         How many of the points furthest from zero to name in each panel. A name that finds no room is left out.
     backend, **pc_kwargs
-        As in `plot_compare`. ``col_wrap`` sets the number of panels in a row. Those of one variable share a
-        scale, unless ``figure_kwargs={"sharey": False}``.
+        As in `plot_compare`. ``col_wrap`` sets the number of panels in a row. Those of one variable and a
+        like range share a scale, unless ``figure_kwargs`` sets ``sharey``.
     visuals : dict, optional
-        Style options, or False to leave out, for "points", "labels", "ref_line", "heading", "title",
+        Style options, or False to leave out, for "points", "labels", "ref_line", "heading", "legend", "title",
         "xlabel" and "ylabel".
 
     Returns
@@ -102,13 +102,14 @@ def plot_pointwise(
     sharey = pc_kwargs.get("figure_kwargs", {}).get("sharey")
     drawn: list[tuple[Panel, _Axis, np.ndarray, tuple[float, float]]] = []
     for name, axis in axes.items():
-        for model, title, values in zip(as_text(comparison.shown), titles, data[name].values):
+        alike = shared_limits(list(data[name].values), 0.08)
+        for model, title, values, limits in zip(as_text(comparison.shown), titles, data[name].values, alike):
             panel, own = (name, model), values[axis.kept]
             style = {"size": 14, "alpha": 0.8, "width": 0} | canvas.hover(axis.names)
             canvas.draw("points", "scatter", panel, axis.x, own, color="C0", **style)
             canvas.draw("ref_line", "hline", panel, 0, color="B3", linestyle="C1", width=1)
-            spanned = [own] if sharey is False else list(data.values()) if sharey else [data[name]]
-            limits = around(np.concatenate([[0], *(np.ravel(part) for part in spanned)]), 0.08)
+            if sharey is not None:
+                limits = around(np.concatenate([[0], *map(np.ravel, data.values() if sharey else [own])]), 0.08)
             canvas.limits("y", panel, *limits)
             axis.mark(canvas, panel, canvas.width / n_columns / canvas.font(9))
             ylabel = f"{comparison.quantity} in {name}" if len(axes) > 1 else comparison.quantity
@@ -193,7 +194,7 @@ def _flat(index: pd.Index) -> pd.Index:
 def _axis(points: xr.DataArray, x: ArrayLike | None, chosen: np.ndarray) -> "_Axis":
     index, scored = points.get_index(points.dims[1]), points.notnull().values[0]
     if x is None:
-        return _Axis(str(points.dims[1]), index, scored)
+        return _Axis("observation" if is_unnamed(points.dims[1]) else str(points.dims[1]), index, scored)
     if np.shape(x) != chosen.shape:
         raise ScoreError(
             f"x= needs {len(chosen)} values, one for each '{points.dims[1]}' of '{points.name}', and has shape "

@@ -6,15 +6,16 @@ import numpy as np
 import xarray as xr
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.plots.canvas import LINE, Canvas, Visuals, around, most_lines
+from pymc_scores.plots.canvas import DWARFS, LINE, Canvas, Visuals, around, most_lines
 from pymc_scores.plots.paired import PairedComparison, as_text
 from pymc_scores.results.pairing import Results
 from pymc_scores.results.selection import Selection
+from pymc_scores.results.text import rounded
 
 if TYPE_CHECKING:
     from arviz_plots import PlotCollection
 
-_VISUALS = ("point_estimate", "error_bar", "mcse_bar", "orders", "contenders", "ref_line")
+_VISUALS = ("point_estimate", "error_bar", "mcse_bar", "orders", "contenders", "off_scale", "ref_line")
 
 
 def plot_compare(
@@ -25,7 +26,8 @@ def plot_compare(
     The point is S(model) − S(best). The line spans ±2 dse, where dse = √(n · Var(dₜ)) for the n paired
     terms dₜ, and the broad bar ±2 Monte Carlo errors. Under ``shuffles``, a tick marks each order.
     For a `Selection`, the rows of the contenders are shaded, and the other points are hollow. Its best model is
-    the lowest after an allowance for size, so a larger model can lie a little below zero.
+    the lowest after an allowance for size, so a larger model can lie a little below zero. A model so far behind
+    that it would squash the others lies off the scale, and its gap is written at the edge.
 
     Parameters
     ----------
@@ -35,7 +37,7 @@ def plot_compare(
         By default ArviZ's ``rcParams["plot.backend"]``.
     visuals : dict, optional
         Style options, or False to leave out, for "point_estimate", "error_bar", "mcse_bar", "orders",
-        "contenders", "ref_line", "heading" and "xlabel".
+        "contenders", "off_scale", "ref_line", "heading", "legend" and "xlabel".
     **pc_kwargs
         Passed to ``arviz_plots.PlotCollection``, such as ``figure_kwargs``.
 
@@ -78,7 +80,10 @@ def plot_compare(
     canvas.open(data, (760, height), {}, pc_kwargs)
     rows = -np.arange(len(models))
     widest = 2 * np.fmax(data["dse"].values, data["mcse_diff"].values)
-    limits = around(np.append(data["score_diff"].values + np.outer([-1, 1], widest), data["by_order"]))
+    drawn = np.column_stack([data["score_diff"].values[:, None] + np.outer(widest, [-1, 1]), data["by_order"]])
+    matters = np.array([k < 2 or name in comparison.contenders for k, name in enumerate(comparison.gaps)])
+    is_shown = data["score_diff"].values <= DWARFS * np.nanmax(np.abs(drawn[matters]))
+    limits = around(drawn[is_shown], 0.05 if is_shown.all() else 0.15)
     for row, model, (name, gap) in zip(rows, models, comparison.gaps.items()):
         panel, level, reach = ("score_diff", model), [row, row], np.array([-2, 2])
         if name in comparison.contenders:
@@ -91,6 +96,9 @@ def plot_compare(
         if orders > 1 and row:
             ticks = gap.by_step.sum(axis=1), np.full(orders, row)
             canvas.draw("orders", "scatter", panel, *ticks, color="B3", marker="|", size=150, width=1)
+        if not is_shown[-row]:
+            text, style = f"{rounded(gap.total, 3)} → ", {"horizontal_align": "right", "size": canvas.font(9)}
+            canvas.draw("off_scale", "text", panel, limits[1], row + 0.25, text, color="C0", **style)
         canvas.draw("error_bar", "line", panel, gap.total + reach * gap.se, level, color="C0", width=1.5)
         hollow = (
             {"facecolor": "B0", "width": 1.5} if comparison.contenders and name not in comparison.contenders else {}

@@ -35,8 +35,8 @@ def plot_sensitivity(
     backend, **pc_kwargs
         As in `plot_compare`.
     visuals : dict, optional
-        Style options, or False to leave out, for "line", "points", "ref_line", "heading", "title", "xlabel" and
-        "ylabel".
+        Style options, or False to leave out, for "line", "points", "ref_line", "heading", "legend", "title",
+        "xlabel" and "ylabel".
 
     Returns
     -------
@@ -87,8 +87,8 @@ def plot_pit(
     backend, **pc_kwargs
         As in `plot_compare`.
     visuals : dict, optional
-        Style options, or False to leave out, for "ecdf_lines", "credible_interval", "ref_line", "heading", "title",
-        "xlabel" and "ylabel".
+        Style options, or False to leave out, for "ecdf_lines", "credible_interval", "ref_line", "heading", "legend",
+        "title", "xlabel" and "ylabel".
 
     Returns
     -------
@@ -124,7 +124,15 @@ def plot_pit(
     heading = [f"Calibration of {count} one-step predictives", "A right model stays within the band 95% of the time"]
     canvas = Canvas(backend, visuals, ("ecdf_lines", "credible_interval", "ref_line"), heading, as_text(table.index))
     titles = [f"{model} (p = {rounded(p, 2)})" for model, p in zip(models, checked.values())]
-    panels = _open(canvas, data, "ecdf_difference", titles, pc_kwargs, "PIT", "Δ ECDF")
+    panels = _open(
+        canvas,
+        data,
+        "ecdf_difference",
+        titles,
+        pc_kwargs,
+        "predictive probability below the value",
+        "excess share of rows",
+    )
     for panel, line in zip(panels, lines):
         canvas.draw("credible_interval", "fill_between_y", panel, at, lower - at, upper - at, color="B3", alpha=0.25)
         canvas.draw("ecdf_lines", "line", panel, at, line, color="C0", width=1.5)

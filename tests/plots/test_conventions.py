@@ -31,7 +31,7 @@ def test_eight_awkward_names_stay_text(polynomials, read, backend, plot):
     assert isinstance(pc, arviz_plots.PlotCollection)
     seen = " | ".join(read.texts(pc))
     assert [name for name in NAMES if str(name) not in seen] == []
-    assert "lower is better" in seen
+    assert ("lower is better" in seen) == (plot is pms.plot_compare) != ("Above zero favours" in seen)
 
 
 @pytest.mark.parametrize("plot", [*COMPARING, pms.plot_diagnostics])
@@ -77,9 +77,24 @@ def test_twelve_models_have_twelve_colours(twelve, read):
 
 @pytest.mark.parametrize("plot", [pms.plot_score_path, pms.plot_pointwise, pms.plot_diagnostics])
 def test_panels_share_a_scale_unless_told_not_to(twelve, read, backend, plot):
-    three = {name: twelve[name] for name in ("m0", "m1", "m9")}
+    three = {name: twelve[name] for name in ("m0", "m1", "m2")}
     shared, free = (plot(three, backend=backend, figure_kwargs=options) for options in ({}, {"sharey": False}))
-    assert read.limits(shared, "y", "m1") == read.limits(shared, "y", "m9") != read.limits(free, "y", "m1")
+    assert read.limits(shared, "y", "m1") == read.limits(shared, "y", "m2") != read.limits(free, "y", "m1")
+
+
+def test_a_hopeless_model_squashes_no_other(twelve, made_up, read, backend):
+    two = {name: twelve[name] for name in ("m0", "m1")}
+    for plot, axis in ((pms.plot_compare, "x"), (pms.plot_score_path, "y"), (pms.plot_pointwise, "y")):
+        alone, beside = (plot(results, backend=backend) for results in (two, two | {"far": made_up(900)}))
+        assert np.ptp(read.limits(beside, axis, "m1")) < 1.25 * np.ptp(read.limits(alone, axis, "m1"))
+    assert any("→" in text for text in read.texts(pms.plot_compare(two | {"far": made_up(900)}, backend=backend)))
+
+
+def test_a_title_has_one_line_and_a_path_follows_the_years(made_up, read):
+    years = [xr.DataArray(np.zeros(12), {"year": np.arange(1990, 2002)}, name="y")]
+    pc = pms.plot_score_path({k: made_up(k, years) for k in range(2)}, backend="matplotlib")
+    assert "\n" not in pc.get_viz("figure").get_suptitle() and "Above zero" in pc.get_viz("figure").get_supxlabel()
+    assert "year" in read.texts(pc) and list(read.xy(pc, "path", 1)[0]) == list(range(1991, 2002))
 
 
 def test_visuals_and_collection_options(polynomials, read):
