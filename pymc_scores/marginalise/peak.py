@@ -51,14 +51,16 @@ class Peak(Op):
             return [z, level, (above - below) / (2 * h), (above + below - 2 * level) / h**2]
 
         z, level, slope, bend = np.broadcast_arrays(*measured(z, PROBE))
-        radius = np.full(z.shape, 2.0)
+        radius, boost = np.full(z.shape, 2.0), 1.0
         for _ in range(MAX_STEPS):
             is_open = np.isfinite(level) & ~(slope * slope <= -0.02 * bend) & (radius > 1e-12)
             if not is_open.any():
                 break
-            step = np.where(bend < 0, -slope / bend, np.sign(slope) * radius).clip(-radius, radius) * is_open
+            step = np.where(bend < 0, -boost * slope / bend, np.sign(slope) * radius).clip(-radius, radius) * is_open
             tried = measured(z + step, np.fmin(0.1 * np.abs(bend) ** -0.5, PROBE).clip(1e-9 * (1 + np.abs(z))))
             better = is_open & (tried[1] >= level)
+            # Down the side of an exponential, Newton's steps never shorten, and so must be lengthened.
+            boost = np.where(better & (tried[2] / tried[3] / (slope / bend) > 0.7), 2 * boost, 1.0)
             z, level, slope, bend = (np.where(better, new, old) for new, old in zip(tried, (z, level, slope, bend)))
             radius = np.abs(step) * np.where(better, 4.0, 0.25)
         results = [z, width := np.where(bend < 0, (-bend) ** -0.5, 1.0)]

@@ -59,8 +59,14 @@ def find_modes(
     def modes_from(steps: int, main: Guess, points: list[np.ndarray]) -> Modes:
         (log_density, gradient), tops = _functions(target, steps), np.vstack([main[0].centre, *points])
         tops = _distinct(log_density, _climbed(log_density, gradient, tops, main[0])) if len(tops) > 1 else tops
+        heights = log_density(tops)
+        tops = tops[~(heights < heights[0] - 1000 * (abs(heights[0]) + 100))]  # no later rows could make up for that
         others = (laplace(steps, top) for top in tops[1 : max(6, draws // 256)])  # each costs a Newton search
-        return Modes(steps, [main, *(guess for guess in others if guess[1] > -1e299)])
+        # A search that stalls on a slope has far more mass about it than its height allows a mode.
+        peaks = (
+            g for g in others if -1e299 < g[1] < log_density(g[0].centre[None])[0] + g[0].log_det + len(tops.T) + 20
+        )
+        return Modes(steps, [main, *peaks])
 
     for steps in times:
         main = laplace(steps, known[0][0].centre) if found else known[0]

@@ -101,7 +101,7 @@ class TemperedPosterior(Posterior):
     powers: np.ndarray
     has_head: bool
     # The particles are weighted by their likelihood as soon as they are drawn, and again for each further power.
-    _known: dict[bytes, np.ndarray] = field(default_factory=dict, init=False)
+    _known: dict[tuple[int, bytes], np.ndarray] = field(default_factory=dict, init=False)
 
     def _power(self, position: Position) -> Position:
         power = float(np.interp(sum(position), np.arange(len(self.powers) + 1), [0, *self.powers]))
@@ -116,7 +116,7 @@ class TemperedPosterior(Posterior):
         return super().gradient(theta, self._power(position))
 
     def log_likelihood(self, theta: np.ndarray, steps: int) -> np.ndarray:
-        if (key := theta.tobytes()) not in self._known:
+        if (key := (len(theta), theta.tobytes())) not in self._known:
             self._known.clear()
             density = self.likelihood.density(self.schedule, 1 + self.has_head, start=int(self.has_head))
             self._known[key] = density(theta)[0]
