@@ -35,6 +35,7 @@ warnings.simplefilter("error", pymc_scores.ScoreWarning)
 warnings.filterwarnings("ignore", ".*ipywidgets")  # a progress bar would print this among the outputs
 display_by_type = get_ipython().display_formatter.ipython_display_formatter.for_type_by_name
 display_by_type("arviz_plots.plot_collection", "PlotCollection", lambda plot: None)"""
+SAVED_OUTPUT = r"\n```text\n(?:[^`]*\n)?```\n|\n!\[[^\n]*\]\(figures/[^\n]+\)\n"  # see refresh.py
 HEADER = "---\nfile_format: mystnb\nkernelspec: {name: python3, display_name: Python}\n---\n"
 
 
@@ -63,7 +64,8 @@ def run_python_blocks(app, docname, source):
     """The pages stay plain Markdown in the repository, and become notebooks here."""
     if app.env.doc2path(docname).suffix == ".md" and "\n```python\n" in source[0]:
         prelude = f"\n```{{code-cell}} ipython3\n:tags: [remove-cell]\n{PRELUDE}\n```\n"
-        text = source[0].replace("\n```python\n", f"{prelude}\n```python\n", 1)
+        text = re.sub(rf"(?<=\n```\n)(?:{SAVED_OUTPUT})", "", source[0])
+        text = text.replace("\n```python\n", f"{prelude}\n```python\n", 1)
         source[0] = HEADER + text.replace("\n```python\n", "\n```{code-cell} ipython3\n")
     source[0] = source[0].replace("](../notebooks/", "](course/").replace("](course/README.md", "](course/index.md")
 

@@ -80,9 +80,9 @@ class BayesFactor:
 
 
 def strength(log_factor: float) -> str:
-    """The words of Kass and Raftery (1995), whose steps are at 2, 6 and 10 in twice the log."""
+    """The words of Kass and Raftery (1995), whose steps are at factors of 3, 20 and 150."""
     words = ("not worth more than a bare mention", "positive", "strong", "very strong")
-    return words[int(np.searchsorted([2, 6, 10], 2 * abs(log_factor)))]
+    return words[int(np.searchsorted(np.log([3, 20, 150]), abs(log_factor)))]
 
 
 def check_method(method: str, methods: Sequence[str], start: int | None, fraction: float | None) -> None:

@@ -289,6 +289,27 @@ def test_the_likelihood_and_its_derivatives(name):
         np.testing.assert_allclose(slopes, [(levels[2] - levels[0]) / 2e-3, np.diff(levels, 2)[0] / 1e-6], atol=2e-3)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore::pymc_scores.ScoreWarning")  # of so few steps
+@pytest.mark.parametrize("name", CASES)
+def test_select_at_its_defaults(name):
+    (build, _, y, options), models = CASES[name], {}
+    for width in (0.3, 0.6):
+        with pm.Model() as models[width]:
+            by_hand = build(pm.Normal("a", 0, width), y)
+    selection = pms.select(models, cores=1, random_seed=1, progressbar=False, **options)
+    grid, table = np.linspace(-2, 2, 81), selection.table
+    levels, gap = np.array([by_hand(a, y) for a in grid]), table["log_bf"][0.6] - table["log_bf"][0.3]
+    powers = [1, *selection._attrs["fractions"][:1]]
+    whole, *part = (
+        np.diff([special.logsumexp(b * levels + stats.norm.logpdf(grid, 0, w)) for w in models])[0] for b in powers
+    )
+    # A series keeps its first rows at full power, and training samples take no power, so those only bound the factor.
+    assert gap == pytest.approx(whole - sum(part), abs=0.15) or (
+        abs(gap) < np.log(2) + 0.15 and "Kalman" in str(selection)
+    )
+
+
 @pytest.mark.parametrize("name", ["switchpoint", "hidden_markov", "drifting_walk", "labelled_groups_as_steps"])
 def test_select_and_the_diagnostics(name):
     build, how, y, options = CASES[name]

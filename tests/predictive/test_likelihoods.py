@@ -172,7 +172,9 @@ def mixture_of_rows(rng, a):
     y = rng.multivariate_normal([0, 0], COVARIANCE, N)
     pm.Mixture("y", [0.5, 0.5], [pm.MvNormal.dist(m * np.ones(2), COVARIANCE) for m in (a, 1.0)], observed=y)
     normal = stats.multivariate_normal(cov=COVARIANCE)
-    return one_parameter(y, lambda v, a: np.logaddexp(normal.logpdf(v - a[..., None]), normal.logpdf(v - 1)))
+    return one_parameter(
+        y, lambda v, a: np.logaddexp(normal.logpdf(v - a[..., None]), normal.logpdf(v - 1)) - np.log(2)
+    )
 
 
 def named_dimensions(rng, a):
@@ -219,6 +221,7 @@ def garch(rng, a):
 
 
 KERNEL = np.exp(-0.5 * (X[:, None] - X) ** 2) + 0.3 * np.eye(N)
+LOG_WIDTHS = np.log(np.linalg.cholesky(KERNEL).diagonal())
 
 
 def _whitened(v):
@@ -228,7 +231,7 @@ def _whitened(v):
 def long_normal(rng, a):
     y = rng.multivariate_normal(np.zeros(N), KERNEL)
     pm.MvNormal("y", np.zeros(N), pt.exp(2 * a) * KERNEL, observed=y)
-    return one_parameter(y, lambda v, a: stats.norm.logpdf(_whitened(v), 0, np.exp(a)))
+    return one_parameter(y, lambda v, a: stats.norm.logpdf(_whitened(v), 0, np.exp(a)) - LOG_WIDTHS[: len(v)])
 
 
 def long_student(rng, a):
@@ -236,7 +239,8 @@ def long_student(rng, a):
     pm.MvStudentT("y", 6, mu=np.zeros(N), scale=pt.exp(2 * a) * KERNEL, observed=y)
 
     def logp(v, a):
-        return -len(v) * a - (6 + len(v)) / 2 * np.log1p((_whitened(v) ** 2).sum() * np.exp(-2 * a) / 6)
+        constant = special.gammaln(3 + len(v) / 2) - len(v) / 2 * np.log(6 * np.pi) - LOG_WIDTHS[: len(v)].sum()
+        return constant - len(v) * a - (6 + len(v)) / 2 * np.log1p((_whitened(v) ** 2).sum() * np.exp(-2 * a) / 6)
 
     return one_parameter(y, logp)
 
@@ -274,6 +278,17 @@ def test_prequential_score(build):
     model, case = built(build)
     result = pms.prequential_score(model, start=START, **case.options, **QUIET)
     ref.assert_matches(result, ref.prequential(case.term, case.grid, case.y, START), tolerance=0.1)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore::pymc_scores.ScoreWarning")  # of so few steps
+@pytest.mark.parametrize("build", BOTH)
+def test_select(build):
+    (model, case), (same, _) = built(build), built(build)
+    options = {key: dict.fromkeys("ab", own) if key == "potentials" else own for key, own in case.options.items()}
+    selection = pms.select({"a": model, "b": same}, order=np.arange(N), start=START, **options, **QUIET)
+    assert selection.log_results["a"].score == pytest.approx(case.grid(case.y[:START]) - case.grid(case.y), abs=0.05)
+    assert abs(selection.table["log_bf"].iloc[1]) < 0.15 and len(selection.contenders) == 2
 
 
 @pytest.mark.parametrize("build", [*BOTH, conditional_autoregression])

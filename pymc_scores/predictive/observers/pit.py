@@ -65,8 +65,10 @@ class Sides:
             sides = [_counts_beyond(y, end, sign, self.y.std()) for end, sign in zip(ends, (-1, 1))]
             below, above = ((density(nodes) * cells).sum(axis=0) for nodes, cells in sides)
             (at,) = density(y[None])
-            # An early predictive can reach far past any nodes. What they miss is then in the tail that they have seen.
-            is_short = np.isinf(ends[1]) & np.isfinite(ends[0]) & (above > FAR_OUT**2) & (below + at < 1 - FAR_OUT)
+            # An early predictive can reach far past any nodes. What they miss is in the upper tail, if they have seen
+            # that tail or are as close below y as a Poisson is wide.
+            is_above = (above > FAR_OUT**2) | (sides[0][1].max(axis=0) ** 2 <= np.maximum(y, 1))
+            is_short = np.isinf(ends[1]) & np.isfinite(ends[0]) & is_above & (below + at < 1 - FAR_OUT)
             return np.array([below, at, np.where(is_short, 1 - below - at, above)])
         space, atoms = Interval(*ends), self.atoms[:, rows]
         at_ends, is_at = density(np.where(atoms, ends, y)) * atoms if atoms.any() else 0 * atoms, atoms & (y == ends)

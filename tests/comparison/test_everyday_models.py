@@ -1,0 +1,87 @@
+"""`select` on hierarchies and counts as users write them, and the effort that it spends."""
+
+import warnings
+
+import bambi as bmb
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytest
+import reference as ref
+from scipy import special, stats
+
+import pymc_scores as pms
+from pymc_scores.marginalise.passes import for_whole_likelihood
+from pymc_scores.predictive.options import Reading
+from pymc_scores.predictive.read.candidate import read_candidate
+from pymc_scores.smc import masses
+
+
+def test_orders_are_added_only_while_the_ranking_is_open():
+    X, y = ref.regression_data(40, 2)
+    clear = pms.select({k: ref.regression(X[:, :k], y + 3 * X[:, 1], 1.0) for k in (1, 2)}, **ref.QUIET)
+    tied = pms.select({k: ref.regression(X[:, ::k], y, 1.0) for k in (1, -1)}, **ref.QUIET)
+    assert "over 8 orders" in str(clear) and "over 32 orders" in str(tied)
+    orders = tied.results[1].order
+    assert len(np.unique(orders, axis=0)) == 32 and np.array_equal(orders, tied.results[-1].order)
+
+    def log_mass(rows):
+        return -np.linalg.lstsq(X[rows], y[rows])[1][0] / 2 - np.linalg.slogdet(X[rows].T @ X[rows])[1] / 2
+
+    exact = np.mean([log_mass(order[:6]) for order in orders]) - log_mass(orders[0]) + 17 * np.log(2 * np.pi)
+    assert tied.log_results[1].score == pytest.approx(exact, abs=0.1)
+
+
+def test_the_particles_give_the_fractional_factor_where_one_sample_cannot(monkeypatch):
+    X, y = ref.regression_data(20, 3)
+    monkeypatch.setattr(masses, "MAX_DIMENSIONS", 2)
+    found = pms.bayes_factor(ref.regression(X, y), ref.regression(X[:, :1], y), method="fractional", **ref.QUIET)
+    assert found.log_value == pytest.approx(
+        pms.exact.bayes_factor(X, X[:, :1], y, method="fractional").log_value, abs=0.1
+    )
+
+
+def test_a_null_without_parameters():
+    y, models = np.random.default_rng(0).normal(0.5, 1, 20), {}
+    for name, mean in {"zero": lambda: 0.0, "any": lambda: pm.Flat("mu")}.items():
+        with pm.Model() as models[name]:
+            pm.Normal("y", mean(), 1, observed=y)
+    found = pms.bayes_factor(models["any"], models["zero"], method="fractional", **ref.QUIET)
+    assert found.log_value == pytest.approx(19 * y.mean() ** 2 / 2 - np.log(20) / 2, abs=0.05)
+
+
+def test_bambi_s_guard_on_a_probability_does_not_hide_a_group_effect():
+    frame = pd.DataFrame({"k": np.random.default_rng(0).integers(0, 9, 12), "n": 8, "g": np.arange(12) // 2})
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        candidate = read_candidate("m", bmb.Model("p(k, n) ~ (1 | g)", frame, family="binomial"), Reading())
+    factors = for_whole_likelihood(candidate.factors, candidate.names, False)
+    (o,), z = factors.observed, np.linspace(-8, 8, 801)
+    point = {p.value: np.full(p.initial.shape, 1.5 if p.transformed else 0.2) for p in factors.parameters}
+    rows = stats.binom.logpmf(frame.k.values[:, None], 8, special.expit(0.2 + 1.5 * z)).reshape(6, 2, -1).sum(axis=1)
+    expected = special.logsumexp(rows + stats.norm.logpdf(z), axis=1, b=0.02).sum()
+    assert o.logp.sum().eval(point | {o.value: o.data}, mode="FAST_COMPILE") == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_fit_of_counts_whose_first_predictives_are_vast():
+    rng, models = np.random.default_rng(0), {}
+    x = np.r_[rng.normal(0, 0.1, 6), 3, rng.normal(size=33)]
+    y = rng.poisson(np.exp(1 + x / 4))
+    for k in (1, 2):
+        with pm.Model() as models[k]:
+            pm.Poisson("y", pm.math.exp(np.vander(x, k) @ pm.Flat("b", shape=k)), observed=y)
+    u = pms.select(models, order=np.arange(40), start=6, **ref.QUIET).pit[2]["y"].values
+    b, a = (grid.ravel() for grid in np.meshgrid(np.linspace(-25, 25, 500), np.linspace(-3, 3, 200)))
+    weights = special.softmax(stats.poisson.logpmf(y[:6, None], np.exp(a + b * x[:6, None])).sum(axis=0))
+    low, high = (weights @ stats.poisson.cdf(k, np.exp(a + 3 * b)) for k in (y[6] - 1, y[6]))
+    assert low - 0.08 < u[6] < high + 0.08 and np.isfinite(u[6:]).all()
+
+
+def test_groups_follow_the_rows_that_bambi_drops():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"y": rng.normal(size=30), "x": rng.normal(size=30), "g": np.arange(30) // 3})
+    frame.loc[[4, 20], "x"] = np.nan
+    options = ref.QUIET | {"groups": "g", "rule": "log", "start": 3, "particles": 64}
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        models = [bmb.Model("y ~ x", frame, dropna=True), bmb.Model("y ~ x", frame.dropna())]
+    first, second = (pms.prequential_score(model, **options).score for model in models)
+    assert first == pytest.approx(second)
