@@ -32,7 +32,7 @@ from pymc_scores.graph.latents import with_roles
 from pymc_scores.graph.model import Model, as_pymc_model, built_bambi, free_variables, is_bambi, layout_of
 from pymc_scores.graph.operations import depends_on, unsummed
 from pymc_scores.graph.potentials import potential_roles
-from pymc_scores.graph.state_space import read_state_space
+from pymc_scores.graph.state_space import STATE_SPACES
 from pymc_scores.spaces.integers import Integers
 from pymc_scores.spaces.interval import REAL
 
@@ -147,15 +147,12 @@ class _Reader:
         name, value, is_random = self._user_name(source), self.values[source], source in self.random
         data, missing = self.point[value], self._missing_part(source)
         shape, positions = self.arrays[source].shape, np.arange(data.size)
-        if is_random and family(self.dists[source]) == "KalmanFilter":
-            system, rows = read_state_space(self.dists[source], name, data)
-            layout, value = (
-                layout_of(self.model, name, shape).squeeze(axis=1, drop=True),
-                pt.tensor(name, shape=rows.shape),
-            )
-            return Observed(
-                name, value, data[rows, 0], self.logps[source].sum(), None, REAL, layout, rows, state_space=system
-            )
+        if is_random and (read := STATE_SPACES.get(family(self.dists[source]))):
+            system, rows = read(self.dists[source], name, data)
+            layout = layout_of(self.model, name, shape).squeeze(axis=1, drop=True)
+            total = clone_replace(self.logps[source].sum(), {value: pt.constant(data)})
+            value = pt.tensor(name, shape=rows.shape)
+            return Observed(name, value, data[rows, 0], total, None, REAL, layout, rows, state_space=system)
         if missing is not None:
             marks = {value: np.ones_like(data), self.values[missing]: np.zeros_like(self.arrays[missing])}
             (present,) = evaluate(_plain([self.model[name]], self.random), self.point | marks)

@@ -39,7 +39,7 @@ class StateSpace:
         return [self.offset, self.Z, self.H, self.T, self.c, self.W]
 
 
-def read_state_space(dist: Variable, name: str, data: np.ndarray) -> tuple[StateSpace, np.ndarray]:
+def _read_filter(dist: Variable, name: str, data: np.ndarray) -> tuple[StateSpace, np.ndarray]:
     """The matrices that a model of pymc-extras hands to its filter, and which rows are not missing."""
     loops = {v.owner for v in ancestors([dist]) if v.owner and getattr(v.owner.op, "name", "") == "forward_kalman_pass"}
     found: dict[str | None, Variable] = {}
@@ -57,10 +57,7 @@ def read_state_space(dist: Variable, name: str, data: np.ndarray) -> tuple[State
         if None in found and len(lacking := [key for key in _MATRICES if key not in found]) == 1:
             found[lacking[0]] = loop.op.outer_seqs(loop.inputs)[-1]
     if not found.keys() >= set(_MATRICES) or (found["transition"].ndim, found["state_intercept"].ndim) != (2, 1):
-        raise ScoreError(
-            f"The state-space model of '{name}' can be scored if it has one series, the standard filter, and a "
-            "transition that is the same at all times. Build one model for each series."
-        )
+        raise _not_covered(name)
     c, d, T, Z, R, H, Q = (found[key] for key in _MATRICES)
     # The filter starts from the first entries of its two recurrent outputs, and knows a gap by a special value.
     x0, P0 = (v.owner.inputs[1][0] for v in loop.op.outer_sitsot(loop.inputs))
@@ -72,3 +69,30 @@ def read_state_space(dist: Variable, name: str, data: np.ndarray) -> tuple[State
     T, c, W = [pt.stack(pair) for pair in ((pt.zeros_like(T), T), (x0, c), (P0, W))]
     system = StateSpace(d[..., 0], Z[..., 0, :], H[..., 0, 0], T, c, W, np.arange(len(data)), size)
     return system, np.flatnonzero(~np.isin(data[:, 0], fills))
+
+
+def _read_autoregression(dist: Variable, name: str, data: np.ndarray) -> tuple[StateSpace, np.ndarray]:
+    """The companion form of the stationary series that pymc-extras writes for a pure autoregression."""
+    if data.shape[1:] != (1,):
+        raise _not_covered(name)
+    slopes, effects, noise, regressors = dist.owner.inputs[:4]
+    size, rows = slopes.type.shape[1], np.arange(len(data))
+    lags, first = np.arange(size + 1), np.eye(size)[0]
+    apart = np.abs(lags[:, None] - lags)
+    # The Yule–Walker equations give the covariances of the first state.
+    equations = np.eye(size + 1) - pt.tensordot(slopes[0], 1.0 * (apart[1:, :, None] == lags), 1)
+    P0 = pt.linalg.solve(equations, noise[0, 0] * (lags == 0), b_ndim=1)[apart[1:, 1:]]
+    T, W = first[:, None] * slopes + np.eye(size, k=-1), noise * np.outer(first, first)
+    offset, zero = (regressors * effects).sum(axis=1), pt.zeros((2, size))
+    matrices = pt.stack([pt.zeros_like(T), T]), zero, pt.stack([P0, W])
+    return StateSpace(offset, pt.constant(first), pt.constant(0.0, dtype="float64"), *matrices, rows, size), rows
+
+
+def _not_covered(name: str) -> ScoreError:
+    return ScoreError(
+        f"The state-space model of '{name}' can be scored if it has one series, the standard filter, and a "
+        "transition that is the same at all times. Build one model for each series."
+    )
+
+
+STATE_SPACES = {"KalmanFilter": _read_filter, "StationaryVAR": _read_autoregression}

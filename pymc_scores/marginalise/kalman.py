@@ -51,7 +51,7 @@ def require_same_filter(ours: Observed, theirs: Observed, points: list[Point]) -
     if not same_density(ours.logp.sum(), theirs.logp, points):
         raise ScoreError(
             f"The state-space model of '{ours.name}' does not give the likelihood of the standard Kalman filter. Build "
-            'it with filter_type="standard", and pass cov_jitter=0 to build_statespace_graph.'
+            'it with filter_type="standard" and cov_jitter=0.'
         )
 
 

@@ -227,7 +227,7 @@ def test_other_solves(kind, lower):
 def test_an_inner_graph_in_a_batch():
     a, b = pt.dscalars("a", "b")
     op = Blockwise(OpFromGraph([a, b], [check_parameters(a * b, a > 0), 2 * b]), "(),()->(),()")
-    checked, ignoring = evaluate(op(np.array([1.0, -1.0, 2.0]), 3.0))
+    checked, ignoring = evaluate(op(np.array([1.0, -1.0, 2.0]), np.array(3.0)))
     np.testing.assert_array_equal(checked, [3, -np.inf, 6])
     np.testing.assert_array_equal(ignoring, np.full(3, 6.0), strict=True)
 

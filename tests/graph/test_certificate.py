@@ -124,13 +124,19 @@ def state_space(built, values, exogenous=None, **options):
 def test_another_filter_is_refused_and_the_standard_one_scored():
     parts = structural.LevelTrend(order=1, innovations_order=1) + structural.MeasurementError("obs")
     values = {"initial_level_trend": [0], "P0": [[100]], "sigma_level_trend": [0.5], "sigma_obs": 0.3}
+
+    def built(kind, jitter):
+        """pymc-extras has moved the jitter from the graph's options to the model's."""
+        own = parts.build(verbose=False, filter_type=kind)
+        options = {} if hasattr(own, "cov_jitter") else {"cov_jitter": jitter}
+        own.cov_jitter = jitter
+        return state_space(own, values, **options)
+
     for kind, jitter in (("cholesky", 0.0), ("standard", 0.01)):
         with pytest.raises(pms.ScoreError, match='filter_type="standard".*cov_jitter=0'):
-            pms.prequential_score(
-                state_space(parts.build(verbose=False, filter_type=kind), values, cov_jitter=jitter), **LOG
-            )
+            pms.prequential_score(built(kind, jitter), **LOG)
     cov = 100 + 0.25 * np.minimum.outer(*[np.arange(24)] * 2) + 0.09 * np.eye(24)
-    result = pms.prequential_score(state_space(parts.build(verbose=False), values, cov_jitter=0.0), **LOG)
+    result = pms.prequential_score(built("standard", 0.0), **LOG)
     assert result.score == pytest.approx(-stats.multivariate_normal.logpdf(Y[:24], cov=cov))
 
 

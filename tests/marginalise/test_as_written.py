@@ -51,6 +51,17 @@ def test_the_nile_agrees_with_statsmodels(written):
     assert local == pytest.approx(reference)
 
 
+def test_a_pure_autoregression_agrees_with_statsmodels():
+    y, built = (NILE[:40] - 950) / 150, BayesianSARIMAX(order=(2, 0, 0), verbose=False)
+    with pm.Model(coords=built.coords) as model:
+        pm.Deterministic("ar_params", pt.stack([pm.Uniform("rho", 0, 0.9), -0.25]))
+        pm.Deterministic("sigma_state", pt.ones(()))
+        built.build_statespace_graph(dated(y))
+    peer, grid = sm.tsa.SARIMAX(y, order=(2, 0, 0)), np.arange(0.005, 0.9, 0.01)
+    evidence = special.logsumexp([peer.loglike([rho, -0.25, 1.0]) for rho in grid], b=1 / len(grid))
+    assert pms.prequential_score(model, **RUN).score == pytest.approx(-evidence, abs=0.1)
+
+
 def test_sarimax_agrees_with_statsmodels():
     y, built, grid = (
         (NILE[:60] - 950) / 150,
@@ -59,7 +70,7 @@ def test_sarimax_agrees_with_statsmodels():
     )
     with pm.Model(coords=built.coords) as model:
         pm.Uniform("ar_params", 0, 0.9, shape=1)
-        pm.Deterministic("ma_params", pt.as_tensor([-0.25])), pm.Deterministic("sigma_state", pt.as_tensor(1.0))
+        pm.Deterministic("ma_params", pt.as_tensor([-0.25])), pm.Deterministic("sigma_state", pt.ones(()))
         built.build_statespace_graph(dated(y))
     peer = sm.tsa.SARIMAX(y, order=(1, 0, 1))
     evidence = special.logsumexp([peer.loglike([rho, -0.25, 1.0]) for rho in grid], b=1 / len(grid))
