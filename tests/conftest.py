@@ -1,5 +1,11 @@
+import gc
+
 import pytest
 from threadpoolctl import threadpool_limits
+
+gc.set_threshold(
+    100_000
+)  # building graphs makes many small objects, and each full collection takes a third of a second
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -41,8 +41,8 @@ def around(values: Any, margin: float = 0.05) -> tuple[float, float]:
 
 def shared_limits(values: Sequence[Any], margin: float = 0.05) -> list[tuple[float, float]]:
     """For each panel's values, the limits that it shares with the panels that neither dwarf it nor are dwarfed."""
-    limits, groups = np.array([around(np.append(own, 0), 0) for own in values]), list[list[int]]()
-    spans = np.ptp(limits, axis=1)
+    limits = np.array([[reduce(np.append(own, 0)) for reduce in (np.nanmin, np.nanmax)] for own in values])
+    spans, groups = np.ptp(limits, axis=1), list[list[int]]()
     for i in np.argsort(spans).tolist():
         if not groups or spans[i] > DWARFS * spans[groups[-1][0]]:
             groups.append([])
