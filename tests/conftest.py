@@ -3,9 +3,8 @@ import gc
 import pytest
 from threadpoolctl import threadpool_limits
 
-gc.set_threshold(
-    100_000
-)  # building graphs makes many small objects, and each full collection takes a third of a second
+# Building graphs makes many small objects, and a full collection takes a third of a second.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(autouse=True, scope="session")
