@@ -13,8 +13,6 @@ import time
 import warnings
 from pathlib import Path
 
-from stages import prepare
-
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import arviz as az
@@ -25,6 +23,7 @@ import psutil
 import pymc as pm
 import reference as ref
 from scipy import special
+from stages import prepare
 
 import pymc_scores as pms
 from pymc_scores.graph.likelihood import Likelihood, Schedule
