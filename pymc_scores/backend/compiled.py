@@ -30,6 +30,8 @@ from pymc_scores.errors import ScoreError
 type ArrayFunction = Callable[..., list[np.ndarray]]
 
 BACKENDS = ("numpy", "numba", "jax", "c")
+# These two examine all that a product depends on, and have had their chance before the graph was differentiated.
+FRUITLESS = ("dot_diag_to_elemwise", "selection_dot_to_indexing")
 
 
 def check_backend(backend: str | None) -> None:
@@ -55,7 +57,7 @@ def compile_function(
         return LinkedFunction(fresh, graph.outputs, backend)
     with pytensor.config.change_flags(cxx=""):  # or folding a constant may start a C compiler
         rewrites = () if stable else ("canonicalize", "stabilize")
-        rewrite_graph(graph, include=rewrites, custom_rewrite=MergeOptimizer())
+        rewrite_graph(graph, include=rewrites, exclude=FRUITLESS, custom_rewrite=MergeOptimizer())
         if not stable:
             factor_sums(graph)
             MergeOptimizer().rewrite(graph)

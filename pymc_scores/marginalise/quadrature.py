@@ -56,11 +56,10 @@ def by_quadrature(factors: Factors, scored: list[str], steps: np.ndarray | None)
         if not observed or not all(_has_one_peak(o, p) for o in observed):
             continue
         rescaled, z, natural = _unconstrained(observed, p)
-        built = [list(_marginals(rescaled, z, steps, count)) for count in (NODES, MORE_NODES)]
-        if built[0]:
+        if built := list(_marginals(rescaled, z, steps, NODES)):
             replaced = [
                 o.with_marginal(replace(m, error=m.whole(o).sum() - finer.whole(o).sum()), p.name)
-                for o, m, finer in zip(observed, *built)
+                for o, m, finer in zip(observed, built, _marginals(rescaled, z, steps, MORE_NODES))
             ]
             state = np.random.default_rng(0).normal(0, 2, z.initial.shape).astype(z.value.dtype)
             stretch = pt.log(abs(pt.grad(natural.sum(), z.value))).sum()  # which holds if each element has its own

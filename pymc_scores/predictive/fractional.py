@@ -48,7 +48,7 @@ class Tempered:
         self.model, self.names, self.head = model, model.names, head
         self._steps = [(o.rows >= head) * int(head > 0) for o in model.model.observed]
         self._proper, self._improper = 1.0, -1.0  # the least and the largest powers known to be so
-        whole = self._check(1.0)
+        self._whole = whole = self._check(1.0)
         self.mode = whole.search.guesses[0][0]
         for fault in (whole.by_count(), whole.by_rank(whole.flat, near=self.mode.centre), whole.search):
             if fault.improper and fault.hopeless:
@@ -72,8 +72,9 @@ class Tempered:
 
     def fault(self, power: float) -> list[str]:
         """The parameters that this power leaves improper."""
-        check = self._check(power)
-        return (check.search.improper or check.by_funnel().improper) if check.flat.any() else []
+        if not self._whole.flat.any():
+            return []
+        return (check := self._check(power)).search.improper or check.by_funnel().improper
 
     def is_proper(self, power: float) -> bool:
         if self._improper < power < self._proper:
@@ -88,7 +89,7 @@ class Tempered:
         return replace(self.model.sampler(name, inspection, None), posterior=posterior, population=population)
 
     def order(self, powers: list[float]) -> Order:
-        check = ProprietyCheck(posterior := self.posterior(powers), 1, self.names)
+        check = self._whole.carried_to(posterior := self.posterior(powers))
         return Order(posterior.schedule, 1, check.search.guesses, straightened=check.straightened)
 
 

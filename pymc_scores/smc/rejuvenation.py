@@ -71,11 +71,12 @@ def rejuvenate(state: State, rng: np.random.Generator, horizon: int = 0) -> Stat
         return state
     sample = state.kernel.walkers_at(particles.resampled(min(count, max(32, 8 * d)), rng), position)
     kernel, _ = adapt(state.kernel, sample, position)
-    if kernel.target is not state.kernel.target:
-        theta = kernel.target.converted(particles.theta, state.kernel.target)
-        particles = Particles(theta, kernel.target.log_density(theta, position), particles.log_weights)
-    if d <= MAX_PROPOSED_DIMENSIONS and (fresh := _importance_sample(kernel, particles, position, horizon, rng)):
-        return fresh
+    particles = replace(particles, theta=kernel.target.converted(particles.theta, state.kernel.target))
+    if d <= MAX_PROPOSED_DIMENSIONS:
+        if kernel.target is not state.kernel.target:
+            particles = replace(particles, log_density=kernel.target.log_density(particles.theta, position))
+        if fresh := _importance_sample(kernel, particles, position, horizon, rng):
+            return fresh
     return sweep(kernel, kernel.walkers_from(particles, position, rng), position, rng)
 
 

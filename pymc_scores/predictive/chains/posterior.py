@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from typing import Self, cast
 
 import numpy as np
-from scipy.stats import iqr
 
 from pymc_scores.graph.likelihood import Density, Likelihood, Schedule
 from pymc_scores.smc.funnel import Funnel
@@ -73,7 +72,8 @@ class Posterior:
         centred, factor = own.as_written != own.can_centre, own.standardisation(theta)[1]
         with np.errstate(all="ignore"):
             pull = gradient * np.where(centred, np.where(own.can_centre, 1 / factor, factor), 1)
-            precision = iqr(np.nan_to_num(pull), axis=0, scale="normal") ** 2  # in units of the prior's
+            low, high = np.sort(np.nan_to_num(pull), axis=0)[[len(pull) // 4, 3 * len(pull) // 4]]
+            precision = ((high - low) / 1.349) ** 2  # from a Normal's quartiles, and in units of the prior's
         other = self.with_centring(precision > np.where(centred, 2, 4))
         return self if np.array_equal(other.likelihood.as_written, own.as_written) else other
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+import pytensor
 from pymc.progress_bar import create_simple_progress
 from pymc.sampling.parallel import _initialize_multiprocessing_context
 from threadpoolctl import ThreadpoolController
@@ -55,7 +56,8 @@ def computing() -> Iterator[None]:
     np.empty(30 * 2**20, np.uint8)
     gc.freeze()  # or building graphs would have the collector go through all of PyMC's objects again and again
     try:
-        with _controller().limit(limits=1):
+        # PyTensor would note where each variable is made, for a tenth of the time that our graphs take.
+        with _controller().limit(limits=1), pytensor.config.change_flags(traceback__limit=0):
             yield
     finally:
         gc.unfreeze()

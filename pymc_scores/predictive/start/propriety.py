@@ -1,7 +1,7 @@
 """Whether the start makes the posterior proper, and which further steps would."""
 
 import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Self
 
@@ -9,7 +9,6 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.likelihood import Schedule
 from pymc_scores.predictive.chains.posterior import Posterior
 from pymc_scores.smc.funnel import Funnel, endless, section, straightened
 from pymc_scores.smc.laplace import Guess, approximations, coordinate_scales
@@ -45,7 +44,7 @@ class ProprietyCheck:
 
     def __init__(self, written: Posterior, start: int, names: list[str], is_discrete: bool = False) -> None:
         self.is_discrete = is_discrete
-        self.near: LocationScale | None = None  # the mode for another order, if there is one
+        self.near: LocationScale | None = None  # the mode of a similar posterior, if there is one
         self.posterior, self.start = written.with_centring(False), start
         self.labels, self.rng = written.likelihood.labels, np.random.default_rng(0)
         initial = self.posterior.converted(written.likelihood.initial[None], written)[0]
@@ -72,10 +71,10 @@ class ProprietyCheck:
         everything.start = steps
         return wide & ~np.isin(self.labels, everything.by_search(wide).improper) if wide.any() else wide
 
-    def reordered(self, schedule: Schedule) -> Self:
-        """The check for another order, which begins where this one's mode is."""
+    def carried_to(self, written: Posterior) -> Self:
+        """The check for another order or another power of the same model, which begins where this one's mode is."""
         other = copy.copy(self)
-        other.posterior, other.near = replace(self.posterior, schedule=schedule), self.search.guesses[0][0]
+        other.posterior, other.near = written.with_centring(False), self.search.guesses[0][0]
         for cached in ("search", "rank", "straightened"):
             vars(other).pop(cached, None)
         return other

@@ -83,7 +83,7 @@ class _Examiner:
     def _checks(self, order: np.ndarray, start: int) -> dict[Hashable, ProprietyCheck]:
         def check(name: Hashable, model: Sequential) -> ProprietyCheck:
             if name in self._first and not model.has_moving_support and self._first[name].start == start:
-                return self._first[name].reordered(model.posterior(order).schedule)
+                return self._first[name].carried_to(model.posterior(order))
             return ProprietyCheck(
                 model.posterior(order), start, model.names, any(o.support.discrete for o in model.outcomes)
             )
