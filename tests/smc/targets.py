@@ -26,3 +26,6 @@ class Toy:
 
     def reparametrised(self, theta, gradient):
         return self
+
+    def converted(self, theta, source):
+        return theta
