@@ -32,6 +32,14 @@ def test_orders_are_added_only_while_the_ranking_is_open():
     assert tied.log_results[1].score == pytest.approx(exact, abs=0.1)
 
 
+def test_a_moderate_gap_gets_the_orders_that_make_it_precise():
+    X, y = ref.regression_data(100, 2)
+    y = y - X @ np.linalg.lstsq(X, y)[0]
+    y = y / y.std() + 0.45 * X[:, 1] / X[:, 1].std()
+    row = pms.select({k: ref.regression(X[:, :k], y) for k in (1, 2)}, **ref.QUIET).table.loc[1]
+    assert 8 < row.score_diff < 30 and row.mcse_diff < 1
+
+
 def test_the_particles_give_the_fractional_factor_where_one_sample_cannot(monkeypatch):
     X, y = ref.regression_data(20, 3)
     monkeypatch.setattr(masses, "MAX_DIMENSIONS", 2)

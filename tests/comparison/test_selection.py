@@ -58,7 +58,7 @@ def test_sampling_agrees_with_the_closed_form_in_other_units(selection):
 
 def test_the_report(selection):
     text = str(selection)
-    assert all(part in text for part in ("hyvarinen", "42 steps after a start of 8", "8 orders, drawn at random"))
+    assert all(part in text for part in ("hyvarinen", "42 steps after a start of 8", "32 orders, drawn at random"))
     assert "<b>" not in selection._repr_html_() and "&lt;b&gt;line" in selection._repr_html_()
 
 
