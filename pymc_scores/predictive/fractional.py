@@ -30,6 +30,7 @@ from pymc_scores.rules import Log
 from pymc_scores.smc.population import Population
 
 PARTICLES, MARGINAL_PARTICLES = 512, 256
+BURN_IN = 85  # a small power has long tails, into which the particles spread too slowly for a short window to show it
 WANTED_ERROR, MAX_CHAINS = 0.085, 32  # of a log factor. Past it, the noisy models get more chains
 
 
@@ -86,7 +87,8 @@ class Tempered:
         d, is_costly = len(self.mode.centre), any(o.marginal for o in self.model.model.observed)
         population = Population(compute.particles or max(MARGINAL_PARTICLES if is_costly else PARTICLES, 8 * d), d)
         posterior = self.posterior(powers).with_centring(False)
-        return replace(self.model.sampler(name, inspection, None), posterior=posterior, population=population)
+        sampler = replace(self.model.sampler(name, inspection, None), posterior=posterior, population=population)
+        return sampler if is_costly else replace(sampler, burn_in=BURN_IN)
 
     def order(self, powers: list[float]) -> Order:
         check = self._whole.carried_to(posterior := self.posterior(powers))

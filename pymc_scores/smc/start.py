@@ -11,12 +11,18 @@ from pymc_scores.smc.population import Population
 from pymc_scores.smc.rejuvenation import RejuvenationKernel, State, adapt, move, rejuvenate
 
 WINDOWS = (3, 4, 6, 9, 13, 20, 30, 45)  # moves between two looks at whether the walkers have settled
+BURN_IN = 7
 
 
 def initialise(
-    target: Target, guesses: list[Guess], population: Population, position: Position, rng: np.random.Generator
+    target: Target,
+    guesses: list[Guess],
+    population: Population,
+    position: Position,
+    rng: np.random.Generator,
+    burn_in: int = BURN_IN,
 ) -> tuple[State, int | None]:
-    """Weight draws from the guesses, then move them until they settle.
+    """Weight draws from the guesses, then move them until they settle, and `burn_in` times at least.
 
     Also returns the coordinate that had not settled by the end, if there is one.
     """
@@ -33,17 +39,21 @@ def initialise(
     if d == 0:
         return State(Particles(theta, log_density, log_weights), position, kernel), None
     flattened = Particles(theta, log_density, tempering_step(np.zeros(count), log_weights, 1.0, 0.05) * log_weights)
-    kernel, walkers, unsettled = settle(kernel, kernel.walkers_from(flattened, position, rng), position, rng)
+    kernel, walkers, unsettled = settle(kernel, kernel.walkers_from(flattened, position, rng), position, rng, burn_in)
     particles = Particles(walkers.theta, walkers.log_density, np.zeros(len(walkers.theta)))
     return rejuvenate(State(particles, position, kernel), rng), unsettled
 
 
 def settle(
-    kernel: RejuvenationKernel, walkers: hmc.Walkers, position: Position, rng: np.random.Generator
+    kernel: RejuvenationKernel,
+    walkers: hmc.Walkers,
+    position: Position,
+    rng: np.random.Generator,
+    burn_in: int = BURN_IN,
 ) -> tuple[RejuvenationKernel, hmc.Walkers, int | None]:
     """Move in ever longer windows, until one both forgets where it began and leaves the spread as it was."""
     count = len(walkers.theta)
-    for window in WINDOWS:
+    for window, moves in zip(WINDOWS, np.cumsum(WINDOWS)):
         before, source, has_moved = walkers, kernel.target, np.zeros(count, bool)
         for i in range(window):
             kernel, walkers, moved = move(kernel, walkers, position, rng)
@@ -58,7 +68,7 @@ def settle(
         stranded = (walkers.log_density < middle - 10 - 10 * (middle - low)) | (~has_moved & (window > 4))
         if stranded.any() and not stranded.all():
             walkers = walkers.take(np.where(stranded, rng.choice(np.flatnonzero(~stranded), count), range(count)))
-        if change.max() < 1 and window > WINDOWS[0]:
+        if change.max() < 1 and moves >= burn_in:
             return kernel, walkers, None
     return kernel, walkers, int(change[:-1].argmax()) if change.max() > 1.75 else None
 

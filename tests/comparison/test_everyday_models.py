@@ -9,6 +9,7 @@ import pymc as pm
 import pytest
 import reference as ref
 from scipy import special, stats
+from scipy.special import gammaln
 
 import pymc_scores as pms
 from pymc_scores.marginalise.passes import for_whole_likelihood
@@ -93,3 +94,20 @@ def test_groups_follow_the_rows_that_bambi_drops():
         models = [bmb.Model("y ~ x", frame, dropna=True), bmb.Model("y ~ x", frame.dropna())]
     first, second = (pms.prequential_score(model, **options).score for model in models)
     assert first == pytest.approx(second)
+
+
+def test_the_particles_reach_the_long_tails_of_a_sparse_table():
+    """Hair by eye colour (Snee 1974). At the minimal fraction, the smallest cell has a count of 0.14."""
+    table = np.array([[68, 20, 15, 5], [119, 84, 54, 29], [26, 17, 14, 14], [7, 94, 10, 16]])
+    rows, columns = (np.eye(4)[index.ravel(), 1:] for index in np.indices(table.shape))
+    margins = np.c_[np.ones(16), rows, columns]
+    models = [pm.Model(), pm.Model()]
+    for model, X in zip(models, (np.c_[margins, (rows[:, :, None] * columns[:, None]).reshape(16, 9)], margins)):
+        with model:
+            pm.Poisson("y", pm.math.exp(X @ pm.Flat("b", shape=X.shape[1])), observed=table.ravel())
+
+    def log_ratio(t):
+        return gammaln(t).sum() - gammaln(t.sum(axis=0)).sum() - gammaln(t.sum(axis=1)).sum() + gammaln(t.sum())
+
+    found = pms.bayes_factor(*models, method="fractional", chains=24, **ref.QUIET)
+    assert found.log_value == pytest.approx(log_ratio(table) - log_ratio(table * 16 / table.sum()), abs=0.12)

@@ -16,7 +16,7 @@ from pymc_scores.smc.ibis import SHARE_KEPT, AbsurdStep, ImpossibleStep, ibis
 from pymc_scores.smc.masses import log_masses
 from pymc_scores.smc.particles import Position
 from pymc_scores.smc.population import Population
-from pymc_scores.smc.start import initialise
+from pymc_scores.smc.start import BURN_IN, initialise
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,7 @@ class Sampler:
     population: Population
     rows: list[tuple[str, np.ndarray]]  # each variable's name, and the user's row for each of its rows
     share_kept: float = SHARE_KEPT
+    burn_in: int = BURN_IN
 
     def __call__(self, task: tuple[Order, np.random.SeedSequence]) -> Chain:
         order, seed = task
@@ -96,10 +97,12 @@ class Sampler:
             state, unsettled = mixture.state(posterior, first, self.population.base // 2, rng), None
         elif order.straightened and not modes:
             funnel, guesses = order.straightened
-            state, unsettled = initialise(Straightened(posterior, funnel), guesses, self.population, first, rng)
+            state, unsettled = initialise(
+                Straightened(posterior, funnel), guesses, self.population, first, rng, self.burn_in
+            )
         else:
             guesses = modes[0].guesses if modes and modes[0].steps == order.start else order.guesses
-            state, unsettled = initialise(posterior, guesses, self.population, first, rng)
+            state, unsettled = initialise(posterior, guesses, self.population, first, rng, self.burn_in)
         chain: Chain = {"unsettled": unsettled}  # a coordinate that had not converged at the start
         watchers = [observer.watch(chain, order, in_plain_coordinates(state), rng) for observer in self.observers]
         # With few parameters, looking ahead adds error and saves little.
