@@ -51,7 +51,7 @@ class Peak(Op):
             return [z, level, (above - below) / (2 * h), (above + below - 2 * level) / h**2]
 
         z, level, slope, bend = np.broadcast_arrays(*measured(z, PROBE))
-        radius, boost = np.full(z.shape, 2.0), 1.0
+        radius, boost = np.full(z.shape, 2.0), np.ones(z.shape)
         for _ in range(MAX_STEPS):
             is_open = np.isfinite(level) & ~(slope * slope <= -0.02 * bend) & (radius > 1e-12)
             if not is_open.any():
