@@ -97,7 +97,7 @@ def _switch(condition: np.ndarray, if_true: np.ndarray, if_false: np.ndarray) ->
 def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     if exponent.size != 1 or base.dtype.kind != "f":
         return np.power(base, exponent)
-    return base if exponent.item() == 1 else base ** exponent.item()
+    return base if exponent.item() == 1 else np.power(base, exponent.item())
 
 
 def _softplus(x: np.ndarray) -> np.ndarray:

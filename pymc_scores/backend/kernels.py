@@ -121,7 +121,11 @@ def _first_indexed_axis(op: Op, indices: list[Variable]) -> int | None:
 @kernel.register(AdvancedSubtensor)
 def _lookup(op: AdvancedSubtensor, node: Apply) -> Kernel | None:
     axis = _first_indexed_axis(op, node.inputs[1:])
-    return partial(np.take, axis=axis) if axis is not None and len(node.inputs) == 2 else None
+    return partial(_take, axis) if axis is not None and len(node.inputs) == 2 else None
+
+
+def _take(axis: int, x: np.ndarray, index: np.ndarray) -> np.ndarray:
+    return np.take(x, np.asarray(index, np.intp), axis)  # NumPy 2.0 refuses unsigned indices
 
 
 @kernel.register(AdvancedIncSubtensor)
