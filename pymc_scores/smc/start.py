@@ -11,7 +11,7 @@ from pymc_scores.smc.population import Population
 from pymc_scores.smc.rejuvenation import RejuvenationKernel, State, adapt, move, rejuvenate
 
 WINDOWS = (3, 4, 6, 9, 13, 20, 30, 45)  # moves between two looks at whether the walkers have settled
-BURN_IN = 7
+BURN_IN = 7  # two windows, since the first is too short to trust
 
 
 def initialise(

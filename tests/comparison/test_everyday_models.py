@@ -9,7 +9,6 @@ import pymc as pm
 import pytest
 import reference as ref
 from scipy import special, stats
-from scipy.special import gammaln
 
 import pymc_scores as pms
 from pymc_scores.marginalise.passes import for_whole_likelihood
@@ -107,7 +106,8 @@ def test_the_particles_reach_the_long_tails_of_a_sparse_table():
             pm.Poisson("y", pm.math.exp(X @ pm.Flat("b", shape=X.shape[1])), observed=table.ravel())
 
     def log_ratio(t):
-        return gammaln(t).sum() - gammaln(t.sum(axis=0)).sum() - gammaln(t.sum(axis=1)).sum() + gammaln(t.sum())
+        cells, across, down, total = (special.gammaln(t.sum(axis=axis)).sum() for axis in ((), 0, 1, None))
+        return cells - across - down + total
 
     found = pms.bayes_factor(*models, method="fractional", chains=24, **ref.QUIET)
     assert found.log_value == pytest.approx(log_ratio(table) - log_ratio(table * 16 / table.sum()), abs=0.12)

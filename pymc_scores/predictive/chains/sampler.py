@@ -14,7 +14,7 @@ from pymc_scores.predictive.observers.base import Chain, Observer
 from pymc_scores.smc.funnel import Straightened, in_plain_coordinates
 from pymc_scores.smc.ibis import SHARE_KEPT, AbsurdStep, ImpossibleStep, ibis
 from pymc_scores.smc.masses import log_masses
-from pymc_scores.smc.particles import Position
+from pymc_scores.smc.particles import Position, Target
 from pymc_scores.smc.population import Population
 from pymc_scores.smc.start import BURN_IN, initialise
 
@@ -95,14 +95,13 @@ class Sampler:
         modes, mixture = order.multimodality.modes, order.multimodality.mixture
         if mixture is not None:
             state, unsettled = mixture.state(posterior, first, self.population.base // 2, rng), None
-        elif order.straightened and not modes:
-            funnel, guesses = order.straightened
-            state, unsettled = initialise(
-                Straightened(posterior, funnel), guesses, self.population, first, rng, self.burn_in
-            )
         else:
+            target: Target = posterior
             guesses = modes[0].guesses if modes and modes[0].steps == order.start else order.guesses
-            state, unsettled = initialise(posterior, guesses, self.population, first, rng, self.burn_in)
+            if order.straightened and not modes:
+                funnel, guesses = order.straightened
+                target = Straightened(posterior, funnel)
+            state, unsettled = initialise(target, guesses, self.population, first, rng, self.burn_in)
         chain: Chain = {"unsettled": unsettled}  # a coordinate that had not converged at the start
         watchers = [observer.watch(chain, order, in_plain_coordinates(state), rng) for observer in self.observers]
         # With few parameters, looking ahead adds error and saves little.
