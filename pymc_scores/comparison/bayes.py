@@ -16,7 +16,7 @@ from pymc_scores.predictive.fractional import (
     fractional_evidence,
     given_fraction,
     minimal_fractions,
-    tempered,
+    tempering,
 )
 from pymc_scores.predictive.options import Compute, read_options
 from pymc_scores.predictive.prequential import integrate_latents, run_chains
@@ -129,7 +129,7 @@ def _trained(
     if protocol.request.start is None:
         require_spare_rows(candidates)
     models, timeline = integrate_latents(candidates, protocol, compute), protocol.timeline
-    start = proper_start(models, protocol)
+    start = proper_start(models, protocol, compute)
     results = results_of(run_chains(models, protocol, start, compute, announce))
     gap = Difference(*paired(results).values())
     samples = [order[(timeline.steps(order)[order] < start.length) & timeline.present[order]] for order in start.orders]
@@ -149,9 +149,11 @@ def _fractional(
     general = []
     try:
         try:
-            models = tempered(candidates, protocol, compute, {})
+            with tempering(candidates, protocol, compute, {}) as tempered:
+                models = tempered()
         except LatentsLeft as error:
-            models = tempered(candidates, protocol, compute, {}, keeps_latents=True)
+            with tempering(candidates, protocol, compute, {}, keeps_latents=True) as tempered:
+                models = tempered()
             general.append(f"{error} So the likelihood given the latents is tempered, in both models.")
         fractions = minimal_fractions(models) if fraction is None else given_fraction(models, fraction)
     except NoFraction as error:

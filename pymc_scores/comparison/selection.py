@@ -1,8 +1,9 @@
 """The front door: choose among models, with nothing to tune."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,21 +11,20 @@ import numpy as np
 from pymc_scores.errors import Announcer, NotProper, ScoreError, by_model, for_each
 from pymc_scores.predictive.chains.run import Runs, checked_fits, log_results, results_of
 from pymc_scores.predictive.chains.workers import computing, stage
-from pymc_scores.predictive.fractional import NoFraction, Tempered, fractional_evidence, minimal_fractions, tempered
-from pymc_scores.predictive.integrate.sequential import Sequentials
+from pymc_scores.predictive.fractional import NoFraction, Tempered, fractional_evidence, minimal_fractions, tempering
 from pymc_scores.predictive.options import Compute, Models, Reading, read_options
 from pymc_scores.predictive.prequential import integrate_latents, run_chains, with_more_orders
 from pymc_scores.predictive.read.candidate import Candidate, Candidates
 from pymc_scores.predictive.read.settle import in_own_units, method_of, read_models, settle
-from pymc_scores.predictive.start.training import NoStart, Start, proper_start, require_spare_rows
-from pymc_scores.protocol.protocol import LOG_FOR_SERIES, SELECTION, Protocol, Request
+from pymc_scores.predictive.start.training import NoStart, proper_start, require_spare_rows
+from pymc_scores.protocol.protocol import FIRST_ORDERS, LOG_FOR_SERIES, SELECTION, Protocol, Request
 from pymc_scores.protocol.weights import Weights, is_auto
 from pymc_scores.results.evidence import Evidence, Fractions, check_evidence, from_training
 from pymc_scores.results.fit import uniformity_p
 from pymc_scores.results.pairing import paired
 from pymc_scores.results.score import ScoreResult
 from pymc_scores.results.selection import Details, Selection, require_rivals, selection_of
-from pymc_scores.results.verdict import Findings, Method, is_settled, is_short_of_steps
+from pymc_scores.results.verdict import Findings, Method, effort_needed, is_short_of_steps
 from pymc_scores.rules import Log
 from pymc_scores.rules.choice import BEST_LOCAL, RULES_BY_NAME, RuleLike
 
@@ -62,7 +62,7 @@ def select(
         takes the response in units of its standard deviation.
     shuffles : "auto" or int, default "auto"
         The number of random orders. "auto" is 32 (16 past 2,000 steps), and none for a series or with ``order=``. With
-        fractional Bayes factors it stops at 8, if these settle which model is best.
+        fractional Bayes factors it stops at 8, 16 or 24, if these settle which model is best.
     start : int, optional
         By default 4 more than the number of parameters of the largest model, and fewer for short data. Latents that
         are integrated out do not count.
@@ -120,33 +120,44 @@ def _select(
     candidates: Candidates, reading: Reading, request: Request, compute: Compute, kind: str, announce: Announcer
 ) -> Selection:
     """The stages of docs/architecture.md, from the protocol to the verdict."""
-    with stage(compute.progressbar, "Compiling"):
-        candidates, protocol = settle(candidates, reading, request, compute)
-        candidates, general = in_own_units(candidates, protocol)
-        # Training samples need all the orders.
-        first = protocol.rounds()[0] if protocol.may_stop_early and kind != "intrinsic" else protocol
-        models, start = _start(candidates, first, compute, may_fail=kind != "intrinsic")
-        try:
-            whole, notes = _tempered(candidates, protocol, compute, models) if kind != "intrinsic" else None, []
-        except NoFraction as error:
-            if kind == "fractional":
-                raise ScoreError(f'{error} Use evidence="auto".') from None
-            whole, notes = None, [f"{error} So any Bayes factors are from training samples."]
-            models, start = (models, start) if start else _start(candidates, first, compute, may_fail=False)
+    with ExitStack() as stack:
+        with stage(compute.progressbar, "Compiling"):
+            candidates, protocol = settle(candidates, reading, request, compute)
+            candidates, general = in_own_units(candidates, protocol)
+            # Training samples need all the orders.
+            first = protocol.part(0, FIRST_ORDERS) if protocol.may_stop_early and kind != "intrinsic" else protocol
+            may_fail, models, start, whole = kind != "intrinsic" and request.start is None, {}, None, None
+            with suppress(*[NoStart] * may_fail):  # it would take all the rows
+                if may_fail:
+                    require_spare_rows(candidates)
+                models = integrate_latents(candidates, first, compute)
+            if kind != "intrinsic":
+                whole = cache(
+                    partial(_whole, stack.enter_context(tempering(candidates, protocol, compute, models)), kind)
+                )
+            with suppress(*[NoStart] * may_fail):
+                start = proper_start(models, first, compute) if models else None
+            is_short = start is None or is_short_of_steps(start.length, start.n_scored)
+            # Otherwise the chains need not wait for the tempered models.
+            by_evidence = bool(whole and (is_short or kind == "fractional") and whole()[0] and is_short)
+            if start is None and not by_evidence:
+                start = proper_start(models := models or integrate_latents(candidates, first, compute), first, compute)
 
-    # Doubts about a score that does not rank are notes.
-    by_evidence = bool(whole) and (start is None or is_short_of_steps(start.length, start.n_scored))
-    announce(general := [] if by_evidence or not start else general + start.cautions(len(models)) + protocol.cautions)
-    of_score, method = Announcer(silent=True) if by_evidence else announce, method_of(candidates, protocol)
-    runs = run_chains(models, first, start, compute, of_score) if start else {}
+        # Doubts about a score that does not rank are notes.
+        announce(
+            general := [] if by_evidence or not start else general + start.cautions(len(models)) + protocol.cautions
+        )
+        of_score, method = Announcer(silent=True) if by_evidence else announce, method_of(candidates, protocol)
+        runs = run_chains(models, first, start, compute, of_score) if start else {}
+        tempered, fractions, notes = whole() if whole else ({}, {}, [])
 
     # A fractional factor needs normalised densities, and then no more of the chains.
     evidence, doubts, remarks = None, dict[Hashable, list[str]](), dict[Hashable, list[str]]()
-    if whole and not (runs and _why_not_normalised(runs)):
-        unimodal = [name for name, run in runs.items() if not run.orders[0].multimodality.modes]
-        evidence, doubts, remarks = fractional_evidence(*whole, compute, announce, unimodal)
-    if runs and first.held_back and not (evidence and (by_evidence or _is_settled(runs, evidence, method))):
-        runs = with_more_orders(runs, protocol, compute, of_score)
+    if tempered and not (runs and _why_not_normalised(runs)):
+        unimodal = [name for name, run in runs.items() if not run.is_multimodal]
+        evidence, doubts, remarks = fractional_evidence(tempered, fractions, compute, announce, unimodal)
+    if runs and not (evidence and by_evidence):
+        runs = _settled(runs, protocol, evidence, method, compute, of_score)
 
     results = results_of(runs) if runs else {}
     logs, why_no_logs = _log_results(runs, results, reading, compute) if runs else ({}, [])
@@ -169,31 +180,29 @@ def _select(
     return selection_of(findings, kind, partial(Details, results, logs, pit))
 
 
-def _is_settled(runs: Runs, evidence: Evidence, method: Method) -> bool:
-    return is_settled(paired(results_of(runs)), {name: run.size for name, run in runs.items()}, evidence, method)
+def _settled(
+    runs: Runs, protocol: Protocol, evidence: Evidence | None, method: Method, compute: Compute, announce: Announcer
+) -> Runs:
+    """With as many more of the protocol's orders as the decision needs. Training samples need them all."""
+    while (done := len(next(iter(runs.values())).orders)) < len(protocol.orders):
+        sizes = {name: run.size for name, run in runs.items()}
+        if (effort := effort_needed(paired(results_of(runs)), sizes, evidence, method) if evidence else np.inf) < 1:
+            break
+        total = FIRST_ORDERS * int(min(done * effort, len(protocol.orders) - 1) // FIRST_ORDERS + 1)
+        runs = with_more_orders(runs, protocol, total, compute := compute.reseeded(), announce)
+    return runs
 
 
-def _start(
-    candidates: Candidates, protocol: Protocol, compute: Compute, may_fail: bool
-) -> tuple[Sequentials, Start | None]:
-    """No start, if it `may_fail` and would take all the rows."""
-    models, may_fail = {}, may_fail and protocol.request.start is None
+def _whole(
+    finished: Callable[[], dict[Hashable, Tempered]], kind: str
+) -> tuple[dict[Hashable, Tempered], Fractions, list[str]]:
+    """The tempered models and their fractions, or a note on why there are none."""
     try:
-        if may_fail:
-            require_spare_rows(candidates)
-        models = integrate_latents(candidates, protocol, compute)
-        return models, proper_start(models, protocol)
-    except NoStart:
-        if not may_fail:
-            raise
-        return models, None
-
-
-def _tempered(
-    candidates: Candidates, protocol: Protocol, compute: Compute, models: Sequentials
-) -> tuple[dict[Hashable, Tempered], Fractions]:
-    whole = tempered(candidates, protocol, compute, models)
-    return whole, minimal_fractions(whole)
+        return (models := finished()), minimal_fractions(models), []
+    except NoFraction as error:
+        if kind == "fractional":
+            raise ScoreError(f'{error} Use evidence="auto".') from None
+        return {}, {}, [f"{error} So any Bayes factors are from training samples."]
 
 
 def _with_rule(request: Request, candidates: Candidates) -> Request:
@@ -240,6 +249,8 @@ def _log_results(
         request = Request("log", start=first.start.length, order=order, defaults=replace(SELECTION, checks_fit=False))
         candidates, protocol = settle(candidates, reading, request, compute)
         models = integrate_latents(candidates, protocol, compute)
-        return results_of(run_chains(models, protocol, proper_start(models, protocol), compute, Announcer())), []
+        return results_of(
+            run_chains(models, protocol, proper_start(models, protocol, compute), compute, Announcer())
+        ), []
     except ScoreError as error:
         return {}, [f"There are no Bayes factors. {error}"]

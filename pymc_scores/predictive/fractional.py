@@ -1,8 +1,10 @@
 """O'Hagan's fractional evidence, log m(1) − log m(b) for m(b) = ∫πLᵇ, by tempering the likelihood from b up to 1."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import combinations, product
 
 import numpy as np
@@ -14,7 +16,7 @@ from pymc_scores.graph.likelihood import Schedule
 from pymc_scores.predictive.chains.posterior import Order, TemperedPosterior
 from pymc_scores.predictive.chains.sampler import Sampler
 from pymc_scores.predictive.integrate.marginalised import for_tempering
-from pymc_scores.predictive.integrate.sequential import Inspection, Sequential, Sequentials
+from pymc_scores.predictive.integrate.sequential import Sequential, Sequentials
 from pymc_scores.predictive.observers.health import sampler_warnings
 from pymc_scores.predictive.options import Compute
 from pymc_scores.predictive.prequential import CHAINS, sample, with_modes
@@ -43,10 +45,16 @@ class LatentsLeft(NoFraction):
 
 
 class Tempered:
-    """One model under powers of its likelihood. The first `head` rows, which start a series, are never tempered."""
+    """One model under powers of its likelihood. The first `head` rows, which start a series, are never tempered.
 
-    def __init__(self, model: Sequential, head: int) -> None:
-        self.model, self.names, self.head = model, model.names, head
+    It keeps no graph, and can be sent to another process.
+    """
+
+    def __init__(self, name: Hashable, model: Sequential, head: int) -> None:
+        self.likelihood, self.names, self.head = model.likelihood, model.names, head
+        self.spaces = [(o.observed.name, o.space + model.atoms(o)) for o in model.outcomes]
+        self._is_discrete = any(o.support.discrete for o in model.outcomes)
+        self._is_costly = any(o.marginal for o in model.model.observed)
         self._steps = [(o.rows >= head) * int(head > 0) for o in model.model.observed]
         self._proper, self._improper = 1.0, -1.0  # the least and the largest powers known to be so
         self._whole = whole = self._check(1.0)
@@ -56,20 +64,23 @@ class Tempered:
                 raise ScoreError(explained(fault))
         rank = whole.by_rank(model.likelihood.roles != "latent", near=self.mode.centre)
         self.size, self.notes = rank.identified, prior_notes(model, whole, rank if rank.hopeless else Finding())
-        self._log_slopes = [np.log(np.abs(o.slopes[0])).reshape(len(o.z), -1).sum(axis=1) for o in model.outcomes]
-        self.log_jacobian = sum(s[o.observed.rows >= head].sum() for s, o in zip(self._log_slopes, model.outcomes))
+        self.observations = observations(model.candidate, self.size, head)
+        log_slopes = [np.log(np.abs(o.slopes[0])).reshape(len(o.z), -1).sum(axis=1) for o in model.outcomes]
+        self.log_jacobian = sum(s[o.observed.rows >= head].sum() for s, o in zip(log_slopes, model.outcomes))
         self.fit = float(whole.posterior.log_likelihood(self.mode.centre[None], 1)[0] + self.log_jacobian)
+        self.refusal = ""  # it stands only if the factor is wanted, which it is not for a density that lacks a constant
+        try:
+            self.inspection = model.inspected(self.mode)
+            self._sampler = model.sampler(name, self.inspection, None)
+        except ScoreError as error:
+            self.refusal = str(error)
 
     def posterior(self, powers: list[float]) -> TemperedPosterior:
         schedule = Schedule(self._steps, max(len(powers), 2))
-        return TemperedPosterior(
-            self.model.likelihood, schedule, np.resize([*powers, 1.0], schedule.n_steps), self.head > 0
-        )
+        return TemperedPosterior(self.likelihood, schedule, np.resize([*powers, 1.0], schedule.n_steps), self.head > 0)
 
     def _check(self, power: float) -> ProprietyCheck:
-        return ProprietyCheck(
-            self.posterior([power]), 1, self.names, any(o.support.discrete for o in self.model.outcomes)
-        )
+        return ProprietyCheck(self.posterior([power]), 1, self.names, self._is_discrete)
 
     def fault(self, power: float) -> list[str]:
         """The parameters that this power leaves improper."""
@@ -83,33 +94,40 @@ class Tempered:
             self._improper, self._proper = (power, self._proper) if is_improper else (self._improper, power)
         return power >= self._proper
 
-    def sampler(self, name: Hashable, powers: list[float], inspection: Inspection, compute: Compute) -> Sampler:
-        d, is_costly = len(self.mode.centre), any(o.marginal for o in self.model.model.observed)
-        population = Population(compute.particles or max(MARGINAL_PARTICLES if is_costly else PARTICLES, 8 * d), d)
-        posterior = self.posterior(powers).with_centring(False)
-        sampler = replace(self.model.sampler(name, inspection, None), posterior=posterior, population=population)
-        return sampler if is_costly else replace(sampler, burn_in=BURN_IN)
+    def sampler(self, powers: list[float], compute: Compute) -> Sampler:
+        if self.refusal:
+            raise ScoreError(self.refusal)
+        d, default = len(self.mode.centre), MARGINAL_PARTICLES if self._is_costly else PARTICLES
+        population, posterior = Population(compute.particles or max(default, 8 * d), d), self.posterior(powers)
+        sampler = replace(self._sampler, posterior=posterior.with_centring(False), population=population)
+        return sampler if self._is_costly else replace(sampler, burn_in=BURN_IN)
 
     def order(self, powers: list[float]) -> Order:
         check = self._whole.carried_to(posterior := self.posterior(powers))
         return Order(posterior.schedule, 1, check.search.guesses, straightened=check.straightened)
 
 
-def tempered(
-    candidates: Candidates, protocol: Protocol, compute: Compute, compiled: Sequentials, keeps_latents: bool = False
-) -> dict[Hashable, Tempered]:
-    """The models with all their latents integrated out, or none. Those `compiled` already serve where they can."""
-    head = max(candidate.initial_rows for candidate in candidates.values())
+@contextmanager
+def tempering(
+    candidates: Candidates, protocol: Protocol, compute: Compute, scored: Sequentials, keeps_latents: bool = False
+) -> Iterator[Callable[[], dict[Hashable, Tempered]]]:
+    """Yields a function that gives the models with all their latents integrated out, or none.
 
-    def whole(name: Hashable, candidate: Candidate) -> Sequential:
+    Those that are `scored` serve where they can. Other cores begin on the rest at once.
+    """
+    head = max(candidate.initial_rows for candidate in candidates.values())
+    plain = replace(protocol, weights=None, request=Request())
+    serving = {
+        name: own
+        for name, own in scored.items()
+        if own.model.graph.vector.size == candidates[name].size and not own.model.latents_left
+    }
+
+    def whole(name: Hashable, candidate: Candidate) -> Tempered:
         if len(candidate.scored) < len(candidate.observed):
             raise NoFraction("The fractional factor takes the whole likelihood, and var_names= leaves some of it out.")
-        if (
-            name in compiled
-            and len(compiled[name].likelihood.initial) == candidate.size
-            and not compiled[name].model.latents_left
-        ):
-            return compiled[name].under_log_rule()
+        if name in serving:
+            return Tempered(name, serving[name].under_log_rule(), head)
         candidate = candidate.updated(outcomes=[replace(o, rule=Log()) for o in candidate.outcomes])
         model = for_tempering(candidate, head > 0, keeps_latents)
         if model.latents_left and not keeps_latents:
@@ -117,17 +135,21 @@ def tempered(
                 f"The fractional factor needs the latents integrated out, and {listed(model.latents_left)} cannot be."
             )
         # A compiled backend cannot run the filters.
-        return Sequential(model, plain, None if model.factors.passes else compute.backend)
+        return Tempered(name, Sequential(model, plain, None if model.factors.passes else compute.backend), head)
 
-    plain = replace(protocol, weights=None, request=Request())
-    models = for_each(candidates, whole)
-    first, reference = next(iter(models.items()))
-    for name, model in models.items():
-        for ours, theirs in zip(reference.outcomes, model.outcomes):
-            spaces = ours.space + reference.atoms(ours), theirs.space + model.atoms(theirs)
-            if spaces[0] != spaces[1]:
-                raise incomparable(first, name, different_spaces(ours.observed.name, *spaces))
-    return for_each(models, lambda _, model: Tempered(model, head))
+    def finished() -> dict[Hashable, Tempered]:
+        found = compute.for_each({name: candidates[name] for name in serving}, whole)
+        found |= {name: own for result in results for name, own in result.items()}
+        first, reference = next(iter(models := {name: found[name] for name in candidates}.items()))
+        for name, model in models:
+            for (variable, ours), (_, theirs) in zip(reference.spaces, model.spaces):
+                if ours != theirs:
+                    raise incomparable(first, name, different_spaces(variable, ours, theirs))
+        return dict(models)
+
+    jobs = [partial(for_each, {name: own}, whole) for name, own in candidates.items() if name not in serving]
+    with compute.prepare(jobs, ahead=True) as results:
+        yield finished
 
 
 def observations(candidate: Candidate, size: int, head: int) -> int:
@@ -152,7 +174,7 @@ def minimal_fractions(models: Mapping[Hashable, Tempered]) -> Fractions:
         if a == b or models[a].size < models[b].size:
             continue
         pair, d = (models[a], models[b]), models[a].size
-        n = max(observations(model.model.candidate, d, model.head) for model in pair if model.size == d)
+        n = max(model.observations for model in pair if model.size == d)
 
         def is_proper(m: int, pair: tuple[Tempered, ...] = pair, n: int = n) -> bool:
             return all(model.is_proper(m / n) for model in pair)
@@ -186,12 +208,11 @@ def fractional_evidence(
     """Also each model's warnings and notes. The models known to be `unimodal` are not searched for other modes."""
     least = {name: {b for pair, b in fractions.items() if name in pair} for name in models}
     powers = {name: [*sorted({k * b for b in least[name] for k in multiples(fractions)}), 1.0] for name in models}
-    inspections = for_each(models, lambda _, own: own.model.inspected(own.mode))
-    for name, own in inspections.items():
-        announce(own.warnings, name)
-    samplers = {name: own.sampler(name, powers[name], inspections[name], compute) for name, own in models.items()}
-    orders = for_each(models, lambda name, own: [own.order(powers[name])])
-    orders |= with_modes({name: own for name, own in samplers.items() if name not in unimodal}, orders, compute)
+    samplers = for_each(models, lambda name, own: own.sampler(powers[name], compute))
+    for name, own in models.items():
+        announce(own.inspection.warnings, name)
+    orders = compute.for_each(models, lambda name, own: [own.order(powers[name])])
+    orders = with_modes(samplers, orders, compute, dict.fromkeys(unimodal, False))
 
     # One importance sample for each power where that will do, and otherwise the particles, from b up to 1.
     effort, tasks = (
@@ -224,7 +245,7 @@ def fractional_evidence(
         for name, (more,) in sample(noisy, orders, count, compute.reseeded().reseeded()).items():
             chains[name][0] += more
         evidence = from_fractions(sizes, fractions, gain, fits)
-    warnings = {name: list(own.warnings) for name, own in inspections.items()}
+    warnings = {name: list(own.inspection.warnings) for name, own in models.items()}
     for name in left:
         warnings[name] += sampler_warnings(left[name], orders[name], chains[name], [np.arange(len(powers[name]))])
-    return evidence, warnings, {name: inspections[name].notes + own.notes for name, own in models.items()}
+    return evidence, warnings, {name: own.inspection.notes + own.notes for name, own in models.items()}

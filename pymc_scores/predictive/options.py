@@ -1,18 +1,21 @@
 """The keyword arguments of a predictive score: how to read the models, what is asked, and how to compute it."""
 
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import xarray as xr
 
 from pymc_scores.backend.compiled import check_backend
-from pymc_scores.errors import ScoreError
+from pymc_scores.errors import ScoreError, for_each
 from pymc_scores.graph.model import Model
+from pymc_scores.predictive.chains.forks import forked
 from pymc_scores.predictive.chains.workers import Task, run_all
 from pymc_scores.protocol.protocol import SCORING, Defaults, Request
 from pymc_scores.protocol.timeline import Groups
@@ -81,9 +84,22 @@ class Compute:
         return replace(self, random_seed=np.random.default_rng(self.seeds(0)[0]))
 
     def run[T](self, tasks: list[Task[T]], most_cores: int = 4) -> list[T]:
+        return run_all(tasks, self._cores(most_cores), self.executor, self.progressbar)
+
+    def prepare[T](self, jobs: Sequence[Callable[[], T]], ahead: bool = False) -> AbstractContextManager[Iterator[T]]:
+        """For work on the models' graphs. It is `ahead` if this process has other work to do first."""
+        # Code from a compiler would have to be built again here, and an executor stands in for local processes.
+        cores = self._cores() if self.executor is None and self.backend in (None, "numpy") else 1
+        return forked(jobs, min(cores - 1, len(jobs) - (not ahead)))
+
+    def for_each[T, U](self, models: Mapping[Hashable, T], function: Callable[[Hashable, T], U]) -> dict[Hashable, U]:
+        """`errors.for_each`, shared among the cores."""
+        with self.prepare([partial(for_each, {name: own}, function) for name, own in models.items()]) as results:
+            return {name: own for result in results for name, own in result.items()}
+
+    def _cores(self, most: int = 4) -> int:
         # JAX has threads of its own, which a fork would break.
-        cores = 1 if self.backend == "jax" else self.cores or min(most_cores, os.cpu_count() or 1)
-        return run_all(tasks, cores, self.executor, self.progressbar)
+        return 1 if self.backend == "jax" else self.cores or min(most, os.cpu_count() or 1)
 
 
 def read_options(given: Mapping[str, Any], defaults: Defaults = SCORING) -> tuple[Reading, Request, Compute]:

@@ -1,7 +1,8 @@
 """Iterated batch importance sampling for several models under one protocol, a stage to each function."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -39,10 +40,7 @@ def run_chains(models: Sequentials, protocol: Protocol, start: Start, compute: C
     samplers = {
         name: m.sampler(name, inspections[name], compute.particles, shared_by, count) for name, m in models.items()
     }
-    orders = {
-        name: [model.order(rows, check, protocol) for rows, check in zip(start.orders, start.checks[name])]
-        for name, model in models.items()
-    }
+    orders = _orders(models, protocol, start, compute)
     orders = {
         name: [replace(own[0], is_first=protocol.request.defaults.checks_fit), *own[1:]] for name, own in orders.items()
     }
@@ -54,27 +52,52 @@ def run_chains(models: Sequentials, protocol: Protocol, start: Start, compute: C
     }
 
 
-def with_more_orders(runs: Runs, protocol: Protocol, compute: Compute, announce: Announcer) -> Runs:
-    """The runs of the protocol's first round, and those of its second."""
-    models, first = {name: run.model for name, run in runs.items()}, next(iter(runs.values())).start
-    rest = protocol.rounds()[1]
-    rest = replace(rest, request=replace(rest.request, defaults=replace(rest.request.defaults, checks_fit=False)))
-    if (start := proper_start(models, rest, first.length)).length > first.length:  # all the orders share one start
-        return run_chains(models, protocol, proper_start(models, protocol, start.length), compute, announce)
-    more = run_chains(models, rest, start, compute.reseeded(), announce)
-    return {name: run.joined(more[name]) for name, run in runs.items()}
+def with_more_orders(runs: Runs, protocol: Protocol, total: int, compute: Compute, announce: Announcer) -> Runs:
+    """The runs in the first `total` of the protocol's orders."""
+    models, first = {name: run.model for name, run in runs.items()}, next(iter(runs.values()))
+    rest = protocol.part(len(first.orders), total)
+    if (start := proper_start(models, rest, compute, first.start)).length > first.start.length:
+        protocol = protocol.part(0, total)  # all the orders share one start
+        return run_chains(models, protocol, proper_start(models, protocol, compute, start), compute, announce)
+    samplers, orders = {name: run.sampler for name, run in runs.items()}, _orders(models, rest, start, compute)
+    orders = with_modes(samplers, orders, compute, {name: run.is_multimodal for name, run in runs.items()})
+    chains = sample(samplers, orders, len(first.chains[0]), compute)
+    return {
+        name: replace(
+            run, start=run.start.joined(start), orders=run.orders + orders[name], chains=run.chains + chains[name]
+        )
+        for name, run in runs.items()
+    }
+
+
+def _orders(models: Sequentials, protocol: Protocol, start: Start, compute: Compute) -> dict[Hashable, list[Order]]:
+    def orders(name: Hashable, model: Sequential) -> list[Order]:
+        return [model.order(rows, check, protocol) for rows, check in zip(start.orders, start.checks[name])]
+
+    # Only the funnels of minimal starts take long.
+    return (for_each if protocol.request.defaults.spare else compute.for_each)(models, orders)
 
 
 def with_modes(
-    samplers: dict[Hashable, Sampler], orders: dict[Hashable, list[Order]], compute: Compute
+    samplers: dict[Hashable, Sampler],
+    orders: dict[Hashable, list[Order]],
+    compute: Compute,
+    known: Mapping[Hashable, bool] | None = None,
 ) -> dict[Hashable, list[Order]]:
-    """Each model's orders, with the modes that were found."""
-    found = {name: orders[name] for name in samplers}
-    for (name, sampler), parent in zip(samplers.items(), compute.seeds(len(samplers))[1:]):
-        seed = parent.spawn(len(own := orders[name]) + 1)[-1]  # the others are for the chains
-        if sampler.has_rival_modes(own[0], seed):
-            quiet = replace(compute, progressbar=compute.progressbar and len(own) > 1)
-            found[name] = quiet.run([(sampler.covering_modes, (order, seed)) for order in own])
+    """Each model's orders, with the modes that were found. Of some it may be `known` whether they have several."""
+    parents, known = dict(zip(samplers, compute.seeds(len(samplers))[1:])), known or {}
+    seeds = {name: parents[name].spawn(len(orders[name]) + 1)[-1] for name in samplers}  # the others are for the chains
+    unknown = {
+        name: partial(samplers[name].has_rival_modes, orders[name][0], seeds[name])
+        for name in samplers
+        if name not in known
+    }
+    with compute.prepare(list(unknown.values())) as results:
+        has_rivals = {**known, **dict(zip(unknown, results))}
+    found = dict(orders)
+    for name in filter(has_rivals.get, samplers):
+        quiet = replace(compute, progressbar=compute.progressbar and len(orders[name]) > 1)
+        found[name] = quiet.run([(samplers[name].covering_modes, (order, seeds[name])) for order in orders[name]])
     return found
 
 

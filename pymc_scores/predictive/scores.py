@@ -243,7 +243,7 @@ def scores_of(
             with stage(compute.progressbar, "Compiling"):
                 candidates, protocol = settle(read_models(models, reading), reading, request, compute)
                 compiled = integrate_latents(candidates, protocol, compute)
-                start = proper_start(compiled, protocol)
+                start = proper_start(compiled, protocol, compute)
             announce(start.cautions(compared) if compared > 1 else [])
             results = results_of(run_chains(compiled, protocol, start, compute, announce))
     for name, result in results.items():

@@ -108,10 +108,9 @@ class Protocol:
             request, timeline, weights, orders, why_order, series, shuffled, not (is_reordered or timeline.grouped)
         )
 
-    def rounds(self) -> tuple[Self, Self]:
-        """The first few orders, which may settle the ranking, and the rest."""
-        first, rest = self.orders[:FIRST_ORDERS], self.orders[FIRST_ORDERS:]
-        return replace(self, orders=first, held_back=len(rest)), replace(self, orders=rest, held_back=len(first))
+    def part(self, first: int, stop: int) -> Self:
+        """With some of the orders, since the first few may settle the ranking."""
+        return replace(self, orders=self.orders[first:stop], held_back=len(self.orders) - len(self.orders[first:stop]))
 
     @property
     def may_stop_early(self) -> bool:

@@ -1,6 +1,7 @@
 """How many steps make the start, and which: the same search serves sampled models and closed forms."""
 
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,8 @@ MAX_REORDERINGS = 40
 # Each takes the number of an order, the order as it now stands, and a start.
 type Needs = Callable[[int, np.ndarray, int], Collection[int]]  # the steps that the start must hold
 type Fault = Callable[[int, np.ndarray, int], tuple[int, ScoreError] | None]  # a length that would do (or 0), and why
+type Examined = tuple[np.ndarray, int]  # an order, and a start that is proper in it
+type Each = Callable[[Callable[[int], Examined], list[int]], Iterable[Examined]]  # as `map`, over the orders' numbers
 
 
 def default_start(parameters: int, steps: int, spare: int = SCORING.spare) -> int:
@@ -31,11 +34,11 @@ def first_start(protocol: Protocol, default: int) -> int:
 
 
 def find_start(
-    protocol: Protocol, start: int, needs: Needs, fault: Fault, suspects: Iterable[int] | None = None
+    protocol: Protocol, start: int, needs: Needs, fault: Fault, suspects: Iterable[int] | None = None, each: Each = map
 ) -> tuple[np.ndarray, int]:
     """The orders, with the steps that a proper posterior needs moved to the front, and a start that holds them.
 
-    Only the orders among the `suspects` are examined; by default all.
+    Only the orders among the `suspects` are examined; by default all. `each` may examine several at once.
     """
     timeline, orders, spare = protocol.timeline, protocol.orders.copy(), protocol.request.defaults.spare_if_grown
 
@@ -44,23 +47,26 @@ def find_start(
         is_crowded = protocol.request.start is None and start - spare // 3 < needed < timeline.n_steps
         return max(start, start_after(needed, timeline.n_steps, spare)) if is_crowded else start
 
-    def made_proper(k: int, start: int) -> int:
-        moved = 0
+    def made_proper(k: int, start: int, order: np.ndarray | None = None) -> Examined:
+        order, moved = orders[k] if order is None else order, 0
         for _ in range(MAX_REORDERINGS * protocol.may_move_rows):
-            needed = sorted({*range(moved), *needs(k, orders[k], start)})
+            needed = sorted({*range(moved), *needs(k, order, start)})
             if max(needed, default=-1) < start or len(needed) > grown(start, len(needed)):
                 break
-            orders[k], moved, start = timeline.arranged(orders[k], needed), len(needed), grown(start, len(needed))
-        if (found := fault(k, orders[k], start)) is None:
-            return start
+            order, moved, start = timeline.arranged(order, needed), len(needed), grown(start, len(needed))
+        if (found := fault(k, order, start)) is None:
+            return order, start
         if grown(start, found[0]) == start:
             raise found[1]
-        return made_proper(k, grown(start, found[0]))
+        return made_proper(k, grown(start, found[0]), order)
 
     examined = list(range(len(orders)) if suspects is None else suspects)
     pending = examined.copy()
     while pending:
-        start, before = made_proper(k := pending.pop(0), start), start
-        if start > before:  # all the orders share one start
-            pending = [other for other in examined if other != k]
+        batch, pending = pending, []
+        for k, (order, needed) in zip(batch, each(partial(made_proper, start=start), batch)):
+            orders[k] = order
+            if needed > start:  # all the orders share one start
+                start, pending = needed, [other for other in examined if other != k]
+                break
     return orders, start

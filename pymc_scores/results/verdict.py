@@ -17,7 +17,7 @@ from pymc_scores.results.terms import Terms
 ALLOWANCE = 0.5  # for each effective parameter, on the scale of a deviance
 SHORT_START = 6  # steps; a start this short charges a parameter as much as BIC does, with no allowance
 SETTLED = 4  # Monte Carlo errors from 8 orders, which a true tie passes once in 200 times
-PRECISE, FAR_BEHIND = 1.0, 30.0  # on the scale of a deviance: a gap under the second needs an error under the first
+PRECISE, FAR_BEHIND = 1.0, 20.0  # on the scale of a deviance: a gap under the second needs an error under the first
 SCORE_COLUMNS = ("score", "score_diff", "dse", "mcse_diff", "p_worse", "se", "mcse")
 
 
@@ -63,22 +63,23 @@ def _adjusted(
     return scale, allowance, {name: scale * own.total + allowance * sizes[name] for name, own in terms.items()}
 
 
-def is_settled(
+def effort_needed(
     terms: Mapping[Hashable, Terms], sizes: Mapping[Hashable, float], evidence: Evidence, method: Method
-) -> bool:
-    """Whether no further orders would change the best model, or make a gap that matters much more precise.
+) -> float:
+    """How many times as many orders would settle which model is best, and make precise the gaps that matter.
 
     A strong Bayes factor for the best model halves the lead that it needs.
     """
     scale, _, adjusted = _adjusted(terms, sizes, method)
     best, *others = sorted(adjusted, key=adjusted.__getitem__)
 
-    def is_behind(name: Hashable) -> bool:
+    def effort(name: Hashable) -> float:
         gap, error = adjusted[name] - adjusted[best], scale * Difference(terms[name], terms[best]).mcse
         is_backed = 2 * (evidence.values[best] - evidence.values[name]) > RULED_OUT
-        return gap > SETTLED / (1 + is_backed) * error and (error < PRECISE or gap > FAR_BEHIND)
+        allowed = min(gap / SETTLED * (1 + is_backed), np.inf if gap > FAR_BEHIND else PRECISE)
+        return (error / allowed) ** 2 if allowed > 0 and np.isfinite(error) else np.inf
 
-    return all(map(is_behind, others))
+    return max(map(effort, others))
 
 
 def decide(found: Findings, as_released: bool) -> tuple[tuple[Hashable, ...], dict[str, Any]]:

@@ -4,7 +4,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import Self
 
 import numpy as np
 import xarray as xr
@@ -40,14 +39,9 @@ class Run:
     orders: list[Order]
     chains: list[list[Chain]]
 
-    def joined(self, more: Self) -> Self:
-        """With the chains of further orders."""
-        return replace(
-            self,
-            start=self.start.joined(more.start),
-            orders=self.orders + more.orders,
-            chains=self.chains + more.chains,
-        )
+    @property
+    def is_multimodal(self) -> bool:
+        return any(order.multimodality.modes for order in self.orders)
 
     def kept(self, name: str) -> np.ndarray:
         """What an observer kept, by order and chain."""

@@ -15,6 +15,7 @@ import numpy as np
 import pytensor
 from pymc.progress_bar import create_simple_progress
 from pymc.sampling.parallel import _initialize_multiprocessing_context
+from rich.progress import Progress
 from threadpoolctl import ThreadpoolController
 
 from pymc_scores.errors import ScoreError
@@ -31,19 +32,27 @@ def report_progress(share: float) -> None:
         report(share)
 
 
+def report_to(report: Callable[[float], None] | None) -> None:
+    _local.report = report
+
+
 @contextmanager
-def progress_bar(show: bool, description: str, total: int) -> Iterator[Callable[[float], None]]:
-    """Yields a function that takes the number of tasks done."""
+def progress_bar(show: bool, description: str, total: int, may_fork: bool = False) -> Iterator[Callable[[float], None]]:
+    """Yields a function that takes the number of tasks done. If we `may_fork`, only that function draws the bar."""
     progress = create_simple_progress(progressbar=show)
-    with progress:
+    if may_fork and isinstance(progress, Progress):  # a child would inherit any lock that its thread holds
+        progress.live.auto_refresh = False
+    with progress, ExitStack() as stack:
+        stack.callback(report_to, None)
         task = progress.add_task(description, completed=0, total=total)
-        yield lambda done: progress.update(task, completed=done)
+        yield lambda done: progress.update(task, completed=done, refresh=may_fork)
 
 
 @contextmanager
 def stage(show: bool, description: str) -> Iterator[None]:
     """A bar for work that cannot tell how far it has come."""
-    with progress_bar(show, description, 1) as done:
+    with progress_bar(show, description, 1, may_fork=True) as done:
+        report_to(done)
         yield
         done(1)
 
@@ -74,23 +83,26 @@ def run_all[T](tasks: list[Task[T]], cores: int, executor: Executor | None, prog
         return []
     if executor is not None:
         return _submitted(tasks, executor, progressbar)
-    if cores > 1 and len(tasks) > 1 and not multiprocessing.current_process().daemon:
-        with _local_pool(min(cores, len(tasks)), len(tasks)) as (pool, shares):
+    if cores > 1 and len(tasks) > 1 and (context := process_context()):
+        with _local_pool(context, min(cores, len(tasks)), len(tasks)) as (pool, shares):
             return _submitted(tasks, pool, progressbar, shares)
     results = list[T]()
-    with progress_bar(progressbar, "Scoring", len(tasks)) as show, ExitStack() as stack:
-        _local.report = lambda share: show(len(results) + share)
-        stack.callback(vars(_local).pop, "report", None)
+    with progress_bar(progressbar, "Scoring", len(tasks)) as show:
+        report_to(lambda share: show(len(results) + share))
         for function, argument in tasks:
             results.append(function(argument))
             show(len(results))
     return results
 
 
+def process_context() -> Any:
+    """PyMC's way of starting processes on this system. None in a process that may have no children."""
+    return None if multiprocessing.current_process().daemon else _initialize_multiprocessing_context(None, quiet=True)
+
+
 @contextmanager
-def _local_pool(workers: int, tasks: int) -> Iterator[tuple[Executor, Any]]:
+def _local_pool(context: Any, workers: int, tasks: int) -> Iterator[tuple[Executor, Any]]:
     others = set(multiprocessing.active_children())
-    context = _initialize_multiprocessing_context(None, quiet=True)
     shares = context.RawArray("d", tasks)
     with ProcessPoolExecutor(workers, context, _start_worker, (shares,)) as pool:
         try:
@@ -134,7 +146,7 @@ def _submitted[T](tasks: list[Task[T]], executor: Executor, progressbar: bool, s
 
 
 def _call(pickled: bytes, argument: object, index: int) -> Any:
-    _local.report = partial(_local.shares.__setitem__, index) if hasattr(_local, "shares") else None
+    report_to(partial(_local.shares.__setitem__, index) if hasattr(_local, "shares") else None)
     with computing():
         return _loaded(pickled, threading.get_ident())(argument)
 

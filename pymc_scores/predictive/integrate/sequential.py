@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -50,11 +51,14 @@ class Sequential:
         self.timeline, self.supports = protocol.timeline, [self.candidate.supports[o.name] for o in model.observed]
         self.by_rows = not any(o.rule.is_local for o in self.outcomes)  # see `ticks`
         self.informed = [o for o in self.outcomes if is_auto(protocol.weights) and o.rule.has_information]
-        differentiated = [o.index for o in self.outcomes if o.rule.differentiates]
+        self.backend = backend
         self.why_no_pit = self._obstacle_to_pit() if protocol.request.defaults.checks_fit else "it was not asked for"
+
+    @cached_property
+    def likelihood(self) -> Likelihood:
+        differentiated = [o.index for o in self.outcomes if o.rule.differentiates]
         profiled = [o.index for o in (self.informed if self.why_no_pit else self.outcomes)]
-        self.likelihood = Likelihood(model.graph, differentiated, backend, "always", profiled)
-        self._require_finite_rows()
+        return self._with_finite_rows(Likelihood(self.model.graph, differentiated, self.backend, "always", profiled))
 
     def require_steps_allowed(self) -> Self:
         for term in (term for term in self.model.graph.terms if term.is_series and self.timeline.grouped):
@@ -86,21 +90,22 @@ class Sequential:
                 return f"the rows of a group of '{o.name}' are predicted together"
         return ""
 
-    def _require_finite_rows(self) -> None:
+    def _with_finite_rows(self, likelihood: Likelihood) -> Likelihood:
         """Catch a missing predictor before the long work."""
-        points = np.vstack([self.likelihood.initial, self.model.graph.vector.probes])
-        possible = [np.zeros(len(y), bool) for y in self.likelihood.data]
+        points = np.vstack([likelihood.initial, self.model.graph.vector.probes])
+        possible = [np.zeros(len(y), bool) for y in likelihood.data]
         for point in points:
-            for seen, logp in zip(possible, self.likelihood.pointwise(point[None], self.likelihood.arguments())[1:]):
+            for seen, logp in zip(possible, likelihood.pointwise(point[None], likelihood.arguments())[1:]):
                 seen |= np.isfinite(logp.reshape(len(seen), -1)).all(axis=1)
             if all(seen.all() for seen in possible):
-                return
+                break
         for o, seen, support in zip(self.model.observed, possible, self.supports):
             if not seen.all() and support.obstacle != MOVING:
                 raise ScoreError(
                     f"The log density of '{o.name}' is not finite in row {o.rows[seen.argmin()]}, at or near the "
                     "initial point. Look there for a missing predictor or an impossible value, or set initval=."
                 )
+        return likelihood
 
     def posterior(self, order: np.ndarray) -> Posterior:
         steps = [self.candidate.steps(o, order) for o in self.model.observed]

@@ -75,6 +75,7 @@ class ProprietyCheck:
         """The check for another order or another power of the same model, which begins where this one's mode is."""
         other = copy.copy(self)
         other.posterior, other.near = written.with_centring(False), self.search.guesses[0][0]
+        other.rng = np.random.default_rng(0)  # so that it does not matter which others were checked first
         for cached in ("search", "rank", "straightened"):
             vars(other).pop(cached, None)
         return other

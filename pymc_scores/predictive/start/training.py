@@ -1,7 +1,8 @@
 """A start, and an order of the rows, that leave every compared model with a proper posterior."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -9,10 +10,11 @@ import numpy as np
 from pymc_scores.errors import ScoreError, for_each, prefixed
 from pymc_scores.graph.series import initial_rows
 from pymc_scores.predictive.integrate.sequential import Sequential, Sequentials
+from pymc_scores.predictive.options import Compute
 from pymc_scores.predictive.read.candidate import Candidates
 from pymc_scores.predictive.start.propriety import Finding, ProprietyCheck
 from pymc_scores.protocol.protocol import Protocol
-from pymc_scores.protocol.start import default_start, find_start, first_start
+from pymc_scores.protocol.start import Examined, default_start, find_start, first_start
 from pymc_scores.results.cautions import before_scoring
 from pymc_scores.results.text import listed
 
@@ -51,9 +53,16 @@ def require_spare_rows(candidates: Candidates) -> None:
         raise NoStart(f"Model '{name}': It has a parameter for each row, so a start would take them all.")
 
 
-def proper_start(models: Sequentials, protocol: Protocol, least: int = 0) -> Start:
+def proper_start(models: Sequentials, protocol: Protocol, compute: Compute, earlier: Start | None = None) -> Start:
+    """It is no shorter than an `earlier` one, for other orders. The models are compiled here, if they are not yet."""
+    if earlier is None:
+        for name, likelihood in compute.for_each(models, lambda _, model: model.likelihood).items():
+            models[name].likelihood = likelihood
     defaults, steps = protocol.request.defaults, protocol.timeline.n_steps
-    candidates, examiner = [m.candidate for m in models.values()], _Examiner(models, is_minimal=not defaults.spare)
+    candidates, examiner = (
+        [m.candidate for m in models.values()],
+        _Examiner(models, not defaults.spare, compute, earlier),
+    )
     if defaults.counts == "parameters":  # as many steps as hold that many values
         default = max(-(-c.size * steps // c.n_values) for c in candidates) + max(c.initial_rows for c in candidates)
         default = min(default, steps - 1)
@@ -63,8 +72,11 @@ def proper_start(models: Sequentials, protocol: Protocol, least: int = 0) -> Sta
             for m in models.values()
         )
         default = default_start(max(sizes), steps, defaults.spare)
+    least = earlier.length if earlier else 0
     default = max(default, least, *(initial_rows(o) for candidate in candidates for o in candidate.written.observed))
-    orders, length = find_start(protocol, first_start(protocol, default), examiner.needs, examiner.fault)
+    orders, length = find_start(
+        protocol, first_start(protocol, default), examiner.needs, examiner.fault, each=examiner.each
+    )
     is_sorted = protocol.as_held and not protocol.series and any(c.is_sorted_by_predictor for c in candidates)
     checks = {name: [examiner.passed[k][name] for k in range(len(orders))] for name in models}
     return Start(length, orders, checks, examiner.notes, steps - length, is_sorted)
@@ -73,12 +85,28 @@ def proper_start(models: Sequentials, protocol: Protocol, least: int = 0) -> Sta
 class _Examiner:
     """Answers `find_start` for all the models. The modes of the first proper order are where later searches begin."""
 
-    def __init__(self, models: Sequentials, is_minimal: bool) -> None:
+    def __init__(self, models: Sequentials, is_minimal: bool, compute: Compute, earlier: Start | None) -> None:
         self.is_minimal = is_minimal  # whether the start is as long as it must be, whatever the reason
         self.models, self.passed = models, dict[int, dict[Hashable, ProprietyCheck]]()
-        self.notes: dict[Hashable, list[str]] = {}
-        self._first: dict[Hashable, ProprietyCheck] = {}
+        self.compute, self.notes = compute, earlier.notes if earlier else {}
+        self._first = {name: own[0] for name, own in earlier.checks.items()} if earlier else {}
         self._latest: tuple[tuple, dict[Hashable, ProprietyCheck]] = ((), {})
+
+    def each(self, made_proper: Callable[[int], Examined], numbers: list[int]) -> Iterator[Examined]:
+        """The first proper order by itself, and then the others on all the cores."""
+
+        def examined(k: int) -> tuple[Examined, dict[Hashable, ProprietyCheck]]:
+            self._latest = (), {}
+            return made_proper(k), self._latest[1]
+
+        for batch in [numbers] if self._first else [numbers[:1], numbers[1:]]:
+            with self.compute.prepare([partial(examined, k) for k in batch]) as results:
+                for k, ((order, start), checks) in zip(batch, results):
+                    self.passed[k] = checks
+                    if all(first.start != start for first in self._first.values()):
+                        self._first = checks
+                        self.notes = {name: prior_notes(self.models[name], c, c.rank) for name, c in checks.items()}
+                    yield order, start
 
     def _checks(self, order: np.ndarray, start: int) -> dict[Hashable, ProprietyCheck]:
         def check(name: Hashable, model: Sequential) -> ProprietyCheck:
@@ -100,17 +128,13 @@ class _Examiner:
         return needed
 
     def fault(self, k: int, order: np.ndarray, start: int) -> tuple[int, ScoreError] | None:
-        for name, check in (checks := self._checks(order, start)).items():
+        for name, check in self._checks(order, start).items():
             finding, is_too_short = first_fault(check)
             if finding.improper:
                 (text,) = prefixed(name, [explained(finding, start, check.posterior.schedule.n_steps)])
                 is_out_of_rows = not finding.hopeless and max(finding.needed) + 1 >= check.posterior.schedule.n_steps
                 error = NoStart(text) if is_out_of_rows else ScoreError(text)
                 return max(finding.needed, default=0) + 1 if is_too_short or self.is_minimal else 0, error
-        self.passed[k] = checks
-        if all(first.start != start for first in self._first.values()):
-            self._first = checks
-            self.notes = {name: prior_notes(self.models[name], check, check.rank) for name, check in checks.items()}
         return None
 
 
