@@ -1,6 +1,7 @@
 """NumPy kernels for Ops that PyTensor would run in a Python loop over the batch."""
 
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Literal
 
 import numpy as np
@@ -35,7 +36,7 @@ def batch_kernel(op: Blockwise | IncSubtensor, node: Apply) -> Kernel | None:
         case Join():
             return partial(_join, order, batch_ndim, core.axis)
         case Split():
-            return partial(_split, batch_ndim + core.axis)
+            return partial(_split, (batch_ndim + core.axis) % node.inputs[0].ndim)
         case IncSubtensor() if not batch_ndim or all(all(index.type.broadcastable) for index in node.inputs[2:]):
             return partial(_write, order, batch_ndim, core.idx_list, core.set_instead_of_inc)
     return None
@@ -48,10 +49,10 @@ def _join(order: Literal["C", "F"], batch_ndim: int, axis: int, *parts: np.ndarr
 
 
 def _split(axis: int, x: np.ndarray, lengths: np.ndarray) -> np.ndarray | list[np.ndarray]:
-    ends = lengths.reshape(-1, lengths.shape[-1])[0].cumsum()  # shapes cannot vary over a batch
+    ends = [0, *accumulate(lengths.reshape(-1, lengths.shape[-1])[0].tolist())]  # shapes cannot vary over a batch
     if ends[-1] != x.shape[axis]:
         raise ValueError(f"Split sizes sum to {ends[-1]}; expected {x.shape[axis]}")
-    parts = np.split(x, ends[:-1], axis)
+    parts = [x[(*[slice(None)] * axis, slice(a, b))] for a, b in pairwise(ends)]
     return parts if len(parts) > 1 else parts[0]
 
 

@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -103,12 +103,13 @@ class NumPyFunction:
             else:
                 first.calls.append(call._replace(frees=[]))
         first.results = sorted({i for call in rest.calls for i in call.reads}.union(self.results) - varying)
-        rest.inputs = [self.inputs[but]]
+        rest.inputs, rest._program = [self.inputs[but]], rest._program  # written once, for all its copies
         return first, rest
 
     def _without_calls(self) -> "NumPyFunction":
         other = copy.copy(self)
         other.calls, other._halves = [], {}
+        vars(other).pop("_program", None)
         return other
 
     def __call__(self, *arguments: ArrayLike, watch: Callable[[np.ndarray], None] | None = None) -> list[np.ndarray]:
@@ -116,22 +117,40 @@ class NumPyFunction:
         slots: list = self.initial.copy()
         for (i, dtype), argument in zip(self.inputs, arguments):
             slots[i] = argument if dtype is None else np.asarray(argument, dtype)
+        source, kernels = self._program
         with np.errstate(all="ignore"):
-            for function, reads, writes, frees, axes, _ in self.calls:
-                result = function(slots[reads[0]]) if len(reads) == 1 else function(*[slots[i] for i in reads])
-                for i, axis in axes:
-                    if slots[reads[i]].shape[axis] == 1:
-                        _refuse_stretching(slots[reads[i]], axis, result)
-                if len(writes) == 1:
-                    slots[writes[0]] = result
-                else:
-                    for i, value in zip(writes, result):
-                        slots[i] = value
-                if watch:
-                    watch(result)
-                for i in frees:
-                    slots[i] = None
-        return [slots[i] for i in self.results]
+            return _compiled(source)(
+                slots, *(kernels if watch is None else (partial(_watched, k, watch) for k in kernels))
+            )
+
+    @cached_property
+    def _program(self) -> tuple[str, list[Kernel]]:
+        """The calls as straight-line Python. On small arrays, a loop over them would take a third as long again."""
+        names, lines = dict[int, str](), list[str]()
+
+        def listed(slots: list[int]) -> str:
+            return ", ".join(names.get(i, f"slots[{i}]") for i in slots)
+
+        for k, call in enumerate(self.calls):
+            names |= {i: f"v{i}" for i in call.writes}
+            lines.append(f"{listed(call.writes)} = k{k}({listed(call.reads)})")
+            for argument, axis in ((listed([call.reads[i]]), axis) for i, axis in call.axes):
+                lines.append(f"if {argument}.shape[{axis}] == 1: refuse({argument}, {axis}, v{call.writes[0]})")
+            lines += [f"del v{i}" for i in set(call.frees) if i in names]
+        head = f"def run(slots, {', '.join(f'k{k}' for k in range(len(self.calls)))}):"
+        return "\n    ".join([head, *lines, f"return [{listed(self.results)}]"]), [call.kernel for call in self.calls]
+
+
+@lru_cache(maxsize=512)
+def _compiled(source: str) -> Callable[..., list[np.ndarray]]:
+    """The source holds only numbers and names of our own making."""
+    exec(source, scope := {"__name__": __name__, "refuse": _refuse_stretching})
+    return scope["run"]  # type: ignore[return-value]
+
+
+def _watched(kernel: Kernel, watch: Callable[[np.ndarray], None], *arguments: np.ndarray) -> np.ndarray:
+    watch(result := kernel(*arguments))
+    return result
 
 
 def _kernel_for(node: Apply) -> Kernel:
@@ -162,9 +181,9 @@ def _unknown_axes(node: Apply) -> list[tuple[int, int]]:
     return [(i, axis) for axis in contested for i, shape in enumerate(shapes) if shape[axis] is None]
 
 
-def _refuse_stretching(argument: np.ndarray, axis: int, result: np.ndarray | list[np.ndarray]) -> None:
+def _refuse_stretching(argument: np.ndarray, axis: int, result: np.ndarray) -> None:
     """PyTensor's gradients assume that nothing is broadcast at run time."""
-    shape = (result[0] if isinstance(result, list) else result).shape
+    shape = result.shape
     if shape[axis] != 1:
         raise ValueError(
             f"Runtime broadcasting not allowed: shape {argument.shape} was stretched to {shape}. "

@@ -5,7 +5,7 @@ These use views and whole-array calls. An Op without a kernel here runs on PyTen
 """
 
 import operator
-from functools import partial, reduce, singledispatch
+from functools import lru_cache, partial, reduce, singledispatch
 from math import prod
 
 import numpy as np
@@ -70,11 +70,16 @@ def _reduce(ufunc: np.ufunc, axis: tuple[int, ...] | None, x: np.ndarray) -> np.
     return ufunc.reduce(x, axis=axis)
 
 
+_ones = lru_cache(maxsize=32)(np.ones)
+
+
 def _sum(axis: tuple[int, ...] | None, x: np.ndarray) -> np.ndarray:
-    if x.ndim > 1 and axis == (x.ndim - 1,) and x.flags.c_contiguous and x.size > x.shape[-1]:
-        return (x.reshape(-1, x.shape[-1]) @ np.ones(x.shape[-1])).reshape(x.shape[:-1])  # BLAS is faster
+    if x.ndim == 2 and axis == (1,) and x.flags.c_contiguous and len(x) > 1:
+        return x @ _ones(x.shape[1])
+    if x.ndim > 2 and axis == (x.ndim - 1,) and x.flags.c_contiguous and x.size > x.shape[-1]:
+        return (x.reshape(-1, x.shape[-1]) @ _ones(x.shape[-1])).reshape(x.shape[:-1])  # BLAS is faster
     if x.ndim > 2 and axis == (x.ndim - 2,) and x.flags.c_contiguous:
-        return np.ones(x.shape[-2]) @ x
+        return _ones(x.shape[-2]) @ x
     return np.add.reduce(x, axis=axis)
 
 

@@ -226,8 +226,12 @@ class ParameterVector:
                 self.hierarchy_terms += pt.where(np.asarray(p.is_normal), terms, 0).sum()
                 piece = pt.where(written, piece, location + scale * piece)
             elif p.multiplier is not None:
-                divisor = pt.where(written, 1, *self.bind([p.multiplier]))
-                self.hierarchy_terms -= pt.log(abs(divisor)).sum()
+                (multiplier,) = self.bind([p.multiplier])
+                divisor = pt.where(written, 1, multiplier)
+                if multiplier.ndim:
+                    self.hierarchy_terms -= pt.log(abs(divisor)).sum()
+                else:  # one logarithm serves all the elements
+                    self.hierarchy_terms -= (~written).sum() * pt.log(abs(pt.where(written.all(), 1, multiplier)))
                 piece /= divisor
             self._in_theta[p.unconstrained] = pt.specify_shape(piece, shape).astype(p.unconstrained.dtype)
             (natural,) = self.bind([p.backward])  # a transform's bounds may depend on earlier parameters

@@ -83,7 +83,7 @@ def ibis(
 
 
 def _share(state: State, most: float) -> float:
-    return min(most, SHARE_KEPT_MOVED) if state.mixing.moves else most
+    return min(most, SHARE_KEPT_MOVED) if state.since is not None else most
 
 
 def reweight(state: State, increments: np.ndarray, floor: float) -> tuple[State, Before, After]:

@@ -14,11 +14,15 @@ from pymc_scores.smc.location_scale import LocationScale, even_student_draws
 from pymc_scores.smc.lookahead import shift_ahead
 from pymc_scores.smc.particles import Particles, Position, Target, log_total
 from pymc_scores.smc.population import Population
+from pymc_scores.smc.transport import transported
 
 STATES_KEPT = 4  # each resampled particle starts a short Markov chain, and this many of its states are kept
 MAX_MOVES = 16  # in that chain
 TARGET_MEMORY = 0.18  # see Mixing
 MAX_PROPOSED_DIMENSIONS = 48
+MIN_TRANSPORTED_DIMENSIONS = int(
+    __import__("os").environ.get("X", 12)
+)  # with fewer, fresh draws soon serve, and are more even
 MIN_PROPOSAL_EFFICIENCY = 0.55
 MAX_MISFIT_AHEAD = 0.15  # a divergence; a proposal that fits worse has no efficiency to spare
 TAILS = np.array([300.0, 60.0, 20.0, 8.0, 4.0])  # the degrees of freedom tried for a proposal
@@ -59,16 +63,26 @@ class State:
     kernel: RejuvenationKernel
     mixing: Mixing = field(default_factory=Mixing)
     handicap: float = 1.0  # the share of their efficiency that fresh particles kept, being aimed at later posteriors
+    since: Position | None = None  # at which the weights were last made even, if the particles were made by HMC
 
 
 def rejuvenate(state: State, rng: np.random.Generator, horizon: int = 0) -> State:
     """Draw from a fitted Student t where the posterior is close to one, and otherwise resample and move by HMC.
 
     An importance sample costs one evaluation for each particle, and no gradient. It may look ahead to step `horizon`.
+    Particles that HMC made are dear, and are first transported for as long as that keeps them efficient.
     """
     particles, position, (count, d) = state.particles, state.position, state.particles.theta.shape
     if d == 0:
         return state
+    if (
+        state.since is not None
+        and d >= MIN_TRANSPORTED_DIMENSIONS
+        and (found := transported(state.kernel.target, particles, state.kernel.metric, state.since, position, rng))
+    ):
+        return State(
+            found[0], position, replace(state.kernel, metric=found[1]), state.mixing._replace(moves=0), since=position
+        )
     sample = state.kernel.walkers_at(particles.resampled(min(count, max(32, 8 * d)), rng), position)
     kernel, _ = adapt(state.kernel, sample, position)
     particles = replace(particles, theta=kernel.target.converted(particles.theta, state.kernel.target))
@@ -114,7 +128,13 @@ def sweep(kernel: RejuvenationKernel, walkers: hmc.Walkers, position: Position, 
     mixing = Mixing(moves, max(0.0, float(persistence.max())), int(persistence[:-1].argmax()))
     moves = int(np.clip(moves + max(-1, round(12 * (mixing.memory - TARGET_MEMORY))), STATES_KEPT, MAX_MOVES))
     theta, log_density, _ = (np.concatenate(parts) for parts in zip(*kept))
-    return State(Particles(theta, log_density, np.zeros(len(theta))), position, replace(kernel, moves=moves), mixing)
+    return State(
+        Particles(theta, log_density, np.zeros(len(theta))),
+        position,
+        replace(kernel, moves=moves),
+        mixing,
+        since=position,
+    )
 
 
 def _importance_sample(

@@ -29,17 +29,24 @@ class Order:
 class Posterior:
     likelihood: Likelihood
     schedule: Schedule
-    # A trajectory asks for many gradients at one position.
-    _latest: dict[Position, Density] = field(default_factory=dict, init=False)
+    # A search or a trajectory asks many times at one position.
+    _latest: dict[tuple[Position, bool], Density] = field(default_factory=dict, init=False)
+
+    def _density(self, position: Position, gradient: bool) -> Density:
+        if (key := (position, gradient)) not in self._latest:
+            if len(self._latest) == 4:  # enough for two positions
+                del self._latest[next(iter(self._latest))]
+            self._latest[key] = self.likelihood.density(self.schedule, *position, gradient=gradient)
+        return self._latest[key]
+
+    def __getstate__(self) -> dict:
+        return vars(self) | {"_latest": {}}
 
     def log_density(self, theta: np.ndarray, position: Position) -> np.ndarray:
-        return self.likelihood.density(self.schedule, *position)(theta)[0]
+        return self._density(position, False)(theta)[0]
 
     def gradient(self, theta: np.ndarray, position: Position) -> tuple[np.ndarray, np.ndarray]:
-        if position not in self._latest:
-            self._latest.clear()
-            self._latest[position] = self.likelihood.density(self.schedule, *position, gradient=True)
-        return self._latest[position](theta)
+        return self._density(position, True)(theta)
 
     def increments(self, theta: np.ndarray, start: int, stop: int) -> np.ndarray:
         return self.likelihood.increments(self.schedule, theta, start, stop)
