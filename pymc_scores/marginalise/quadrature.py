@@ -56,11 +56,9 @@ def by_quadrature(factors: Factors, scored: list[str], steps: np.ndarray | None)
         if not observed or not all(_has_one_peak(o, p) for o in observed):
             continue
         rescaled, z, natural = _unconstrained(observed, p)
-        if built := list(_marginals(rescaled, z, steps, NODES)):
-            replaced = [
-                o.with_marginal(replace(m, error=m.whole(o).sum() - finer.whole(o).sum()), p.name)
-                for o, m, finer in zip(observed, built, _marginals(rescaled, z, steps, MORE_NODES))
-            ]
+        grid = pt.dvector()  # one graph then serves both numbers of nodes, and finds the peaks once
+        if built := list(_marginals(rescaled, z, steps, grid)):
+            replaced = [_on_nodes(o, m, grid, p.name) for o, m in zip(observed, built)]
             state = np.random.default_rng(0).normal(0, 2, z.initial.shape).astype(z.value.dtype)
             stretch = pt.log(abs(pt.grad(natural.sum(), z.value))).sum()  # which holds if each element has its own
             stretch, natural = clone_replace([stretch, natural], {z.value: pt.constant(state)})
@@ -85,8 +83,8 @@ def _unconstrained(observed: list[Observed], p: Parameter) -> tuple[list[Observe
     return observed, replace(p, initial=np.zeros(p.initial.shape)), next(iter(natural.values()))
 
 
-def _marginals(observed: list[Observed], p: Parameter, steps: np.ndarray | None, count: int) -> Iterator[Marginal]:
-    rule = partial(_nodes, count, p.initial)
+def _marginals(observed: list[Observed], p: Parameter, steps: np.ndarray | None, grid: Variable) -> Iterator[Marginal]:
+    rule = partial(_nodes, grid, p.initial)
     if (marginals := in_turn(observed, [p], rule)) is not None:
         yield from marginals
     elif len(observed) == 1:
@@ -95,8 +93,18 @@ def _marginals(observed: list[Observed], p: Parameter, steps: np.ndarray | None,
             yield within_groups(observed[0], view, prior, rule)
 
 
+def _on_nodes(observed: Observed, marginal: Marginal, grid: Variable, latent: str) -> Observed:
+    """The variable with that marginal at the usual nodes, and its error as judged by more."""
+    coarse, fine = ({grid: pt.constant(np.linspace(0, 1, count))} for count in (NODES, MORE_NODES))
+    graphs = {part: graph for part in ("logp", "total", "alone") if (graph := getattr(marginal, part)) is not None}
+    whole = marginal.whole(observed).sum()
+    error = clone_replace(whole, coarse) - clone_replace(whole, fine)
+    graphs = dict(zip(graphs, clone_replace(list(graphs.values()), coarse)))
+    return observed.with_marginal(replace(marginal, error=error, **graphs), latent)
+
+
 def _nodes(
-    count: int, initial: np.ndarray, log_integrand: Variable, z: list[Variable], units: Variable
+    grid: Variable, initial: np.ndarray, log_integrand: Variable, z: list[Variable], units: Variable
 ) -> tuple[list[Variable], Variable]:
     """The trapezoidal rule after a sinh substitution. Unlike Gauss–Hermite, it copes with a skewed peak."""
     mode, width, left, right = find_peak(
@@ -104,8 +112,8 @@ def _nodes(
     )
     unit = STRETCH * width
     low, high = -pt.arcsinh(left / unit), pt.arcsinh(right / unit)
-    growth = pt.exp(low + (high - low) * np.linspace(0, 1, count).reshape(-1, *(1,) * mode.ndim))
-    spacing = unit * (high - low) / (2 * count - 2)
+    growth = pt.exp(low + (high - low) * pt.shape_padright(grid, mode.ndim))
+    spacing = unit * (high - low) * grid[1] / 2
     return [mode + unit / 2 * (growth - 1 / growth)], pt.log(spacing * (growth + 1 / growth))
 
 

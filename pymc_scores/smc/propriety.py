@@ -5,6 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_scores.smc.laplace import LogDensity
+from pymc_scores.smc.particles import Position, Target
+
+RUNG = 2.0  # on a log scale
+ABSURD = -1e6  # the log density of a row that is 1,400 standard deviations from its prediction
+LEVEL = 0.1  # a log density that falls by less over a rung has not fallen
 
 
 @dataclass(frozen=True)
@@ -51,3 +56,21 @@ def reaches_cut_off(log_density: LogDensity, point: np.ndarray, coordinate: int)
         if last >= 0 and abs(ray[last, coordinate]) > 20 and heights[last] > heights[: last + 1].max() - 3:
             found.append(Escape(coordinate, np.where(direction, 0, point), ray[last]))
     return found
+
+
+def first_replicate(
+    target: Target, point: np.ndarray, coordinate: int, start: int, stop: int
+) -> tuple[int, bool] | None:
+    """The first step that rules out zero noise along a coordinate, if not in the start; and whether a tie precedes.
+
+    Where a group's effects are integrated out, only its further rows tell the noise from them. The predictive of the
+    first such row has infinite information. If that row repeats an earlier one, the posterior turns improper.
+    """
+    for sign in (-1, 1):  # a deviation or a precision
+        ray = point + sign * RUNG * np.outer(np.arange(-8, 13), np.arange(len(point)) == coordinate)
+        terms, prior = target.increments(ray, 0, stop), target.log_density(ray, Position(0))
+        for row, gains, cost in zip(terms[1:], np.diff(terms, axis=0), -np.diff(prior)):
+            step = int(((row < ABSURD) & np.isfinite(row)).argmax())
+            if step >= max(start, 1) and gains[step] < ABSURD / 2 and gains[:step].sum() > -LEVEL:
+                return step, bool(gains[:step].sum() > cost - LEVEL)
+    return None

@@ -20,9 +20,7 @@ STATES_KEPT = 4  # each resampled particle starts a short Markov chain, and this
 MAX_MOVES = 16  # in that chain
 TARGET_MEMORY = 0.18  # see Mixing
 MAX_PROPOSED_DIMENSIONS = 48
-MIN_TRANSPORTED_DIMENSIONS = int(
-    __import__("os").environ.get("X", 12)
-)  # with fewer, fresh draws soon serve, and are more even
+MIN_TRANSPORTED_DIMENSIONS = 12  # with fewer, fresh draws soon serve, and are more even
 MIN_PROPOSAL_EFFICIENCY = 0.55
 MAX_MISFIT_AHEAD = 0.15  # a divergence; a proposal that fits worse has no efficiency to spare
 TAILS = np.array([300.0, 60.0, 20.0, 8.0, 4.0])  # the degrees of freedom tried for a proposal

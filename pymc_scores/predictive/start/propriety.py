@@ -14,12 +14,13 @@ from pymc_scores.smc.funnel import Funnel, endless, section, straightened
 from pymc_scores.smc.laplace import Guess, approximations, coordinate_scales
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.particles import Position
-from pymc_scores.smc.propriety import escapes, reaches_cut_off
+from pymc_scores.smc.propriety import escapes, first_replicate, reaches_cut_off
 
 VAGUE = 1e-6  # the precision below which a prior identifies nothing in practice
 WIDE = 25  # a prior that says this many times less than one step does would not stop a separation in time
 UNSEEN = 1e-9  # a gradient's component that is this small a share of it is rounding
 RUNAWAY = 20  # on a log scale, a search that travels this far has left the data behind by a factor of 5·10⁸
+REPLICATE_WITHIN = 256  # steps after the start; by then some of even 10,000 groups have come twice
 NO_MASS = 30  # a section this far below the largest, in log mass, is too faint for its Laplace mass to mean anything
 
 
@@ -36,7 +37,7 @@ class Finding:
 
 
 class ProprietyCheck:
-    """Five ways in which the posterior given the start can be improper.
+    """Six ways in which the posterior given the start can be improper.
 
     It works in non-centred coordinates, where a flat hyperprior shows as a flat coordinate. `flat` marks the
     coordinates whose log prior is linear, `vague` those where it is nearly so, and `free` all that are not latents.
@@ -76,7 +77,7 @@ class ProprietyCheck:
         other = copy.copy(self)
         other.posterior, other.near = written.with_centring(False), self.search.guesses[0][0]
         other.rng = np.random.default_rng(0)  # so that it does not matter which others were checked first
-        for cached in ("search", "rank", "straightened"):
+        for cached in ("search", "rank", "replicate", "straightened"):
             vars(other).pop(cached, None)
         return other
 
@@ -87,6 +88,19 @@ class ProprietyCheck:
     @cached_property
     def rank(self) -> Finding:
         return self.by_rank(self.free)
+
+    @cached_property
+    def replicate(self) -> Finding:
+        """The step that first bounds the noise away from zero. After a tie, the posterior is improper until then."""
+        own, stop = self.posterior.likelihood, min(self.posterior.schedule.n_steps, self.start + REPLICATE_WITHIN)
+        for j in np.flatnonzero(own.transformed & self.free).tolist() if any(own.needs_history) else ():
+            with np.errstate(all="ignore"):
+                found = first_replicate(
+                    self.posterior, (self.near or self.search.guesses[0][0]).centre, j, self.start, stop
+                )
+            if found:
+                return Finding({found[0]}, [self.labels[j]] * found[1], cause="ties")
+        return Finding()
 
     def _finite_point(self, initial: np.ndarray, names: list[str]) -> np.ndarray:
         # The nearest will do, and a wider ring needs more tries.

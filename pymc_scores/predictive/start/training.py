@@ -122,6 +122,10 @@ class _Examiner:
 
     def needs(self, k: int, order: np.ndarray, start: int) -> set[int]:
         checks = self._checks(order, start).values()
+        # These come first and one at a time, so that the same rows can identify the other parameters too.
+        found = [(check.replicate, model.informed) for check, model in zip(checks, self.models.values())]
+        if replicates := [step for own, is_weighted in found if own.improper or is_weighted for step in own.needed]:
+            return {max(replicates)}
         needed = {step for check in checks for step in check.rank.needed}
         for check in checks if max(needed, default=-1) < start else ():
             needed |= (check.by_search(check.wide) if check.wide.any() else check.search).needed
@@ -143,6 +147,8 @@ def first_fault(check: ProprietyCheck) -> tuple[Finding, bool]:
     search, best = check.search, check.search.guesses[0][0]
     if (count := check.by_count()).improper:
         return count, True
+    if check.replicate.improper:
+        return check.replicate, False
     rank = check.by_rank(check.flat)
     if rank.improper and not search.improper:  # far from the data, rounding can hide a direction
         rank = check.by_rank(check.flat, near=best.centre)
@@ -180,7 +186,13 @@ def explained(finding: Finding, start: int = 0, n_steps: int = 0) -> str:
             finding.cause, "Use a proper prior, remove a redundant parameter, or centre and scale very large data."
         )
         return f"The posterior of {names} is improper or unidentified even given all the data. {remedy}"
-    if (enough := max(finding.needed) + 1) >= n_steps:
+    enough = max(finding.needed) + 1
+    if finding.cause == "ties" and enough < n_steps:
+        return (
+            f"Tied rows let {names} take the noise to zero, so the posterior is improper until step {enough}. Use "
+            f"start={enough} or later, or a prior that avoids zero noise, such as a LogNormal."
+        )
+    if enough >= n_steps:
         return (
             f"The posterior of {names} is still improper or unidentified until the last of the {n_steps} steps, as "
             "when each group has a flat effect of its own. Use a proper prior, smaller steps, or the joint score."
