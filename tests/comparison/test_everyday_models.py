@@ -111,3 +111,13 @@ def test_the_particles_reach_the_long_tails_of_a_sparse_table():
 
     found = pms.bayes_factor(*models, method="fractional", chains=24, **ref.QUIET)
     assert found.log_value == pytest.approx(log_ratio(table) - log_ratio(table * 16 / table.sum()), abs=0.12)
+
+
+def test_a_gap_that_eight_orders_nearly_settle_does_not_take_them_all():
+    X, y = ref.regression_data(100, 2)
+    y = y - X @ np.linalg.lstsq(X, y)[0]
+    models = {k: ref.regression(X[:, :k], y / y.std() + 0.4 * X[:, 1] / X[:, 1].std()) for k in (1, 2)}
+    found = [pms.select(models, **ref.QUIET | {"random_seed": seed}) for seed in range(3)]
+    counts = [len(np.unique(own.results[1].order, axis=0)) for own in found]
+    assert any(8 < count < 32 for count in counts), counts
+    assert all(own.table.mcse_diff.max() < 1 for own, count in zip(found, counts) if count < 32)
