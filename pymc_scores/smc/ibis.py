@@ -51,6 +51,7 @@ class After(Before):
     log_predictive: np.ndarray
     stages: int = 0  # rejuvenations spent within the step
     collapsed: bool = False
+    correction: float = 0.0  # the part of `log_predictive` that came from transports: see State
 
 
 def ibis(
@@ -109,7 +110,7 @@ def temper(
 ) -> tuple[State, After]:
     """Take in the next step by raising the power of its likelihood to 1, rejuvenating at each stage."""
     (step, fraction), log_predictive, stages, collapsed = state.position, 0.0, 0, False
-    powers: list[float] = []
+    powers, correction = list[float](), 0.0
     while fraction < 1:
         particles = state.particles
         if not np.isfinite(particles.log_weights + increment).any():
@@ -137,8 +138,10 @@ def temper(
             state = sweep(kernel, walkers, state.position, rng)
         else:
             state = rejuvenate(state, rng, horizon)
+            correction += state.correction
         stages += 1
         if fraction < 1:
             increment = state.kernel.target.increments(state.particles.theta, step, step + 1)[:, 0]
     state = replace(state, position=Position(step + 1))
-    return state, After(step, state, state.particles.weights[:, None], np.array([log_predictive]), stages, collapsed)
+    weights, log_predictives = state.particles.weights[:, None], np.array([log_predictive + correction])
+    return state, After(step, state, weights, log_predictives, stages, collapsed, correction)

@@ -62,6 +62,7 @@ class State:
     mixing: Mixing = field(default_factory=Mixing)
     handicap: float = 1.0  # the share of their efficiency that fresh particles kept, being aimed at later posteriors
     since: Position | None = None  # at which the weights were last made even, if the particles were made by HMC
+    correction: float = 0.0  # a transport's to the log evidence, whose error from the steps before it then cancels
 
 
 def rejuvenate(state: State, rng: np.random.Generator, horizon: int = 0) -> State:
@@ -73,14 +74,8 @@ def rejuvenate(state: State, rng: np.random.Generator, horizon: int = 0) -> Stat
     particles, position, (count, d) = state.particles, state.position, state.particles.theta.shape
     if d == 0:
         return state
-    if (
-        state.since is not None
-        and d >= MIN_TRANSPORTED_DIMENSIONS
-        and (found := transported(state.kernel.target, particles, state.kernel.metric, state.since, position, rng))
-    ):
-        return State(
-            found[0], position, replace(state.kernel, metric=found[1]), state.mixing._replace(moves=0), since=position
-        )
+    if moved := _transported(state, rng):
+        return moved
     sample = state.kernel.walkers_at(particles.resampled(min(count, max(32, 8 * d)), rng), position)
     kernel, _ = adapt(state.kernel, sample, position)
     particles = replace(particles, theta=kernel.target.converted(particles.theta, state.kernel.target))
@@ -133,6 +128,17 @@ def sweep(kernel: RejuvenationKernel, walkers: hmc.Walkers, position: Position, 
         mixing,
         since=position,
     )
+
+
+def _transported(state: State, rng: np.random.Generator) -> State | None:
+    kernel, old, now = state.kernel, state.particles, state.position
+    if state.since is None or old.theta.shape[1] < MIN_TRANSPORTED_DIMENSIONS:
+        return None
+    if (found := transported(kernel.target, old, kernel.metric, state.since, now, rng)) is None:
+        return None
+    (new, metric), mixing = found, state.mixing._replace(moves=0)
+    correction = float(log_total(new.log_weights) - log_total(old.log_weights))
+    return State(new, now, replace(kernel, metric=metric), mixing, since=now, correction=correction)
 
 
 def _importance_sample(

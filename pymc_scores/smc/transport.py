@@ -12,7 +12,7 @@ from pymc_scores.smc.particles import Particles, Position, Target
 PROBES = 32  # particles whose gradients show the directions
 MAX_DIRECTIONS = 3  # the noise of the fit grows as their square
 FAINT = 0.1  # a direction that adds less than this to the variance of the log weights is left alone
-MIN_EFFICIENCY = 0.7  # at 0.5 the error of a growth curve's score rose by a third, for a tenth less time
+MIN_EFFICIENCY = 0.7  # a lower one saves little time, and adds error under heavy-tailed likelihoods
 
 
 def transported(

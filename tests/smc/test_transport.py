@@ -79,3 +79,15 @@ def test_poisson_groups_agree_with_quadrature_and_need_few_moves(rule, monkeypat
     term = ref.forward_difference() if rule != "log" else lambda m, y, _: m(y[:-1]) - m(y)
     ref.assert_matches(result, ref.prequential(term, marginal, y, 15))
     assert len(sweeps) < 8 * 8  # under one for two groups, where each would otherwise need its own
+
+
+def test_transport_keeps_the_log_score_of_binary_groups_right_with_few_particles():
+    rng, group = np.random.default_rng(1), np.repeat(np.arange(25), 12)
+    y = rng.binomial(1, special.expit(3 * rng.normal(size=25))[group])
+    with pm.Model() as model:
+        pm.Bernoulli("y", logit_p=pm.Normal("level", 0, 3, shape=25)[group], observed=y)
+    result = pms.prequential_score(model, rule="log", start=12, particles=128, chains=8, **ref.QUIET)
+    grid = np.linspace(-15, 15, 601)
+    terms = stats.bernoulli.logpmf(y[:, None], special.expit(grid)).reshape(25, 12, -1).sum(axis=1)
+    exact = -special.logsumexp(terms + stats.norm.logpdf(grid, 0, 3), b=0.05, axis=1)[1:].sum()
+    assert result.score == pytest.approx(exact, abs=0.5)

@@ -118,7 +118,9 @@ class Run:
 
     def _require_probabilities(self) -> None:
         ends = np.cumsum([o.z.size for o in self.model.outcomes])
-        for outcome, values in zip(self.model.outcomes, np.split(self.log_terms.values, ends[:-1], axis=2)):
+        # A transport puts the earlier steps' errors right at its own step, which may take that past 1.
+        slack = np.take_along_axis(self.kept("correction"), self._ticks[0][:, None], axis=2).clip(0)
+        for outcome, values in zip(self.model.outcomes, np.split(self.log_terms.values + slack, ends[:-1], axis=2)):
             if outcome.support.discrete and (excess := (values < -1e-3).all(axis=1).any(axis=0)).any():
                 row, name = outcome.observed.rows[excess.argmax() // outcome.z[0].size], outcome.observed.name
                 raise ScoreError(

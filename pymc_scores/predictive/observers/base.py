@@ -30,10 +30,12 @@ class Evidence(Observer):
     def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
         chain["start_fit"] = posterior_of(first).log_likelihood(first.particles.resampled(128, rng), order.start).mean()
         chain["log_predictive"] = np.full(order.schedule.n_steps, np.nan)
+        chain["correction"] = np.zeros(order.schedule.n_steps)
 
         def see(block: Before | After) -> None:
             if isinstance(block, After):
                 chain["log_predictive"][block.steps] = block.log_predictive
+                chain["correction"][block.steps] = block.correction
                 if block.steps.stop == order.schedule.n_steps:
                     theta = block.state.particles.theta
                     chain["size"] = posterior_of(block.state).effective_parameters(theta, block.weights[:, -1])
