@@ -1,7 +1,7 @@
 """NumPy kernels for elementwise Ops."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from math import prod
 from pkgutil import resolve_name
 from typing import Any, Literal
@@ -11,6 +11,8 @@ import pytensor.scalar as ps
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.tensor.elemwise import Elemwise
 from scipy import special
+
+_named = cache(resolve_name)  # which tries an import each time
 
 type Kernel = Callable[..., Any]  # from a node's inputs to its output, or to a list of its outputs
 
@@ -50,7 +52,7 @@ def _elemwise(op: Elemwise, node: Apply) -> Kernel | None:
     elif type(scalar_op) in _SCALAR_KERNELS:
         function = _SCALAR_KERNELS[type(scalar_op)]
     elif (spec := getattr(scalar_op, "nfunc_spec", None)) and spec[1:] == (len(node.inputs), 1):
-        function = resolve_name(spec[0] if "." in spec[0] else f"numpy.{spec[0]}")
+        function = _named(spec[0] if "." in spec[0] else f"numpy.{spec[0]}")
         function = partial(on_distinct_columns, function) if spec[0].startswith("scipy.special") else function
     else:
         return None

@@ -15,6 +15,7 @@ from pymc_scores.backend.graphs import batch_shape, register_batching, simplifie
 
 MAX_STEPS = 50
 PROBE = 1e-3  # the step of a difference, unless the peak is narrower
+FEW = 128  # elements, which take no longer to evaluate than fewer would
 DROP = 20.0  # of the log integrand, at the ends of the range
 
 
@@ -33,7 +34,8 @@ def find_peak(log_integrand: Variable, z: Variable, start: Variable) -> list[Var
 class Peak(Op):
     """Newton's method with backtracking. Differences of the log integrand cost less than its derivatives would."""
 
-    def __init__(self, inputs: list[Variable], outputs: list[Variable]) -> None:
+    def __init__(self, inputs: list[Variable], outputs: list[Variable], batched: Sequence[int] = ()) -> None:
+        self.batched = batched  # the inputs whose leading axis is that of a batch
         self.inputs, self.outputs, self.functions = inputs, outputs, list[ArrayFunction]()
 
     def make_node(self, *inputs: Variable) -> Apply:
@@ -44,25 +46,9 @@ class Peak(Op):
 
     def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: list) -> None:
         self.prepare_node(node, None, None, None)
-        value, z = given(self.functions[0], *inputs), inputs[0]
-
-        def measured(z: np.ndarray, h: np.ndarray | float) -> list[np.ndarray]:
-            below, level, above = (value(z + k * h)[0] for k in (-1, 0, 1))
-            return [z, level, (above - below) / (2 * h), (above + below - 2 * level) / h**2]
-
-        z, level, slope, bend = np.broadcast_arrays(*measured(z, PROBE))
-        radius, boost = np.full(z.shape, 2.0), np.ones(z.shape)
-        for _ in range(MAX_STEPS):
-            is_open = np.isfinite(level) & ~(slope * slope <= -0.02 * bend) & (radius > 1e-12)
-            if not is_open.any():
-                break
-            step = np.where(bend < 0, -boost * slope / bend, np.sign(slope) * radius).clip(-radius, radius) * is_open
-            tried = measured(z + step, np.fmin(0.1 * np.abs(bend) ** -0.5, PROBE).clip(1e-9 * (1 + np.abs(z))))
-            better = is_open & (tried[1] >= level)
-            # Down the side of an exponential, Newton's steps never shorten, and so must be lengthened.
-            boost = np.where(better & (tried[2] / tried[3] / (slope / bend) > 0.7), 2 * boost, 1.0)
-            z, level, slope, bend = (np.where(better, new, old) for new, old in zip(tried, (z, level, slope, bend)))
-            radius = np.abs(step) * np.where(better, 4.0, 0.25)
+        value = given(self.functions[0], *inputs)
+        first = np.broadcast_arrays(*_measured(value, inputs[0], PROBE), 2.0, 1.0)
+        z, level, _, bend, *_ = self._climbed(value, inputs, first, MAX_STEPS)
         results = [z, width := np.where(bend < 0, (-bend) ** -0.5, 1.0)]
         for side in (-1, 1):
             reach = np.sqrt(2 * DROP) * width
@@ -77,8 +63,40 @@ class Peak(Op):
         for cell, result in zip(storage, results):
             cell[0] = result
 
+    def _climbed(
+        self, value: ArrayFunction, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray], steps: int
+    ) -> list[np.ndarray]:
+        z, level, slope, bend, radius, boost = state
+        for left in range(steps, 0, -1):
+            is_open = np.isfinite(level) & ~(slope * slope <= -0.02 * bend) & (radius > 1e-12)
+            if not is_open.any():
+                break
+            # A few members of a batch take ten times as many steps as the rest.
+            if self.batched and z.size > FEW and 2 * (slow := is_open.reshape(len(z), -1).any(axis=1)).sum() <= len(z):
+                state = [np.array(part) for part in (z, level, slope, bend, radius, boost)]
+                inputs = [x[slow] if i in self.batched else x for i, x in enumerate(inputs)]
+                found = self._climbed(given(self.functions[0], *inputs), inputs, [part[slow] for part in state], left)
+                for part, own in zip(state, found):
+                    part[slow] = own
+                return state
+            step = np.where(bend < 0, -boost * slope / bend, np.sign(slope) * radius).clip(-radius, radius) * is_open
+            h = np.fmin(0.1 * np.abs(bend) ** -0.5, PROBE).clip(1e-9 * (1 + np.abs(z)))
+            tried = _measured(value, z + step, h)
+            better = is_open & (tried[1] >= level)
+            # Down the side of an exponential, Newton's steps never shorten, and so must be lengthened.
+            boost = np.where(better & (tried[2] / tried[3] / (slope / bend) > 0.7), 2 * boost, 1.0)
+            z, level, slope, bend = (np.where(better, new, old) for new, old in zip(tried, (z, level, slope, bend)))
+            radius = np.abs(step) * np.where(better, 4.0, 0.25)
+        return [z, level, slope, bend, radius, boost]
+
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[False] * 4 for _ in node.inputs]
+
+
+def _measured(value: ArrayFunction, z: np.ndarray, h: np.ndarray | float) -> list[np.ndarray]:
+    """The point, and the log integrand's level, slope and bend there."""
+    below, level, above = (value(z + k * h)[0] for k in (-1, 0, 1))
+    return [z, level, (above - below) / (2 * h), (above + below - 2 * level) / h**2]
 
 
 @register_batching(Peak)
@@ -93,4 +111,7 @@ def _batched(op: Peak, node: Apply, start: Variable, *fixed: Variable) -> Apply:
         for i in range(-len(batch), 0)
     ]
     core = [start.shape[i] for i in range(-op.inputs[0].ndim, 0)]
-    return Peak(inputs, outputs).make_node(pt.alloc(start, *lengths, *core), *fixed)
+    batched = (
+        [0, *(i for i, e in enumerate(extra) if i and len(e) == len(batch) and e[:1] != (1,))] if batch else op.batched
+    )
+    return Peak(inputs, outputs, batched).make_node(pt.alloc(start, *lengths, *core), *fixed)

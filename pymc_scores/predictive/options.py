@@ -16,7 +16,7 @@ from pymc_scores.backend.compiled import check_backend
 from pymc_scores.errors import ScoreError, for_each
 from pymc_scores.graph.model import Model
 from pymc_scores.predictive.chains.forks import forked
-from pymc_scores.predictive.chains.workers import Task, run_all
+from pymc_scores.predictive.chains.workers import Task, busy_cores, run_all
 from pymc_scores.protocol.protocol import SCORING, Defaults, Request
 from pymc_scores.protocol.timeline import Groups
 from pymc_scores.spaces.choice import SupportLike
@@ -90,7 +90,7 @@ class Compute:
         """For work on the models' graphs. It is `ahead` if this process has other work to do first."""
         # Code from a compiler would have to be built again here, and an executor stands in for local processes.
         cores = self._cores() if self.executor is None and self.backend in (None, "numpy") else 1
-        return forked(jobs, min(cores - 1, len(jobs) - (not ahead)))
+        return forked(jobs, min(cores - 1 - busy_cores(), len(jobs) - (not ahead)))
 
     def for_each[T, U](self, models: Mapping[Hashable, T], function: Callable[[Hashable, T], U]) -> dict[Hashable, U]:
         """`errors.for_each`, shared among the cores."""

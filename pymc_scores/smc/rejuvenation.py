@@ -76,10 +76,15 @@ def rejuvenate(state: State, rng: np.random.Generator, horizon: int = 0) -> Stat
         return state
     if moved := _transported(state, rng):
         return moved
-    sample = state.kernel.walkers_at(particles.resampled(min(count, max(32, 8 * d)), rng), position)
-    kernel, _ = adapt(state.kernel, sample, position)
-    particles = replace(particles, theta=kernel.target.converted(particles.theta, state.kernel.target))
-    if d <= MAX_PROPOSED_DIMENSIONS:
+    size = min(count, max(32, 8 * d))
+    if d > MAX_PROPOSED_DIMENSIONS:  # then gradients take most of the time, and fewer serve to choose the coordinates
+        kernel = _recentred(state.kernel, state.kernel.walkers_at(particles.resampled(96, rng), position))
+        particles = replace(particles, theta=kernel.target.converted(particles.theta, state.kernel.target))
+        sample = kernel.walkers_at(particles.resampled(size, rng), position)
+        kernel = replace(kernel, metric=kernel.metric.matching_gradients(sample.theta, sample.gradient))
+    else:
+        kernel, _ = adapt(state.kernel, state.kernel.walkers_at(particles.resampled(size, rng), position), position)
+        particles = replace(particles, theta=kernel.target.converted(particles.theta, state.kernel.target))
         if kernel.target is not state.kernel.target:
             particles = replace(particles, log_density=kernel.target.log_density(particles.theta, position))
         if fresh := _importance_sample(kernel, particles, position, horizon, rng):
@@ -91,14 +96,19 @@ def adapt(
     kernel: RejuvenationKernel, walkers: hmc.Walkers, position: Position
 ) -> tuple[RejuvenationKernel, hmc.Walkers]:
     """Fit the coordinates and the metric to draws from the posterior."""
-    better = kernel.target.reparametrised(walkers.theta, walkers.gradient)
-    if better is not kernel.target:
-        theta = better.converted(walkers.theta, kernel.target)
-        spread = theta.std(axis=0)
-        metric = LocationScale.diagonal(theta.mean(axis=0), np.where(spread > 0, spread, 1.0))
-        kernel = replace(kernel, target=better, metric=metric)
-        walkers = kernel.walkers_at(theta, position)
-    return replace(kernel, metric=kernel.metric.matching_gradients(walkers.theta, walkers.gradient)), walkers
+    if (better := _recentred(kernel, walkers)) is not kernel:
+        walkers = better.walkers_at(better.target.converted(walkers.theta, kernel.target), position)
+    return replace(better, metric=better.metric.matching_gradients(walkers.theta, walkers.gradient)), walkers
+
+
+def _recentred(kernel: RejuvenationKernel, walkers: hmc.Walkers) -> RejuvenationKernel:
+    if (better := kernel.target.reparametrised(walkers.theta, walkers.gradient)) is kernel.target:
+        return kernel
+    theta = better.converted(walkers.theta, kernel.target)
+    spread = theta.std(axis=0)
+    return replace(
+        kernel, target=better, metric=LocationScale.diagonal(theta.mean(axis=0), np.where(spread > 0, spread, 1.0))
+    )
 
 
 def move(

@@ -36,6 +36,22 @@ def logistic_groups():
     pm.Bernoulli("y", logit_p=X @ pm.Normal("b", 0, 3, shape=3) + child, observed=(visits.y == "y").values)
 
 
+def poisson_groups():
+    visits = data("MASS", "epil")
+    X = np.c_[np.ones(len(visits)), visits.lbase, visits.trt == "placebo"]
+    patient = pm.HalfNormal("tau") * pm.Normal("z", shape=59)[visits.subject.values - 1]
+    pm.Poisson("y", pt.exp(X @ pm.Normal("b", 0, 5, shape=3) + patient), observed=visits.y.values)
+
+
+def student_slopes():
+    children = data("nlme", "Orthodont")
+    child, age = children.Subject.factorize()[0], children.age.values - 11
+    level = pm.Normal("level", 25, 10) + pm.HalfNormal("tau", 3) * pm.Normal("z", shape=27)
+    slope = pm.Normal("slope", 0, 2) + pm.HalfNormal("omega") * pm.Normal("w", shape=27)
+    mean, sigma = level[child] + slope[child] * age, pm.HalfNormal("sigma", 3)
+    pm.StudentT("y", nu=4, mu=mean, sigma=sigma, observed=children.distance.values)
+
+
 def three_components():
     mu = pm.Normal("mu", 20, 10, shape=3, transform=ORDERED, initval=[10, 21, 33])
     speeds = data("MASS", "galaxies").iloc[:, -1].values / 1000
@@ -77,6 +93,8 @@ MODELS = [
     varying_intercepts,
     varying_slopes,
     logistic_groups,
+    poisson_groups,
+    student_slopes,
     three_components,
     ordered_probit,
     zero_inflated,

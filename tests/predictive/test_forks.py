@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ import reference as ref
 
 import pymc_scores as pms
 from pymc_scores.predictive.chains import forks
-from pymc_scores.predictive.chains.workers import process_context, stage
+from pymc_scores.predictive.chains.workers import busy_cores, process_context, run_all, stage
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*fork\\(\\)"),
@@ -87,3 +88,12 @@ def test_one_seed_gives_one_verdict_on_any_number_of_cores(build, sizes):
     one, three = (pms.select({k: build(k) for k in sizes}, **ref.QUIET | {"cores": cores}) for cores in (1, 3))
     pd.testing.assert_frame_equal(one.table, three.table, check_exact=True)
     assert str(one) == str(three) and not multiprocessing.active_children()
+
+
+def test_the_chains_leave_a_core_to_work_that_has_begun():
+    def span(_):
+        return time.monotonic(), time.sleep(0.2) or time.monotonic()
+
+    with forks.forked([partial(time.sleep, 600)], 1):
+        spans = run_all([(span, 0)] * 3, 2, None, False)
+    assert all(earlier[1] <= later[0] for earlier, later in pairwise(spans)) and busy_cores() == 0

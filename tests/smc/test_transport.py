@@ -81,13 +81,18 @@ def test_poisson_groups_agree_with_quadrature_and_need_few_moves(rule, monkeypat
     assert len(sweeps) < 8 * 8  # under one for two groups, where each would otherwise need its own
 
 
-def test_transport_keeps_the_log_score_of_binary_groups_right_with_few_particles():
-    rng, group = np.random.default_rng(1), np.repeat(np.arange(25), 12)
+def test_its_correction_is_not_mistaken_for_a_probability_above_one():
+    rng, group, models = np.random.default_rng(1), np.repeat(np.arange(25), 8), {}
     y = rng.binomial(1, special.expit(3 * rng.normal(size=25))[group])
-    with pm.Model() as model:
-        pm.Bernoulli("y", logit_p=pm.Normal("level", 0, 3, shape=25)[group], observed=y)
-    result = pms.prequential_score(model, rule="log", start=12, particles=128, chains=8, **ref.QUIET)
+    for sd in (3, 4):
+        with pm.Model() as models[sd]:
+            pm.Bernoulli("y", logit_p=pm.Normal("level", 0, sd, shape=25)[group], observed=y)
+    result = pms.select(models, shuffles=16, evidence="intrinsic", **ref.QUIET).results[3]
     grid = np.linspace(-15, 15, 601)
-    terms = stats.bernoulli.logpmf(y[:, None], special.expit(grid)).reshape(25, 12, -1).sum(axis=1)
-    exact = -special.logsumexp(terms + stats.norm.logpdf(grid, 0, 3), b=0.05, axis=1)[1:].sum()
-    assert result.score == pytest.approx(exact, abs=0.5)
+    terms = stats.bernoulli.logpmf(y[:, None], special.expit(grid))
+
+    def marginal(rows):
+        return special.logsumexp(np.eye(25)[group[rows]].T @ terms[rows] + stats.norm.logpdf(grid, 0, 3), 1).sum()
+
+    exact = np.mean([marginal(order[: result.start]) - marginal(order) for order in result.order])
+    assert result.score == pytest.approx(exact, abs=0.5) and result._terms().values.min() < -1e-3

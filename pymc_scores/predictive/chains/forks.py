@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 
 import cloudpickle
 
-from pymc_scores.predictive.chains.workers import process_context, report_progress, report_to
+from pymc_scores.predictive.chains.workers import process_context, report_progress, report_to, unfinished
 
 
 @contextmanager
@@ -56,6 +56,8 @@ def forked[T](jobs: Sequence[Callable[[], T]], processes: int) -> Iterator[Itera
         for _ in range(processes):
             reader, writer = multiprocessing.Pipe(duplex=False)
             readers.append(stack.enter_context(reader))
+            unfinished.add(reader)
+            stack.callback(unfinished.discard, reader)
             with writer:
                 (process := context.Process(target=send, args=(writer,), daemon=True)).start()
             stack.callback(process.join)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, ProcessPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache, partial
+from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
@@ -24,6 +25,13 @@ type Task[T] = tuple[Callable[[Any], T], object]  # a function and its argument
 
 
 _local = threading.local()  # `report` takes the share of the present task that is done
+
+
+unfinished = set[Connection]()  # each is from a process that has a core for other work, until it sends its result
+
+
+def busy_cores() -> int:
+    return sum(not connection.poll() for connection in list(unfinished))
 
 
 def report_progress(share: float) -> None:
@@ -85,7 +93,7 @@ def run_all[T](tasks: list[Task[T]], cores: int, executor: Executor | None, prog
         return _submitted(tasks, executor, progressbar)
     if cores > 1 and len(tasks) > 1 and (context := process_context()):
         with _local_pool(context, min(cores, len(tasks)), len(tasks)) as (pool, shares):
-            return _submitted(tasks, pool, progressbar, shares)
+            return _submitted(tasks, pool, progressbar, shares, cores)
     results = list[T]()
     with progress_bar(progressbar, "Scoring", len(tasks)) as show:
         report_to(lambda share: show(len(results) + share))
@@ -118,17 +126,27 @@ def _start_worker(shares: Any) -> None:
     _local.shares = shares
 
 
-def _submitted[T](tasks: list[Task[T]], executor: Executor, progressbar: bool, shares: Any = None) -> list[T]:
+def _submitted[T](
+    tasks: list[Task[T]], executor: Executor, progressbar: bool, shares: Any = None, cores: int = 0
+) -> list[T]:
     distinct = {id(function): function for function, _ in tasks}
     pickled = {key: cloudpickle.dumps(function) for key, function in distinct.items()}
     futures: list[Future] = []
-    try:
-        for function, argument in tasks:  # before the bar starts its thread, since this may fork
+    pending = set[Future]()
+
+    def submit() -> None:
+        """All the tasks, unless other work has some of our cores."""
+        room = max(cores - busy, 1) - len(pending) if cores and (busy := busy_cores()) else len(tasks)
+        for function, argument in tasks[len(futures) :][: max(room, 0)]:
             futures.append(executor.submit(_call, pickled[id(function)], argument, len(futures)))
+            pending.add(futures[-1])
+
+    try:
+        submit()  # before the bar starts its thread, since this may fork
         with progress_bar(progressbar, "Scoring", len(tasks)) as show:
-            pending = set(futures)
             while pending:
-                done, pending = wait(pending, timeout=0.25, return_when=FIRST_COMPLETED)
+                done, pending = wait(pending, timeout=0.1, return_when=FIRST_COMPLETED)
+                submit()
                 for future in done:
                     future.result()
                 show(sum(1 if f.done() else shares[i] if shares else 0 for i, f in enumerate(futures)))
