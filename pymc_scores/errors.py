@@ -39,11 +39,12 @@ def about(model: Hashable) -> Iterator[None]:
 
 def for_each[T, U](models: Mapping[Hashable, T], function: Callable[[Hashable, T], U]) -> dict[Hashable, U]:
     """Apply a function to each model's name and entry, naming the model and its variables in any failure."""
-    results = {}
-    for name, entry in models.items():
-        with about(name), inside_graph(entry.names) if hasattr(entry, "names") else nullcontext():
-            results[name] = function(name, entry)
-    return results
+    return {name: for_one(name, entry, function) for name, entry in models.items()}
+
+
+def for_one[T, U](name: Hashable, entry: T, function: Callable[[Hashable, T], U]) -> U:
+    with about(name), inside_graph(entry.names) if hasattr(entry, "names") else nullcontext():
+        return function(name, entry)
 
 
 @contextmanager

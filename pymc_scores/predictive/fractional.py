@@ -10,7 +10,7 @@ from itertools import combinations, product
 import numpy as np
 from scipy.special import logsumexp
 
-from pymc_scores.errors import Announcer, ScoreError, for_each
+from pymc_scores.errors import Announcer, ScoreError, for_each, for_one
 from pymc_scores.graph.families import family
 from pymc_scores.graph.likelihood import Schedule
 from pymc_scores.predictive.chains.posterior import Order, TemperedPosterior
@@ -137,9 +137,17 @@ def tempering(
         # A compiled backend cannot run the filters.
         return Tempered(name, Sequential(model, plain, None if model.factors.passes else compute.backend), head)
 
+    def attempt(name: Hashable) -> Tempered | ScoreError:
+        try:
+            return for_one(name, candidates[name], whole)
+        except ScoreError as error:
+            return error
+
     def finished() -> dict[Hashable, Tempered]:
-        found = compute.for_each({name: candidates[name] for name in serving}, whole)
-        found |= {name: own for result in results for name, own in result.items()}
+        found: dict = compute.for_each(serving, lambda name, _: attempt(name)) | dict(zip(others, results))
+        # Where one model has no fraction, what the others' lack does not matter.
+        if errors := [found[name] for name in candidates if isinstance(found[name], ScoreError)]:
+            raise min(errors, key=lambda error: not isinstance(error, NoFraction))
         first, reference = next(iter(models := {name: found[name] for name in candidates}.items()))
         for name, model in models:
             for (variable, ours), (_, theirs) in zip(reference.spaces, model.spaces):
@@ -147,8 +155,8 @@ def tempering(
                     raise incomparable(first, name, different_spaces(variable, ours, theirs))
         return dict(models)
 
-    jobs = [partial(for_each, {name: own}, whole) for name, own in candidates.items() if name not in serving]
-    with compute.prepare(jobs, ahead=True) as results:
+    others = [name for name in candidates if name not in serving]
+    with compute.prepare([partial(attempt, name) for name in others], ahead=True) as results:
         yield finished
 
 

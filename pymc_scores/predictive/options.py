@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_scores.backend.compiled import check_backend
-from pymc_scores.errors import ScoreError, for_each
+from pymc_scores.errors import ScoreError, for_one
 from pymc_scores.graph.model import Model
 from pymc_scores.predictive.chains.forks import forked
 from pymc_scores.predictive.chains.workers import Task, busy_cores, run_all
@@ -94,8 +94,8 @@ class Compute:
 
     def for_each[T, U](self, models: Mapping[Hashable, T], function: Callable[[Hashable, T], U]) -> dict[Hashable, U]:
         """`errors.for_each`, shared among the cores."""
-        with self.prepare([partial(for_each, {name: own}, function) for name, own in models.items()]) as results:
-            return {name: own for result in results for name, own in result.items()}
+        with self.prepare([partial(for_one, name, own, function) for name, own in models.items()]) as results:
+            return dict(zip(models, results))  # a name that came back from another process might not be the same object
 
     def _cores(self, most: int = 4) -> int:
         # JAX has threads of its own, which a fork would break.

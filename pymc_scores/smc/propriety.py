@@ -72,5 +72,6 @@ def first_replicate(
         for row, gains, cost in zip(terms[1:], np.diff(terms, axis=0), -np.diff(prior)):
             step = int(((row < ABSURD) & np.isfinite(row)).argmax())
             if step >= max(start, 1) and gains[step] < ABSURD / 2 and gains[:step].sum() > -LEVEL:
-                return step, bool(gains[:step].sum() > cost - LEVEL)
+                # A tie gains half a rung for a variance, and a whole one for a deviation.
+                return step, bool(gains[:step].sum() > max(cost - LEVEL, RUNG / 4))
     return None

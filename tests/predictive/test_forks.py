@@ -97,3 +97,10 @@ def test_the_chains_leave_a_core_to_work_that_has_begun():
     with forks.forked([partial(time.sleep, 600)], 1):
         spans = run_all([(span, 0)] * 3, 2, None, False)
     assert all(earlier[1] <= later[0] for earlier, later in pairwise(spans)) and busy_cores() == 0
+
+
+def test_names_that_equal_only_themselves():
+    X, y = ref.regression_data(30, 2)
+    models = {object(): ref.regression(X[:, :k], y) for k in (1, 2)}
+    results = pms.score_models(models, shuffles=4, particles=64, **ref.QUIET | {"cores": 3})
+    assert list(results) == list(models)

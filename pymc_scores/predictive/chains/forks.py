@@ -41,6 +41,7 @@ def forked[T](jobs: Sequence[Callable[[], T]], processes: int) -> Iterator[Itera
     def send(writer: Connection) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         report_to(None)
+        unfinished().clear()
         readers[-1].close()  # or the pipe would outlive the parent
         with suppress(Exception):
             writer.send_bytes(cloudpickle.dumps(work()))
@@ -56,8 +57,8 @@ def forked[T](jobs: Sequence[Callable[[], T]], processes: int) -> Iterator[Itera
         for _ in range(processes):
             reader, writer = multiprocessing.Pipe(duplex=False)
             readers.append(stack.enter_context(reader))
-            unfinished.add(reader)
-            stack.callback(unfinished.discard, reader)
+            unfinished().add(reader)
+            stack.callback(unfinished().discard, reader)
             with writer:
                 (process := context.Process(target=send, args=(writer,), daemon=True)).start()
             stack.callback(process.join)

@@ -113,7 +113,7 @@ class Run:
         A chain divides by its own estimate of the predictive density, which biases its means. Pooled with these
         weights, the chains share one divisor. The bound keeps a long tempering from leaving one chain to decide.
         """
-        levels = np.nan_to_num([chain["log_predictive"][ticks] for chain in chains])
+        levels = np.nan_to_num([(chain["log_predictive"] - chain["correction"])[ticks] for chain in chains])
         return (levels - np.median(levels, axis=0)).clip(-0.5, 0.5)
 
     def _require_probabilities(self) -> None:

@@ -27,11 +27,13 @@ type Task[T] = tuple[Callable[[Any], T], object]  # a function and its argument
 _local = threading.local()  # `report` takes the share of the present task that is done
 
 
-unfinished = set[Connection]()  # each is from a process that has a core for other work, until it sends its result
+def unfinished() -> set[Connection]:
+    """Each is from a process to which this thread has given a core, until it sends its result."""
+    return vars(_local).setdefault("unfinished", set())
 
 
 def busy_cores() -> int:
-    return sum(not connection.poll() for connection in list(unfinished))
+    return sum(not connection.poll() for connection in unfinished())
 
 
 def report_progress(share: float) -> None:

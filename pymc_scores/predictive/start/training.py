@@ -95,14 +95,14 @@ class _Examiner:
     def each(self, made_proper: Callable[[int], Examined], numbers: list[int]) -> Iterator[Examined]:
         """The first proper order by itself, and then the others on all the cores."""
 
-        def examined(k: int) -> tuple[Examined, dict[Hashable, ProprietyCheck]]:
+        def examined(k: int) -> tuple[Examined, list[ProprietyCheck]]:
             self._latest = (), {}
-            return made_proper(k), self._latest[1]
+            return made_proper(k), list(self._latest[1].values())
 
         for batch in [numbers] if self._first else [numbers[:1], numbers[1:]]:
             with self.compute.prepare([partial(examined, k) for k in batch]) as results:
-                for k, ((order, start), checks) in zip(batch, results):
-                    self.passed[k] = checks
+                for k, ((order, start), found) in zip(batch, results):
+                    self.passed[k] = checks = dict(zip(self.models, found))
                     if all(first.start != start for first in self._first.values()):
                         self._first = checks
                         self.notes = {name: prior_notes(self.models[name], c, c.rank) for name, c in checks.items()}
@@ -189,8 +189,8 @@ def explained(finding: Finding, start: int = 0, n_steps: int = 0) -> str:
     enough = max(finding.needed) + 1
     if finding.cause == "ties" and enough < n_steps:
         return (
-            f"Tied rows let {names} take the noise to zero, so the posterior is improper until step {enough}. Use "
-            f"start={enough} or later, or a prior that avoids zero noise, such as a LogNormal."
+            f"Tied rows let {names} take the noise towards zero, and no row stops that until step {enough}. Use "
+            f"start={enough} or later, or a prior that rules out tiny noise, such as a narrow LogNormal."
         )
     if enough >= n_steps:
         return (
