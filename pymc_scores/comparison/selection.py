@@ -132,21 +132,20 @@ def _select(
                     require_spare_rows(candidates)
                 models = integrate_latents(candidates, first, compute)
             if kind != "intrinsic":
-                whole = cache(
-                    partial(_whole, stack.enter_context(tempering(candidates, protocol, compute, models)), kind)
-                )
+                finished = stack.enter_context(tempering(candidates, protocol, compute, models))
+                whole = cache(partial(_whole, finished, kind))
             with suppress(*[NoStart] * may_fail):
                 start = proper_start(models, first, compute) if models else None
+            # The chains wait for the tempered models only if those may rank in their place, or end the call.
             is_short = start is None or is_short_of_steps(start.length, start.n_scored)
-            # Otherwise the chains need not wait for the tempered models.
-            by_evidence = bool(whole and (is_short or kind == "fractional") and whole()[0] and is_short)
-            if start is None and not by_evidence:
-                start = proper_start(models := models or integrate_latents(candidates, first, compute), first, compute)
+            has_fractions = bool(whole and (is_short or kind == "fractional") and whole()[0])
+            if not (by_evidence := is_short and has_fractions) and start is None:
+                models = models or integrate_latents(candidates, first, compute)
+                start = proper_start(models, first, compute)
 
         # Doubts about a score that does not rank are notes.
-        announce(
-            general := [] if by_evidence or not start else general + start.cautions(len(models)) + protocol.cautions
-        )
+        general = [] if by_evidence or not start else general + start.cautions(len(models)) + protocol.cautions
+        announce(general)
         of_score, method = Announcer(silent=True) if by_evidence else announce, method_of(candidates, protocol)
         runs = run_chains(models, first, start, compute, of_score) if start else {}
         tempered, fractions, notes = whole() if whole else ({}, {}, [])
@@ -249,8 +248,7 @@ def _log_results(
         request = Request("log", start=first.start.length, order=order, defaults=replace(SELECTION, checks_fit=False))
         candidates, protocol = settle(candidates, reading, request, compute)
         models = integrate_latents(candidates, protocol, compute)
-        return results_of(
-            run_chains(models, protocol, proper_start(models, protocol, compute), compute, Announcer())
-        ), []
+        start = proper_start(models, protocol, compute)
+        return results_of(run_chains(models, protocol, start, compute, Announcer())), []
     except ScoreError as error:
         return {}, [f"There are no Bayes factors. {error}"]

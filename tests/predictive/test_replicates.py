@@ -17,7 +17,7 @@ NOISES = {
     "precision": lambda unit: pm.Gamma("noise", 0.4, 0.01 * unit**2) ** -0.5,
     "variance": lambda unit: pm.Gamma("noise", 0.5, 1 / (8 * unit**2)) ** 0.5,
     "inverse of a heavy tail": lambda unit: 1 / pm.HalfCauchy("noise", 1 / unit),
-    "vague": lambda unit: pm.LogNormal("noise", np.log(unit) - 10, 10),
+    "vague": lambda unit: pm.LogNormal("noise", 0, 10),
     "never zero": lambda unit: pm.LogNormal("noise", np.log(unit), 0.5),
 }
 
@@ -58,9 +58,14 @@ def test_both_ways_out_give_the_score(noise, start, prior):
     assert result.score == pytest.approx(log_score(start, prior), abs=0.15)
 
 
-@pytest.mark.parametrize("y, noise", [(Y, "deviation"), (Y, "vague"), (TIED, "precision")])
+@pytest.mark.parametrize("y, noise", [(Y, "deviation"), (TIED, "precision")])
 def test_a_proper_posterior_keeps_its_order(y, noise):
     result = pms.prequential_score(mixed(y, noise), rule="log", particles=64, **QUIET)
+    assert np.array_equal(result.order, np.arange(40))
+
+
+def test_a_vague_prior_is_not_taken_for_a_tie():
+    result = pms.prequential_score(mixed(Y, "vague", 1e3), start=10, rule="log", particles=64, **QUIET)
     assert np.array_equal(result.order, np.arange(40))
 
 
