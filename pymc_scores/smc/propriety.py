@@ -38,7 +38,13 @@ def escapes(log_density: LogDensity, point: np.ndarray, scales: np.ndarray, slan
             is_level = bool((heights[:6] > level - 0.5).all())
             reach = int(np.argmin(np.append(np.isfinite(heights), False)))
             # An integrable tail falls by more than log 2 each time the distance doubles.
-            if is_level or (reach >= 4 and (np.diff(heights[reach - 3 : reach]) > -0.6).all()):
+            rises = np.diff(heights[max(reach - 3, 0) : reach])
+            is_tail = reach >= 4 and (rises > -0.6).all()
+            # A ray that overflows while it still slows down, far below its origin, was crossing a ridge.
+            is_ridge = (
+                is_tail and reach < len(heights) and 0.6 < rises[1] < rises[0] and heights[reach - 1] < level - 30
+            )
+            if is_level or (is_tail and not is_ridge):
                 coordinate = int(np.argmax(np.abs(direction) / scales))
                 found.append(
                     Escape(coordinate, point, point + distances[5 if is_level else min(reach - 1, 6)] * direction)

@@ -167,3 +167,13 @@ def test_very_short_data_get_a_start_that_is_proper_and_a_warning(first):
 def test_an_offset_of_a_billion_is_not_taken_for_a_lack_of_identification():
     result = pms.prequential_score(ref.regression(X, Y + 1e9), **QUIET)
     ref.assert_matches(result, pms.exact.linear_score(X, Y).pointwise["y"].values)
+
+
+def test_a_far_ridge_is_not_taken_for_an_escape():
+    """A slanted ray from this mode falls by thousands, and climbs again until the variance overflows."""
+    rng = np.random.default_rng(12)
+    y = rng.poisson(np.exp(1.5 + 0.6 * rng.normal(size=2500)))[:110]
+    with pm.Model() as model:
+        effects = pm.LogNormal("tau", -0.5, 0.5) * pm.Normal("z", shape=len(y))
+        pm.Poisson("y", pm.math.exp(pm.Flat("a") + effects), observed=y)
+    assert pms.prequential_score(model, start=100, rule="log", **FAST).start == 100
