@@ -3,6 +3,7 @@
 from pymc_scores import exact, rules
 from pymc_scores.comparison.averaging import average
 from pymc_scores.comparison.bayes import bayes_factor
+from pymc_scores.comparison.scores import score_models
 from pymc_scores.comparison.selection import select
 from pymc_scores.comparison.table import ScoreFactor, compare, score_factor
 from pymc_scores.errors import ScoreError, ScoreWarning
@@ -16,9 +17,10 @@ from pymc_scores.plots.path import plot_score_path
 from pymc_scores.plots.pointwise import plot_pointwise
 from pymc_scores.plots.ranking import plot_compare
 from pymc_scores.plots.verdict import plot_pit, plot_sensitivity
-from pymc_scores.predictive.scores import joint_score, prequential_score, score_models
+from pymc_scores.predictive.scores import joint_score, prequential_score
 from pymc_scores.results.bayes_factor import BayesFactor
 from pymc_scores.results.estimate import ScoreEstimate
+from pymc_scores.results.plan import PlanSummary
 from pymc_scores.results.score import ScoreResult
 from pymc_scores.results.search import Search
 from pymc_scores.results.selection import Selection
@@ -26,6 +28,7 @@ from pymc_scores.subsets.run import search
 
 __all__ = [
     "BayesFactor",
+    "PlanSummary",
     "ScoreError",
     "ScoreEstimate",
     "ScoreFactor",

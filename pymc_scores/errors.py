@@ -76,13 +76,13 @@ class NotProper(ScoreError):
 class Announcer:
     """Raises each of a call's warnings once, as soon as it is known."""
 
-    def __init__(self, silent: bool = False) -> None:
-        self.said, self.silent = set[str](), silent
+    def __init__(self) -> None:
+        self.said: set[str] = set()
 
     def __call__(self, messages: Iterable[str], model: Hashable = UNNAMED) -> None:
         new = [text for text in dict.fromkeys(prefixed(model, messages)) if text not in self.said]
         self.said.update(new)
-        warn([] if self.silent else new)
+        warn(new)
 
 
 def prefixed(model: Hashable, messages: Iterable[str]) -> list[str]:

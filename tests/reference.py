@@ -6,6 +6,7 @@ import pymc as pm
 from scipy import special
 
 QUIET = {"progressbar": False, "cores": 1, "random_seed": 1}
+PLAIN_SUM = {"weights": None, "shuffles": 0}
 SCALES = {
     "real": (lambda y: y, lambda z: z, lambda z: 0),
     "log": (np.log, np.exp, lambda z: z),

@@ -25,7 +25,7 @@ def test_private_imports_stay_in_their_places():
     assert found == {
         ("backend/graphs.py", "_vectorize_node"),
         ("graph/probing.py", "_default_transform"),
-        ("predictive/chains/workers.py", "_initialize_multiprocessing_context"),
+        ("workers/pool.py", "_initialize_multiprocessing_context"),
     }
 
 

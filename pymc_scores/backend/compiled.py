@@ -26,6 +26,7 @@ from pymc_scores.backend.graphs import frozen
 from pymc_scores.backend.interpreter import NumPyFunction
 from pymc_scores.backend.summing import factor_sums
 from pymc_scores.errors import ScoreError
+from pymc_scores.workers.settings import WITHOUT_C
 
 type ArrayFunction = Callable[..., list[np.ndarray]]
 
@@ -55,7 +56,7 @@ def compile_function(
         backend = "numba"
     if backend not in (None, "numpy"):
         return LinkedFunction(fresh, graph.outputs, backend)
-    with pytensor.config.change_flags(cxx=""):  # or folding a constant may start a C compiler
+    with WITHOUT_C:
         rewrites = () if stable else ("canonicalize", "stabilize")
         rewrite_graph(graph, include=rewrites, exclude=FRUITLESS, custom_rewrite=MergeOptimizer())
         if not stable:

@@ -1,7 +1,7 @@
 """The comparison table, and the score factor of two models."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,14 @@ import pandas as pd
 
 from pymc_scores.comparison.arviz_columns import convergence_columns, loo_columns
 from pymc_scores.comparison.estimates import compare_estimates
+from pymc_scores.comparison.options import HOW_TO_RUN, read_options
+from pymc_scores.comparison.scores import scores_of
 from pymc_scores.errors import Announcer, ScoreError, prefixed
-from pymc_scores.predictive.options import HOW_TO_RUN, entries_of
-from pymc_scores.predictive.scores import scores_of
+from pymc_scores.predictive.options import entries_of
+from pymc_scores.protocol.protocol import Purpose
 from pymc_scores.results.cautions import before_scoring, close_field, deviance_scale, few_decide
 from pymc_scores.results.estimate import ScoreEstimate
-from pymc_scores.results.pairing import Difference, Results, paired
+from pymc_scores.results.pairing import Difference, Results, paired, with_weights_of
 from pymc_scores.results.score import ScoreResult
 from pymc_scores.results.table import as_table, ranking_columns
 from pymc_scores.results.terms import Terms
@@ -26,14 +28,15 @@ from pymc_scores.validation import require_two_names
 def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> pd.DataFrame:
     """Rank models by their score, best (lowest) first.
 
-    ``score_diff`` is S(model) − S(best), and ``dse`` is √(n · Var(dₜ)) for its n paired terms dₜ.
+    Models are scored as `select` scores them. ``score_diff`` is S(model) − S(best), and ``dse`` is
+    √(n · Var(dₜ)) for its n paired terms dₜ.
 
     Parameters
     ----------
     models : dict
         By name: a `ScoreResult`, a PyMC or Bambi model, or a pair ``(model or result, idata)``. Results with
-        different starts are cut to the latest. Or else all are `minimum_score` fits, which are ranked by
-        their information criterion.
+        different starts are cut to the latest, and a model beside a result is scored as that was. Or else all are
+        `minimum_score` fits, which are ranked by their information criterion.
     loo : bool, default False
         Add ``elpd_loo`` (higher is better), its standard error ``loo_se``, that of its difference from the first
         row ``loo_dse``, and ``loo_bad_k``, its number of large Pareto k. Needs draws.
@@ -114,6 +117,7 @@ class ScoreFactor:
     shuffle_sd: float
     names: tuple[Hashable, Hashable]
     warnings: tuple[str, ...]
+    rule: str = ""
 
     def __float__(self) -> float:
         return self.value
@@ -123,7 +127,8 @@ class ScoreFactor:
         orders = "" if np.isnan(self.shuffle_sd) else f", sd over orders {rounded(self.shuffle_sd, 3)}"
         verdict = f"It favours '{a if self.value < 0 else b}'" if self.value else "It favours neither"
         caution = ", by less than two standard errors" if 0 < abs(self.value) < 2 * self.se else ""
-        errors = f"se {rounded(self.se, 3)}, mcse {rounded(self.mcse, 2)}{orders}"
+        rule = f"{self.rule} rule, " if self.rule else ""
+        errors = f"{rule}se {rounded(self.se, 3)}, mcse {rounded(self.mcse, 2)}{orders}"
         headline = f"Score factor of '{a}' against '{b}': {self.value:.6g} ({errors}). {verdict}{caution}."
         return "\n".join([headline, *(f"Warning: {text}" for text in self.warnings)])
 
@@ -133,6 +138,9 @@ class ScoreFactor:
 
 def score_factor(a: Any, b: Any, *, names: tuple[str, str] = ("a", "b"), **kwargs: Any) -> ScoreFactor:
     """The score factor S(a) − S(b) of one model against another. A negative one favours `a`.
+
+    Models are scored as `select` scores them: with weights that free the score of units, and averaged over random
+    orders. ``weights=None, shuffles=0`` gives the paper's plain sum, in the order of the rows.
 
     Parameters
     ----------
@@ -145,7 +153,11 @@ def score_factor(a: Any, b: Any, *, names: tuple[str, str] = ("a", "b"), **kwarg
     Returns
     -------
     ScoreFactor
-        With ``value``, ``se``, ``mcse``, ``shuffle_sd`` and ``warnings``.
+        With ``value``, ``se``, ``mcse``, ``shuffle_sd``, ``rule`` and ``warnings``.
+
+    References
+    ----------
+    Dawid and Musio (2015). Bayesian model selection based on proper scoring rules. Bayesian Analysis 10, 479–499.
 
     Examples
     --------
@@ -161,29 +173,53 @@ def score_factor(a: Any, b: Any, *, names: tuple[str, str] = ("a", "b"), **kwarg
     terms = paired(results, kwargs.get("start"))
     gap, ranked = Difference(*terms.values()), dict(sorted(terms.items(), key=lambda item: item[1].total))
     announce(doubts := _doubts(results, ranked)[next(iter(ranked))])
-    return ScoreFactor(gap.total, gap.se, gap.mcse, gap.shuffle_sd, names, (*_warnings_of(results), *doubts))
+    return ScoreFactor(
+        value=gap.total,
+        se=gap.se,
+        mcse=gap.mcse,
+        shuffle_sd=gap.shuffle_sd,
+        names=names,
+        warnings=(*_warnings_of(results), *doubts),
+        rule=results[names[0]].rule,
+    )
 
 
-def _results(models: Mapping[Any, Any], options: dict[str, Any], announce: Announcer) -> dict[Hashable, ScoreResult]:
-    """Score what is not yet scored, with the kind, rule, groups and order of what is."""
-    entries = entries_of(models)
-    done = {name: model for name, (model, _) in entries.items() if isinstance(model, ScoreResult)}
+def _results(models: Mapping[Any, Any], given: dict[str, Any], announce: Announcer) -> dict[Hashable, ScoreResult]:
+    """Score the models that are not yet scored. Beside results, they are scored as those were."""
+    done = {name: model for name, (model, _) in entries_of(models).items() if isinstance(model, ScoreResult)}
     pending = {name: entry for name, entry in models.items() if name not in done}
-    if done:
-        latest = max(done.values(), key=lambda result: result.start)
-        unused = {key for key, value in options.items() if key not in ("kind", "rule") or value != getattr(latest, key)}
-        if not pending and (unused := unused - HOW_TO_RUN - {"start"}):
+    if not done:
+        return scores_of(pending, replace(read_options(given), announce=announce), compared=len(models))
+
+    example = max(done, key=lambda name: done[name].start)
+    latest = done[example]
+    if not pending:
+        repeated = {key for key in ("kind", "rule") if given.get(key) == getattr(latest, key)}
+        if unused := set(given) - repeated - HOW_TO_RUN - {"start"}:
             raise ScoreError(f"{sorted(unused)} cannot change results that are already scored. Pass the models.")
-        inherited: dict[str, Any] = {"kind": latest.kind}
-        if latest.rule in RULES_BY_NAME:
-            inherited["rule"] = latest.rule
-        if latest.kind == "prequential" and (latest.order.ndim == 2 or (np.diff(latest.order) < 0).any()):
-            inherited["order"] = latest.order
-        if "groups" in latest._datasets["terms"]:
-            inherited["groups"] = latest._datasets["terms"]["groups"].values
-        options = inherited | options
-    done |= scores_of(pending, options, announce, compared=len(models)) if pending else {}
-    return {name: done[name] for name in models}
+        return done
+
+    # The Monte Carlo error of a difference is paired only if both scores take theirs from the orders.
+    purpose: Purpose = "comparison" if latest._terms().errors == "orders" or latest.kind == "joint" else "formula"
+    options = read_options(_options_of(latest) | given, purpose)
+    results = done | scores_of(pending, replace(options, announce=announce), compared=len(models))
+    if latest._terms().weights is not None and "weights" not in given:
+        results |= {name: with_weights_of(example, name, results) for name in pending}
+    return {name: results[name] for name in models}
+
+
+def _options_of(result: ScoreResult) -> dict[str, Any]:
+    """The options that would score another model in the same way, but for the weights."""
+    options: dict[str, Any] = {"kind": result.kind}
+    if result.rule in RULES_BY_NAME:
+        options["rule"] = result.rule
+    if "groups" in result._datasets["terms"]:
+        options["groups"] = result._datasets["terms"]["groups"].values
+    if result.kind == "prequential":
+        options |= {"weights": None, "shuffles": 0}
+        if result.order.ndim == 2 or (np.diff(result.order) < 0).any():
+            options["order"] = result.order
+    return options
 
 
 def _warnings_of(results: Mapping[Hashable, ScoreResult]) -> list[str]:

@@ -135,6 +135,11 @@ class Design:
             levels = gammaln((b * n - p) / 2) - ((b * n - p) * np.log(np.pi * b * self.rss) + p * np.log(b)) / 2
         return float(levels[0] - levels[1] * (fraction > 0))  # a fraction of 0 is for models without parameters
 
+    def improper(self, fraction: float) -> list[str]:
+        """The parameters whose posterior this fraction of the likelihood leaves improper."""
+        n, p = self.X.shape
+        return ["sigma"] if self.sigma is None and fraction * n <= p * (1 + TOLERANCE) else []
+
     def by_rank(self) -> Self:
         """The design without its aliased columns, whose coefficients change no prediction."""
         other, kept = copy.copy(self), independent(self._scaled(self.X))
@@ -209,7 +214,7 @@ def proper_orders(designs: Sequence[Design], protocol: Protocol) -> tuple[np.nda
             f"A start of {start} rows leaves some model improper. Use start={least} or more, or fewer predictors."
         )
 
-    largest, spare = max(design.size for design in designs), protocol.request.defaults.spare
+    largest, spare = max(design.size for design in designs), protocol.request.spare_steps
     start = first_start(protocol, start_after(largest, protocol.timeline.n_steps, spare))
     is_proper = np.all([design.is_proper(protocol.orders[:, :start]) for design in designs], axis=0)
     return find_start(protocol, start, needs, fault, np.flatnonzero(~is_proper).tolist())

@@ -1,27 +1,30 @@
 """`select` for normal linear models, in closed form."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from functools import partial
-from itertools import product
 
 import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from pymc_scores.errors import Announcer, ScoreError, for_each
+from pymc_scores.errors import ScoreError, for_each, warn
 from pymc_scores.exact.design import Design, identified, proper_orders
+from pymc_scores.exact.evidence import Designs, fractional_evidence, train
 from pymc_scores.exact.recursion import predictives
+from pymc_scores.protocol.evidence import EvidenceRequest
 from pymc_scores.protocol.lags import has_lag
-from pymc_scores.protocol.protocol import CLOSED_FORM, LOG_FOR_SERIES, Request, Series
+from pymc_scores.protocol.protocol import LOG_FOR_SERIES, Protocol, Request, Series
 from pymc_scores.protocol.timeline import sorted_warnings
 from pymc_scores.protocol.weights import Weights, is_auto, pooled_weights, weighted
 from pymc_scores.results.cautions import before_scoring
-from pymc_scores.results.evidence import check_evidence, from_fractions, from_training
+from pymc_scores.results.evidence import Evidence
 from pymc_scores.results.fit import uniformity_p
-from pymc_scores.results.selection import Details, Selection, require_rivals, selection_of
+from pymc_scores.results.plan import PlanSummary
+from pymc_scores.results.selection import Details, Selection, require_rivals
 from pymc_scores.results.terms import Terms
-from pymc_scores.results.verdict import Findings, Method, is_short_of_steps
-from pymc_scores.validation import RandomSeed
+from pymc_scores.results.verdict import Scores, decide
+from pymc_scores.validation import RandomSeed, generator
 
 
 def select(
@@ -34,6 +37,7 @@ def select(
     shuffles: int | str = "auto",
     start: int | None = None,
     evidence: str = "auto",
+    n_obs: int | None = None,
     random_seed: RandomSeed = None,
 ) -> Selection:
     """Choose among the models y ~ N(Xβ, σ²I) with flat priors, as `pymc_scores.select` would, without sampling.
@@ -48,7 +52,7 @@ def select(
     y, sigma
         As in `linear_score`.
     rule : "auto", "hyvarinen" or "log"
-    weights, shuffles, start, evidence, random_seed
+    weights, shuffles, start, evidence, n_obs, random_seed
         As in `pymc_scores.select`. The rows are a series if a column holds earlier responses.
 
     Returns
@@ -66,22 +70,37 @@ def select(
     1
     """
     require_rivals(designs)
-    check_evidence(evidence)
-    if (name := getattr(rule, "name", rule)) not in ("auto", "hyvarinen", "log"):
+    asked = EvidenceRequest(kind=evidence, n_obs=n_obs)
+    rule = getattr(rule, "name", rule)
+    if rule not in ("auto", "hyvarinen", "log"):
         raise ScoreError(f'rule={rule!r} has no closed form here. Use "auto", "hyvarinen" or "log", or pms.select.')
     read = for_each(designs, lambda _, X: identified(X, y, sigma))
-    first, announce = next(iter(read.values())), Announcer()
-    is_series = any(has_lag(d.X, d.y) for d in read.values())
-    why_rule = LOG_FOR_SERIES if is_series and name == "auto" else ""
-    rule = "log" if name == "log" or why_rule else "hyvarinen"
-    series = Series("a predictor holds earlier responses", is_binding=True) if is_series else None
-    protocol = first.protocol(Request(rule, weights, start, None, shuffles, CLOSED_FORM), series, random_seed)
-    orders, start = proper_orders(list(read.values()), protocol)
-    steps, as_held = np.argsort(orders), protocol.as_held
-    general = before_scoring(len(read), len(first.y) - start, as_held and any(d.is_sorted for d in read.values()))
-    general += protocol.cautions + (sorted_warnings("y", first.y) if as_held else [])
-    by_evidence = evidence != "intrinsic" and is_short_of_steps(start, len(first.y) - start)
-    announce(general := [] if by_evidence else general)
+    request = Request(rule=rule, weights=weights, start=start, shuffles=shuffles, purpose="comparison")
+    protocol = _protocol(read, request, random_seed)
+    scores = _scores(read, protocol)
+    factors = _evidence(read, protocol, asked, random_seed)
+    selection = decide(_summary(read, protocol, asked, factors), scores, factors)
+    warn(selection.warnings)
+    return selection
+
+
+def _protocol(designs: Designs, request: Request, random_seed: RandomSeed) -> Protocol:
+    series = None
+    if any(has_lag(design.X, design.y) for design in designs.values()):
+        series = Series("a predictor holds earlier responses", is_binding=True)
+    if request.rule == "auto" and series:
+        request = replace(request, rule="log", why_rule=LOG_FOR_SERIES)
+    elif request.rule == "auto":
+        request = replace(request, rule="hyvarinen")
+    if request.rule == "log" and is_auto(request.weights):
+        request = replace(request, weights=None)  # differences of log scores have no units to remove
+    return next(iter(designs.values())).protocol(request, series, random_seed)
+
+
+def _scores(designs: Designs, protocol: Protocol) -> Scores:
+    first, rule = next(iter(designs.values())), protocol.request.rule
+    orders, start = proper_orders(list(designs.values()), protocol)
+    steps = np.argsort(orders)
 
     def by_row(by_step: np.ndarray) -> np.ndarray:
         return np.take_along_axis(np.concatenate([np.zeros((len(orders), start)), by_step], axis=1), steps, 1)[:, None]
@@ -89,33 +108,61 @@ def select(
     def as_terms(by_step: np.ndarray) -> Terms:
         return Terms(by_row(by_step), steps, start, protocol.errors)
 
-    fits = {name: predictives(np.column_stack([d.X, d.y])[orders], start, d.sigma) for name, d in read.items()}
+    fits = {name: predictives(np.column_stack([d.X, d.y])[orders], start, d.sigma) for name, d in designs.items()}
     log_terms = {name: as_terms(fit.log) for name, fit in fits.items()}
     terms = log_terms if rule == "log" else {name: as_terms(fit.hyvarinen) for name, fit in fits.items()}
-    if unit_free := is_auto(weights) and rule != "log":
+    if is_auto(protocol.weights):
         information = np.array([by_row(fit.information) for fit in fits.values()])
         start_fits = np.array([fit.start_fit(start) for fit in fits.values()])
         terms = weighted(terms, pooled_weights(information, list(log_terms.values()), start_fits))
     elif isinstance(protocol.weights, np.ndarray):
         terms = weighted(terms, protocol.weights)
 
-    sizes, n = {name: design.size for name, design in read.items()}, len(first.y)
-    if evidence == "intrinsic":
-        found = from_training(log_terms)
-    else:
-        fractions = {(a, b): sizes[a] / n for a, b in product(sizes, repeat=2) if sizes[a] >= sizes[b]}
-        best_fits = {name: design.fit for name, design in read.items()}
-        found = from_fractions(sizes, fractions, lambda name, b: np.array([read[name].gain(b)]), best_fits)
+    is_sorted = protocol.as_held and any(design.is_sorted for design in designs.values())
+    cautions = before_scoring(len(designs), len(first.y) - start, is_sorted) + protocol.cautions
+    if protocol.as_held:
+        cautions += sorted_warnings("y", first.y)
     pit = {name: np.append(np.full(start, np.nan), fit.transforms())[steps[0]] for name, fit in fits.items()}
-    method = Method(rule, unit_free, why_rule, protocol.why_order, " of 'y'" + " on its own scale" * (rule != "log"))
-    findings = Findings(
-        method, sizes, terms, log_terms, found, {name: uniformity_p(u) for name, u in pit.items()}, general
+    return Scores(
+        terms=terms,
+        log_terms=log_terms,
+        fit_p={name: uniformity_p(values) for name, values in pit.items()},
+        cautions=cautions,
+        details=partial(_details, first, terms, log_terms, pit, orders, rule, protocol.shuffled),
     )
-    selection = selection_of(
-        findings, evidence, partial(_details, first, terms, log_terms, pit, orders, rule, protocol.shuffled)
+
+
+def _evidence(designs: Designs, protocol: Protocol, request: EvidenceRequest, random_seed: RandomSeed) -> Evidence:
+    if request.kind != "intrinsic":
+        return fractional_evidence(designs, request)
+    rng = generator(random_seed)
+    return train(
+        designs, protocol.request.start, rng, first_rows=not protocol.shuffled, series=protocol.series
+    ).evidence
+
+
+def _summary(designs: Designs, protocol: Protocol, request: EvidenceRequest, evidence: Evidence) -> PlanSummary:
+    rule = protocol.request.rule
+    noise = ["sigma"] if next(iter(designs.values())).sigma is None else []
+    summary = PlanSummary(
+        models=list(designs),
+        sizes=[design.size for design in designs.values()],
+        variables=[{"parameters": ["beta", *noise] if design.columns else noise} for design in designs.values()],
+        rule=rule,
+        weights=protocol.kind_of_weights,
+        response=" of 'y'" if rule == "log" else " of 'y' on its own scale",
+        why_rule=protocol.request.why_rule,
+        why_order=protocol.why_order,
+        why_evidence="" if request.kind == "auto" else ", as asked",
+        evidence=evidence.kind,
     )
-    announce(selection.warnings)
-    return selection
+    if evidence.kind != "fractional":
+        samples, steps = evidence.training.shape
+        return replace(
+            summary, why_evidence=", from training samples as asked", training_samples=samples, training_steps=steps
+        )
+    n = request.n_obs or protocol.timeline.n_steps
+    return replace(summary, observations=[n] * len(designs), is_n_given=request.n_obs is not None)
 
 
 def _details(

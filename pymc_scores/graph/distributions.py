@@ -12,14 +12,14 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.type import RandomType
 
 from pymc_scores.graph.families import with_constant
-from pymc_scores.graph.probing import without_c
+from pymc_scores.workers.settings import WITHOUT_C
 
 
 def log_density_of(rv: TensorVariable, value: TensorVariable) -> TensorVariable:
     """``pm.logp``, except that it never clones a model's variables, or takes them for part of `rv`."""
     detached, originals = _detached(rv)
     free = value.type()
-    with without_c():
+    with WITHOUT_C:
         log_density = with_constant(detached, pm.logp(detached, free, warn_rvs=False))
     return graph_replace(log_density, originals | {free: value}, strict=False)
 

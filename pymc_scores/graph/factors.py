@@ -160,15 +160,15 @@ class Factors:
     observed: list[Observed]
     potentials: list[Variable]  # scalars that belong to the prior
     passes: list[str] = field(default_factory=list)  # what was integrated out, and how
+    potential_names: list[str] = field(default_factory=list)  # of the user's Potentials that belong to the prior
 
     def without(self, latents: list[Parameter], replaced: Sequence[Observed] = ()) -> "Factors":
         """The factors without some latents, and with the marginal variables in place of their namesakes."""
         new = {o.name: o for o in replaced}
-        return Factors(
-            [p for p in self.parameters if p not in latents],
-            [new.get(o.name, o) for o in self.observed],
-            self.potentials,
-            self.passes,
+        return replace(
+            self,
+            parameters=[p for p in self.parameters if p not in latents],
+            observed=[new.get(o.name, o) for o in self.observed],
         )
 
     @property

@@ -1,12 +1,10 @@
 """Numerical values for a graph whose parameters are still symbolic, so that it can be inspected."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
 import pymc as pm
-import pytensor
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike
 from pymc.distributions.distribution import support_point
@@ -23,15 +21,11 @@ from pymc_scores.backend.compiled import compile_function
 from pymc_scores.checks.base import Point
 from pymc_scores.errors import ScoreError
 from pymc_scores.spaces.base import Space
+from pymc_scores.workers.settings import WITHOUT_C
 
 # How far parameters are moved from their initial values: as far as leaves the density finite.
 _JITTERS = (1.0, 1.0, 0.5, 0.3, 0.1, 0.03, 1e-3, 1e-5, 0.0)
 _WIDE_JITTERS = (1.0, 5.0, -5.0, 15.0, -15.0)
-
-
-def without_c() -> AbstractContextManager:
-    """A context for rewriting graphs, where folding a constant would otherwise start a C compiler."""
-    return pytensor.config.change_flags(cxx="")
 
 
 def is_random(var: Variable) -> bool:
@@ -56,7 +50,7 @@ def unknowns(outputs: Sequence[Variable], blockers: Sequence[Variable] = ()) -> 
 def stabilised(outputs: Sequence[TensorVariable], keep: Variable) -> list[TensorVariable]:
     """Rewrite a graph so that its gradient is numerically stable, without cloning the model's variables."""
     stand_ins = {v: v.type() for v in (keep, *leaves(outputs, [keep]))}
-    with without_c():
+    with WITHOUT_C:
         rewritten = rewrite_pregrad(clone_replace(list(outputs), stand_ins))
     return graph_replace(rewritten, {new: old for old, new in stand_ins.items()}, strict=False)
 

@@ -94,6 +94,7 @@ class _Reader:
             [self._parameter(rv) for rv in free],
             [*with_lags_marked([*map(self._observed, self.sources)]), *map(self._censored, censored)],
             [prior.sum() for prior in priors],
+            potential_names=[p.name for p, data in self.roles.items() if data is None],
         )
         points = random_points(factors)
         for source, name in zip(self.sources, [o.name for o in factors.observed]):

@@ -11,6 +11,7 @@ from pymc_scores.results.selection import Selection
 from pymc_scores.results.terms import Terms
 
 FLAG = "†"
+FLAG_KEY = f"{FLAG} has a warning: read it before you rely on this"
 
 
 def as_text(names: Iterable[Hashable]) -> list[str]:
@@ -37,9 +38,7 @@ def wrapping(panels: int, options: dict[str, Any], wide: bool = False) -> tuple[
 
 def scores_in(results: Results | Selection) -> Results:
     if isinstance(results, Selection) and not results.results:
-        raise ScoreError(
-            "This selection has no scores, since a start would take all the rows. Use pms.plot_sensitivity."
-        )
+        raise ScoreError("This selection has no scores, since a start would take all the rows. Use pms.plot_compare.")
     return results.results if isinstance(results, Selection) else results
 
 
@@ -54,7 +53,7 @@ class PairedComparison:
         if reference is not None and not (isinstance(reference, Hashable) and reference in terms):
             raise ScoreError(f"reference={reference!r} is none of the models {list(terms)}.")
         ranking = list(selection.table.index) if selection else sorted(terms, key=lambda name: terms[name].total)
-        self.terms, self.contenders = {name: terms[name] for name in ranking}, selection.contenders if selection else ()
+        self.terms = {name: terms[name] for name in ranking}
         self.reference = next(iter(self.terms)) if reference is None else reference
         self.first, self.start = next(iter(results.values())), terms[self.reference].start
         self.gaps = {name: Difference(own, terms[self.reference]) for name, own in self.terms.items()}
@@ -88,4 +87,4 @@ class PairedComparison:
         if against and not self.alone:
             flag = f" {FLAG}" if self.reference in self.doubtful else ""
             lines.append(f"Above zero favours the reference, '{self.reference}'{flag}")
-        return [*lines, *notes, f"{FLAG} has a warning: read it before you rely on this" * bool(self.doubtful)]
+        return [*lines, *notes, FLAG_KEY if self.doubtful else ""]

@@ -7,7 +7,8 @@ import xarray as xr
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.plots.canvas import DWARFS, LINE, Canvas, Visuals, around, most_lines
-from pymc_scores.plots.paired import PairedComparison, as_text
+from pymc_scores.plots.paired import FLAG_KEY, PairedComparison, as_text, flagged
+from pymc_scores.results.cautions import RULED_OUT
 from pymc_scores.results.pairing import Results
 from pymc_scores.results.selection import Selection
 from pymc_scores.results.text import rounded
@@ -16,18 +17,26 @@ if TYPE_CHECKING:
     from arviz_plots import PlotCollection
 
 _VISUALS = ("point_estimate", "error_bar", "mcse_bar", "orders", "contenders", "off_scale", "ref_line")
+_AXIS_LABELS = {
+    "log_bf": "log Bayes factor against the best model",
+    "score_diff": "score difference from the best model",
+}
+_PANEL_TITLES = {"log_bf": "Bayes factor: higher is better", "score_diff": "Score: lower is better"}
+_REACH = np.array([-2, 2])  # each error is drawn this many times to either side
 
 
 def plot_compare(
     results: Results | Selection, *, backend: str | None = None, visuals: Visuals = None, **pc_kwargs: Any
 ) -> "PlotCollection":
-    """Each model's score minus the best one's, with its paired errors. Lower is better.
+    """Each model's gap from the best: in score, and for a `Selection` also in log Bayes factor.
 
-    The point is S(model) − S(best). The line spans ±2 dse, where dse = √(n · Var(dₜ)) for the n paired
-    terms dₜ, and the broad bar ±2 Monte Carlo errors. Under ``shuffles``, a tick marks each order.
-    For a `Selection`, the rows of the contenders are shaded, and the other points are hollow. Its best model is
-    the lowest after an allowance for size, so a larger model can lie a little below zero. A model so far behind
-    that it would squash the others lies off the scale, and its gap is written at the edge.
+    In the score's panel the point is S(model) − S(best), and lower is better. The line spans ±2 dse, where
+    dse = √(n · Var(dₜ)) for the n paired terms dₜ, and a tick marks each order. In the Bayes factor's panel higher is
+    better. In both, the broad bar spans ±2 Monte Carlo errors.
+
+    For a `Selection`, the rows of the contenders are shaded, and the other points are hollow. Its best model is the
+    Bayes factor's, so a model that the score prefers lies below zero. A model so far behind that it would squash the
+    others lies off the scale, and its gap is written at the edge.
 
     Parameters
     ----------
@@ -44,8 +53,9 @@ def plot_compare(
     Returns
     -------
     arviz_plots.PlotCollection
-        Its ``data`` holds ``score_diff``, ``dse``, ``mcse_diff`` and ``by_order`` by model, best first, and
-        for a `Selection` also ``contender``.
+        Its ``data`` holds ``score_diff``, ``dse``, ``mcse_diff`` and ``by_order`` by model, best first. For
+        a `Selection` it also holds ``log_bf``, ``mcse_log_bf`` and ``contender``. A criterion that a selection lacks is
+        left out.
 
     Examples
     --------
@@ -55,59 +65,112 @@ def plot_compare(
     >>> pms.plot_compare(fits).data["model"].values.tolist()
     ['degree 1', 'degree 0']
     """
-    comparison = PairedComparison(results)
-    if comparison.alone:
+    has_scores = not isinstance(results, Selection) or bool(results.results)
+    comparison = PairedComparison(results) if has_scores else None
+    if comparison and comparison.alone:
         raise ScoreError("One model has nothing to be compared with. Add another, or use pms.plot_score_path.")
-    gaps, models = comparison.gaps.values(), as_text(comparison.gaps)
-    columns = {
-        "score_diff": ("model", [gap.total for gap in gaps]),
-        "dse": ("model", [gap.se for gap in gaps]),
-        "mcse_diff": ("model", [gap.mcse for gap in gaps]),
-        "by_order": (("model", "order"), [gap.by_step.sum(axis=1) for gap in gaps]),
-    }
-    data = xr.Dataset(columns, {"model": models})
-    if comparison.contenders:
-        data["contender"] = "model", [name in comparison.contenders for name in comparison.gaps]
-    orders = data.sizes["order"]
-    key = "Line: ±2 paired standard errors" if np.isfinite(data["dse"]).all() else "No standard errors"
-    key += ". Bar: ±2 Monte Carlo errors" * bool(data["mcse_diff"].any())
-    key += f". Ticks: {orders} orders" * (orders > 1)
-    marks = "Shaded: the contenders, which the data do not rule out" * bool(comparison.contenders)
+    data, labels = _gaps(results, comparison)
+    criteria = [name for name in _AXIS_LABELS if name in data]
+    models = data["model"].values.tolist()
 
-    canvas = Canvas(backend, visuals, _VISUALS, comparison.heading(key, marks, against=False), comparison.ranking)
-    labels = [comparison.label(name) for name in comparison.gaps]
+    canvas = Canvas(backend, visuals, _VISUALS, _heading(results, comparison, data), models)
     height = len(models) * LINE * (most_lines(labels) + 0.8) + LINE
-    canvas.open(data, (760, height), {}, pc_kwargs)
+    if len(criteria) == 1:
+        canvas.open(data, (760, height), {}, pc_kwargs)
+    else:
+        # Each variable gets a panel, so the errors go among the coordinates.
+        panels = data.set_coords([name for name in data.data_vars if name not in criteria])
+        canvas.open(panels, (940, height + LINE), {"cols": ["__variable__"], "col_wrap": 2}, pc_kwargs)
     rows = -np.arange(len(models))
-    widest = 2 * np.fmax(data["dse"].values, data["mcse_diff"].values)
-    drawn = np.column_stack([data["score_diff"].values[:, None] + np.outer(widest, [-1, 1]), data["by_order"]])
-    matters = np.array([k < 2 or name in comparison.contenders for k, name in enumerate(comparison.gaps)])
-    is_shown = data["score_diff"].values <= DWARFS * np.nanmax(np.abs(drawn[matters]))
-    limits = around(drawn[is_shown], 0.05 if is_shown.all() else 0.15)
-    for row, model, (name, gap) in zip(rows, models, comparison.gaps.items()):
-        panel, level, reach = ("score_diff", model), [row, row], np.array([-2, 2])
-        if name in comparison.contenders:
+    for criterion in criteria:
+        whole = (criterion, None)
+        _draw_gaps(canvas, data, criterion)
+        canvas.draw("ref_line", "vline", whole, 0, color="B3", linestyle="C1", width=1)
+        canvas.ticks("y", whole, rows, labels if criterion == criteria[0] else [""] * len(models))
+        canvas.limits("y", whole, rows[-1] - 0.6, 0.6)
+        title = {"title": _PANEL_TITLES[criterion]} if len(criteria) > 1 else {}
+        canvas.write(whole, xlabel=_AXIS_LABELS[criterion], **title)
+    return canvas.finish()
+
+
+def _gaps(results: Results | Selection, comparison: PairedComparison | None) -> tuple[xr.Dataset, list[str]]:
+    """The numbers to draw, and each model's label."""
+    data = xr.Dataset()
+    if isinstance(results, Selection):
+        table = results.table
+        names = list(table.index)
+        labels = [flagged(name, is_doubtful) for name, is_doubtful in zip(names, table["warning"])]
+        for column in ("log_bf", "mcse_log_bf", "contender") if results.plan.evidence else ("contender",):
+            data[column] = "model", table[column].to_numpy()
+    if comparison:
+        names = list(comparison.gaps)
+        labels = [comparison.label(name) for name in names]
+        gaps = comparison.gaps.values()
+        data["score_diff"] = "model", [gap.total for gap in gaps]
+        data["dse"] = "model", [gap.se for gap in gaps]
+        data["mcse_diff"] = "model", [gap.mcse for gap in gaps]
+        data["by_order"] = ("model", "order"), [gap.by_step.sum(axis=1) for gap in gaps]
+    return data.assign_coords(model=as_text(names)), labels
+
+
+def _heading(results: Results | Selection, comparison: PairedComparison | None, data: xr.Dataset) -> list[str]:
+    """The title, and then the lines of the legend."""
+    keys = []
+    if comparison:
+        keys.append("Line: ±2 paired standard errors" if np.isfinite(data["dse"]).all() else "No standard errors")
+    if any(data[name].any() for name in ("mcse_diff", "mcse_log_bf") if name in data):
+        keys.append("Bar: ±2 Monte Carlo errors")
+    if data.sizes.get("order", 1) > 1:
+        keys.append(f"Ticks: {data.sizes['order']} orders")
+    legend = [". ".join(keys)]
+    if isinstance(results, Selection):
+        legend.append("Shaded: the contenders, which the data do not rule out")
+    if comparison:
+        title, *legend = comparison.heading(*legend, against=False)
+    if not (isinstance(results, Selection) and results.plan.evidence):
+        return [title, *legend]
+    factors = f"{results.plan.evidence.capitalize()} Bayes factors"
+    if comparison:
+        return [f"{factors}, and the {results.rule} score after a start of {comparison.start}", *legend]
+    return [f"{factors}: higher is better", *legend, FLAG_KEY if results.table["warning"].any() else ""]
+
+
+def _draw_gaps(canvas: Canvas, data: xr.Dataset, criterion: str) -> None:
+    """One criterion's panel. A model that is behind lies to the right in score, and to the left in Bayes factor."""
+    is_score = criterion == "score_diff"
+    gaps = data[criterion].values
+    mcse = data["mcse_diff" if is_score else "mcse_log_bf"].values
+    dse = data["dse"].values if is_score else np.zeros(len(gaps))
+    by_order = data["by_order"].values if is_score else gaps[:, None]
+    is_contender = data["contender"].values if "contender" in data else np.zeros(len(gaps), bool)
+
+    # The scale holds the best two and the contenders, and any other model that does not dwarf them.
+    drawn = np.column_stack([gaps[:, None] + np.outer(np.fmax(dse, mcse), _REACH), by_order])
+    matters = (np.arange(len(gaps)) < 2) | is_contender
+    # It also reaches to a Bayes factor of 20, so that a trifling one does not fill the panel.
+    least_reach = 0.0 if is_score else RULED_OUT / 2
+    is_shown = (gaps if is_score else -gaps) <= DWARFS * np.nanmax(np.abs(drawn[matters]), initial=least_reach)
+    limits = around(np.append(drawn[is_shown], -least_reach), 0.05 if is_shown.all() else 0.15)
+
+    for k, model in enumerate(data["model"].values.tolist()):
+        panel, row = (criterion, model), -k
+        if is_contender[k]:
             shade = limits, [row - 0.5] * 2, [row + 0.5] * 2
             canvas.draw("contenders", "fill_between_y", panel, *shade, color="#e6c229", alpha=0.18)
-        if gap.mcse:
-            # A band, since the round ends of a broad line would overstate a small error.
-            band = gap.total + reach * gap.mcse, [row - 0.2] * 2, [row + 0.2] * 2
+        if mcse[k]:
+            # It is a band, since the round ends of a broad line would overstate a small error.
+            band = gaps[k] + _REACH * mcse[k], [row - 0.2] * 2, [row + 0.2] * 2
             canvas.draw("mcse_bar", "fill_between_y", panel, *band, color="C0", alpha=0.4)
-        if orders > 1 and row:
-            ticks = gap.by_step.sum(axis=1), np.full(orders, row)
+        if k and by_order.shape[1] > 1:
+            ticks = by_order[k], np.full(by_order.shape[1], row)
             canvas.draw("orders", "scatter", panel, *ticks, color="B3", marker="|", size=150, width=1)
-        if not is_shown[-row]:
-            text, style = f"{rounded(gap.total, 3)} → ", {"horizontal_align": "right", "size": canvas.font(9)}
-            canvas.draw("off_scale", "text", panel, limits[1], row + 0.25, text, color="C0", **style)
-        canvas.draw("error_bar", "line", panel, gap.total + reach * gap.se, level, color="C0", width=1.5)
-        hollow = (
-            {"facecolor": "B0", "width": 1.5} if comparison.contenders and name not in comparison.contenders else {}
-        )
-        canvas.draw("point_estimate", "scatter", panel, [gap.total], [row], color="C0", size=36, **hollow)
-    whole = ("score_diff", None)
-    canvas.draw("ref_line", "vline", whole, 0, color="B3", linestyle="C1", width=1)
-    canvas.ticks("y", whole, rows, labels)
-    canvas.limits("x", whole, *limits)
-    canvas.limits("y", whole, rows[-1] - 0.6, 0.6)
-    canvas.write(whole, xlabel="score difference from the best model")
-    return canvas.finish()
+        if not is_shown[k]:
+            gap = rounded(gaps[k], 3)
+            edge, text, side = (limits[1], f"{gap} → ", "right") if is_score else (limits[0], f" ← {gap}", "left")
+            style = {"horizontal_align": side, "size": canvas.font(9)}
+            canvas.draw("off_scale", "text", panel, edge, row + 0.25, text, color="C0", **style)
+        if is_score:
+            canvas.draw("error_bar", "line", panel, gaps[k] + _REACH * dse[k], [row, row], color="C0", width=1.5)
+        hollow = {"facecolor": "B0", "width": 1.5} if "contender" in data and not is_contender[k] else {}
+        canvas.draw("point_estimate", "scatter", panel, [gaps[k]], [row], color="C0", size=36, **hollow)
+    canvas.limits("x", (criterion, None), *limits)

@@ -20,6 +20,7 @@ from pymc_scores.predictive.read.settle import read_models
 from pymc_scores.results.score import ScoreResult, build_result
 from pymc_scores.results.terms import Terms
 from pymc_scores.rules.choice import RuleLike
+from pymc_scores.workers.pool import Workers
 
 BATCHES = 16  # runs of consecutive draws, long enough to be nearly independent
 
@@ -28,15 +29,16 @@ def joint_scores(models: Models, reading: Reading, rule: RuleLike, compute: Comp
     fits = {name: idata for name, (_, idata) in entries_of(models).items() if idata is not None}
     if len(fits) < len(models):
         raise ScoreError("The joint score needs posterior draws. Pass each model as (model, idata).")
-    found = for_each(read_models(models, reading), lambda _, candidate: for_draws(candidate))
-    draws = for_each(found, lambda name, model: Draws(model.candidate, model.graph.vector, fits[name]))
-    probed = for_each(found, lambda name, m: replace(m.candidate, draws=m.with_latents(draws[name].spread_out(3))))
-    for name, candidate in agree(probed, rule, reading).items():
-        found[name].candidate = candidate
-    return for_each(found, lambda name, model: _score(model, draws[name], compute))
+    with compute.workers(default_cores=1) as workers:
+        found = for_each(read_models(models, reading), lambda _, candidate: for_draws(candidate))
+        draws = for_each(found, lambda name, model: Draws(model.candidate, model.graph.vector, fits[name]))
+        probed = for_each(found, lambda name, m: replace(m.candidate, draws=m.with_latents(draws[name].spread_out(3))))
+        for name, candidate in agree(probed, rule, reading).items():
+            found[name].candidate = candidate
+        return for_each(found, lambda name, model: _score(model, draws[name], compute, workers))
 
 
-def _score(model: Marginalised, draws: Draws, compute: Compute) -> ScoreResult:
+def _score(model: Marginalised, draws: Draws, compute: Compute, workers: Workers) -> ScoreResult:
     candidate, outcomes, graph, timeline = model.candidate, model.outcomes, model.graph, model.candidate.timeline
     differentiated = [o.index for o in outcomes if o.rule.differentiates]
     likelihood = Likelihood(
@@ -49,7 +51,7 @@ def _score(model: Marginalised, draws: Draws, compute: Compute) -> ScoreResult:
     estimators = estimators_for(outcomes, model, likelihood, draws.spread_out(3))
 
     average = partial(_average, [e.integrands for e in estimators], likelihood, schedule)
-    batches = compute.run([(average, theta) for theta in np.array_split(draws.theta, BATCHES)], most_cores=1)
+    batches = workers.run([(average, theta) for theta in np.array_split(draws.theta, BATCHES)])
     means = [np.array([batch[k][0] for batch in batches]) for k in range(len(estimators))]
     statistics = [np.concatenate([batch[k][1] for batch in batches]) for k in range(len(estimators))]
     del batches
@@ -65,7 +67,7 @@ def _score(model: Marginalised, draws: Draws, compute: Compute) -> ScoreResult:
                 "the score and its mcse are unreliable. Look for a scale near zero or an influential observation, and "
                 "use a firmer prior or the prequential score."
             )
-    by_element = np.hstack([np.repeat(candidate.steps(o.observed, timeline.natural), o.z[0].size) for o in outcomes])
+    by_element = np.hstack([np.repeat(candidate.steps_of(o.observed)(timeline.natural), o.z[0].size) for o in outcomes])
     return build_result(
         "joint",
         [o.scored() for o in outcomes],

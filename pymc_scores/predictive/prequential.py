@@ -1,67 +1,129 @@
-"""Iterated batch importance sampling for several models under one protocol, a stage to each function."""
+"""Iterated batch importance sampling for several models under one protocol.
+
+`plan_scoring` does all that comes before the sampler, and `run_chains` does the rest.
+"""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from math import ceil
 
 import numpy as np
 
-from pymc_scores.errors import Announcer, for_each
+from pymc_scores.errors import for_each, for_one
+from pymc_scores.graph.likelihood import Likelihood
+from pymc_scores.predictive.chains.posterior import Order
 from pymc_scores.predictive.chains.run import Run, Runs
-from pymc_scores.predictive.chains.sampler import Order, Sampler
+from pymc_scores.predictive.chains.sampler import Sampler
 from pymc_scores.predictive.integrate.marginalised import for_particles
-from pymc_scores.predictive.integrate.sequential import Sequential, Sequentials
+from pymc_scores.predictive.integrate.sequential import Inspection, Sequential, Sequentials
 from pymc_scores.predictive.observers.base import Chain
 from pymc_scores.predictive.options import Compute
 from pymc_scores.predictive.read.candidate import Candidates
 from pymc_scores.predictive.start.training import Start, proper_start
 from pymc_scores.protocol.protocol import Protocol
 from pymc_scores.protocol.timeline import sorted_warnings
+from pymc_scores.workers.pool import Workers
 
 CHAINS = 8
+MOST_SHARING = 4  # however many orders there are, a chain keeps at least a quarter of the usual particles
+
+type Samplers = dict[Hashable, Sampler]
+type Orders = dict[Hashable, list[Order]]
 
 
-def integrate_latents(candidates: Candidates, protocol: Protocol, compute: Compute) -> Sequentials:
-    models = for_each(candidates, lambda _, candidate: for_particles(candidate, protocol, compute.backend))
-    return for_each(models, lambda _, model: Sequential(model, protocol, compute.backend).require_steps_allowed())
+@dataclass(frozen=True, eq=False)
+class Scoring:
+    """Models that are ready for the sampler: compiled, inspected, and with a start that leaves them all proper."""
+
+    models: Sequentials
+    protocol: Protocol
+    start: Start
+    inspections: dict[Hashable, Inspection]
+    samplers: Samplers
+    has_rival_modes: dict[Hashable, bool]
+    chains: int  # for each order
+    compute: Compute
+
+    @property
+    def warnings(self) -> dict[Hashable, list[str]]:
+        """What is doubtful about each model already, and should be said before the long work."""
+        return {name: inspection.warnings for name, inspection in self.inspections.items()}
 
 
-def run_chains(models: Sequentials, protocol: Protocol, start: Start, compute: Compute, announce: Announcer) -> Runs:
-    """Each model's chains in each order. What is doubtful already is announced before the long work."""
-    planned = len(start.orders) + protocol.held_back
-    count = compute.chains or (-(-CHAINS // planned) if protocol.pools_orders else CHAINS)
-    shared_by = int(np.clip(planned * count // CHAINS, 1, 4)) if protocol.pools_orders else 1
-    inspections = for_each(models, lambda name, model: model.inspected(start.checks[name][0].search.guesses[0][0]))
-    for name, own in inspections.items():
-        own.warnings.extend(
-            _doubts(models[name], protocol, start, len(start.orders) if protocol.pools_orders else count)
-        )
-        announce(own.warnings, name)
+def plan_scoring(candidates: Candidates, protocol: Protocol, compute: Compute, workers: Workers) -> Scoring:
+    """Integrate out the latents that the protocol allows, compile what is left, and find the start."""
+    marginalised = for_each(candidates, lambda _, candidate: for_particles(candidate, protocol, compute.backend))
+    models = for_each(marginalised, lambda _, own: Sequential(own, protocol, compute.backend).require_steps_allowed())
+    tasks = [(partial(for_one, name, function=_compile), model) for name, model in models.items()]
+    for model, likelihood in zip(models.values(), workers.prepare_graphs(tasks)):
+        model.likelihood = likelihood
+    return _from_start(models, protocol, proper_start(models, protocol, workers), compute, workers)
+
+
+def _compile(name: Hashable, model: Sequential) -> Likelihood:
+    return model.likelihood
+
+
+def _from_start(models: Sequentials, protocol: Protocol, start: Start, compute: Compute, workers: Workers) -> Scoring:
+    chains = compute.chains or CHAINS
+    shared_by = 1
+    replicates = chains
+    if protocol.pools_orders:
+        planned_orders = len(start.orders) + protocol.held_back
+        chains = compute.chains or ceil(CHAINS / planned_orders)
+        shared_by = int(np.clip(planned_orders * chains // CHAINS, 1, MOST_SHARING))
+        replicates = len(start.orders)
+
+    def inspect(name: Hashable, model: Sequential) -> Inspection:
+        best_guess, _ = start.launches[name][0].guesses[0]
+        found = model.inspected(best_guess)
+        return replace(found, warnings=found.warnings + _doubts(model, protocol, start, replicates))
+
+    inspections = for_each(models, inspect)
     samplers = {
-        name: m.sampler(name, inspections[name], compute.particles, shared_by, count) for name, m in models.items()
-    }
-    orders = _orders(models, protocol, start, compute)
-    orders = {
-        name: [replace(own[0], is_first=protocol.request.defaults.checks_fit), *own[1:]] for name, own in orders.items()
-    }
-    orders = with_modes(samplers, orders, compute)
-    chains = sample(samplers, orders, count, compute)
-    return {
-        name: Run(model, protocol, start, inspections[name], samplers[name], orders[name], chains[name])
+        name: model.sampler(name, inspections[name], compute.particles, shared_by, chains)
         for name, model in models.items()
     }
+    has_rival_modes = search_for_rival_modes(samplers, _orders(models, start), compute, workers)
+    return Scoring(models, protocol, start, inspections, samplers, has_rival_modes, chains, compute)
 
 
-def with_more_orders(runs: Runs, protocol: Protocol, total: int, compute: Compute, announce: Announcer) -> Runs:
+def run_chains(scoring: Scoring, workers: Workers) -> Runs:
+    """Each model's chains in each order."""
+    orders = _orders(scoring.models, scoring.start)
+    for own in orders.values():
+        own[0] = replace(own[0], is_first=scoring.protocol.request.checks_fit)
+    orders = with_modes(scoring.samplers, orders, scoring.has_rival_modes, scoring.compute, workers)
+    chains = sample(scoring.samplers, orders, scoring.chains, scoring.compute, workers)
+    return {
+        name: Run(
+            model=model,
+            protocol=scoring.protocol,
+            start=scoring.start,
+            inspection=scoring.inspections[name],
+            sampler=scoring.samplers[name],
+            orders=orders[name],
+            chains=chains[name],
+        )
+        for name, model in scoring.models.items()
+    }
+
+
+def with_more_orders(runs: Runs, scoring: Scoring, protocol: Protocol, total: int, workers: Workers) -> Runs:
     """The runs in the first `total` of the protocol's orders."""
-    models, first = {name: run.model for name, run in runs.items()}, next(iter(runs.values()))
-    rest = protocol.part(len(first.orders), total)
-    if (start := proper_start(models, rest, compute, first.start)).length > first.start.length:
-        protocol = protocol.part(0, total)  # all the orders share one start
-        return run_chains(models, protocol, proper_start(models, protocol, compute, start), compute, announce)
-    samplers, orders = {name: run.sampler for name, run in runs.items()}, _orders(models, rest, start, compute)
-    orders = with_modes(samplers, orders, compute, {name: run.is_multimodal for name, run in runs.items()})
-    chains = sample(samplers, orders, len(first.chains[0]), compute)
+    done = next(iter(runs.values()))
+    start = proper_start(scoring.models, protocol.part(len(done.orders), total), workers, done.start)
+    # The further chains must repeat neither the first ones nor those of the Bayes factor.
+    compute = scoring.compute.reseeded(total)
+    if start.length > done.start.length:
+        # All the orders share one start, so those that are done must be done again.
+        protocol = protocol.part(0, total)
+        start = proper_start(scoring.models, protocol, workers, start)
+        return run_chains(_from_start(scoring.models, protocol, start, compute, workers), workers)
+    samplers = {name: run.sampler for name, run in runs.items()}
+    orders = with_modes(samplers, _orders(scoring.models, start), scoring.has_rival_modes, compute, workers)
+    chains = sample(samplers, orders, len(done.chains[0]), compute, workers)
     return {
         name: replace(
             run, start=run.start.joined(start), orders=run.orders + orders[name], chains=run.chains + chains[name]
@@ -70,39 +132,43 @@ def with_more_orders(runs: Runs, protocol: Protocol, total: int, compute: Comput
     }
 
 
-def _orders(models: Sequentials, protocol: Protocol, start: Start, compute: Compute) -> dict[Hashable, list[Order]]:
-    def orders(name: Hashable, model: Sequential) -> list[Order]:
-        return [model.order(rows, check, protocol) for rows, check in zip(start.orders, start.checks[name])]
+def _orders(models: Sequentials, start: Start) -> Orders:
+    return {
+        name: [model.order(rows, start.length, launch) for rows, launch in zip(start.orders, start.launches[name])]
+        for name, model in models.items()
+    }
 
-    # Only the funnels of minimal starts take long.
-    return (for_each if protocol.request.defaults.spare else compute.for_each)(models, orders)
+
+def _seeds_for_modes(orders: Orders, compute: Compute) -> dict[Hashable, np.random.SeedSequence]:
+    """Each model's seed has a child for each order, which its chains use, and one more for its modes."""
+    _, *seeds = compute.seeds(len(orders))
+    return {name: seed.spawn(len(own) + 1)[-1] for (name, own), seed in zip(orders.items(), seeds)}
+
+
+def search_for_rival_modes(
+    samplers: Samplers, orders: Orders, compute: Compute, workers: Workers
+) -> dict[Hashable, bool]:
+    """Whether each model's posterior has several modes, by a quick search in the first order."""
+    seeds = _seeds_for_modes(orders, compute)
+    tasks = [(sampler.has_rival_modes, (orders[name][0], seeds[name])) for name, sampler in samplers.items()]
+    return dict(zip(samplers, workers.prepare(tasks)))
 
 
 def with_modes(
-    samplers: dict[Hashable, Sampler],
-    orders: dict[Hashable, list[Order]],
-    compute: Compute,
-    known: Mapping[Hashable, bool] | None = None,
-) -> dict[Hashable, list[Order]]:
-    """Each model's orders, with the modes that were found. Of some it may be `known` whether they have several."""
-    parents, known = dict(zip(samplers, compute.seeds(len(samplers))[1:])), known or {}
-    seeds = {name: parents[name].spawn(len(orders[name]) + 1)[-1] for name in samplers}  # the others are for the chains
-    unknown = {
-        name: partial(samplers[name].has_rival_modes, orders[name][0], seeds[name])
-        for name in samplers
-        if name not in known
-    }
-    with compute.prepare(list(unknown.values())) as results:
-        has_rivals = {**known, **dict(zip(unknown, results))}
+    samplers: Samplers, orders: Orders, has_rival_modes: Mapping[Hashable, bool], compute: Compute, workers: Workers
+) -> Orders:
+    """Each model's orders. Those of a model with rival modes gain the modes that a thorough search finds."""
+    seeds = _seeds_for_modes(orders, compute)
     found = dict(orders)
-    for name in filter(has_rivals.get, samplers):
-        quiet = replace(compute, progressbar=compute.progressbar and len(orders[name]) > 1)
-        found[name] = quiet.run([(samplers[name].covering_modes, (order, seeds[name])) for order in orders[name]])
+    for name, sampler in samplers.items():
+        if has_rival_modes[name]:
+            cover = sampler.covering_modes
+            found[name] = workers.run([(cover, (order, seeds[name])) for order in orders[name]])
     return found
 
 
 def sample(
-    samplers: dict[Hashable, Sampler], orders: dict[Hashable, list[Order]], count: int, compute: Compute
+    samplers: Samplers, orders: Orders, count: int, compute: Compute, workers: Workers
 ) -> dict[Hashable, list[list[Chain]]]:
     """`count` chains for each model and order."""
     tasks = [
@@ -111,15 +177,16 @@ def sample(
         for order, parent in zip(orders[name], seed.spawn(len(orders[name])))
         for child in parent.spawn(count)
     ]
-    chains = iter(compute.run(tasks))  # type: ignore[arg-type]
+    chains = iter(workers.run(tasks))
     return {name: [[next(chains) for _ in range(count)] for _ in orders[name]] for name in samplers}
 
 
 def _doubts(model: Sequential, protocol: Protocol, start: Start, replicates: int) -> list[str]:
-    texts = model.candidate.unit_warnings * (protocol.weights is None)
+    texts = list(model.candidate.unit_warnings) if protocol.weights is None else []
     for o in model.outcomes:
-        texts += sorted_warnings(o.observed.name, o.z) if protocol.as_held and o.z.ndim == 1 else []
-    if start.n_scored < 3 and protocol.request.start is None and protocol.request.defaults.spare:
+        if protocol.as_held and o.z.ndim == 1:
+            texts += sorted_warnings(o.observed.name, o.z)
+    if start.n_scored < 3 and protocol.request.start is None and protocol.request.purpose != "training":
         texts.append(
             f"The default start leaves only {start.n_scored} of the steps to score. A step is one index of the "
             "data's leading axis, or one group: put the longest axis first, or choose start= yourself."

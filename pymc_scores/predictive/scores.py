@@ -1,21 +1,19 @@
-"""The functions that score PyMC models."""
+"""The formulas: the paper's scores of one PyMC model, in the order given and without weights."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Executor
-from typing import Any
 
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from pymc_scores.errors import UNNAMED, Announcer
+from pymc_scores.errors import UNNAMED, Announcer, warn
 from pymc_scores.graph.model import Model
 from pymc_scores.predictive.chains.run import results_of
-from pymc_scores.predictive.chains.workers import computing, stage
 from pymc_scores.predictive.joint import joint_scores
-from pymc_scores.predictive.options import Models, Names, read_options
-from pymc_scores.predictive.prequential import integrate_latents, run_chains
+from pymc_scores.predictive.options import Compute, Names, Reading
+from pymc_scores.predictive.prequential import plan_scoring, run_chains
 from pymc_scores.predictive.read.settle import read_models, settle
-from pymc_scores.predictive.start.training import proper_start
+from pymc_scores.protocol.protocol import Request
 from pymc_scores.protocol.timeline import Groups
 from pymc_scores.protocol.weights import Weights
 from pymc_scores.results.score import ScoreResult
@@ -23,6 +21,8 @@ from pymc_scores.rules.choice import RuleLike
 from pymc_scores.spaces.choice import SupportLike
 from pymc_scores.spaces.scales import ScaleLike
 from pymc_scores.validation import ByName, RandomSeed
+from pymc_scores.workers.pool import ProcessContext
+from pymc_scores.workers.progress import stage
 
 
 def prequential_score(
@@ -43,6 +43,7 @@ def prequential_score(
     chains: int = 8,
     cores: int | None = None,
     executor: Executor | None = None,
+    mp_ctx: ProcessContext = None,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
     backend: str | None = None,
@@ -95,6 +96,8 @@ def prequential_score(
         Local processes; by default up to 4. The result does not depend on it.
     executor : concurrent.futures.Executor, optional
         Runs the chains in place of local processes.
+    mp_ctx : str or multiprocessing context, optional
+        How local processes are started, as in ``pm.sample``: "fork", "spawn" or "forkserver".
     random_seed : int or numpy.random.Generator, optional
     progressbar : bool, default True
     backend : "numpy", "numba", "jax" or "c", optional
@@ -115,12 +118,34 @@ def prequential_score(
     >>> abs(result.score - exact.score) < 0.05
     True
     """
-    return score_models(
-        {UNNAMED: model}, var_names=var_names, rule=rule, transform=transform, support=support,
-        response={UNNAMED: response}, potentials={UNNAMED: potentials}, groups=groups, start=start, order=order,
-        shuffles=shuffles, weights=weights, particles=particles, chains=chains, cores=cores, executor=executor,
-        random_seed=random_seed, progressbar=progressbar, backend=backend,
-    )[UNNAMED]  # fmt: skip
+    reading = Reading(
+        var_names=var_names,
+        transform=transform,
+        support=support,
+        response={UNNAMED: response},
+        potentials={UNNAMED: potentials},
+        groups=groups,
+    )
+    request = Request(rule=rule, weights=weights, start=start, order=order, shuffles=shuffles)
+    compute = Compute(
+        particles=particles,
+        chains=chains,
+        cores=cores,
+        executor=executor,
+        mp_ctx=mp_ctx,
+        random_seed=random_seed,
+        progressbar=progressbar,
+        backend=backend,
+    )
+    announce = Announcer()
+    with compute.workers() as workers:
+        with stage(progressbar, "Compiling"):
+            candidates, protocol = settle(read_models({UNNAMED: model}, reading), reading, request, compute)
+            scoring = plan_scoring(candidates, protocol, compute, workers)
+        announce(scoring.warnings[UNNAMED])
+        result = results_of(run_chains(scoring, workers))[UNNAMED]
+    announce(result.warnings)
+    return result
 
 
 def joint_score(
@@ -167,85 +192,16 @@ def joint_score(
     >>> bool(abs(result.score - (50 * y.var() - 2 * 49)) < 0.2)
     True
     """
-    return score_models(
-        {UNNAMED: (model, idata)}, kind="joint", var_names=var_names, rule=rule, transform=transform,
-        support=support, response={UNNAMED: response}, potentials={UNNAMED: potentials}, groups=groups,
-        progressbar=progressbar, backend=backend,
-    )[UNNAMED]  # fmt: skip
-
-
-def score_models(
-    models: Models,
-    *,
-    kind: str = "prequential",
-    var_names: Names = None,
-    rule: RuleLike = "auto",
-    transform: ByName[ScaleLike] = "auto",
-    support: ByName[SupportLike | None] = None,
-    response: Mapping[Hashable, ByName[ScaleLike]] | None = None,
-    potentials: Mapping[Hashable, Mapping[str, str] | None] | None = None,
-    groups: Groups = None,
-    progressbar: bool = True,
-    backend: str | None = None,
-    **kwargs: Any,
-) -> dict[Hashable, ScoreResult]:
-    """Score several models of the same data on one start, order, rule and scale, so that S(a) − S(b) is fair.
-
-    Parameters
-    ----------
-    models : dict
-        By name, a PyMC or Bambi model, or a pair ``(model, idata)``. The joint score needs the pairs.
-    kind : "prequential" or "joint"
-    response, potentials : dict by model name, optional
-        Each entry is as in `prequential_score`.
-    var_names, rule, transform, support, groups, progressbar, backend, **kwargs
-        As in `prequential_score` or `joint_score`. The joint score also takes `cores` (by default 1) and
-        `executor`. It draws no random numbers, so any `random_seed` gives the same result.
-
-    Returns
-    -------
-    dict of ScoreResult
-        For `compare` and the plots.
-
-    Examples
-    --------
-    >>> import numpy as np, pymc as pm, pymc_scores as pms
-    >>> y = np.random.default_rng(0).exponential(size=60)
-    >>> with pm.Model() as exponential:
-    ...     _ = pm.Exponential("y", pm.HalfFlat("rate"), observed=y)
-    >>> with pm.Model() as normal:
-    ...     _ = pm.Normal("y", pm.Flat("mu"), pm.HalfFlat("sigma"), observed=y)
-    >>> models = {"exponential": exponential, "normal": normal}
-    >>> results = pms.score_models(models, random_seed=1, cores=1, progressbar=False)
-    >>> pms.compare(results).index[0]
-    'exponential'
-    """
-    options: dict[str, Any] = {
-        "kind": kind,
-        "var_names": var_names,
-        "rule": rule,
-        "transform": transform,
-        "support": support,
-    }
-    options |= {"response": response, "potentials": potentials, "groups": groups, "progressbar": progressbar}
-    return scores_of(models, {**options, "backend": backend, **kwargs}, Announcer())
-
-
-def scores_of(
-    models: Models, options: Mapping[str, Any], announce: Announcer, compared: int = 0
-) -> dict[Hashable, ScoreResult]:
-    """`compared` is the number of models among which the results will decide, if they will."""
-    reading, request, compute = read_options(options)
-    with computing():
-        if reading.kind == "joint":
-            results = joint_scores(models, reading, request.rule, compute)
-        else:
-            with stage(compute.progressbar, "Compiling"):
-                candidates, protocol = settle(read_models(models, reading), reading, request, compute)
-                compiled = integrate_latents(candidates, protocol, compute)
-                start = proper_start(compiled, protocol, compute)
-            announce(start.cautions(compared) if compared > 1 else [])
-            results = results_of(run_chains(compiled, protocol, start, compute, announce))
-    for name, result in results.items():
-        announce(result.warnings, name)
-    return results
+    reading = Reading(
+        kind="joint",
+        var_names=var_names,
+        transform=transform,
+        support=support,
+        response={UNNAMED: response},
+        potentials={UNNAMED: potentials},
+        groups=groups,
+    )
+    compute = Compute(progressbar=progressbar, backend=backend)
+    result = joint_scores({UNNAMED: (model, idata)}, reading, rule, compute)[UNNAMED]
+    warn(result.warnings)
+    return result

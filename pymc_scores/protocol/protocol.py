@@ -11,30 +11,22 @@ from pymc_scores.protocol.timeline import Timeline
 from pymc_scores.protocol.weights import Weights, is_auto, weights_by_row
 from pymc_scores.validation import whole_number
 
-ORDERS, FIRST_ORDERS = 32, 8
+ORDERS = 32
+FIRST_ORDERS = 8  # `select` takes the orders this many at a time, and stops once they settle the scores
+LONG_RUN = 2000  # steps, beyond which there are half as many orders, since a long run has few particles to share
 LOG_FOR_SERIES = ", since a series has one order only, in which a local rule decides less well"
 ONE_ORDER = (
     "One random order cannot show how much another would change the result, so mcse is NaN. Use shuffles=8 or more."
 )
 
 
-@dataclass(frozen=True)
-class Defaults:
-    """Where the public functions differ."""
+# A formula is the paper's sum for one model. A comparison decides among several. Training samples give a Bayes factor.
+type Purpose = Literal["formula", "comparison", "training"]
 
-    spare: int  # steps in the start beyond the largest model's parameters
-    spare_if_grown: int  # the same, beyond the steps that identify the parameters, where those are more
-    counts: str  # which of those count: all as "written", those that are "sampled", or "parameters" and no latent
-    pools_orders: bool  # whether the orders share the particles of the usual chains, and their spread is the mcse
-    checks_fit: bool = False
-
-
-SCORING = Defaults(10, 10, "written", False)  # the first terms after the posterior becomes proper are heavy-tailed
-SELECTION = Defaults(
-    4, 4, "sampled", True, True
-)  # weights and many orders tame them, and a short start charges size better
-TRAINING = Defaults(0, 0, "parameters", True)  # the minimal training samples of a Bayes factor
-CLOSED_FORM = Defaults(4, 0, "parameters", True)
+# The steps in a start beyond those that the parameters need. The first terms after the posterior becomes proper are
+# heavy-tailed, so a formula skips them. In a comparison, weights and many orders tame those terms, and a shorter start
+# charges better for a model's size. A training sample is minimal by definition.
+SPARE_STEPS: dict[Purpose, int] = {"formula": 10, "comparison": 4, "training": 0}
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +38,8 @@ class Request:
     start: int | None = None
     order: ArrayLike | None = None
     shuffles: int | str = 0
-    defaults: Defaults = SCORING
+    purpose: Purpose = "formula"
+    checks_fit: bool = False  # whether to keep the probability integral transforms
     standardises: bool = False  # whether a rule that no weight frees of units takes the response in units of its spread
     why_rule: str = ""  # a clause for the report, if the rule was chosen for the user
 
@@ -59,7 +52,11 @@ class Request:
 
     @property
     def chooses_orders(self) -> bool:
-        return self.defaults.pools_orders and isinstance(self.shuffles, str) and self.shuffles == "auto"
+        return self.purpose != "formula" and isinstance(self.shuffles, str) and self.shuffles == "auto"
+
+    @property
+    def spare_steps(self) -> int:
+        return SPARE_STEPS[self.purpose]
 
 
 @dataclass(frozen=True)
@@ -89,7 +86,7 @@ class Protocol:
         if request.chooses_orders and request.order is None and series:
             why_order = f"that of the rows, since {series.reason}"
         elif request.chooses_orders and request.order is None:
-            count = ORDERS if timeline.n_steps <= 2000 else ORDERS // 2  # a long run has few particles to share
+            count = ORDERS if timeline.n_steps <= LONG_RUN else ORDERS // 2
             why_order = "drawn at random, since no model depends on the order of the steps"
         if request.order is not None:
             orders = timeline.given(request.order)
@@ -113,6 +110,12 @@ class Protocol:
         return replace(self, orders=self.orders[first:stop], held_back=len(self.orders) - len(self.orders[first:stop]))
 
     @property
+    def kind_of_weights(self) -> Literal["auto", "given", "none"]:
+        if self.weights is None:
+            return "none"
+        return "auto" if is_auto(self.weights) else "given"
+
+    @property
     def may_stop_early(self) -> bool:
         return self.request.chooses_orders and self.request.order is None and len(self.orders) > FIRST_ORDERS
 
@@ -133,14 +136,15 @@ class Protocol:
 
     @property
     def pools_orders(self) -> bool:
-        return self.request.defaults.pools_orders and len(self.orders) > 1
+        """Whether the orders share the particles of the usual chains, so that each has one small chain."""
+        return self.request.purpose != "formula" and len(self.orders) > 1
 
     @property
     def errors(self) -> Literal["own", "orders"]:
         """Where the Monte Carlo error comes from. See `Terms`."""
-        return "orders" if self.pools_orders or (self.request.defaults.pools_orders and self.shuffled) else "own"
+        return "orders" if self.request.purpose != "formula" and self.shuffled else "own"
 
     @property
     def cautions(self) -> list[str]:
         """A warning if the choice of orders is part of the error, and cannot be judged."""
-        return [ONE_ORDER] * (self.errors == "orders" and len(self.orders) == 1)
+        return [ONE_ORDER] if self.errors == "orders" and len(self.orders) == 1 else []

@@ -1,12 +1,11 @@
 """How many steps make the start, and which: the same search serves sampled models and closed forms."""
 
 from collections.abc import Callable, Collection, Iterable
-from functools import partial
 
 import numpy as np
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.protocol.protocol import SCORING, Protocol
+from pymc_scores.protocol.protocol import SPARE_STEPS, Protocol
 
 MAX_REORDERINGS = 40
 
@@ -14,15 +13,16 @@ MAX_REORDERINGS = 40
 type Needs = Callable[[int, np.ndarray, int], Collection[int]]  # the steps that the start must hold
 type Fault = Callable[[int, np.ndarray, int], tuple[int, ScoreError] | None]  # a length that would do (or 0), and why
 type Examined = tuple[np.ndarray, int]  # an order, and a start that is proper in it
-type Each = Callable[[Callable[[int], Examined], list[int]], Iterable[Examined]]  # as `map`, over the orders' numbers
+type Examine = Callable[[int, int], Examined]  # from the number of an order and a start
+type Each = Callable[[Examine, list[int], int], Iterable[Examined]]  # examines several orders from one start
 
 
-def default_start(parameters: int, steps: int, spare: int = SCORING.spare) -> int:
+def default_start(parameters: int, steps: int, spare: int = SPARE_STEPS["formula"]) -> int:
     """The start for a largest model with this many free scalars."""
     return start_after(parameters, steps, spare) if 2 * parameters < steps else min(steps // 4, 30)
 
 
-def start_after(needed: int, steps: int, spare: int = SCORING.spare) -> int:
+def start_after(needed: int, steps: int, spare: int = SPARE_STEPS["formula"]) -> int:
     return min(needed + spare, (steps + needed) // 2)
 
 
@@ -33,14 +33,23 @@ def first_start(protocol: Protocol, default: int) -> int:
     return int(start)
 
 
+def one_by_one(examine: Examine, numbers: list[int], start: int) -> Iterable[Examined]:
+    return (examine(k, start) for k in numbers)
+
+
 def find_start(
-    protocol: Protocol, start: int, needs: Needs, fault: Fault, suspects: Iterable[int] | None = None, each: Each = map
+    protocol: Protocol,
+    start: int,
+    needs: Needs,
+    fault: Fault,
+    suspects: Iterable[int] | None = None,
+    each: Each = one_by_one,
 ) -> tuple[np.ndarray, int]:
     """The orders, with the steps that a proper posterior needs moved to the front, and a start that holds them.
 
     Only the orders among the `suspects` are examined; by default all. `each` may examine several at once.
     """
-    timeline, orders, spare = protocol.timeline, protocol.orders.copy(), protocol.request.defaults.spare_if_grown
+    timeline, orders, spare = protocol.timeline, protocol.orders.copy(), protocol.request.spare_steps
 
     def grown(start: int, needed: int) -> int:
         """A longer start if this many steps would nearly fill it, provided that leaves something to score."""
@@ -64,7 +73,7 @@ def find_start(
     pending = examined.copy()
     while pending:
         batch, pending = pending, []
-        for k, (order, needed) in zip(batch, each(partial(made_proper, start=start), batch)):
+        for k, (order, needed) in zip(batch, each(made_proper, batch, start)):
             orders[k] = order
             if needed > start:  # all the orders share one start
                 start, pending = needed, [other for other in examined if other != k]

@@ -41,6 +41,12 @@ class Timeline:
         counted = np.bincount(ranks, self.present) > 0
         return np.minimum(np.cumsum(counted) - counted, self.n_steps - 1)[ranks]
 
+    def steps_of(self, dimension: Hashable, rows: np.ndarray, n_rows: int, order: np.ndarray) -> np.ndarray:
+        """The step of some of a dimension's `n_rows` rows. If it is not scored, they are spread evenly."""
+        if dimension not in self.offsets:
+            return ((rows + 0.5) / n_rows * self.n_steps).astype(int)
+        return self.steps(order)[self.offsets[dimension] + rows]
+
     def arranged(self, order: np.ndarray, first: Sequence[int] = ()) -> np.ndarray:
         """The order with each group's rows together, and with the steps `first` moved to the front."""
         steps = self.steps(order)[order]

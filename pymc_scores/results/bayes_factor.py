@@ -1,14 +1,14 @@
 """An objective Bayes factor."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
-from numbers import Real
 from typing import Self
 
 import numpy as np
 import xarray as xr
 
-from pymc_scores.errors import ScoreError
+from pymc_scores.errors import by_model
+from pymc_scores.results.evidence import Evidence
 from pymc_scores.results.storage import decode, encode, pack, unpack
 from pymc_scores.results.text import as_html, remarks, rounded
 
@@ -85,12 +85,15 @@ def strength(log_factor: float) -> str:
     return words[int(np.searchsorted(np.log([3, 20, 150]), abs(log_factor)))]
 
 
-def check_method(method: str, methods: Sequence[str], start: int | None, fraction: float | None) -> None:
-    if method not in methods:
-        raise ScoreError(f"method={method!r} is unknown. Use one of {list(methods)}.")
-    if method != "fractional" and fraction is not None:
-        raise ScoreError('fraction= belongs to method="fractional". Give the size of a training sample as start=.')
-    if fraction is not None and start is not None:
-        raise ScoreError("start= stands for the fraction start/n. Give only one of start= and fraction=.")
-    if fraction is not None and not (isinstance(fraction, Real) and 0 < float(fraction) < 1):
-        raise ScoreError(f"fraction={fraction!r} must lie between 0 and 1.")
+def factor_of(evidence: Evidence, a: Hashable, b: Hashable) -> BayesFactor:
+    """The Bayes factor of model `a` against model `b`."""
+    return BayesFactor(
+        log_value=evidence.values[a] - evidence.values[b],
+        mcse=evidence.error(a, b),
+        training=evidence.training,
+        method=evidence.kind,
+        fraction=evidence.fractions[0] if evidence.fractions else None,
+        names=(a, b),
+        warnings=(*evidence.cautions, *by_model(evidence.warnings)),
+        notes=tuple(evidence.notes),
+    )

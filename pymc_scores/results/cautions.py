@@ -13,23 +13,27 @@ RULED_OUT = 6.0  # the least gap that rules a model out, on the scale of a devia
 
 SORTED = (
     "The rows are sorted by a predictor, so each is predicted by extrapolation, which penalises flexible models. "
-    "Use pms.select or shuffles=. If this is the order of time, pass it as order= to say so."
+    "Use shuffles=. If this is the order of time, pass it as order= to say so."
 )
 
 
 def before_scoring(models: int, steps: int, sorted_by_predictor: bool) -> list[str]:
-    texts = [SORTED] * sorted_by_predictor
+    texts = [SORTED] if sorted_by_predictor else []
     if steps < FEW_STEPS:
         texts.append(
             f"Only {steps} steps are scored, too few for a standard error, so dse and p_worse mean little. Treat the "
             "ranking as a hint, or score more steps with an earlier start= or smaller groups."
         )
-    if models >= MANY_MODELS:
-        texts.append(
-            f"Among {models:,} candidates, some will fit well by chance, so the winner may be one of them. Report "
-            "all the models that are not ruled out, or compare fewer."
-        )
-    return texts
+    return texts + many_models(models)
+
+
+def many_models(models: int) -> list[str]:
+    if models < MANY_MODELS:
+        return []
+    return [
+        f"Among {models:,} candidates, some will fit well by chance, so the winner may be one of them. Report all the "
+        "models that are not ruled out, or compare fewer."
+    ]
 
 
 def close_field(models: int, close: int) -> list[str]:

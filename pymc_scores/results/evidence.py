@@ -1,12 +1,11 @@
 """Objective Bayes factors among several models."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count, takewhile
 
 import numpy as np
 
-from pymc_scores.errors import ScoreError
 from pymc_scores.results.pairing import Difference
 from pymc_scores.results.terms import Terms
 
@@ -25,15 +24,10 @@ class Evidence:
     fits: Mapping[Hashable, float] = field(default_factory=dict)  # the log likelihood at the mode, if known
     sensitivity: Mapping[int, Mapping[Hashable, float]] = field(default_factory=dict)  # by multiple of the fractions
     fractions: tuple[float, ...] = ()  # the least and the largest that were used
-
-    @property
-    def leader(self) -> Hashable:
-        return max(self.values, key=self.values.__getitem__)
-
-
-def check_evidence(evidence: str) -> None:
-    if not isinstance(evidence, str) or evidence not in ("auto", "fractional", "intrinsic"):
-        raise ScoreError(f'evidence={evidence!r} is unknown. Use "auto", "fractional" or "intrinsic".')
+    cautions: Sequence[str] = ()  # warnings that bear on all the models
+    warnings: Mapping[Hashable, Sequence[str]] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    training: np.ndarray = field(default_factory=lambda: np.empty((0, 0), int))  # as in `BayesFactor`
 
 
 def from_training(log_terms: Mapping[Hashable, Terms]) -> Evidence:

@@ -80,6 +80,18 @@ def paired(results: Results, start: int | None = None) -> dict[Hashable, Terms]:
     return lined_up
 
 
+def with_weights_of(weighted: Hashable, name: Hashable, results: Results) -> ScoreResult:
+    """The result `name`, which has no weights, with its terms under those of the result `weighted`."""
+    reference, result = results[weighted], results[name]
+    stored = result._datasets["terms"]
+    if stored["rows"].shape != reference._datasets["terms"]["rows"].shape:
+        raise incomparable(weighted, name, "they take the rows in different orders. Leave out order= and shuffles=.")
+    weights = np.empty(stored["step"].shape)
+    weights[:, _elements(weighted, reference, name, result)] = reference._terms().weights
+    stored = stored.assign(weight=(("order", "element"), weights), terms=stored["terms"] * weights[:, None])
+    return ScoreResult(result._datasets | {"terms": stored}, result._attrs)
+
+
 def _elements(first: Hashable, reference: ScoreResult, name: Hashable, other: ScoreResult) -> np.ndarray:
     if other.kind != reference.kind:
         raise incomparable(first, name, "one score is joint and the other prequential. Use one kind.")
@@ -141,7 +153,8 @@ class Difference:
         """A warning, if Monte Carlo error alone could reverse the sign."""
         if abs(self.total) >= 2 * self.mcse:
             return []
+        effort = "orders, with shuffles=" if self.one.errors == "orders" else "particles or draws"
         return [
             f"The gap between '{first}' and '{second}', {abs(self.total):.2g}, is within twice its Monte Carlo "
-            f"error of {self.mcse:.2g}, so another seed could reverse it. Use more particles or draws, or report a tie."
+            f"error of {self.mcse:.2g}, so another seed could reverse it. Use more {effort}, or report a tie."
         ]

@@ -1,121 +1,169 @@
-"""A selection in sentences: the winner, the strength of the evidence, what is not ruled out, and then the method."""
+"""A verdict, and its report: the best model, both criteria against the runner-up, and what is not ruled out."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from pymc_scores.results.bayes_factor import strength
 from pymc_scores.results.cautions import RULED_OUT
 from pymc_scores.results.fit import MISFIT
-from pymc_scores.results.text import listed, rounded
-from pymc_scores.results.verdict import Method
+from pymc_scores.results.plan import PlanSummary
+from pymc_scores.results.text import counted, listed, rounded
+
+SAME_SCORE = 1e-11  # two scores that differ by less than this share of their size differ by rounding
+SAME_EVIDENCE = 1e-9  # the same, for a log Bayes factor
+LONGEST_FACTOR = 13  # past this log, a Bayes factor is written as a power of ten
+
+# Only a stored selection can have been ranked with an allowance.
+CRITERIA = {
+    "evidence": "the Bayes factor",
+    "score": "the score",
+    "score and allowance": "the score, with an allowance for each parameter",
+}
 
 
-def sentences(names: Sequence[Hashable], attrs: dict[str, Any]) -> list[str]:
-    parts = (_winner, _strength, _contenders, _fit, _score_factor, _method)
-    return [sentence for part in parts for sentence in part(names, attrs)]
+@dataclass(frozen=True)
+class Verdict:
+    """All that a selection says. Each list has an entry for each of the plan's models, which are ranked best first."""
+
+    plan: PlanSummary
+    columns: dict[str, list]  # of the table
+    ranked_by: str  # a key of CRITERIA
+    ruled_out_by: Literal["evidence", "score"]
+    tied: list[int]  # the places of the models, the best among them, that Monte Carlo error alone may set apart
+    sensitivity: Sequence[tuple[int, list[float]]]  # log_bf at each multiple of the fraction
+    warnings: list[str]
+    notes: list[str]
+
+    @property
+    def names(self) -> Sequence[Hashable]:
+        return self.plan.models
 
 
-def _winner(names: Sequence[Hashable], attrs: dict[str, Any]) -> Iterator[str]:
-    criterion = "the Bayes factor" if attrs["ranked_by_evidence"] else "the score"
-    if attrs["is_tie"]:
-        error = attrs["columns"]["mcse_log_bf" if attrs["ranked_by_evidence"] else "mcse_diff"][1]
-        within = ", to within Monte Carlo error" * (error > 1e-9)
-        yield f"'{names[0]}' and '{names[1]}' are tied for the best of {len(names)} models by {criterion}{within}."
+def score_leader(columns: Mapping[str, list]) -> int | None:
+    """The place of the model with the lowest score, or None without scores. Of equal scores, it is the first."""
+    scores = np.array(columns["score"])
+    if np.isnan(scores).any():
+        return None
+    return int(np.argmax(scores <= scores.min() + SAME_SCORE * np.abs(scores.min())))
+
+
+def sentences(verdict: Verdict) -> list[str]:
+    parts = (_winner, _probabilities, _bayes_factor, _score_factor, _disagreement, _contenders, _misfit)
+    return [sentence for part in parts for sentence in part(verdict)]
+
+
+def _winner(verdict: Verdict) -> Iterator[str]:
+    names, columns = verdict.names, verdict.columns
+    place = f"the best of {len(names)} models by {CRITERIA[verdict.ranked_by]}"
+    if len(verdict.tied) > 1:
+        errors = columns["mcse_log_bf" if verdict.ranked_by == "evidence" else "mcse_diff"]
+        within = ", to within Monte Carlo error" if any(errors[k] > SAME_EVIDENCE for k in verdict.tied) else ""
+        yield f"{listed([names[k] for k in verdict.tied])} are tied for {place}{within}."
     else:
-        yield f"'{names[0]}' is the best of {len(names)} models by {criterion}."
+        yield f"'{names[0]}' is {place}."
 
 
-def _strength(names: Sequence[Hashable], attrs: dict[str, Any]) -> Iterator[str]:
-    if not attrs["evidence"]:
+def _of_best(verdict: Verdict, quantity: str) -> str:
+    """The subject of a sentence about the best model. "Its" serves only if the first sentence named no other."""
+    return f"The {quantity} of '{verdict.names[0]}'" if len(verdict.tied) > 1 else f"Its {quantity}"
+
+
+def _probabilities(verdict: Verdict) -> Iterator[str]:
+    if not verdict.plan.evidence:
         return
-    columns = attrs["columns"]
-    k = 1 + int(np.argmax(columns["log_bf"][1:]))
-    value, error, best, rival = -columns["log_bf"][k], columns["mcse_log_bf"][k], f"'{names[0]}'", f"'{names[k]}'"
-    factor = rounded(np.exp(abs(value)), 2) if abs(value) < 13 else f"10^{abs(value) / np.log(10):.0f}"
-    details = f"Bayes factor {factor}; log {rounded(abs(value), 3)}" + f", Monte Carlo error {rounded(error, 1)}" * (
-        error > 0
-    )
-    closest = ", its closest rival," * (len(names) > 2)
-    if abs(value) <= np.fmax(2 * error, 1e-9):
-        yield f"The Bayes factor does not tell {best} from {rival}" + f" ({details})" * (error > 0) + "."
-    elif value > 0:
-        yield f"The evidence for {best} against {rival}{closest} is {strength(value)} ({details})."
-    else:
-        yield f"The two criteria disagree: the Bayes factor favours {rival} over {best}."
-        yield f"That evidence is {strength(value)} ({details})."
-    odds, p = "equal prior odds" if np.ptp(columns["prior"]) == 0 else "the prior odds given", columns["probability"]
-    other = f", and that of '{names[top]}' is {_probability(p[top])}" if (top := int(np.argmax(p))) else ""
-    yield f"With {odds} among these models, the probability of {best} is {_probability(p[0])}{other}."
+    odds = "equal prior odds" if np.ptp(verdict.columns["prior"]) == 0 else "the prior odds given"
+    probabilities = verdict.columns["probability"]
+    top = int(np.argmax(probabilities))
+    other = f" (that of '{verdict.names[top]}' is {_probability(probabilities[top])})" if top else ""
+    yield f"{_of_best(verdict, 'probability')} is {_probability(probabilities[0])}{other}, with {odds}."
 
 
 def _probability(p: float) -> str:
-    return "over 0.99" if p > 0.99 else "under 0.001" if p < 0.001 else rounded(p, 2)
+    if p > 0.99:
+        return "over 0.99"
+    return "under 0.001" if p < 0.001 else rounded(p, 2)
 
 
-def _contenders(names: Sequence[Hashable], attrs: dict[str, Any]) -> Iterator[str]:
-    columns = attrs["columns"]
+def _bayes_factor(verdict: Verdict) -> Iterator[str]:
+    if not verdict.plan.evidence:
+        return
+    rival = verdict.names[1]
+    log_factor = 0.0 - verdict.columns["log_bf"][1]
+    error = verdict.columns["mcse_log_bf"][1]
+    if abs(log_factor) < SAME_EVIDENCE:
+        log_factor = 0.0
+    factor = rounded(np.exp(log_factor), 2) if abs(log_factor) < LONGEST_FACTOR else f"10^{log_factor / np.log(10):.0f}"
+    details = f"log {rounded(log_factor, 3)}"
+    if error > 0:
+        details += f", Monte Carlo error {rounded(error, 1)}"
+    if abs(log_factor) <= np.fmax(2 * error, 0):
+        reading = "it favours neither"
+    elif log_factor > 0:
+        reading = f"the evidence is {strength(log_factor)}"
+    else:
+        reading = f"the evidence for '{rival}' is {strength(log_factor)}"
+    against = f"the runner-up, '{rival}'," if len(verdict.names) > 2 else f"'{rival}'"
+    subject = _of_best(verdict, f"{verdict.plan.evidence} Bayes factor")
+    yield f"{subject} against {against} is {factor} ({details}): {reading}."
+
+
+def _score_factor(verdict: Verdict) -> Iterator[str]:
+    plan, columns = verdict.plan, verdict.columns
+    if not plan.steps:
+        yield "There is no score, since its start would take all the rows."
+        return
+    best, rival = verdict.names[:2]
+    factor = -columns["score_diff"][1]
+    details = [f"{plan.rule} rule", counted(plan.steps, "step")]
+    if abs(factor) <= SAME_SCORE * abs(columns["score"][0]):
+        yield f"The scores of '{best}' and '{rival}' are equal ({', '.join(details)})."
+        return
+    for label, error in (("standard error", columns["dse"][1]), ("Monte Carlo error", columns["mcse_diff"][1])):
+        if error > 0:
+            details.append(f"{label} {rounded(error, 2)}")
+    reading = f"a negative one favours '{best}'" if factor < 0 else f"a positive one favours '{rival}'"
+    subject = _of_best(verdict, "score factor")
+    yield f"{subject} against '{rival}' is {rounded(factor, 3)} ({', '.join(details)}): {reading}."
+
+
+def _disagreement(verdict: Verdict) -> Iterator[str]:
+    by_score = score_leader(verdict.columns)
+    if by_score is None or not verdict.plan.evidence:
+        return
+    by_evidence = int(np.argmax(verdict.columns["log_bf"]))
+    if by_score != by_evidence:
+        yield (
+            f"The two criteria disagree: '{verdict.names[by_evidence]}' leads by the Bayes factor, and "
+            f"'{verdict.names[by_score]}' by the score."
+        )
+
+
+def _contenders(verdict: Verdict) -> Iterator[str]:
+    names, columns = verdict.names, verdict.columns
     rivals = [k for k in range(1, len(names)) if columns["contender"][k]]
-    subject = "The data" if attrs["ruled_out_by_evidence"] else "The scores"
+    subject = "The data" if verdict.ruled_out_by == "evidence" else "The scores"
     if not rivals:
         yield f"{subject} rule out {'the other model' if len(names) == 2 else 'all the others'}."
         return
     yield f"{subject} do not rule out {listed([names[k] for k in rivals])}."
-    if unlikely := [names[k] for k in rivals if 2 * (max(columns["log_bf"]) - columns["log_bf"][k]) > RULED_OUT]:
-        reason = "the gap in fit is small beside its standard error, as it is when both models are wrong"
-        reason = (
-            reason if attrs["ruled_out_by_evidence"] else "the gap in score is small, or has a large standard error"
-        )
-        yield f"The Bayes factor is over 20 against {listed(unlikely)}, but {reason}."
-
-
-def _fit(names: Sequence[Hashable], attrs: dict[str, Any]) -> Iterator[str]:
-    p = attrs["columns"]["fit_p"][0]
-    if p < MISFIT:
+    if verdict.ruled_out_by != "evidence":
+        return
+    # The sentence on the disagreement has said why the score's leader stays.
+    others = [k for k in rivals if k != score_leader(columns)]
+    unlikely = [names[k] for k in others if 2 * (max(columns["log_bf"]) - columns["log_bf"][k]) > RULED_OUT]
+    if unlikely:
         yield (
-            f"But '{names[0]}' does not fit: the data are not spread over its predictive distributions as they should "
-            f"be (p < {MISFIT}). Look at pms.plot_pit, and add other models."
+            f"The Bayes factor is over 20 against {listed(unlikely)}, but the gap in fit is small beside its standard "
+            "error, as it is when both models are wrong."
         )
-    elif np.isfinite(p):
-        yield f"A test of the calibration of its predictive distributions gives p = {rounded(p, 2)}."
 
 
-def _score_factor(names: Sequence[Hashable], attrs: dict[str, Any]) -> Iterator[str]:
-    if not attrs["steps"]:
-        return
-    columns, allowance = attrs["columns"], attrs["allowance"] / attrs["scale"] * (not attrs["ranked_by_evidence"])
-    gap, named = (
-        columns["score_diff"][1],
-        {"standard error": columns["dse"][1], "Monte Carlo error": columns["mcse_diff"][1]},
-    )
-    errors = ", ".join(f"{label} {rounded(value, 2)}" for label, value in named.items() if value > 1e-9)
-    ranking = f", and the ranking adds {rounded(allowance, 2)} for each effective parameter" * bool(allowance)
-    lead = f"is {rounded(abs(gap), 3)} {'below' if gap > 0 else 'above'}" if abs(gap) > 1e-9 else "equals"
-    errors = f" ({errors})" * bool(errors)
-    yield f"The score of '{names[0]}' {lead} that of '{names[1]}'{errors}; lower is better{ranking}."
-    if attrs["ranked_by_evidence"] and not attrs["is_tie"]:
-        k = int(
-            np.argmin(np.add(columns["score_diff"], np.multiply(attrs["sizes"], attrs["allowance"] / attrs["scale"])))
+def _misfit(verdict: Verdict) -> Iterator[str]:
+    if verdict.columns["fit_p"][0] < MISFIT:
+        yield (
+            f"But '{verdict.names[0]}' does not fit: the data are not spread over its predictive distributions as they "
+            f"should be (p < {MISFIT}). Look at pms.plot_pit, and add other models."
         )
-        if k and -columns["score_diff"][k] > 2 * np.nan_to_num(columns["mcse_diff"][k]):
-            yield f"The two criteria disagree: the score, from its {attrs['steps']} steps, favours '{names[k]}'."
-
-
-def _method(names: Sequence[Hashable], attrs: dict[str, Any]) -> Iterator[str]:
-    method, start, steps = Method(**attrs["method"]), attrs["start"], attrs["steps"]
-    scale = ", and are put in words on Kass and Raftery's scale"
-    if attrs["evidence"] == "fractional":
-        fractions = " to ".join(dict.fromkeys(rounded(b, 2) for b in attrs["fractions"]))
-        yield f"The Bayes factors are fractional ones, at the minimal fraction ({fractions}){scale}."
-    elif attrs["evidence"]:
-        yield f"The Bayes factors are {attrs['evidence']} ones, trained on the score's start{scale}."
-    if not steps:
-        yield "They rank the models, and there is no score, since its start would take all the rows."
-        return
-    if attrs["ranked_by_evidence"]:
-        yield f"They rank the models, since the score's start takes {start} of the {start + steps} steps."
-    weights = ", weighted to be free of units" * method.unit_free
-    yield f"The score is the prequential {method.rule} score{method.scale}{weights}{method.why_rule}."
-    orders = f"averaged over {attrs['orders']} orders" if attrs["orders"] > 1 else "in one order"
-    yield f"It sums {steps} step{'s' * (steps > 1)} after a start of {start}, {orders}, {method.why_order}."

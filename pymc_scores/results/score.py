@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from typing import NotRequired, Self, TypedDict
 
@@ -116,6 +116,7 @@ class ScoreResult(Stored):
     def to_elpd(self) -> ELPDDataLFO:
         """A log score as one-step-ahead cross-validation, elpd = −score, for ``az.compare``.
 
+        Under `shuffles`, each row's or group's ``elpd_i`` is its mean over the orders, with 0 where it is in the start.
         ArviZ refuses results with different starts, orders or groups as having different ``min_observations``.
         """
         if self.rule != "log":
@@ -125,19 +126,27 @@ class ScoreResult(Stored):
             )
         if self._terms().weights is not None:
             raise ScoreError("Weighted terms are no log densities. Score without weights=.")
+        terms, start, rows = self._terms(), self.start, self._datasets["terms"]
         if self._attrs["shuffled"]:
-            raise ScoreError("A mean over shuffles has no single sequence of steps. Score without shuffles=.")
-        elpd_i, start = -self._terms().by_step[0], self.start
-        rows = self._datasets["terms"]
-        if "groups" in rows or (np.diff(self.order[start:], prepend=self.order[:start].max(initial=-1)) < 0).any():
+            # Each order has its own sequence of steps, so a row or a group gets the mean of its terms over the orders.
+            elpd_i = -np.bincount(terms.steps[0], np.nan_to_num(terms.by_element))
+            steps = np.arange(len(elpd_i))
+            is_as_held = False
+        else:
+            elpd_i = -terms.by_step[0]
+            steps = np.arange(start, start + len(elpd_i))
+            is_as_held = all(np.diff(self.order[start:], prepend=self.order[:start].max(initial=-1)) > 0)
+        if "groups" in rows or not is_as_held:
             start = _StartOfOrder(start, zlib.crc32(np.maximum(rows["step"].values, start - 1).tobytes()))
-        steps = np.arange(self.start, self.start + len(elpd_i))
         return ELPDDataLFO(
             elpd=-self.score, se=self.se, p=np.nan, n_samples=self._attrs["draws"], n_data_points=len(steps),
             scale="log", warning=bool(self.warnings), good_k=0.7, pareto_k=None,
             elpd_i=xr.DataArray(elpd_i, {"step": steps}, ["step"]),
             forecast_horizon=1, min_observations=start, refits=np.array([], int), n_refits=0,
         )  # fmt: skip
+
+    def _with_warnings(self, more: Sequence[str]) -> Self:
+        return replace(self, _attrs=self._attrs | {"warnings": [*self.warnings, *more]})
 
     def _terms(self) -> Terms:
         stored = self._datasets["terms"]

@@ -1,6 +1,7 @@
 """What `select` returns."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -11,14 +12,13 @@ import xarray as xr
 from scipy.special import softmax
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.results.evidence import from_training
-from pymc_scores.results.pairing import paired
-from pymc_scores.results.report import sentences
+from pymc_scores.results.migration import from_version_1, from_version_2
+from pymc_scores.results.plan import PlanSummary
+from pymc_scores.results.report import Verdict, sentences
 from pymc_scores.results.score import ScoreResult
 from pymc_scores.results.storage import decode, encode, pack, require_storable, unpack
 from pymc_scores.results.table import as_table, index_of
 from pymc_scores.results.text import as_html, remarks, rounded
-from pymc_scores.results.verdict import ALLOWANCE, Findings, decide
 from pymc_scores.validation import as_numbers
 
 
@@ -44,44 +44,49 @@ class Selection:
     ('line', ('line',))
     """
 
-    _names: tuple[Hashable, ...]
-    _attrs: dict[str, Any]
+    _verdict: Verdict
     _build: Callable[[], Details]  # closed forms are decided faster than their results are labelled
 
     @property
     def best(self) -> Hashable:
-        """The lowest score, after an allowance for size; or the Bayes factor's leader, if the start takes over half."""
+        """The model that the Bayes factors favour, or the one with the lowest score if there are none."""
         return self._names[0]
 
     @property
     def contenders(self) -> tuple[Hashable, ...]:
         """The models that the data do not rule out, `best` first. See `select` for the rule."""
-        return tuple(name for name, stays in zip(self._names, self._attrs["columns"]["contender"]) if stays)
+        return tuple(name for name, stays in zip(self._names, self._verdict.columns["contender"]) if stays)
+
+    @property
+    def plan(self) -> PlanSummary:
+        """What was assumed, and why: the kind of Bayes factor, n, the rule, the start, and each variable's role."""
+        plan = self._verdict.plan
+        return replace(plan, **deepcopy(_without_names(plan)), models=list(plan.models))
 
     @property
     def rule(self) -> str:
         """The name of the score's rule."""
-        return self._attrs["method"]["rule"]
+        return self._verdict.plan.rule
 
     @property
     def table(self) -> pd.DataFrame:
-        """The columns of `compare`, `best` first, and then the Bayes factors and the fit.
+        """The columns of `compare`, and then the Bayes factors and the fit, with `best` in the first row.
 
-        ``log_bf`` is each model's against `best`, with its Monte Carlo error ``mcse_log_bf``. ``probability`` follows
-        from it and the ``prior``. ``contender`` marks the `contenders`, and ``fit_p`` tests whether `pit` is uniform.
-        ``mcse_diff`` includes the choice of orders. ``attrs["parameters"]`` holds the effective numbers of parameters,
-        without the latents of a hierarchy.
+        ``score_diff`` and ``log_bf`` are each model's against `best`, so a negative ``score_diff`` marks a model that
+        the score prefers. ``mcse_diff`` and ``mcse_log_bf`` are their Monte Carlo errors. ``probability`` follows from
+        ``log_bf`` and the ``prior``. ``contender`` marks the `contenders`, and ``fit_p`` tests whether `pit` is
+        uniform. ``attrs["parameters"]`` holds the numbers of parameters, without latents.
         """
-        attrs = self._attrs
-        table = as_table(attrs["columns"], self._names, self.rule, attrs["start"], attrs["steps"])
-        table.attrs |= {"warnings": list(self.warnings), "notes": list(self.notes), "evidence": attrs["evidence"]}
-        table.attrs |= {"parameters": dict(zip(self._names, attrs["sizes"]))}
+        plan = self._verdict.plan
+        table = as_table(self._verdict.columns, self._names, plan.rule, plan.start, plan.steps)
+        table.attrs |= {"warnings": list(self.warnings), "notes": list(self.notes), "evidence": plan.evidence}
+        table.attrs |= {"parameters": dict(zip(self._names, plan.sizes))}
         return table
 
     @property
     def sensitivity(self) -> pd.DataFrame:
         """``log_bf`` at 1, 2, 4, … times the default fractions, while they are under 1. Empty for other factors."""
-        rows = dict(self._attrs["sensitivity"])
+        rows = dict(self._verdict.sensitivity)
         return pd.DataFrame(list(rows.values()), pd.Index(list(rows), int, name="times"), index_of(self._names), float)
 
     @property
@@ -103,12 +108,12 @@ class Selection:
     @property
     def warnings(self) -> tuple[str, ...]:
         """The text of each ScoreWarning that bears on the decision."""
-        return tuple(self._attrs["warnings"])
+        return tuple(self._verdict.warnings)
 
     @property
     def notes(self) -> tuple[str, ...]:
         """What is worth knowing and is no warning."""
-        return tuple(self._attrs["notes"])
+        return tuple(self._verdict.notes)
 
     def with_prior(self, weights: Mapping[Hashable, float]) -> Self:
         """The same selection with other prior odds, and so probabilities ∝ weight × Bayes factor.
@@ -130,19 +135,20 @@ class Selection:
         """
         if not isinstance(weights, Mapping | pd.Series) or set(weights.keys()) != set(self._names):
             raise ScoreError(f"with_prior needs a dict with one weight for each of the models {list(self._names)}.")
-        prior, columns = as_numbers([weights[name] for name in self._names], "The prior"), self._attrs["columns"]
+        prior = as_numbers([weights[name] for name in self._names], "The prior")
+        columns = self._verdict.columns
         if prior.ndim != 1 or (prior < 0).any() or not prior.any():
             raise ScoreError(
                 "The prior needs one number for each model. None may be negative, and some must be positive."
             )
-        if not self._attrs["evidence"]:
+        if not self._verdict.plan.evidence:
             raise ScoreError("This selection has no Bayes factors to weigh with a prior. Its notes say why.")
         with np.errstate(divide="ignore"):
             changed = {
                 "prior": (prior / prior.sum()).tolist(),
                 "probability": softmax(np.log(prior) + columns["log_bf"]).tolist(),
             }
-        return replace(self, _attrs=self._attrs | {"columns": columns | changed})
+        return replace(self, _verdict=replace(self._verdict, columns=columns | changed))
 
     def to_datatree(self) -> xr.DataTree:
         """The whole selection, in a form that xarray writes to NetCDF or Zarr."""
@@ -154,9 +160,9 @@ class Selection:
                 groups |= {f"{kind} {i} {key}": dataset for key, dataset in result._datasets.items()}
         groups |= {f"pit {given.index(name)}": own for name, own in details.pit.items()}
         attrs = {"names": encode(tuple(given)), "ranking": [given.index(name) for name in self._names]}
-        return pack(
-            "Selection", groups, attrs | {"results": [[r._attrs for r in p] for p in parts], "decision": self._attrs}
-        )
+        attrs["results"] = [[result._attrs for result in part] for part in parts]
+        attrs["verdict"] = vars(self._verdict) | {"plan": _without_names(self._verdict.plan)}
+        return pack("Selection", groups, attrs)
 
     @classmethod
     def from_datatree(cls, tree: xr.DataTree) -> Self:
@@ -170,49 +176,40 @@ class Selection:
 
         results, logs = ({given[i]: result(k, i) for i in range(len(part))} for k, part in enumerate(attrs["results"]))
         pit = {name: groups[f"pit {i}"] for i, name in enumerate(given) if f"pit {i}" in groups}
-        names = tuple(given[i] for i in attrs["ranking"])
-        decision = attrs["decision"] if "names" in attrs else _from_version_1(attrs["decision"], names, logs)
-        return cls(names, decision, partial(Details, results, logs, pit))
+        names = [given[i] for i in attrs["ranking"]]
+        if "names" not in attrs:
+            attrs["decision"] = from_version_1(attrs["decision"], names, logs)
+        stored = attrs["verdict"] if "verdict" in attrs else from_version_2(attrs["decision"], results)
+        verdict = Verdict(**stored | {"plan": PlanSummary(models=names, **stored["plan"])})
+        return cls(verdict, partial(Details, results, logs, pit))
+
+    @property
+    def _names(self) -> Sequence[Hashable]:
+        return self._verdict.names
 
     @cached_property
     def _details(self) -> Details:
         return self._build()
 
     def _shown(self) -> pd.DataFrame:
-        shown = self.table[["score_diff", "dse", "log_bf", "mcse_log_bf", "probability", "fit_p", "contender"]]
+        shown = self.table[["probability", "log_bf", "mcse_log_bf", "score_diff", "dse", "fit_p", "contender"]]
         return shown.dropna(axis=1, how="all").rename_axis(columns=None)
 
     def __repr__(self) -> str:
         table = self._shown().to_string(max_rows=20, float_format=lambda value: rounded(value, 3))
-        return "\n".join([*sentences(self._names, self._attrs), "", table, *remarks(self.warnings, self.notes)])
+        return "\n".join([*sentences(self._verdict), "", table, *remarks(self.warnings, self.notes)])
 
     def _repr_html_(self) -> str:
         table = self._shown().to_html(max_rows=20, float_format=lambda value: rounded(value, 3), escape=True)
-        return as_html([" ".join(sentences(self._names, self._attrs))], table, self.warnings, self.notes)
+        return as_html([" ".join(sentences(self._verdict))], table, self.warnings, self.notes)
 
 
-def selection_of(findings: Findings, evidence: str, build: Callable[[], Details]) -> Selection:
-    return Selection(*decide(findings, as_released=evidence == "intrinsic"), build)
+def _without_names(plan: PlanSummary) -> dict[str, Any]:
+    """The names may be any objects, so they are neither copied nor written as JSON."""
+    return {key: value for key, value in vars(plan).items() if key != "models"}
 
 
 def require_rivals(models: object) -> None:
     if not isinstance(models, Mapping) or len(models) < 2:
         raise ScoreError('A selection needs a dict of two or more models by name, such as {"level": a, "line": b}.')
     require_storable(models)
-
-
-def _from_version_1(
-    old: dict[str, Any], names: tuple[Hashable, ...], logs: dict[Hashable, ScoreResult]
-) -> dict[str, Any]:
-    """Its verdict is that of ``evidence="intrinsic"``, and keeps its numbers."""
-    evidence, unknown = from_training(paired(logs)) if logs else None, [np.nan] * len(names)
-    columns = {"mcse_log_bf": [evidence.error(name, names[0]) for name in names] if evidence else unknown}
-    columns |= {"contender": old["contenders"], "prior": [1 / len(names)] * len(names), "fit_p": unknown}
-    added: dict[str, Any] = {
-        "evidence": evidence and evidence.kind,
-        "fractions": [],
-        "sensitivity": [],
-        "allowance": ALLOWANCE,
-    }
-    added |= dict.fromkeys(("ranked_by_evidence", "ruled_out_by_evidence", "is_tie"), False)
-    return added | old | {"columns": old["columns"] | columns}

@@ -20,7 +20,7 @@ import xarray as xr
 
 from pymc_scores.errors import ScoreError
 
-FORMAT_VERSION = 2  # a Selection of version 1 is migrated when it is opened; nothing else differs
+FORMAT_VERSION = 3  # a Selection of an earlier version is migrated when it is opened; nothing else differs
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,7 +96,7 @@ def unpack(tree: xr.DataTree, kind: str) -> tuple[dict[str, xr.Dataset], dict[st
     except (OSError, RuntimeError, ValueError) as error:
         raise damaged from error
     contents = str(node.attrs.get("contents"))
-    if version not in (1, FORMAT_VERSION) or node.attrs.get("checksum") != _checksum(contents, arrays):
+    if version not in range(1, FORMAT_VERSION + 1) or node.attrs.get("checksum") != _checksum(contents, arrays):
         raise damaged
 
     def load(entry: dict[str, Any]) -> tuple[list[str], Any]:

@@ -23,3 +23,7 @@ def as_html(lines: Sequence[str], table: str = "", warnings: Sequence[str] = (),
 
 def listed(names: Sequence[object], most: int = 6) -> str:
     return ", ".join(f"'{name}'" for name in names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

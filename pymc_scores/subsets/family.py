@@ -1,7 +1,7 @@
 """What a search needs of a model: the fit of any batch of its sub-models."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -35,6 +35,7 @@ class Family(ABC):
     centre: np.ndarray
     basis: np.ndarray
     method: str  # a clause for the report
+    n_obs: int | None = field(default=None, kw_only=True)  # the user's n for the prior of g, in place of ours
     most_listed: ClassVar[int]  # sub-models, beyond which chains are quicker
     averaged: ClassVar[int]  # draws of sub-models, over which the coefficients are averaged
 

@@ -59,7 +59,7 @@ class Quadratic(Family):
         total, degrees = target @ target, self.residual_degrees
         is_exact = np.zeros(count, bool) if degrees is None else (ranks >= degrees) | (rss < 1e-24 * total)
         log_bf, shrinkage, spread = over_g(
-            self.n, ranks, np.where(is_exact, 1, rss / total) if degrees else total - rss, degrees
+            self.n_obs or self.n, ranks, np.where(is_exact, 1, rss / total) if degrees else total - rss, degrees
         )
         if with_moments:
             covariance[:, p:, p:] = np.eye(len(self.basis) - p)

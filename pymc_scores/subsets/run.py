@@ -12,12 +12,11 @@ from pymc_scores.backend.compiled import evaluate
 from pymc_scores.errors import UNNAMED, ScoreError, inside_graph, warn
 from pymc_scores.estimation.clusters import BlockSize
 from pymc_scores.estimation.sandwich import fit_sandwich
+from pymc_scores.evidence.observations import count_observations
 from pymc_scores.graph.factors import Factors, Parameter
 from pymc_scores.graph.families import family
 from pymc_scores.graph.latents import with_roles
 from pymc_scores.graph.model import Model, as_pymc_model
-from pymc_scores.predictive.chains.workers import computing, progress_bar
-from pymc_scores.predictive.fractional import observations
 from pymc_scores.predictive.integrate.marginalised import for_tempering
 from pymc_scores.predictive.options import Reading
 from pymc_scores.predictive.read.agreement import agree
@@ -31,7 +30,9 @@ from pymc_scores.subsets.family import NO_FIT, SEPARATED, Family, not_a_term
 from pymc_scores.subsets.quadratic import linear_model, wald
 from pymc_scores.subsets.smooth import smooth_model
 from pymc_scores.subsets.terms import Terms, TermsLike, read_terms, submodel, uncentred
-from pymc_scores.validation import RandomSeed, generator
+from pymc_scores.validation import RandomSeed, generator, whole_number
+from pymc_scores.workers.progress import progress_bar
+from pymc_scores.workers.settings import COMPUTING
 
 
 def search(
@@ -41,6 +42,7 @@ def search(
     keep: str | Iterable[str] = (),
     prior: space.PriorLike = "beta-binomial",
     heredity: bool = True,
+    n_obs: int | None = None,
     potentials: Mapping[str, str] | None = None,
     groups: Groups = None,
     block_size: BlockSize | None = None,
@@ -67,6 +69,8 @@ def search(
         a dict by term, is a prior probability of inclusion.
     heredity : bool, default True
         Whether a term ``a:b`` may enter only beside ``a`` and ``b``.
+    n_obs : int, optional
+        The n in the prior of g, such as the number of subjects. By default it is counted from the data.
     potentials : dict, optional
         As in `prequential_score`.
     groups, block_size : optional
@@ -95,10 +99,12 @@ def search(
     >>> pms.search(model, "b", progressbar=False).selected
     ('b[1]',)
     """
+    if n_obs is not None:
+        whole_number(n_obs, "n_obs", 1)
     rng, plain = generator(random_seed), uncentred(model)
     found = read_terms(plain, terms, keep, heredity)
     (log_prior, prior_odds), p = space.read_prior(prior, found), len(found.labels)
-    with computing(), np.errstate(all="ignore"), progress_bar(progressbar, "Searching", 1) as show:
+    with COMPUTING, np.errstate(all="ignore"), progress_bar(progressbar, "Searching", 1) as show:
         if any(getattr(v.tag, "score_potential", None) for v in as_pymc_model(plain).potentials):
             fit = fit_sandwich(plain, groups, block_size)
             fitter, warnings, notes = wald(fit, found), list(fit.warnings()), list[str]()
@@ -108,6 +114,7 @@ def search(
             )
         else:
             fitter, warnings, notes = _of_likelihood(plain, found, potentials)  # type: ignore[assignment]
+        fitter = replace(fitter, n_obs=n_obs)
         factors = space.Factors(fitter)
 
         def log_posterior(masks: np.ndarray) -> np.ndarray:
@@ -166,7 +173,7 @@ def _of_likelihood(
                 f"A search needs the latents integrated out, and {listed(whole.latents_left)} cannot be. Compare a few "
                 "models with pms.select."
             )
-        smooth = smooth_model(whole, terms, observations(candidate, 0, 0))
+        smooth = smooth_model(whole, terms, count_observations(candidate, size=0))
         notes = candidate.notes + [f"Integrated out: {text}." for text in whole.factors.passes]
         return smooth, candidate.warnings + whole.marginal_warnings(smooth.origin[None]), notes
 

@@ -60,7 +60,7 @@ class Smooth(Family):
         k = ranks - _inverse(first, free[:1] & (np.arange(free.shape[1]) >= len(self.owners)))[1]
         faults = np.where(ranks >= self.n + (faults == 0), NO_FIT, faults)
         log_bf, shrinkage, spread = over_g(
-            self.n, k.clip(0), np.where(faults == NO_FIT, 0, 2 * (level - floor)).clip(0)
+            self.n_obs or self.n, k.clip(0), np.where(faults == NO_FIT, 0, 2 * (level - floor)).clip(0)
         )
         covariance = _inverse(self.curvatures(z), free)[0] if with_moments else inverse
         return Fits(np.where(faults == NO_FIT, -np.inf, log_bf), faults, shrinkage, spread, z, covariance)

@@ -27,7 +27,7 @@ from stages import prepare
 
 import pymc_scores as pms
 from pymc_scores.graph.likelihood import Likelihood, Schedule
-from pymc_scores.predictive.chains.workers import computing
+from pymc_scores.workers.settings import COMPUTING
 
 CORES = min(4, os.cpu_count())
 
@@ -181,7 +181,7 @@ def gradient():
             squares = np.einsum("ij,ij->i", residuals, residuals) * precision
             yield -squares / 2 - 5000 * batch[:, 10], residuals @ X * precision[:, None], squares - 5000
 
-    with computing():
+    with COMPUTING:
         ours, tenth = (timed(lambda t=t: likelihood.density(schedule, t, gradient=True)(theta), 9) for t in (5000, 500))
         theirs = timed(lambda: list(by_hand()), 9)
     print(f"gradient: {1e3 * ours:.1f} ms, by hand {1e3 * theirs:.1f} ms, ratio {ours / theirs:.2f}")

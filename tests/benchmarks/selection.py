@@ -21,7 +21,7 @@ import pymc_scores as pms
 QUIET = {"progressbar": False, "cores": 1, "random_seed": 0}
 FIRST_SEED = 2026  # nothing was tuned on the data sets from this one
 SIZES, EFFECTS = (40, 150), {"faint": 3.0, "clear": 5.0}  # effects in standard errors
-CRITERIA = ("select", "BIC", "AIC", "LOO", "leader", "true kept", "false ruled out")
+CRITERIA = ("select", "score", "BIC", "AIC", "LOO", "true kept", "false ruled out")
 
 
 @dataclass
@@ -132,6 +132,44 @@ def variance_component(rng, n, z, present):
     return {0: Candidate(2, normal_linear(np.ones((n, 1)), y).terms, pooled), 1: larger}, y, present
 
 
+def fixed_or_hierarchical(rng, n, z, present):
+    """Groups of five, with known noise. Fixed effects are spread far wider than the hierarchy's prior expects."""
+    count = n // 5
+    group = np.arange(n) % count
+    effects = np.linspace(-4 * z, 4 * z, count) if present else z / 2 / np.sqrt(5) * rng.normal(size=count)
+    y = effects[group] + rng.normal(size=n)
+
+    def given(theta, others):
+        mask = others & (group[:, None] == group)
+        residuals = y - theta[:, :1]
+        variance = 1 / (np.exp(-2 * theta[:, 1:]) + mask.sum(axis=1))
+        errors = residuals - variance * (residuals @ mask.T)
+        return -(errors**2 / (1 + variance) + np.log(1 + variance)) / 2
+
+    def hierarchical():
+        pm.Normal("y", pm.Normal("effect", pm.Flat("mu"), pm.HalfNormal("tau"), shape=count)[group], 1, observed=y)
+
+    def fixed():
+        pm.Normal("y", pm.Flat("effect", shape=count)[group], 1, observed=y)
+
+    def fixed_given_the_others(theta):
+        others = (np.bincount(group, y)[group] - y) / 4
+        return np.tile(-((y - others) ** 2 / 1.25 + np.log(1.25)) / 2, (len(theta), 1))
+
+    candidates = {
+        0: Candidate(
+            2,
+            lambda theta: given(theta, np.tri(n, k=-1, dtype=bool)),
+            hierarchical,
+            lambda theta: theta[:, 1] - np.exp(2 * theta[:, 1]) / 2,
+            lambda theta: given(theta, ~np.eye(n, dtype=bool)),
+        ),
+        # Importance sampling is poor in thirty dimensions, so LOO is exact here.
+        1: Candidate(count, lambda theta: -((y - theta[:, group]) ** 2) / 2, fixed, held_out=fixed_given_the_others),
+    }
+    return candidates, y, present
+
+
 def twelve_rows(rng, n, z, present):
     return linear_subsets(rng, 12, z, present)
 
@@ -170,7 +208,8 @@ def classical(candidate, n, rng):
     weights = special.softmax(np.nan_to_num(log_posterior(draws), nan=-np.inf) - proposal.logpdf(draws))
     draws = draws[np.searchsorted(weights.cumsum(), (np.arange(1000) + 0.5) / 1000)]
     terms = (candidate.held_out or candidate.terms)(draws).T
-    elpd = special.logsumexp(array_stats.psislw(terms, r_eff=1.0)[0] + terms, axis=1).sum()
+    log_weights = array_stats.psislw(terms, r_eff=1.0)[0] if np.ptp(terms, axis=1).any() else -np.log(len(draws))
+    elpd = special.logsumexp(log_weights + terms, axis=1).sum()
     return deviance + d * np.log(n), deviance + 2 * d, -2 * elpd
 
 
@@ -185,12 +224,22 @@ def picks(candidates, y, truth, rng):
                 candidate.model()
         selection = pms.select(models, **QUIET)
     others = np.nanargmin([classical(c, len(y), rng) for c in candidates.values()], axis=0)
-    chosen = [selection.best, *(list(candidates)[k] for k in others), selection.table["log_bf"].idxmax()]
+    chosen = [selection.best, selection.table["score"].idxmin(), *(list(candidates)[k] for k in others)]
     ruled_out = np.mean([name not in selection.contenders for name in candidates if name != truth])
     return [*(name == truth for name in chosen), truth in selection.contenders, ruled_out]
 
 
-FAMILIES = [linear_subsets, ar_order, poisson, logistic, unequal_variances, variance_component, twelve_rows, not_nested]
+FAMILIES = [
+    linear_subsets,
+    ar_order,
+    poisson,
+    logistic,
+    unequal_variances,
+    variance_component,
+    twelve_rows,
+    not_nested,
+    fixed_or_hierarchical,
+]
 CLOSED_FORMS = [linear_subsets, ar_order, unequal_variances, twelve_rows]
 
 if __name__ == "__main__":
@@ -201,11 +250,14 @@ if __name__ == "__main__":
         for (n, effect), k in itertools.product(itertools.product(SIZES, EFFECTS), range(sets)):
             rng = np.random.default_rng([FIRST_SEED, FAMILIES.index(family), n, int(EFFECTS[effect]), k])
             try:
-                hits.setdefault((n, effect), []).append(picks(*family(rng, n, EFFECTS[effect], k % 2), rng))
+                found = picks(*family(rng, n, EFFECTS[effect], k % 2), rng)
             except pms.ScoreError as error:
                 print(f"{family.__name__}, n = {n}, {effect}, set {k} was refused: {error}")
-        for cell, rows in {**hits, "all": list(itertools.chain(*hits.values()))}.items():
+                continue
+            for cell in ((n, effect), ("even sets", "odd sets")[k % 2], "all"):
+                hits.setdefault(cell, []).append(found)
+        for cell, rows in hits.items():
             own = np.array(rows, float)
             shares = ", ".join(f"{name} {share:.3f}" for name, share in zip(CRITERIA, own.mean(axis=0)))
-            error = stats.sem(own[:, 0] - own[:, 1])
+            error = stats.sem(own[:, 0] - own[:, 2])
             print(f"{family.__name__} {cell}, {len(own)} sets: {shares}; se of select − BIC {error:.3f}", flush=True)

@@ -79,19 +79,44 @@ def test_the_fraction_counts_the_jacobian_of_a_response():
 def test_a_series_has_no_random_training_samples():
     with pm.Model() as series:
         pm.AR("y", pm.Flat("rho", shape=1), init_dist=pm.Normal.dist(), observed=Y)
-    with pytest.raises(pms.ScoreError, match='method="partial"'):
-        pms.bayes_factor(series, ref.regression(X, Y, 1), **QUIET)
-    for method in ("partial", "fractional"):
-        assert np.isfinite(
-            pms.bayes_factor(series, ref.regression(X, Y, 1), method=method, particles=64, **QUIET).log_value
-        )
+    partial, intrinsic = (
+        pms.bayes_factor(series, ref.regression(X, Y, 1), method=method, particles=64, **QUIET)
+        for method in ("partial", "intrinsic")
+    )
+    assert (intrinsic.method, intrinsic.log_value) == ("partial", partial.log_value)
+    assert "only training sample is the first rows" in intrinsic.notes[0]
+
+
+def test_the_start_of_a_fraction_counts_observations():
+    successes, models = np.array([4, 12]), []
+    for size in (2, 1):
+        with pm.Model() as model:
+            pm.Binomial("y", 20, pm.Beta("p", 1, 1, shape=size), observed=successes)
+        models.append(model)
+    assert pms.bayes_factor(*models, start=10, **QUIET).fraction == 10 / 40
+    assert pms.bayes_factor(*models, n_obs=8, **QUIET).fraction == 2 / 8
+    assert pms.exact.bayes_factor(X, NONE, Y, start=3, n_obs=6).log_value == pytest.approx(
+        log_ratio(Y) - log_ratio(Y, 0.5), abs=1e-4
+    )
+
+
+def test_a_start_of_nothing_finds_no_evidence_in_noise():
+    with pytest.raises(pms.ScoreError, match="start=0 must be at least 1.*Leave it out"):
+        pms.exact.bayes_factor(X, NONE, Y, sigma=1.0, start=0)
+    assert pms.exact.bayes_factor(X, NONE, Y, sigma=1.0).fraction == 1 / 12
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
         ({"method": "posterior"}, "unknown"),
-        ({"fraction": 0.5}, "belongs to"),
+        ({"method": "intrinsic", "fraction": 0.5}, "belongs to"),
+        ({"method": "partial", "n_obs": 5}, "n_obs= sets the fraction"),
+        ({"n_obs": 2}, "would take all of n_obs=2"),
+        ({"n_obs": 2.5}, "whole number"),
+        ({"start": 1}, "start=1 must be at least 2"),
+        ({"start": 12}, "less than all 12"),
+        ({"start": 4, "fraction": 0.5}, "only one of"),
         ({"method": "fractional", "fraction": 1.5}, "between 0 and 1"),
         ({"method": "fractional", "fraction": 0.05}, "improper"),
         ({"method": "partial", "start": 1}, "improper"),

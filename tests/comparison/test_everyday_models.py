@@ -21,7 +21,7 @@ def test_orders_are_added_only_while_the_ranking_is_open():
     X, y = ref.regression_data(40, 2)
     clear = pms.select({k: ref.regression(X[:, :k], y + 3 * X[:, 1], 1.0) for k in (1, 2)}, **ref.QUIET)
     tied = pms.select({k: ref.regression(X[:, ::k], y, 1.0) for k in (1, -1)}, **ref.QUIET)
-    assert "over 8 orders" in str(clear) and "over 32 orders" in str(tied)
+    assert (clear.plan.orders, tied.plan.orders) == (8, 32)
     orders = tied.results[1].order
     assert len(np.unique(orders, axis=0)) == 32 and np.array_equal(orders, tied.results[-1].order)
 

@@ -63,7 +63,7 @@ def test_censored_rows_fall_to_the_log_rule():
             pm.Potential("tail", -rate * np.ones((times >= 1).sum()))
     selection = select(models, potentials={name: {"tail": "censored"} for name in models}, start=0, shuffles=0)
     events, exposure = (times < 1).sum(), times.clip(max=1).sum()
-    assert selection.rule == "log" and "'tail' holds censored rows" in str(selection)
+    assert selection.rule == "log" and "'tail' holds censored rows" in str(selection.plan)
     expected = (events + 1) * np.log(1 + exposure) - special.gammaln(events + 1)
     assert selection.results[1].score == pytest.approx(expected, abs=0.05)
 

@@ -57,9 +57,10 @@ def test_sampling_agrees_with_the_closed_form_in_other_units(selection):
 
 
 def test_the_report(selection):
-    text = str(selection)
-    assert all(part in text for part in ("hyvarinen", "42 steps after a start of 8", "32 orders, drawn at random"))
-    assert "<b>" not in selection._repr_html_() and "&lt;b&gt;line" in selection._repr_html_()
+    assert "hyvarinen rule, 42 steps" in str(selection)
+    assert all(part in str(selection.plan) for part in ("8 steps, which leaves 42", "drawn at random", "50, counted"))
+    for html in (selection._repr_html_(), selection.plan._repr_html_()):
+        assert "<b>" not in html and "&lt;b&gt;line" in html
 
 
 @pytest.mark.parametrize("store", ["nc", "zarr"])
@@ -68,6 +69,7 @@ def test_it_is_stored_whole(selection, store, tmp_path):
     tree.to_netcdf(path) if store == "nc" else tree.to_zarr(path)
     loaded = pms.Selection.from_datatree(xr.load_datatree(path))
     assert loaded.table.equals(selection.table) and str(loaded) == str(selection)
+    assert str(loaded.plan) == str(selection.plan)
     for ours, theirs in [(loaded.results, selection.results), (loaded.log_results, selection.log_results)]:
         assert {k: repr(r) for k, r in ours.items()} == {k: repr(r) for k, r in theirs.items()}
         assert ours["level"].diagnostics.identical(theirs["level"].diagnostics)
@@ -108,7 +110,8 @@ def test_the_rule_and_the_orders_suit_the_models(reason):
         "tight": model(lambda: RULES[reason](pm.Normal("a", 4, 0.1))),
     }
     found = pms.select(models, particles=64, **QUIET | ({} if "series" in reason else {"shuffles": 8}))
-    assert found.best == "flat" and found.rule == ("root" if reason == "root" else "log") and reason in str(found)
+    assert found.best == "flat" and found.rule == ("root" if reason == "root" else "log")
+    assert reason in str(found.plan)
     assert found.results["flat"].order.ndim == (1 if "series" in reason else 2)
 
 
@@ -150,7 +153,9 @@ def test_a_disagreement_of_the_rules_is_reported():
         "mean": ref.regression(np.ones((300, 1)), y, 1),
         "variance": model(lambda: pm.Normal("y", 0, pm.HalfFlat("s"), observed=y)),
     }
-    assert "The two criteria disagree" in str(pms.select(models, **FEW))
+    found = pms.select(models, **FEW)
+    assert found.contenders == ("mean", "variance") and found.table.loc["variance", "log_bf"] < -50
+    assert "disagree: 'mean' leads by the Bayes factor, and 'variance' by the score" in str(found)
 
 
 def test_rows_are_moved_into_the_start_of_every_order():
@@ -172,7 +177,6 @@ SPIKE = np.c_[X[:, :1], np.where(np.arange(50) == 30, 30, NOISE[:, 0])]
 @pytest.mark.parametrize(
     ("designs", "y", "options", "doubt"),
     [
-        ({0: X[:12, :1], 1: X[:12, :2]}, Y[:12], {"evidence": "intrinsic"}, "Only 5 steps"),
         ({0: X[:, :1], 1: np.sort(X[:, :2], axis=0)}, Y, {"shuffles": 0}, "sorted by a predictor"),
         ({k: np.c_[X, NOISE[:, k]] for k in range(32)}, Y, {}, "Among 32 candidates"),
         (
@@ -186,8 +190,15 @@ SPIKE = np.c_[X[:, :1], np.where(np.arange(50) == 30, 30, NOISE[:, 0])]
 def test_doubts_in_select_and_in_compare(designs, y, options, doubt):
     with pytest.warns(pms.ScoreWarning, match=doubt):
         assert doubt in str(pms.exact.select(designs, y, random_seed=0, **options))
-    with pytest.warns(pms.ScoreWarning, match=doubt.replace("5", ".")):
+    with pytest.warns(pms.ScoreWarning, match=doubt):
         pms.compare({k: pms.exact.linear_score(d, y, sigma=options.get("sigma")) for k, d in designs.items()})
+
+
+def test_few_steps_are_a_doubt_only_where_the_score_ranks():
+    designs = {0: X[:16, :1], 1: X[:16, :2]}
+    assert not pms.exact.select(designs, Y[:16], random_seed=0).warnings
+    with pytest.warns(pms.ScoreWarning, match="Only 7 steps"):
+        pms.compare({k: pms.exact.linear_score(design, Y[:16]) for k, design in designs.items()})
 
 
 def test_what_is_known_beforehand_is_said_before_sampling():
@@ -197,7 +208,7 @@ def test_what_is_known_beforehand_is_said_before_sampling():
 
     models = {k: ref.regression(np.sort(X[:, :k], axis=0), Y) for k in (1, 2)}
     with pytest.raises(pms.ScoreWarning, match="sorted by a predictor"):
-        pms.compare(models, executor=Unusable(), **QUIET)
+        pms.compare(models, shuffles=0, executor=Unusable(), **QUIET)
     assert not pms.compare(models, order=np.arange(50), particles=64, **QUIET).attrs["warnings"]
 
 
@@ -210,7 +221,6 @@ def test_a_table_shows_its_rule_start_and_steps():
     ("call", "cause"),
     [
         (lambda: pms.select({"a": ref.regression(X, Y)}), "two or more"),
-        (lambda: pms.select(dict.fromkeys("ab", ref.regression(X, Y)), kind="joint"), "prequential.*pms.compare"),
         (lambda: pms.select(dict.fromkeys("ab", ref.regression(X, Y)), shuffles="many"), "shuffles="),
         (lambda: pms.exact.select(DESIGNS, Y, rule="brier"), "no closed form"),
         (lambda: pms.exact.select(DESIGNS, Y, start=2), "start=4"),
@@ -233,25 +243,17 @@ def test_a_contender_that_the_bayes_factors_rule_out_is_named():
     assert "over 20 against 'level'" in str(selection)
 
 
-@pytest.mark.parametrize(("start", "shuffles", "allowance"), [(6, 8, 0), (7, 8, 0.5), (6, 0, 0.5), (7, 0, 1)])
-def test_the_allowance_decides_a_close_race(start, shuffles, allowance):
-    x, noise = np.random.default_rng(0).normal(size=(2, 60))
-    designs, leads = {"level": x**0, "line": np.c_[x**0, x]}, []
-    for slope in np.linspace(0, 0.6, 60):
-        found = pms.exact.select(designs, slope * x + noise, start=start, shuffles=shuffles, random_seed=1)
-        leads.append(found.results["level"].score - found.results["line"].score)
-        assert (found.best == "line") == (leads[-1] > allowance)
-    assert any(abs(lead - allowance) < 0.25 for lead in leads)
-
-
-def test_the_latents_of_a_hierarchy_get_no_allowance():
-    group = np.arange(40) % 5
-    y = 2 * np.sin(3 * group) + np.random.default_rng(0).normal(size=40)
-    means = {
-        "fixed": lambda: pm.Flat("a", shape=5),
-        "centred": lambda: pm.Normal("a", 0, pm.HalfNormal("tau"), shape=5),
-        "non-centred": lambda: pm.HalfNormal("tau") * pm.Normal("z", shape=5),
-    }
-    models = {name: model(lambda f=f: pm.Normal("y", f()[group], 1, observed=y)) for name, f in means.items()}
-    sizes = pms.select(models, **FEW).table.attrs["parameters"]
-    assert sizes["fixed"] == pytest.approx(5) and max(sizes["centred"], sizes["non-centred"]) < 1.2
+def test_the_most_probable_model_is_best_and_the_lowest_score_stays():
+    rng, splits = np.random.default_rng(0), 0
+    for _ in range(120):
+        x = rng.normal(size=(30, 3))
+        designs = {f"model {k}": np.c_[np.ones(30), x[:, :k]] for k in range(4)}
+        with warnings.catch_warnings(action="ignore"):
+            found = pms.exact.select(designs, x @ [0.6, 0.4, 0.3] + rng.standard_t(2, 30), random_seed=1)
+        table, report = found.table, str(found).split("\n\n")[0]
+        lowest, rival = table["score"].idxmin(), table.index[1]
+        assert table["probability"].is_monotonic_decreasing and lowest in found.contenders
+        assert ("disagree" in report) == (lowest != found.best)
+        assert f"against the runner-up, '{rival}'" in report and f"score factor against '{rival}'" in report
+        splits += lowest != found.best
+    assert splits > 10

@@ -55,8 +55,19 @@ def test_the_version_1_file_opens_whole():
 
 def test_a_newer_or_damaged_file_is_refused():
     newer, damaged = (xr.load_datatree(VERSION_1) for _ in range(2))
-    newer.attrs["pymc_scores_format"] = 3
+    newer.attrs["pymc_scores_format"] = 4
     damaged["array_1"].values.flat[-1] += 1
     for tree, message in [(newer, "Upgrade"), (damaged, "damaged"), (xr.DataTree(), "holds no ScoreResult")]:
         with pytest.raises(pms.ScoreError, match=message):
             pms.ScoreResult.from_datatree(tree)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_selection_keeps_its_ranking(version):
+    """The score with its allowance ranked these, and put first a model that is not the most probable."""
+    old = pms.Selection.from_datatree(xr.load_datatree(Path(__file__).with_name(f"selection_v{version}.nc")))
+    assert old.table["log_bf"].max() > 0 and old.best == old.table.index[0] == old.contenders[0]
+    assert old.table["score"].to_dict() == pytest.approx({name: result.score for name, result in old.results.items()})
+    assert "by the score, with an allowance" in str(old) and "hyvarinen" in str(old.plan)
+    again = pms.Selection.from_datatree(old.to_datatree())
+    assert again.table.equals(old.table) and (str(again), str(again.plan)) == (str(old), str(old.plan))

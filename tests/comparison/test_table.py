@@ -103,7 +103,8 @@ def test_diagnostics_and_loo_stand_alongside_on_one_scale():
 
 
 def test_log_scores_pass_through_arviz():
-    results = pms.score_models({p: ref.regression(X[:, :p], Y) for p in (1, 3)}, rule="log", start=20, **QUIET)
+    models = {p: ref.regression(X[:, :p], Y) for p in (1, 3)}
+    results = pms.score_models(models, rule="log", start=20, shuffles=0, **QUIET)
     table = az.compare({str(p): result.to_elpd() for p, result in results.items()}, round_to="none")
     assert list(table.index) == ["3", "1"]
     assert table.loc["1", "dse"] == pytest.approx(pms.score_factor(*results.values()).se, rel=0.02)
@@ -143,3 +144,22 @@ def test_a_model_takes_the_rule_of_a_result_and_keeps_its_own_later_start():
     small = pms.prequential_score(ref.regression(X[:, :1], Y), rule="log", start=5, particles=128, **QUIET)
     table = pms.compare({"small": small, "full": ref.regression(X, Y)}, particles=128, **QUIET)
     assert table.attrs["start"] == 14 and table.index[0] == "full"
+
+
+def test_log_scores_in_random_orders_pass_through_arviz():
+    results = pms.exact.select({str(p): X[:, :p] for p in (1, 3)}, Y, random_seed=1).log_results
+    table = az.compare({name: result.to_elpd() for name, result in results.items()}, round_to="none")
+    factor = pms.score_factor(*results.values())
+    assert results["3"].to_elpd().elpd_i.sum() == pytest.approx(-results["3"].score)
+    assert abs(table.loc["1", "elpd_diff"]) == pytest.approx(factor.value)
+    assert table.loc["1", "dse"] == pytest.approx(factor.se, rel=0.1)
+    other = pms.exact.select({str(p): X[:, :p] for p in (1, 3)}, Y, random_seed=2).log_results
+    with pytest.raises(ValueError, match="min_observations"):
+        az.compare({"one": results["1"].to_elpd(), "other": other["3"].to_elpd()})
+
+
+def test_a_model_takes_the_weights_and_orders_of_a_result():
+    closed = pms.exact.select({"small": X[:, :1], "full": X}, Y, shuffles=8, random_seed=1).results
+    table = pms.compare({"small": closed["small"], "full": ref.regression(X, Y)}, **QUIET)
+    assert table.loc["full", "score"] == pytest.approx(closed["full"].score, abs=0.3)
+    assert table.loc["small", "mcse_diff"] == pytest.approx(pms.score_factor(*closed.values()).mcse, rel=0.1)

@@ -40,7 +40,7 @@ def test_students_ten_patients():
     assert list(selection.sensitivity.index) == [1, 2, 4] and selection.table["mcse_log_bf"].max() < 0.05
     report = str(selection)
     assert report.startswith("'effect' is the best of 2 models by the Bayes factor.") and "is positive" in report
-    assert "start takes 6 of the 10 steps" in report and "of 'd' on its own scale" in report
+    assert "4 steps" in report and "of 'd' on its own scale" in str(selection.plan)
 
 
 def test_a_flat_prior_on_sigma_takes_one_more_observation():
@@ -76,7 +76,7 @@ def test_the_funnel_of_many_coefficients_on_few_rows(prior_sd):
 
 def test_minimal_training_samples():
     X, y = ref.regression_data(n=20, p=4)
-    factor = pms.bayes_factor(ref.regression(X, y), ref.regression(X[:, :1], y), **FEW)
+    factor = pms.bayes_factor(ref.regression(X, y), ref.regression(X[:, :1], y), method="intrinsic", **FEW)
 
     def ratio(rows):
         return ref.log_evidence(X[rows], y[rows]) - ref.log_evidence(X[rows, :1], y[rows])
@@ -108,12 +108,13 @@ def test_a_saturated_table():
         return special.gammaln(cells).sum() - margins
 
     selection, expected = pms.select(models, **ref.QUIET), log_mass(1) - log_mass(4 / 80)
-    assert selection.best == "saturated" and selection.results == {} and "there is no score" in str(selection)
+    assert selection.best == "saturated" and selection.results == {} and "There is no score" in str(selection)
     assert -selection.table.loc["independent", "log_bf"] == pytest.approx(expected, abs=0.1)
     assert str(pms.Selection.from_datatree(selection.to_datatree())) == str(selection)
-    with pytest.raises(pms.ScoreError, match="plot_sensitivity"):
-        pms.plot_compare(selection)
-    factor = pms.bayes_factor(models["saturated"], models["independent"], **ref.QUIET)
+    with pytest.raises(pms.ScoreError, match="Use pms.plot_compare"):
+        pms.plot_score_path(selection)
+    assert pms.plot_compare(selection, backend="plotly").data["log_bf"][1] == pytest.approx(-expected, abs=0.1)
+    factor = pms.bayes_factor(models["saturated"], models["independent"], method="intrinsic", **ref.QUIET)
     assert factor.method == "fractional" and "would take all the rows" in factor.notes[0]
     assert factor.log_value == pytest.approx(expected, abs=0.1)
 
@@ -155,16 +156,23 @@ def test_latents_that_stay_lead_to_training_samples():
     with pm.Model() as fixed:
         pm.Poisson("y", np.full(24, 5.0), observed=y)
     models = {"varying": varying, "fixed": fixed}
-    with pytest.raises(pms.ScoreError, match="'e' cannot be.*evidence=\"auto\""):
-        pms.select(models, evidence="fractional", **FEW)
-    selection = pms.select(models, rule="log", particles=64, **FEW)
-    assert (
-        "intrinsic" in str(selection) and "from training samples" in selection.notes[0] and selection.sensitivity.empty
-    )
-    logs, table = selection.log_results, selection.table
-    assert table["log_bf"]["fixed"] - table["log_bf"]["varying"] == pytest.approx(
-        logs["varying"].score - logs["fixed"].score
-    )
+    options = ref.QUIET | {"particles": 64}
+    selection = pms.select(models, rule="log", **options)
+    assert selection.plan.evidence == "intrinsic" and "'e' cannot be" in selection.notes[0]
+    assert selection.sensitivity.empty
+
+    def log_evidence(rows):
+        """Of the varying model against the fixed one, by quadrature over each effect and over tau."""
+        tau, z = np.linspace(0.005, 5, 500)[:, None], np.linspace(-8, 8, 801)
+        totals, counts = np.bincount(group[rows], y[rows], 3), np.bincount(group[rows], minlength=3)
+        levels = [t * tau * z - 5 * c * np.expm1(tau * z) + stats.norm.logpdf(z) for t, c in zip(totals, counts)]
+        each = special.logsumexp(levels, axis=2, b=0.02).sum(axis=0)
+        return special.logsumexp(each + stats.halfnorm.logpdf(tau[:, 0]), b=0.01)
+
+    factor = pms.bayes_factor(varying, fixed, **options)
+    expected = log_evidence(np.arange(24)) - np.mean([log_evidence(rows) for rows in factor.training])
+    assert factor.method == "intrinsic" and factor.log_value == pytest.approx(expected, abs=0.15)
+    assert selection.table["log_bf"]["varying"] - selection.table["log_bf"]["fixed"] == pytest.approx(factor.log_value)
 
 
 @pytest.mark.parametrize(
@@ -231,15 +239,16 @@ def test_strong_evidence_rules_out_and_two_wrong_models_stay():
         selection = quietly(pms.exact.select, {"a": a, "b": b}, 2 * (a + b) + noise, random_seed=1)
         split.append(len(selection.contenders) == 1)
         is_doubted = len(selection.contenders) == 2 and np.ptp(selection.table["log_bf"]) > 3
+        is_doubted &= selection.table["score_diff"].min() == 0
         assert ("The Bayes factor is over 20 against" in str(selection)) == is_doubted
-        assert ("The two criteria disagree" in str(selection)) == (selection.table["log_bf"].max() > 0)
+        assert ("The two criteria disagree" in str(selection)) == (selection.table["score_diff"].min() < 0)
     assert np.mean(ruled_out) > 0.8 and np.mean(split) < 0.25
 
 
 def test_aliased_columns_count_once_and_tie():
     aliased = np.column_stack([X, X[:, 1] - X[:, 2], np.zeros(40)])
     selection = pms.exact.select({"plain": X, "aliased": aliased}, Y, random_seed=1)
-    assert "are tied" in str(selection) and "does not tell" in str(selection)
+    assert "are tied" in str(selection) and "favours neither" in str(selection)
     table = pms.exact.compare_subsets(pd.DataFrame(aliased[:, 1:4], columns=list("abc")), Y)
     np.testing.assert_allclose(table.loc[["a + b", "a + c", "a + b + c"], "score"], pms.exact.linear_score(X, Y).score)
     with pytest.raises(pms.ScoreError, match="12 columns and only 10 rows"):

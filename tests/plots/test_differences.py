@@ -83,11 +83,9 @@ def test_the_contenders_are_shaded(selection, read, backend):
 
 
 def test_a_warning_about_the_whole_selection_is_flagged(read):
-    x, noise = np.random.default_rng(0).normal(size=(2, 12))
-    with pytest.warns(pms.ScoreWarning, match="too few"):
-        short = pms.exact.select(
-            {"level": x**0, "line": np.c_[x**0, x]}, x + noise, evidence="intrinsic", random_seed=1
-        )
+    x, noise = np.random.default_rng(0).normal(size=(2, 40))
+    with pytest.warns(pms.ScoreWarning, match="One random order"):
+        short = pms.exact.select({"level": x**0, "line": np.c_[x**0, x]}, x + noise, shuffles=1, random_seed=1)
     assert {"level †", "line †"} <= set(read.texts(pms.plot_compare(short)))
 
 
@@ -110,3 +108,13 @@ def test_refusals(polynomials):
     for plot in (pms.plot_compare, pms.plot_score_path, pms.plot_pointwise):
         with pytest.raises(pms.ScoreError, match="different orders"):
             plot(polynomials(["a"]) | polynomials(["b"], order=np.arange(60)[::-1]))
+
+
+def test_a_selection_gets_a_panel_for_each_criterion(read, backend):
+    x, noise = np.random.default_rng(0).normal(size=(2, 40))
+    selection = pms.exact.select({k: np.vander(x, k + 1) for k in range(3)}, x + noise, random_seed=1)
+    plot = pms.plot_compare(selection, backend=backend)
+    for column in ("log_bf", "score_diff"):
+        np.testing.assert_allclose(plot.data[column], selection.table[column], atol=1e-12)
+    assert set(plot.viz["point_estimate"].data_vars) == {"log_bf", "score_diff"}
+    assert {"Bayes factor: higher is better", "Score: lower is better"} <= set(read.texts(plot))

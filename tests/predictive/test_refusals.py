@@ -148,7 +148,7 @@ def model(build):
             "atoms",
         ),
         (normal, lambda a: pm.VonMises("y", a, 1, observed=Y), {}, "circular"),
-        (normal, NOT_SMOOTH["kink"][0], {}, "Model 'other': 'y' has a kink"),
+        (normal, NOT_SMOOTH["kink"][0], {"rule": "hyvarinen"}, "Model 'other': 'y' has a kink"),
     ],
 )
 def test_models_that_cannot_be_compared(one, other, options, message):

@@ -68,7 +68,7 @@ def test_four_normal_cases_of_shao_and_others(mean, variance):
         pm.Normal("y", pm.Normal("mu", 0, np.sqrt(10)), 1, observed=y)
     with pm.Model() as scale:
         pm.Normal("y", 0, pm.math.sqrt(pm.InverseGamma("v", 0.05, 0.05)), observed=y)
-    results = pms.score_models({"location": location, "scale": scale}, start=10, **QUIET)
+    results = pms.score_models({"location": location, "scale": scale}, start=10, **ref.PLAIN_SUM, **QUIET)
     marginals = {
         "location": lambda v: (v.sum() ** 2 / (len(v) + 0.1) - v @ v) / 2,
         "scale": lambda v: -(0.05 + len(v) / 2) * np.log(0.05 + v @ v / 2),
@@ -117,7 +117,7 @@ def test_responses_on_three_scales_share_one():
     with pm.Model() as lognormal:
         pm.LogNormal("y", pm.Flat("mu"), pm.math.exp(pm.Flat("log_sigma")), observed=y)
     models = {"lognormal": lognormal} | {f.__name__: ref.regression(ones, f(y)) for f in (np.log, np.sqrt, np.array)}
-    results = pms.score_models(models, response={"sqrt": "sqrt"}, **QUIET)
+    results = pms.score_models(models, response={"sqrt": "sqrt"}, start=12, **ref.PLAIN_SUM, **QUIET)
     normal = ref.linear(ones)
     marginals = {"array": normal, "sqrt": lambda v: normal(np.sqrt(v)) - np.log(v).sum() / 2}
     marginals["log"] = marginals["lognormal"] = lambda v: normal(np.log(v)) - np.log(v).sum()

@@ -22,11 +22,11 @@ def test_default_start(d, n, start):
 
 def test_rows_sorted_by_group_are_moved_alike_for_all_models():
     models = {"pooled": ref.regression(X[:, :1], Y), "flat": ref.regression(DUMMIES, Y)}
-    results = pms.score_models(models | {"vague": ref.regression(DUMMIES, Y, prior_sd=1e4)}, **QUIET)
+    results = pms.score_models(models | {"vague": ref.regression(DUMMIES, Y, prior_sd=1e4)}, **ref.PLAIN_SUM, **QUIET)
     order = results["pooled"].order
-    assert set(GROUP[order[:15]]) == {0, 1, 2, 3} and (np.diff(order[15:]) > 0).all()
+    assert set(GROUP[order[:9]]) == {0, 1, 2, 3} and (np.diff(order[9:]) > 0).all()
     terms = np.empty(len(Y))
-    terms[order] = ref.prequential(ref.hyvarinen(), ref.linear(DUMMIES[order]), Y[order], 15)
+    terms[order] = ref.prequential(ref.hyvarinen(), ref.linear(DUMMIES[order]), Y[order], 9)
     for name in ("flat", "vague"):
         assert (results[name].order == order).all()
         ref.assert_matches(results[name], terms, tolerance=0.6)
@@ -52,8 +52,9 @@ def test_a_given_order_is_followed():
 
 def test_shuffles_are_shared_and_averaged():
     designs = {"one": X[:, :1], "two": X[:, :2]}
-    results = pms.score_models({k: ref.regression(v, Y, sigma=1) for k, v in designs.items()}, shuffles=3, **FAST)
-    assert results["one"].order.shape == (3, 60) and (results["one"].order == results["two"].order).all()
+    models = {k: ref.regression(v, Y, sigma=1) for k, v in designs.items()}
+    results = pms.score_models(models, weights=None, shuffles=8, start=12, chains=4, **FAST)
+    assert results["one"].order.shape == (8, 60) and (results["one"].order == results["two"].order).all()
     result = results["two"]
     exact = [pms.exact.linear_score(X[:, :2], Y, sigma=1, order=order).score for order in result.order]
     np.testing.assert_allclose(result.shuffle_scores, exact, atol=0.5)

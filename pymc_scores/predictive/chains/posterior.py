@@ -1,5 +1,6 @@
 """A model's posterior after any number of steps, as the particle sampler wants it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self, cast
 
@@ -54,15 +55,6 @@ class Posterior:
     def log_likelihood(self, theta: np.ndarray, steps: int) -> np.ndarray:
         return self.likelihood.density(self.schedule, steps, start=0)(theta)[0]
 
-    def effective_parameters(self, theta: np.ndarray, weights: np.ndarray) -> float:
-        """tr(Σ × the likelihood's information), which by Stein's identity is Σⱼ 1 + Cov(θⱼ, ∂ⱼ log prior).
-
-        The latents of a hierarchy are left out, as if integrated out: their own prior charges for them.
-        """
-        pull = np.nan_to_num(self.gradient(theta, Position(0))[1], posinf=0, neginf=0) if theta.size else theta
-        each = 1 + weights @ ((theta - weights @ theta) * pull)
-        return float(each[~(self.likelihood.can_centre | self.likelihood.can_uncentre)].sum())
-
     def as_written(self) -> Self:
         return replace(self, likelihood=self.likelihood.in_form(np.ones_like(self.likelihood.as_written)))
 
@@ -91,6 +83,22 @@ class Posterior:
         location, scale = source.likelihood.standardisation(theta)
         with np.errstate(all="ignore"):
             return np.where(old == new, theta, np.where(new, location + scale * theta, (theta - location) / scale))
+
+
+@dataclass(frozen=True, eq=False)
+class Posteriors:
+    """A model's posteriors in any order of its rows. It holds no graph, and can be sent to a worker."""
+
+    likelihood: Likelihood
+    steps_of: list[Callable[[np.ndarray], np.ndarray]]  # for each variable, from an order to the steps of its rows
+    n_steps: int
+    names: list[str]  # of the variables scored
+    is_discrete: bool
+    is_weighted: bool  # whether its terms get automatic weights
+    has_moving_support: bool  # whether a parameter that suits some rows may be impossible for others
+
+    def in_order(self, order: np.ndarray) -> Posterior:
+        return Posterior(self.likelihood, Schedule([steps(order) for steps in self.steps_of], self.n_steps))
 
 
 def posterior_of(state: State) -> Posterior:

@@ -39,10 +39,6 @@ class Run:
     orders: list[Order]
     chains: list[list[Chain]]
 
-    @property
-    def is_multimodal(self) -> bool:
-        return any(order.multimodality.modes for order in self.orders)
-
     def kept(self, name: str) -> np.ndarray:
         """What an observer kept, by order and chain."""
         return np.array([[chain[name] for chain in own] for own in self.chains])
@@ -57,10 +53,6 @@ class Run:
     @cached_property
     def steps(self) -> np.ndarray:
         return np.array([steps[ticks] for ticks, steps in zip(*self._ticks)])
-
-    @property
-    def size(self) -> float:
-        return float(self.kept("size").mean().clip(0))
 
     @property
     def _elements(self) -> list[np.ndarray]:
@@ -218,8 +210,8 @@ def log_results(runs: Runs) -> dict[Hashable, ScoreResult]:
 
 def checked_fits(runs: Runs, are_normalised: bool, compute: Compute) -> tuple[dict[Hashable, xr.Dataset], list[str]]:
     """Each model's probability integral transforms, and notes on those that have none."""
-    if not (runs and are_normalised):
-        return {}, [f"The fit is not checked, since {'a density lacks a constant' if runs else 'no row is predicted'}."]
+    if not are_normalised:
+        return {}, ["The fit is not checked, since a density lacks a constant."]
     seed = compute.seeds(len(runs) + 1)[-1]  # the same places within a count's probability, for all the models
     found = {name: run.pit(np.random.default_rng(seed)) for name, run in runs.items()}
     lost = "quadrature cannot follow its predictive densities"

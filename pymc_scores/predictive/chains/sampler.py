@@ -9,7 +9,6 @@ import numpy as np
 from pymc_scores.errors import ScoreError, about, inside_graph
 from pymc_scores.predictive.chains.modes import cover_modes, has_rival_modes
 from pymc_scores.predictive.chains.posterior import Order, Posterior
-from pymc_scores.predictive.chains.workers import report_progress
 from pymc_scores.predictive.observers.base import Chain, Observer
 from pymc_scores.smc.funnel import Straightened, in_plain_coordinates
 from pymc_scores.smc.ibis import SHARE_KEPT, AbsurdStep, ImpossibleStep, ibis
@@ -17,6 +16,7 @@ from pymc_scores.smc.masses import log_masses
 from pymc_scores.smc.particles import Position, Target
 from pymc_scores.smc.population import Population
 from pymc_scores.smc.start import BURN_IN, initialise
+from pymc_scores.workers.progress import report_progress
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,8 @@ class Sampler:
         with self._reporting(order):
             return self._run(order, np.random.default_rng(seed))
 
-    def has_rival_modes(self, order: Order, seed: np.random.SeedSequence) -> bool:
+    def has_rival_modes(self, task: tuple[Order, np.random.SeedSequence]) -> bool:
+        order, seed = task
         with self._reporting(order):
             return has_rival_modes(self._on(order), order, np.random.default_rng(seed))
 

@@ -12,7 +12,7 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.graph.likelihood import Likelihood, Schedule
 from pymc_scores.graph.operations import depends_on
 from pymc_scores.marginalise.kalman import require_same_filter
-from pymc_scores.predictive.chains.posterior import Order, Posterior
+from pymc_scores.predictive.chains.posterior import Order, Posteriors
 from pymc_scores.predictive.chains.sampler import Sampler
 from pymc_scores.predictive.integrate.marginalised import Marginalised
 from pymc_scores.predictive.observers.base import Evidence
@@ -23,7 +23,7 @@ from pymc_scores.predictive.observers.integrands import Means
 from pymc_scores.predictive.observers.pit import Sides, Transforms
 from pymc_scores.predictive.observers.tails import vanishing_noise
 from pymc_scores.predictive.read.outcomes import Outcome, fingerprint
-from pymc_scores.predictive.start.propriety import ProprietyCheck
+from pymc_scores.predictive.start.examiner import Launch
 from pymc_scores.protocol.protocol import Protocol
 from pymc_scores.protocol.weights import is_auto
 from pymc_scores.rules import Log
@@ -52,7 +52,7 @@ class Sequential:
         self.by_rows = not any(o.rule.is_local for o in self.outcomes)  # see `ticks`
         self.informed = [o for o in self.outcomes if is_auto(protocol.weights) and o.rule.has_information]
         self.backend = backend
-        self.why_no_pit = self._obstacle_to_pit() if protocol.request.defaults.checks_fit else "it was not asked for"
+        self.why_no_pit = self._obstacle_to_pit() if protocol.request.checks_fit else "it was not asked for"
 
     @cached_property
     def likelihood(self) -> Likelihood:
@@ -69,11 +69,6 @@ class Sequential:
                     'Leave out groups=, or use consecutive groups with rule="log".'
                 )
         return self
-
-    @property
-    def has_moving_support(self) -> bool:
-        """Whether a parameter that suits some rows may be impossible for others."""
-        return any(support.obstacle == MOVING or not support.declared for support in self.supports)
 
     def _obstacle_to_pit(self) -> str:
         for outcome, o in ((outcome, outcome.observed) for outcome in self.outcomes):
@@ -107,16 +102,24 @@ class Sequential:
                 )
         return likelihood
 
-    def posterior(self, order: np.ndarray) -> Posterior:
-        steps = [self.candidate.steps(o, order) for o in self.model.observed]
-        return Posterior(self.likelihood, Schedule(steps, self.timeline.n_steps))
+    @property
+    def posteriors(self) -> Posteriors:
+        return Posteriors(
+            likelihood=self.likelihood,
+            steps_of=[self.candidate.steps_of(o) for o in self.model.observed],
+            n_steps=self.timeline.n_steps,
+            names=self.names,
+            is_discrete=any(o.support.discrete for o in self.outcomes),
+            is_weighted=bool(self.informed),
+            has_moving_support=any(own.obstacle == MOVING or not own.declared for own in self.supports),
+        )
 
     def ticks(self, order: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
         """The sampler's step (a tick) for each row, and the user's step for each tick.
 
         They differ under a normalised rule, which takes the rows and variables of a step one at a time.
         """
-        steps, observed = [self.candidate.steps(o, order) for o in self.model.observed], self.model.observed
+        steps, observed = [self.candidate.steps_of(o)(order) for o in self.model.observed], self.model.observed
         if not self.by_rows:
             return steps, np.arange(self.timeline.n_steps)
         given, later = [], [observed[i].value for i in self.model.scored]
@@ -136,7 +139,7 @@ class Sequential:
     def inspected(self, guess: LocationScale) -> Inspection:
         """Check the model again where its posterior is: the first checks saw only the initial point."""
         z, model = np.random.default_rng(0).uniform(-1, 1, (3, len(guess.centre))), self.model
-        written = self.posterior(self.timeline.natural)
+        written = self.posteriors.in_order(self.timeline.natural)
         thetas = written.converted(guess.centre + z @ guess.root, written.with_centring(False))
         given = [o for o in self.candidate.written.observed if o.state_space]
         typical = model.with_latents(thetas) if self.candidate.densities or given else None
@@ -160,18 +163,16 @@ class Sequential:
             observers.append(PredictiveInformation(self.informed, self.candidate.responses, population.base))
         if not self.why_no_pit:
             observers.append(Transforms([Sides.of(o, self.supports[o.index]) for o in self.outcomes], chains))
-        posterior, rows = self.posterior(self.timeline.natural), [(o.name, o.rows) for o in self.model.observed]
+        posterior = self.posteriors.in_order(self.timeline.natural)
+        rows = [(o.name, o.rows) for o in self.model.observed]
         # Where the orders vary more than the particles do, rejuvenating less often costs little accuracy.
         share = SHARE_KEPT if shared_by == 1 else 0.4
         return Sampler(name, posterior.with_centring(False), observers, population, rows, share)
 
-    def order(self, rows: np.ndarray, check: ProprietyCheck, protocol: Protocol) -> Order:
-        """A start with no steps to spare leaves a funnel."""
+    def order(self, rows: np.ndarray, start: int, launch: Launch) -> Order:
         ticks, steps = self.ticks(rows)
-        straightened = None if protocol.request.defaults.spare else check.straightened
-        return Order(
-            Schedule(ticks, len(steps)), int(np.searchsorted(steps, check.start)), check.search.guesses, straightened
-        )
+        first_tick = int(np.searchsorted(steps, start))
+        return Order(Schedule(ticks, len(steps)), first_tick, launch.guesses, launch.straightened)
 
     def under_log_rule(self) -> "Sequential":
         other = copy.copy(self)

@@ -25,7 +25,7 @@ class Observer(ABC):
 
 
 class Evidence(Observer):
-    """Keeps each step's ``log_predictive``, the start's mean log likelihood, and the effective number of parameters."""
+    """Keeps each step's ``log_predictive``, and the start's mean log likelihood."""
 
     def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
         chain["start_fit"] = posterior_of(first).log_likelihood(first.particles.resampled(128, rng), order.start).mean()
@@ -36,9 +36,6 @@ class Evidence(Observer):
             if isinstance(block, After):
                 chain["log_predictive"][block.steps] = block.log_predictive
                 chain["correction"][block.steps] = block.correction
-                if block.steps.stop == order.schedule.n_steps:
-                    theta = block.state.particles.theta
-                    chain["size"] = posterior_of(block.state).effective_parameters(theta, block.weights[:, -1])
 
         return see
 

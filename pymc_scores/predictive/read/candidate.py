@@ -1,9 +1,9 @@
 """One model as it is written: what it observes, on which sample space, and whether it is a series."""
 
 import copy
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -116,11 +116,9 @@ class Candidate:
     def dimensions(self) -> dict[str, Hashable]:
         return dict(zip(self.observed, dimensions_of(self.factors.observed)))
 
-    def steps(self, o: Observed, order: np.ndarray) -> np.ndarray:
-        """The step of each of a variable's rows. Those on a dimension that is not scored are spread evenly."""
-        if (offset := self.timeline.offsets.get(self.dimensions[o.name])) is None:
-            return ((o.rows + 0.5) / o.n_rows * self.timeline.n_steps).astype(int)
-        return self.timeline.steps(order)[offset + o.rows]
+    def steps_of(self, o: Observed) -> Callable[[np.ndarray], np.ndarray]:
+        """The function from an order to the step of each of a variable's rows. It holds no graph."""
+        return partial(self.timeline.steps_of, self.dimensions[o.name], o.rows, o.n_rows)
 
     @cached_property
     def series(self) -> Series | None:

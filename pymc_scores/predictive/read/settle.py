@@ -10,11 +10,9 @@ from pymc_scores.graph.series import initial_rows
 from pymc_scores.predictive.options import Compute, Models, Reading, entries_of
 from pymc_scores.predictive.read.agreement import agree
 from pymc_scores.predictive.read.candidate import Candidate, Candidates, read_candidate
-from pymc_scores.predictive.read.outcomes import Outcome
 from pymc_scores.protocol.protocol import Protocol, Request, Series
 from pymc_scores.protocol.weights import is_auto
 from pymc_scores.results.pairing import incomparable
-from pymc_scores.results.verdict import Method
 from pymc_scores.rules import LogCosh
 from pymc_scores.spaces.surface import Surface
 from pymc_scores.validation import require_known, same_values
@@ -84,7 +82,7 @@ def in_own_units(candidates: Candidates, protocol: Protocol) -> tuple[Candidates
         return candidates, []
     if not protocol.request.standardises:
         return candidates, [
-            'The logcosh score depends on the units of the response, and so may `best`. Use weights="auto".'
+            'The logcosh score depends on the units of the response, and so may the ranking. Use weights="auto".'
         ]
     return {
         name: model.updated(
@@ -92,25 +90,3 @@ def in_own_units(candidates: Candidates, protocol: Protocol) -> tuple[Candidates
         )
         for name, model in candidates.items()
     }, []
-
-
-def method_of(candidates: Candidates, protocol: Protocol) -> Method:
-    outcomes = next(iter(candidates.values())).outcomes
-
-    def scale(o: Outcome) -> str:
-        if not o.rule.is_local or o.support.discrete:  # no other scale would change a difference
-            return f"'{o.observed.name}'"
-        name = getattr(o.transform, "name", "")
-        own = f"the {name} scale" if name else "a transformed scale" if o.transform else "its own scale"
-        return f"'{o.observed.name}' on {own}" + " in units of its standard deviation" * (
-            getattr(o.rule, "_unit", 1.0) != 1
-        )
-
-    rule, is_weighted = (
-        " + ".join(dict.fromkeys(o.rule.name for o in outcomes)),
-        any(o.rule.has_information for o in outcomes),
-    )
-    scales = " of " + " and ".join(map(scale, outcomes))
-    return Method(
-        rule, is_auto(protocol.weights) and is_weighted, protocol.request.why_rule, protocol.why_order, scales
-    )

@@ -1,40 +1,31 @@
 """A start, and an order of the rows, that leave every compared model with a proper posterior."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from math import ceil
 from typing import Self
 
 import numpy as np
 
-from pymc_scores.errors import ScoreError, for_each, prefixed
 from pymc_scores.graph.series import initial_rows
 from pymc_scores.predictive.integrate.sequential import Sequential, Sequentials
-from pymc_scores.predictive.options import Compute
 from pymc_scores.predictive.read.candidate import Candidates
+from pymc_scores.predictive.start.examiner import Examiner, Launch, NoStart
 from pymc_scores.predictive.start.propriety import Finding, ProprietyCheck
-from pymc_scores.protocol.protocol import Protocol
-from pymc_scores.protocol.start import Examined, default_start, find_start, first_start
+from pymc_scores.protocol.protocol import SPARE_STEPS, Protocol
+from pymc_scores.protocol.start import Examine, Examined, default_start, find_start, first_start
 from pymc_scores.results.cautions import before_scoring
 from pymc_scores.results.text import listed
-
-_REMEDIES = {
-    "count": "There are more such parameters than data, as with more columns than rows. Use fewer, or proper priors.",
-    "empty": "No row bears on it, as with an empty cell or an unused level. Drop it, or use a proper prior.",
-    "aliased": "The data bear on a combination only, as with aliased columns. Drop one, or use proper priors.",
-    "separation": "The likelihood has no peak, as under separation or in a cell of zeros. Use a proper prior.",
-}
-
-
-class NoStart(ScoreError):
-    """A proper start would leave no step to score."""
+from pymc_scores.workers.pool import Workers
 
 
 @dataclass(frozen=True, eq=False)
 class Start:
     length: int
     orders: np.ndarray
-    checks: dict[Hashable, list[ProprietyCheck]]  # of each model's posterior given the start, for each order
+    launches: dict[Hashable, list[Launch]]  # for each model and order
+    checks: dict[Hashable, ProprietyCheck]  # of each model's posterior given the start, in one of the orders
     notes: dict[Hashable, list[str]]  # on the priors whose width bears on each model's score
     n_scored: int
     is_sorted: bool  # whether the rows come as they are held, sorted by a predictor
@@ -43,121 +34,67 @@ class Start:
         return before_scoring(models, self.n_scored, self.is_sorted)
 
     def joined(self, more: Self) -> Self:
-        checks = {name: own + more.checks[name] for name, own in self.checks.items()}
-        return replace(self, orders=np.vstack([self.orders, more.orders]), checks=checks)
+        launches = {name: own + more.launches[name] for name, own in self.launches.items()}
+        return replace(self, orders=np.vstack([self.orders, more.orders]), launches=launches)
 
 
 def require_spare_rows(candidates: Candidates) -> None:
     """A proper prior would hide that the likelihood needs every row, as that of a saturated table does."""
-    for name in (name for name, candidate in candidates.items() if candidate.size >= candidate.n_values):
-        raise NoStart(f"Model '{name}': It has a parameter for each row, so a start would take them all.")
+    for name, candidate in candidates.items():
+        if candidate.size >= candidate.n_values:
+            raise NoStart(f"Model '{name}': It has a parameter for each row, so a start would take them all.")
 
 
-def proper_start(models: Sequentials, protocol: Protocol, compute: Compute, earlier: Start | None = None) -> Start:
-    """It is no shorter than an `earlier` one, for other orders. The models are compiled here, if they are not yet."""
-    if earlier is None:
-        for name, likelihood in compute.for_each(models, lambda _, model: model.likelihood).items():
-            models[name].likelihood = likelihood
-    defaults, steps = protocol.request.defaults, protocol.timeline.n_steps
-    candidates, examiner = (
-        [m.candidate for m in models.values()],
-        _Examiner(models, not defaults.spare, compute, earlier),
+def proper_start(models: Sequentials, protocol: Protocol, workers: Workers, earlier: Start | None = None) -> Start:
+    """The start for the protocol's orders. It is no shorter than an `earlier` one, which was for other orders."""
+    examiner = Examiner(
+        {name: model.posteriors for name, model in models.items()},
+        is_minimal=protocol.request.purpose == "training",
+        first=earlier.checks if earlier else {},
     )
-    if defaults.counts == "parameters":  # as many steps as hold that many values
-        default = max(-(-c.size * steps // c.n_values) for c in candidates) + max(c.initial_rows for c in candidates)
-        default = min(default, steps - 1)
+    launches: dict[int, list[Launch]] = {}
+
+    def each(examine: Examine, numbers: list[int], start: int) -> Iterator[Examined]:
+        """One order is examined here, unless one is known for this start. The others begin at its modes."""
+        if not any(check.start == start for check in examiner.first.values()):
+            k, *numbers = numbers
+            examined, launches[k] = examiner.examined(examine, start, k)
+            examiner.first = examiner.latest
+            yield examined
+        task = partial(examiner.examined, examine, start)
+        for k, (examined, found) in zip(numbers, workers.prepare([(task, k) for k in numbers])):
+            launches[k] = found
+            yield examined
+
+    length = max(_default_length(models, protocol), earlier.length if earlier else 0)
+    orders, length = find_start(protocol, first_start(protocol, length), examiner.needs, examiner.fault, each=each)
+    candidates = [model.candidate for model in models.values()]
+    return Start(
+        length=length,
+        orders=orders,
+        launches={name: [launches[k][i] for k in range(len(orders))] for i, name in enumerate(models)},
+        checks=examiner.first,
+        notes={name: prior_notes(models[name], check, check.rank) for name, check in examiner.first.items()},
+        n_scored=protocol.timeline.n_steps - length,
+        is_sorted=protocol.as_held and not protocol.series and any(c.is_sorted_by_predictor for c in candidates),
+    )
+
+
+def _default_length(models: Sequentials, protocol: Protocol) -> int:
+    """The steps that a start has before any is found to be improper."""
+    steps, purpose = protocol.timeline.n_steps, protocol.request.purpose
+    candidates = [model.candidate for model in models.values()]
+    if purpose == "formula":
+        length = default_start(max(model.model.size_as_written for model in models.values()), steps)
+    elif purpose == "training" and all(candidate.size < candidate.n_values for candidate in candidates):
+        # A minimal training sample has as many steps as hold one value for each parameter.
+        length = max(ceil(candidate.size * steps / candidate.n_values) for candidate in candidates)
+        length = min(length + max(candidate.initial_rows for candidate in candidates), steps - 1)
     else:
-        sizes = (
-            m.model.size_as_written if defaults.counts == "written" else m.model.graph.vector.size
-            for m in models.values()
-        )
-        default = default_start(max(sizes), steps, defaults.spare)
-    least = earlier.length if earlier else 0
-    default = max(default, least, *(initial_rows(o) for candidate in candidates for o in candidate.written.observed))
-    orders, length = find_start(
-        protocol, first_start(protocol, default), examiner.needs, examiner.fault, each=examiner.each
-    )
-    is_sorted = protocol.as_held and not protocol.series and any(c.is_sorted_by_predictor for c in candidates)
-    checks = {name: [examiner.passed[k][name] for k in range(len(orders))] for name in models}
-    return Start(length, orders, checks, examiner.notes, steps - length, is_sorted)
-
-
-class _Examiner:
-    """Answers `find_start` for all the models. The modes of the first proper order are where later searches begin."""
-
-    def __init__(self, models: Sequentials, is_minimal: bool, compute: Compute, earlier: Start | None) -> None:
-        self.is_minimal = is_minimal  # whether the start is as long as it must be, whatever the reason
-        self.models, self.passed = models, dict[int, dict[Hashable, ProprietyCheck]]()
-        self.compute, self.notes = compute, earlier.notes if earlier else {}
-        self._first = {name: own[0] for name, own in earlier.checks.items()} if earlier else {}
-        self._latest: tuple[tuple, dict[Hashable, ProprietyCheck]] = ((), {})
-
-    def each(self, made_proper: Callable[[int], Examined], numbers: list[int]) -> Iterator[Examined]:
-        """The first proper order by itself, and then the others on all the cores."""
-
-        def examined(k: int) -> tuple[Examined, list[ProprietyCheck]]:
-            self._latest = (), {}
-            return made_proper(k), list(self._latest[1].values())
-
-        for batch in [numbers] if self._first else [numbers[:1], numbers[1:]]:
-            with self.compute.prepare([partial(examined, k) for k in batch]) as results:
-                for k, ((order, start), found) in zip(batch, results):
-                    self.passed[k] = checks = dict(zip(self.models, found))
-                    if all(first.start != start for first in self._first.values()):
-                        self._first = checks
-                        self.notes = {name: prior_notes(self.models[name], c, c.rank) for name, c in checks.items()}
-                    yield order, start
-
-    def _checks(self, order: np.ndarray, start: int) -> dict[Hashable, ProprietyCheck]:
-        def check(name: Hashable, model: Sequential) -> ProprietyCheck:
-            if name in self._first and not model.has_moving_support and self._first[name].start == start:
-                return self._first[name].carried_to(model.posterior(order))
-            return ProprietyCheck(
-                model.posterior(order), start, model.names, any(o.support.discrete for o in model.outcomes)
-            )
-
-        if self._latest[0] != (key := (start, order.tobytes())):
-            self._latest = key, for_each(self.models, check)
-        return self._latest[1]
-
-    def needs(self, k: int, order: np.ndarray, start: int) -> set[int]:
-        checks = self._checks(order, start).values()
-        # These come first and one at a time, so that the same rows can identify the other parameters too.
-        found = [(check.replicate, model.informed) for check, model in zip(checks, self.models.values())]
-        if replicates := [step for own, is_weighted in found if own.improper or is_weighted for step in own.needed]:
-            return {max(replicates)}
-        needed = {step for check in checks for step in check.rank.needed}
-        for check in checks if max(needed, default=-1) < start else ():
-            needed |= (check.by_search(check.wide) if check.wide.any() else check.search).needed
-        return needed
-
-    def fault(self, k: int, order: np.ndarray, start: int) -> tuple[int, ScoreError] | None:
-        for name, check in self._checks(order, start).items():
-            finding, is_too_short = first_fault(check)
-            if finding.improper:
-                (text,) = prefixed(name, [explained(finding, start, check.posterior.schedule.n_steps)])
-                is_out_of_rows = not finding.hopeless and max(finding.needed) + 1 >= check.posterior.schedule.n_steps
-                error = NoStart(text) if is_out_of_rows else ScoreError(text)
-                return max(finding.needed, default=0) + 1 if is_too_short or self.is_minimal else 0, error
-        return None
-
-
-def first_fault(check: ProprietyCheck) -> tuple[Finding, bool]:
-    """Why the posterior is improper, if it is, and whether any longer start would help, whatever its rows."""
-    search, best = check.search, check.search.guesses[0][0]
-    if (count := check.by_count()).improper:
-        return count, True
-    if check.replicate.improper:
-        return check.replicate, False
-    rank = check.by_rank(check.flat)
-    if rank.improper and not search.improper:  # far from the data, rounding can hide a direction
-        rank = check.by_rank(check.flat, near=best.centre)
-    if rank.improper or (search.improper and not search.hopeless):
-        return rank if rank.improper else search, False
-    profile = check.by_profile(best)  # a search that is lost in a funnel looks hopeless
-    if not (profile.improper or search.improper) and check.start <= len(check.point) + 1 and check.flat.any():
-        profile = check.by_funnel()
-    return (profile, True) if profile.improper else (search, False)
+        sampled = max(model.model.graph.vector.size for model in models.values())
+        length = default_start(sampled, steps, SPARE_STEPS["comparison"])
+    # The first values of a series have no predictive density.
+    return max(length, *(initial_rows(o) for candidate in candidates for o in candidate.written.observed))
 
 
 def prior_notes(model: Sequential, check: ProprietyCheck, rank: Finding) -> list[str]:
@@ -177,28 +114,3 @@ def prior_notes(model: Sequential, check: ProprietyCheck, rank: Finding) -> list
         * bool(hyper),
         *[f"The {scope} not identify {listed(names)}, so the width of that prior bears on the result."] * bool(names),
     ]
-
-
-def explained(finding: Finding, start: int = 0, n_steps: int = 0) -> str:
-    names = listed(finding.improper)
-    if finding.hopeless:
-        remedy = _REMEDIES.get(
-            finding.cause, "Use a proper prior, remove a redundant parameter, or centre and scale very large data."
-        )
-        return f"The posterior of {names} is improper or unidentified even given all the data. {remedy}"
-    enough = max(finding.needed) + 1
-    if finding.cause == "ties" and enough < n_steps:
-        return (
-            f"Tied rows let {names} take the noise towards zero, and no row stops that until step {enough}. Use "
-            f"start={enough} or later, or a prior that rules out tiny noise, such as a narrow LogNormal."
-        )
-    if enough >= n_steps:
-        return (
-            f"The posterior of {names} is still improper or unidentified until the last of the {n_steps} steps, as "
-            "when each group has a flat effect of its own. Use a proper prior, smaller steps, or the joint score."
-        )
-    return (
-        f"The posterior of {names} is still improper or unidentified after the start of {start} steps. Use "
-        f"start={enough} or later, an order= that brings the rows bearing on it forward, or a proper prior. Without "
-        "start= and order=, independent rows are moved for you."
-    )

@@ -3,20 +3,16 @@
 import multiprocessing
 import os
 import signal
-import subprocess
-import sys
-import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import nullcontext
 
 import distributed
-import psutil
+import numpy as np
+import pandas as pd
+import pymc as pm
 import pytest
 import reference as ref
-from rich.progress import TimeRemainingColumn
 
 import pymc_scores as pms
-from pymc_scores.predictive.chains import workers
 
 X, Y = ref.regression_data(40, 2)
 
@@ -57,32 +53,8 @@ def test_a_dask_cluster_even_if_a_worker_dies(here):
 
 def test_a_broken_pool_is_a_clear_error():
     pool = ProcessPoolExecutor(1, initializer=os._exit, initargs=(1,))
-    with pool, pytest.raises(pms.ScoreError, match="worker failed"):
+    with pool, pytest.raises(pms.ScoreError, match="worker ended"):
         score(executor=pool)
-
-
-def test_ctrl_c_leaves_no_worker_behind():
-    script = """if True:
-        import multiprocessing, time
-        from pymc_scores.predictive.chains.workers import run_all
-        def work(_):
-            print("working", flush=True)
-            time.sleep(600)
-        try:
-            run_all([(work, 0)] * 4, 2, None, True)
-        except KeyboardInterrupt:
-            print("interrupted")
-    """
-    command = [sys.executable, "-c", "import signal; signal.signal(2, signal.default_int_handler)\n" + script]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
-    ) as process:
-        assert any("working" in line for line in process.stdout)
-        children = psutil.Process(process.pid).children()
-        os.killpg(process.pid, signal.SIGINT)
-        output = process.communicate(timeout=60)[0]
-    assert "interrupted" in output and "Scoring" in output  # the progress bar
-    assert children and not any(child.is_running() for child in children)
 
 
 @pytest.mark.parametrize("backend", ["jax", "numba"])
@@ -93,18 +65,45 @@ def test_other_backends_give_the_same_answers(backend, here):
     assert score(backend=backend) == pytest.approx(here, abs=0.3)
 
 
-@pytest.mark.parametrize("cores", [1, 2])
-def test_the_bar_moves_while_the_first_chains_run(cores, monkeypatch):
-    shown = []
-
-    def work(_):
-        workers.report_progress(0.25)
-        time.sleep(1.5)
-
-    monkeypatch.setattr(workers, "progress_bar", lambda *_: nullcontext(shown.append))
-    workers.run_all([(work, 0)] * 2, cores, None, True)
-    assert any(0 < done < 1 for done in shown) and shown[-1] == 2
+def binomial(effects):
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(10), 3)
+    y = rng.binomial(20, 1 / (1 + np.exp(rng.normal(size=10)[group])))
+    with pm.Model() as model:
+        own = pm.HalfNormal("tau") * pm.Normal("z", shape=10)[group] if effects else 0
+        pm.Binomial("y", 20, logit_p=pm.Normal("a", 0, 3) + own, observed=y)
+    return model
 
 
-def test_the_bar_has_a_column_for_the_time_left():
-    assert any(isinstance(column, TimeRemainingColumn) for column in workers.create_simple_progress().columns)
+def with_rare_levels(k):
+    """The rows that these need make the start grow in some orders."""
+    return ref.regression(np.c_[X, np.eye(40)[:, :k] + np.eye(40)[:, k : 2 * k]], Y)
+
+
+def plain(k):
+    return ref.regression(X[:, :k], Y)
+
+
+@pytest.mark.filterwarnings("ignore::pymc_scores.ScoreWarning")
+@pytest.mark.parametrize(
+    "build, sizes, options",
+    [
+        (binomial, (0, 1), {"cores": 3}),
+        (with_rare_levels, (1, 3), {"cores": 3}),
+        (plain, (1, 2), {"cores": 2, "mp_ctx": "spawn"}),
+    ],
+)
+def test_one_seed_gives_one_verdict_on_any_workers(build, sizes, options):
+    alone, shared = (pms.select({k: build(k) for k in sizes}, **ref.QUIET | own) for own in ({"cores": 1}, options))
+    pd.testing.assert_frame_equal(alone.table, shared.table, check_exact=True)
+    assert str(alone) == str(shared) and not multiprocessing.active_children()
+
+
+def test_an_unknown_way_to_start_processes_is_refused():
+    with pytest.raises(pms.ScoreError, match="mp_ctx='thread'.*spawn"):
+        score(mp_ctx="thread")
+
+
+def test_names_that_equal_only_themselves():
+    models = {object(): plain(k) for k in (1, 2)}
+    results = pms.score_models(models, shuffles=8, particles=64, **ref.QUIET | {"cores": 3})
+    assert list(results) == list(models)

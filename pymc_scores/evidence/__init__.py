@@ -1,0 +1,1 @@
+"""Bayes factors of PyMC models: one file for each kind, behind the two functions of `choice`."""

@@ -1,0 +1,138 @@
+"""O'Hagan's fractional evidence, log m(1) − log m(b) for m(b) = ∫πLᵇ."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import combinations
+from math import ceil
+
+import numpy as np
+from scipy.special import logsumexp
+
+from pymc_scores.errors import by_model, for_one
+from pymc_scores.evidence.tempered import PARTICLES, Tempered
+from pymc_scores.predictive.chains.posterior import Order
+from pymc_scores.predictive.observers.base import Chain
+from pymc_scores.predictive.observers.health import sampler_warnings
+from pymc_scores.predictive.options import Compute
+from pymc_scores.predictive.prequential import CHAINS, Orders, Samplers, sample, search_for_rival_modes, with_modes
+from pymc_scores.protocol.evidence import EvidenceRequest, choose_fractions
+from pymc_scores.results.evidence import Evidence, Fractions, from_fractions, multiples
+from pymc_scores.workers.pool import Workers
+
+WANTED_ERROR = 0.085  # the Monte Carlo error of a log factor, past which the noisy models get more chains
+MARGIN = 1.2  # on that error, since it is itself estimated from a few chains
+MAX_CHAINS = 32
+MAX_EFFORT = 16  # the importance samples grow with chains= and particles=, up to this many times their usual size
+
+
+@dataclass(frozen=True, eq=False)
+class FractionalPlan:
+    models: dict[Hashable, Tempered]
+    fractions: Fractions
+    powers: dict[Hashable, list[float]]  # each model's fractions, their multiples, and 1, in rising order
+    samplers: Samplers
+    orders: Orders
+    has_rival_modes: dict[Hashable, bool]
+    compute: Compute
+
+    @property
+    def warnings(self) -> dict[Hashable, list[str]]:
+        return {name: model.warnings for name, model in self.models.items()}
+
+
+def plan_fractional(
+    models: dict[Hashable, Tempered],
+    request: EvidenceRequest,
+    compute: Compute,
+    workers: Workers,
+    *,
+    has_rival_modes: Mapping[Hashable, bool],
+) -> FractionalPlan:
+    """Choose the fractions, and find where each tempered posterior lies. Of some models the modes may be known."""
+    fractions = choose_fractions(
+        request,
+        sizes={name: model.size for name, model in models.items()},
+        observations={name: model.observations for name, model in models.items()},
+        improper=lambda name, power: models[name].improper(power),
+    )
+    powers = {
+        name: [*sorted({times * b for b in _fractions_of(name, fractions) for times in multiples(fractions)}), 1.0]
+        for name in models
+    }
+    samplers = {name: model.sampler(powers[name], compute.particles) for name, model in models.items()}
+    tasks = [(partial(for_one, name, model), partial(_orders, powers[name])) for name, model in models.items()]
+    orders = dict(zip(models, workers.prepare(tasks)))
+    # A model that the score's search found to have one mode is not searched again.
+    unknown = {name: sampler for name, sampler in samplers.items() if has_rival_modes.get(name, True)}
+    has_rivals = dict.fromkeys(models, False) | search_for_rival_modes(unknown, orders, compute, workers)
+    return FractionalPlan(models, fractions, powers, samplers, orders, has_rivals, compute)
+
+
+def _fractions_of(name: Hashable, fractions: Fractions) -> set[float]:
+    return {b for pair, b in fractions.items() if name in pair}
+
+
+def _orders(powers: list[float], name: Hashable, model: Tempered) -> list[Order]:
+    return [model.order(powers)]
+
+
+def fractional_evidence(plan: FractionalPlan, workers: Workers) -> Evidence:
+    """Each m(b) comes from one importance sample where that will do, and otherwise from particles taken from b to 1."""
+    models, powers, compute = plan.models, plan.powers, plan.compute
+    orders = with_modes(plan.samplers, plan.orders, plan.has_rival_modes, compute, workers)
+    log_masses = _importance_samples(plan, orders, workers)
+    left = {name: sampler for name, sampler in plan.samplers.items() if name not in log_masses}
+    chains = sample(left, orders, compute.chains or CHAINS, compute, workers)
+
+    def gain(name: Hashable, b: float) -> np.ndarray:
+        """Replicates of log m(1) − log m(b), on the scale of the common response."""
+        k = powers[name].index(b)
+        shift = (1 - b) * models[name].log_jacobian
+        if name in log_masses:
+            return log_masses[name][:, -1] - log_masses[name][:, k] + shift
+        return _gain_of_chains(chains[name][0], k) + shift
+
+    sizes = {name: model.size for name, model in models.items()}
+    fits = {name: model.fit for name, model in models.items()}
+    evidence = from_fractions(sizes, plan.fractions, gain, fits)
+
+    error = max(evidence.error(a, b) for a, b in combinations(models, 2))
+    if error > WANTED_ERROR and left and not (compute.chains or compute.particles):
+        spreads = {name: gain(name, powers[name][0]).std() for name in left}
+        noisy = {name: sampler for name, sampler in left.items() if spreads[name] > max(spreads.values()) / 2}
+        wanted = min(CHAINS * (MARGIN * error / WANTED_ERROR) ** 2, MAX_CHAINS)
+        # An even number keeps two cores busy to the end.
+        count = 2 * ceil(wanted / 2) - CHAINS
+        for name, (more,) in sample(noisy, orders, count, compute.reseeded(2), workers).items():
+            chains[name][0] += more
+        evidence = from_fractions(sizes, plan.fractions, gain, fits)
+
+    warnings = {name: list(own) for name, own in plan.warnings.items()}
+    for name, sampler in left.items():
+        warnings[name] += sampler_warnings(sampler, orders[name], chains[name], [np.arange(len(powers[name]))])
+    notes = by_model({name: model.notes for name, model in models.items()})
+    return replace(evidence, warnings=warnings, notes=notes)
+
+
+def _importance_samples(plan: FractionalPlan, orders: Orders, workers: Workers) -> dict[Hashable, np.ndarray]:
+    """Replicates of log m(b) at each power, for the models with one mode whose importance weights are even enough."""
+    compute = plan.compute
+    effort = np.clip((compute.chains or CHAINS) * (compute.particles or PARTICLES) / CHAINS / PARTICLES, 1, MAX_EFFORT)
+    tasks = {}
+    for (name, (order,)), seed in zip(orders.items(), compute.reseeded(1).seeds(len(orders))):
+        if not order.multimodality.modes:
+            # The other powers serve the table of sensitivity, which needs less precision.
+            precise = [plan.powers[name].index(b) for b in (*_fractions_of(name, plan.fractions), 1)]
+            tasks[name] = plan.samplers[name].log_masses, (order, precise, effort, seed)
+    found = dict(zip(tasks, workers.run(list(tasks.values()))))
+    return {name: masses for name, masses in found.items() if masses is not None}
+
+
+def _gain_of_chains(chains: list[Chain], k: int) -> np.ndarray:
+    """Each chain's log m(1) − log m(b) for power number `k`.
+
+    A chain's estimate is unbiased before its log is taken, so the replicates are centred on the log of their mean.
+    """
+    each = np.array([chain["log_predictive"][k + 1 :].sum() for chain in chains])
+    return each - each.mean() + logsumexp(each, b=1 / len(each))

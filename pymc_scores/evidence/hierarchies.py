@@ -1,0 +1,178 @@
+"""Whether one model has fixed effects where another has latents, so that the fractional factor would be unfair.
+
+That factor centres each parameter's prior on its own estimate, which is worth about half a unit of log evidence. Forty
+fixed effects thus gain twenty units on a hierarchy for the same effects, whose latents get no such help.
+
+The test is one of linear algebra. Each element of a variable moves the rows' log densities in some direction. A rival's
+parameters do the work of a model's latents if their directions lie among those of the latents.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import permutations
+
+import numpy as np
+import pytensor.tensor as pt
+
+from pymc_scores.backend.compiled import compile_function
+from pymc_scores.checks.base import NO_DERIVATIVE
+from pymc_scores.errors import for_one
+from pymc_scores.evidence.observations import count_observations
+from pymc_scores.graph.factors import Parameter
+from pymc_scores.graph.families import family
+from pymc_scores.predictive.read.candidate import Candidate, Candidates
+
+# Fixed effects stand in for latents if they number half of those, within these limits. One is only a predictor that is
+# constant within groups, and eight gain four units of log evidence, however many latents there are.
+FEWEST_EFFECTS, ENOUGH_EFFECTS = 2, 8
+MOST_DIRECTIONS = 600  # each costs one gradient, so larger models are judged by their numbers of variables
+NEW_DIRECTION = 1e-7  # the least singular value, among columns of length 1, that is not rounding
+
+
+@dataclass(frozen=True)
+class Rivalry:
+    hierarchy: Hashable
+    fixed: Hashable
+
+    def __str__(self) -> str:
+        return f"'{self.fixed}' has fixed effects where '{self.hierarchy}' has latents"
+
+
+@dataclass(frozen=True)
+class Directions:
+    """The derivatives of the rows' log densities, with a column for each element of each variable."""
+
+    log_densities: np.ndarray
+    parameters: np.ndarray
+    latents: np.ndarray
+
+
+def rivalries(candidates: Candidates) -> list[Rivalry]:
+    """Each pair in which one model's parameters do the work of the other's latents."""
+    sizes = [sum(p.initial.size for p in [*_parameters(own), *_latents(own)]) for own in candidates.values()]
+    count = sum(sorted(sizes)[-2:])
+
+    @cache
+    def directions(name: Hashable) -> Directions | None:
+        if count > MOST_DIRECTIONS:
+            return None
+        return for_one(name, candidates[name], lambda _, candidate: _directions(candidate, count))
+
+    found = []
+    for name, rival_name in permutations(candidates, 2):
+        model, rival = candidates[name], candidates[rival_name]
+        if not _latents(model):
+            continue
+        needed = np.clip(min(p.size for p in _latents(model)) // 2, FEWEST_EFFECTS, ENOUGH_EFFECTS)
+        if _size(_parameters(rival)) <= needed:
+            continue
+        shared = _shared_directions(directions(name), directions(rival_name))
+        if shared is None:
+            more_parameters = _size(_parameters(rival)) - _size(_parameters(model))
+            fewer_latents = _size(_latents(model)) - _size(_latents(rival))
+            shared = min(more_parameters, fewer_latents)
+        if shared >= needed:
+            found.append(Rivalry(hierarchy=name, fixed=rival_name))
+    return found
+
+
+def with_fair_roles(candidates: Candidates) -> Candidates:
+    """The models, with the effects of a saturated one taken as latents where it has no other Bayes factor.
+
+    A model with a parameter for each row has no training sample. It has no fair fraction either if it meets a
+    hierarchy, or if each row is one observation. Then its effects are integrated out under their proper prior.
+    """
+    saturated = [name for name, own in candidates.items() if own.size >= own.n_values and _effects(own)]
+    if not saturated:
+        return candidates
+    meets_hierarchy = {rivalry.fixed for rivalry in rivalries(candidates)}
+    changed = dict(candidates)
+    for name in saturated:
+        own = candidates[name]
+        has_no_fraction = max(p.size for p in _effects(own)) >= count_observations(own, own.size)
+        if name in meets_hierarchy or has_no_fraction:
+            effects = _effects(own)
+            free = [replace(p, role="latent", is_fixed=True) if p in effects else p for p in own.factors.parameters]
+            changed[name] = replace(own, factors=replace(own.factors, parameters=free))
+    return changed
+
+
+def _effects(candidate: Candidate) -> list[Parameter]:
+    """The variables with a proper prior that have a value for at least half of the rows."""
+    return [
+        p
+        for p in _parameters(candidate)
+        if 2 * p.initial.size >= candidate.n_values and p.size > 1 and family(p.dist) not in ("Flat", "HalfFlat")
+    ]
+
+
+def _parameters(candidate: Candidate) -> list[Parameter]:
+    return [p for p in candidate.factors.parameters if p.role == "parameter"]
+
+
+def _latents(candidate: Candidate) -> list[Parameter]:
+    """The continuous latents. No parameter stands in for a label or for a missing value."""
+    return [
+        p
+        for p in candidate.factors.parameters
+        if p.role == "latent" and p.initial.dtype.kind == "f" and not p.name.endswith("_unobserved")
+    ]
+
+
+def _size(variables: list[Parameter]) -> int:
+    return sum(p.size for p in variables)
+
+
+def _directions(candidate: Candidate, count: int) -> Directions | None:
+    """The directions where all the unconstrained variables are zero, or None if they are not defined there.
+
+    In place of the rows it takes `count` random combinations of them, the same for every model, which keeps all ranks.
+    """
+    parameters, latents = _parameters(candidate), _latents(candidate)
+    log_densities = pt.concatenate([pt.atleast_1d(o.logp).ravel() for o in candidate.scored])
+    weights = pt.dvector()
+    try:
+        gradients = pt.grad(
+            weights @ log_densities, [p.value for p in [*parameters, *latents]], disconnected_inputs="ignore"
+        )
+    except NO_DERIVATIVE:
+        return None
+    point = candidate.point_at(np.zeros(candidate.vector.size))
+    function = compile_function([weights, *point], [log_densities, *gradients], stable=True)
+    rng = np.random.default_rng(0)
+    rows = []
+    with np.errstate(all="ignore"):
+        (values,) = compile_function(list(point), [log_densities], stable=True)(*point.values())
+        for _ in range(count):
+            _, *parts = function(rng.normal(size=len(values)), *point.values())
+            rows.append(np.concatenate([np.ravel(part) for part in parts]))
+    matrix = np.array(rows)
+    if not np.isfinite(matrix).all():
+        return None
+    split = sum(p.initial.size for p in parameters)
+    return Directions(values, parameters=matrix[:, :split], latents=matrix[:, split:])
+
+
+def _shared_directions(model: Directions | None, rival: Directions | None) -> int | None:
+    """How many directions of the rival's parameters the model reaches only through its latents.
+
+    It is None if that cannot be told. The two models must give the rows the same densities at the point where the
+    directions were taken, or each would scale the rows differently.
+    """
+    if model is None or rival is None or model.log_densities.shape != rival.log_densities.shape:
+        return None
+    if not np.allclose(model.log_densities, rival.log_densities, rtol=NEW_DIRECTION, atol=0):
+        return None
+    common = [model.parameters, rival.latents]
+    beyond_common = _rank([*common, rival.parameters]) - _rank(common)
+    beyond_latents = _rank([*common, model.latents, rival.parameters]) - _rank([*common, model.latents])
+    return beyond_common - beyond_latents
+
+
+def _rank(blocks: list[np.ndarray]) -> int:
+    columns = np.hstack(blocks)
+    lengths = np.linalg.norm(columns, axis=0)
+    if not lengths.any():
+        return 0
+    return int(np.linalg.matrix_rank(columns[:, lengths > 0] / lengths[lengths > 0], tol=NEW_DIRECTION))

@@ -1,0 +1,110 @@
+"""Which Bayes factor is asked for, and the fractions of the likelihood that a fractional one sets aside."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import permutations
+from numbers import Real
+
+from pymc_scores.errors import ScoreError, about
+from pymc_scores.results.evidence import Fractions
+from pymc_scores.results.text import listed
+from pymc_scores.validation import whole_number
+
+SELECT_KINDS = ("auto", "fractional", "intrinsic")
+
+# From a model's name and a power of its likelihood to the parameters whose posterior is then improper.
+type Improper = Callable[[Hashable, float], Sequence[str]]
+
+
+class NoFraction(ScoreError):
+    """The fractional factor does not exist here, and training samples may serve."""
+
+
+@dataclass(frozen=True)
+class EvidenceRequest:
+    """The arguments that bear on the Bayes factors. See `select` and `bayes_factor`."""
+
+    kind: str
+    known_kinds: Sequence[str] = SELECT_KINDS
+    argument: str = "evidence"  # what the user's function calls the kind, for messages
+    n_obs: int | None = None
+    fraction: float | None = None
+    start: int | None = None  # the observations that the fraction stands for
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.kind, str) or self.kind not in self.known_kinds:
+            raise ScoreError(f"{self.argument}={self.kind!r} is unknown. Use one of {list(self.known_kinds)}.")
+        may_be_fractional = self.kind in ("auto", "fractional")
+        if self.start is not None:
+            whole_number(self.start, "start", 0)
+        if self.n_obs is not None:
+            whole_number(self.n_obs, "n_obs", 1)
+            if not may_be_fractional:
+                raise ScoreError(f'n_obs= sets the fraction of {self.argument}="fractional" only. Drop it.')
+        if self.fraction is None:
+            return
+        if not may_be_fractional:
+            raise ScoreError('fraction= belongs to method="fractional". Give the size of a training sample as start=.')
+        if self.start is not None or self.n_obs is not None:
+            raise ScoreError("start= and n_obs= give the fraction start/n_obs. Give only one of that and fraction=.")
+        if not (isinstance(self.fraction, Real) and 0 < float(self.fraction) < 1):
+            raise ScoreError(f"fraction={self.fraction!r} must lie between 0 and 1.")
+
+
+def choose_fractions(
+    request: EvidenceRequest, sizes: Mapping[Hashable, int], observations: Mapping[Hashable, int], improper: Improper
+) -> Fractions:
+    """The fraction for each pair of models. `sizes` counts each model's parameters.
+
+    The minimal fraction is d/n, for the d parameters and n observations of the larger model. Where that leaves a
+    posterior improper, as it does under a flat prior on σ, it is the least m/n that leaves both proper.
+    """
+    by_size = sorted(sizes, key=sizes.__getitem__)
+    pairs = [(larger, other) for larger, other in permutations(by_size, 2) if sizes[larger] >= sizes[other]]
+    if request.fraction is not None:
+        for name in sizes:
+            _require_proper(name, request.fraction, improper)
+        return dict.fromkeys(pairs, request.fraction)
+
+    fractions = {}
+    for larger, other in pairs:
+        d = sizes[larger]
+        n = request.n_obs or max(observations[name] for name in (larger, other) if sizes[name] == d)
+        least = _least_observations((larger, other), d, n, improper)
+        if least >= n and request.n_obs is not None:
+            raise ScoreError(
+                f"The {d} parameters of '{larger}' would take all of n_obs={n} as their fraction. Use a larger n_obs, "
+                "or leave it out."
+            )
+        if least >= n:
+            raise NoFraction(
+                f"The {d} parameters of '{larger}' would take all of the {n} observations as their fraction."
+            )
+        if request.start is not None and not least <= request.start < n:
+            raise ScoreError(
+                f"start={request.start} must be at least {least}, the fewest observations that '{larger}' and "
+                f"'{other}' need, and less than all {n}. Leave it out to get the minimal fraction."
+            )
+        fractions[larger, other] = (least if request.start is None else request.start) / n
+    return fractions
+
+
+def _least_observations(pair: tuple[Hashable, Hashable], d: int, n: int, improper: Improper) -> int:
+    def is_proper(m: int) -> bool:
+        return not any(improper(name, m / n) for name in pair)
+
+    # Each check is a search for a mode, and one of these two nearly always passes.
+    for m in (d, d + 1):
+        if m >= n or is_proper(m):
+            return m
+    return bisect_left(range(n), True, lo=d + 2, key=is_proper)
+
+
+def _require_proper(name: Hashable, fraction: float, improper: Improper) -> None:
+    with about(name):
+        if parameters := improper(name, fraction):
+            raise ScoreError(
+                f"With a fraction {fraction:.3g} of the likelihood, the posterior of {listed(parameters)} is improper. "
+                "Leave out fraction=, to get the least fraction that is proper."
+            )

@@ -1,0 +1,128 @@
+"""What a selection assumed, as `selection.plan` prints it."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import pandas as pd
+
+from pymc_scores.results.table import index_of
+from pymc_scores.results.text import as_html, counted, rounded
+
+ROLES = ("parameters", "hyperparameters", "latents", "Potentials taken as priors")
+
+
+@dataclass(frozen=True, repr=False)
+class PlanSummary:
+    """The decisions behind a selection, and the reason for each. Print it to see them as a table.
+
+    Attributes
+    ----------
+    models : list
+        The names. `sizes`, `variables` and `observations` have an entry for each.
+    sizes : list of numbers
+        Each model's number of parameters, without its latents.
+    variables : list of dict
+        For each role, such as "latents", the names of the model's variables that have it.
+    rule : str
+    weights : "auto", "given" or "none"
+    start, steps, orders : int
+        The steps that are conditioned on, those that are scored, and the number of orders. All are 0 without a score.
+    evidence : "fractional", "intrinsic", "partial" or None
+    observations : list of int
+        Each model's n in the fraction d/n. Empty unless the Bayes factors are fractional.
+    fractions : list of float
+        The least and the largest that were used.
+    training_steps, training_samples : int
+        The size of each training sample, and their number. Both are 0 unless the Bayes factors use them.
+
+    Examples
+    --------
+    >>> import numpy as np, pymc_scores as pms
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 100))
+    >>> plan = pms.exact.select({"level": x**0, "line": np.c_[x**0, x]}, x + noise, random_seed=1).plan
+    >>> plan.rule, plan.start, plan.evidence, plan.fractions
+    ('hyvarinen', 7, 'fractional', [0.03, 0.03])
+    """
+
+    models: Sequence[Hashable]
+    sizes: Sequence[float]
+    variables: Sequence[dict[str, list[str]]]
+    rule: str
+    weights: Literal["auto", "given", "none"]
+    # These four are clauses that the printed plan puts into its sentences.
+    response: str = ""
+    why_rule: str = ""
+    why_order: str = ""
+    why_evidence: str = ""
+    start: int = 0
+    steps: int = 0
+    orders: int = 0
+    evidence: str | None = None
+    observations: Sequence[int] = ()
+    is_n_given: bool = False
+    fractions: Sequence[float] = ()
+    training_steps: int = 0
+    training_samples: int = 0
+
+    def in_order(self, names: Sequence[Hashable]) -> Self:
+        """The same plan, with its models listed in another order."""
+        places = [self.models.index(name) for name in names]
+        return replace(
+            self,
+            models=list(names),
+            sizes=[self.sizes[k] for k in places],
+            variables=[self.variables[k] for k in places],
+            observations=[self.observations[k] for k in places] if self.observations else [],
+        )
+
+    def _decisions(self) -> dict[str, str]:
+        return self._of_evidence() | self._of_score()
+
+    def _of_evidence(self) -> dict[str, str]:
+        if self.evidence is None:
+            return {"Bayes factor": f"none{self.why_evidence}"}
+        rows = {"Bayes factor": f"{self.evidence}{self.why_evidence}"}
+        if self.observations:
+            source = "as n_obs= gave" if self.is_n_given else "counted from the data; n_obs= sets another number"
+            rows["Observations"] = f"{_span(self.observations, digits=12)}, {source}"
+        if self.fractions:
+            rows["Fraction"] = f"{_span(self.fractions, digits=2)}, the minimal one for the larger model of a pair"
+        if self.training_samples:
+            rows["Training"] = f"{counted(self.training_samples, 'sample')} of {counted(self.training_steps, 'step')}"
+        return rows
+
+    def _of_score(self) -> dict[str, str]:
+        if not self.steps:
+            return {"Score": "none, since its start would take all the rows"}
+        weights = {"auto": "automatic, which frees the score of units", "given": "as given", "none": "none"}
+        return {
+            "Score": f"the prequential {self.rule} score{self.response}{self.why_rule}",
+            "Weights": weights[self.weights],
+            "Start": f"{counted(self.start, 'step')}, which leaves {self.steps} to score",
+            "Orders": f"{self.orders}, {self.why_order}",
+        }
+
+    def _roles(self) -> pd.DataFrame:
+        columns = {"size": [rounded(size, 6) for size in self.sizes]}
+        for role in ROLES:
+            if any(own.get(role) for own in self.variables):
+                columns[role] = [", ".join(own.get(role, ())) for own in self.variables]
+        return pd.DataFrame(columns, index_of(self.models))
+
+    def __repr__(self) -> str:
+        decisions = self._decisions()
+        width = max(map(len, decisions)) + 2
+        lines = [f"{label:<{width}}{text}" for label, text in decisions.items()]
+        return "\n".join([*lines, "", self._roles().to_string()])
+
+    def _repr_html_(self) -> str:
+        lines = [f"{label}: {text}" for label, text in self._decisions().items()]
+        with pd.option_context("display.max_colwidth", None):
+            return as_html(lines, self._roles().to_html(escape=True))
+
+
+def _span(values: Sequence[float], digits: int) -> str:
+    """One number, or the least and the largest."""
+    ends = (f"{value:.{digits}g}" for value in (min(values), max(values)))
+    return " to ".join(dict.fromkeys(ends))

@@ -1,0 +1,1 @@
+"""Where the work of one call is done. Nothing here knows any statistics."""

@@ -1,0 +1,168 @@
+"""The workers of one call: this process, one pool of local processes, or the user's executor."""
+
+import multiprocessing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ProcessPoolExecutor, wait
+from contextlib import ExitStack
+from multiprocessing.context import BaseContext
+from typing import Any, Self
+
+import cloudpickle
+from pymc.sampling.parallel import _initialize_multiprocessing_context
+
+from pymc_scores.errors import ScoreError
+from pymc_scores.workers.progress import progress_bar, report_progress, reporting_to
+from pymc_scores.workers.settings import COMPUTING
+from pymc_scores.workers.worker import Inherited, Link, do_local_task, do_task, start_worker
+
+type Task[T] = tuple[Callable[[Any], T], object]  # a function and its argument
+type ProcessContext = str | BaseContext | None
+
+REDRAW_INTERVAL = 0.1  # seconds
+PROGRESS_SLOTS = 1024  # far more than the tasks that run at one time
+
+
+class Workers:
+    """Does tasks, whose results do not depend on where they are done. Use it in a ``with`` statement.
+
+    The pool is started when it is first needed, and ends with the statement. An error in a task is raised as itself.
+
+    There are two kinds of work. The long runs of the sampler go to `run`, which uses any kind of worker. The short
+    tasks that prepare them go to `prepare`, which shares them only among forked processes: any other worker would
+    take longer to start than these tasks do. Code from a compiler would have to be built again in each process, so
+    `shares_preparation` may turn that off.
+    """
+
+    def __init__(
+        self,
+        cores: int,
+        *,
+        executor: Executor | None = None,
+        mp_ctx: ProcessContext = None,
+        progressbar: bool = False,
+        shares_preparation: bool = True,
+    ) -> None:
+        self.progressbar = progressbar
+        self._cores = cores
+        self._executor = executor
+        self._context = _initialize_multiprocessing_context(mp_ctx, quiet=True)
+        may_have_children = not multiprocessing.current_process().daemon
+        self._is_local = executor is None and cores > 1 and may_have_children
+        self._forks_to_prepare = self._is_local and shares_preparation and self._context.get_start_method() == "fork"
+        self._inherited: dict[int, object] = {}
+        self._link: Link | None = None
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._cleanup.enter_context(COMPUTING)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._cleanup.close()
+
+    def run[T](self, tasks: Sequence[Task[T]]) -> list[T]:
+        """The results of long tasks, with a progress bar."""
+        if not tasks:
+            return []
+        is_shared = len(tasks) > 1 if self._is_local else self._executor is not None
+        if not is_shared:
+            return self._run_here(tasks)
+        # Submitting may fork, which must happen before the bar starts its thread.
+        futures = self._submit(tasks)
+        with progress_bar(self.progressbar, "Scoring", len(tasks)) as show:
+
+            def redraw() -> None:
+                running = sum(self._link.progress) if self._link else 0
+                show(sum(future.done() for future in futures) + running)
+
+            results = list(_results_in_order(futures, redraw))
+            show(len(tasks))
+        return results
+
+    def prepare[T](self, tasks: Sequence[Task[T]]) -> Iterator[T]:
+        """The results of short tasks, in order. Those that are never asked for may be left undone."""
+        if self._forks_to_prepare and len(tasks) > 1:
+            return _results_in_order(self._submit(tasks), redraw=lambda: report_progress(0))
+        return _prepare_here(tasks)
+
+    def prepare_graphs[T](self, tasks: Sequence[Task[T]]) -> Iterator[T]:
+        """As `prepare`, for arguments that hold PyTensor graphs. Those are never sent, and must be inherited."""
+        arguments = [argument for _, argument in tasks]
+        self.pass_down(arguments)
+        if all(id(argument) in self._inherited for argument in arguments):
+            return self.prepare(tasks)
+        return _prepare_here(tasks)
+
+    def pass_down(self, objects: Iterable[object]) -> None:
+        """Let the workers inherit these objects, if they are forked and have not started yet."""
+        if self._forks_to_prepare and self._link is None:
+            self._inherited |= {id(own): own for own in objects}
+
+    def _run_here[T](self, tasks: Sequence[Task[T]]) -> list[T]:
+        results: list[T] = []
+        with (
+            progress_bar(self.progressbar, "Scoring", len(tasks)) as show,
+            reporting_to(lambda share: show(len(results) + share)),
+        ):
+            for function, argument in tasks:
+                results.append(function(argument))
+                show(len(results))
+        return results
+
+    def _submit(self, tasks: Sequence[Task]) -> list[Future]:
+        executor = self._executor or self._start_pool()
+        functions = {id(function): function for function, _ in tasks}
+        pickled = {key: cloudpickle.dumps(function) for key, function in functions.items()}
+        futures = []
+        try:
+            for number, (function, argument) in enumerate(tasks):
+                sent = Inherited(id(argument)) if id(argument) in self._inherited else argument
+                if self._is_local:
+                    futures.append(executor.submit(do_local_task, pickled[id(function)], sent, number))
+                else:
+                    futures.append(executor.submit(do_task, pickled[id(function)], sent))
+        except BrokenExecutor as error:
+            raise _worker_lost(error) from error
+        return futures
+
+    def _start_pool(self) -> Executor:
+        must_stop = self._context.RawValue("b", False)
+        self._link = Link(must_stop, self._context.RawArray("d", PROGRESS_SLOTS), self._inherited)
+        self._executor = pool = ProcessPoolExecutor(self._cores, self._context, start_worker, (self._link,))
+
+        def end_pool() -> None:
+            # After an error or Ctrl-C, the tasks that still run are not waited for.
+            must_stop.value = True
+            pool.shutdown(cancel_futures=True)
+
+        self._cleanup.callback(end_pool)
+        return pool
+
+
+def _prepare_here[T](tasks: Sequence[Task[T]]) -> Iterator[T]:
+    for function, argument in tasks:
+        report_progress(0)
+        yield function(argument)
+
+
+def _results_in_order(futures: list[Future], redraw: Callable[[], None]) -> Iterator[Any]:
+    """Taking them in order means that the first task's error is the one raised, as it would be on one core."""
+    try:
+        for future in futures:
+            while not future.done():
+                wait([future], timeout=REDRAW_INTERVAL)
+                redraw()
+            yield cloudpickle.loads(future.result())
+    except (BrokenExecutor, CancelledError) as error:
+        raise _worker_lost(error) from error
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _worker_lost(error: BaseException) -> ScoreError:
+    return ScoreError(
+        f"A worker ended before its task was finished ({type(error).__name__}), so there is no result. The system may "
+        "have stopped it for lack of memory, or a script that spawns its workers may lack the line "
+        '`if __name__ == "__main__":`. cores=1 runs everything in this process.'
+    )
