@@ -32,7 +32,7 @@ def check_density(
     but nothing that depends on a parameter. Returns a note on whatever went unchecked.
     """
     obstacle = space.obstacle
-    if isinstance(rule, Root) and not np.isfinite(space.lower).all():
+    if isinstance(rule, Root) and not space.has_lower_end:
         obstacle = obstacle or "has a support with no lower end to count from"
     if density is not None and obstacle is None:
         if isinstance(space, Circle) and rule is not None and rule.differentiates:

@@ -1,6 +1,7 @@
 """Ranking minimum-score fits by their information criterion."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -32,11 +33,17 @@ def criterion_terms(estimates: Mapping[str, ScoreEstimate]) -> dict[str, np.ndar
             raise ScoreError(
                 f"'{name}' cannot be ranked, since the raw score favours the larger model. {estimate.warnings[-1]}"
             )
+    units = matching_units(estimates)
+    return {name: fit.pointwise[units[name]] for name, fit in estimates.items()}
+
+
+def matching_units[K: Hashable](estimates: Mapping[K, ScoreEstimate]) -> dict[K, np.ndarray]:
+    """For each fit, its units in the order of the first fit's, once it is certain that they measure the same thing."""
     first = next(iter(estimates))
-    return {name: fit.pointwise[_matching_units(first, estimates[first], name, fit)] for name, fit in estimates.items()}
+    return {name: _matching_units(first, estimates[first], name, fit) for name, fit in estimates.items()}
 
 
-def _matching_units(first: str, reference: ScoreEstimate, name: str, other: ScoreEstimate) -> np.ndarray:
+def _matching_units(first: Hashable, reference: ScoreEstimate, name: Hashable, other: ScoreEstimate) -> np.ndarray:
     """For each unit of the reference, the same unit of the other fit."""
     ours, theirs = reference._pieces(), other._pieces()
     if sorted(p["name"] for p, _ in ours) == sorted(p["name"] for p, _ in theirs):
@@ -49,8 +56,11 @@ def _matching_units(first: str, reference: ScoreEstimate, name: str, other: Scor
         raise refuse("they score different data, in different numbers of pieces", "Use the same pieces in both")
     for (a, a_data), (b, b_data) in zip(ours, theirs):
         variable, x, y = a["name"], a_data["data"].values, b_data["data"].values
-        if a["rule"] != b["rule"]:
-            raise refuse(f"'{variable}' has different rules, {a['rule']} and {b['rule']}", "Use one rule")
+        if not _rules(a) & _rules(b):
+            raise refuse(
+                f"'{variable}' has different rules, {a['rule']} and {b['rule']}",
+                "Use one rule. pms.select takes the models themselves, and gives an ordinary one its rival's rule",
+            )
         if a["space"] != b["space"]:
             raise refuse(
                 f"'{variable}' has different sample spaces, {a['space']} and {b['space']}",
@@ -69,3 +79,8 @@ def _matching_units(first: str, reference: ScoreEstimate, name: str, other: Scor
     if other.pointwise.size != match.size or not np.array_equal(match[a_units], b_units):
         raise refuse("their terms fall in different units", "Give both the same groups= or block_size=")
     return match
+
+
+def _rules(piece: dict[str, Any]) -> set[str]:
+    """The names of a piece's rule. For independent values, conditioning on the others changes nothing."""
+    return {piece["rule"], f"conditional {piece['rule']}"} if piece.get("is_elementwise") else {piece["rule"]}

@@ -34,7 +34,7 @@ def read_options(given: Mapping[str, Any], purpose: Purpose = "comparison") -> O
         close = [match for name in unknown for match in get_close_matches(name, known, 1)]
         hint = f" Did you mean {close}?" if close else ""
         raise ScoreError(f"{unknown} is not an option.{hint}")
-    if given.get("kind") == "joint" and (unused := [name for name in PREQUENTIAL_ONLY if _is_set(given.get(name))]):
+    if given.get("kind") == "joint" and (unused := [name for name in PREQUENTIAL_ONLY if is_set(given.get(name))]):
         raise ScoreError(f'{unused} belong to the prequential score. Drop them, or use kind="prequential".')
     asked = {name: given.get(name, default) for name, default in REQUEST_DEFAULTS.items()}
     return Options(
@@ -44,5 +44,5 @@ def read_options(given: Mapping[str, Any], purpose: Purpose = "comparison") -> O
     )
 
 
-def _is_set(value: object) -> bool:
+def is_set(value: object) -> bool:
     return value is not None and not (isinstance(value, str) and value == "auto")

@@ -6,11 +6,11 @@ from pymc_scores.errors import for_each
 from pymc_scores.predictive.read.candidate import Candidates
 from pymc_scores.protocol.protocol import LOG_FOR_SERIES, Request
 from pymc_scores.protocol.weights import is_auto
-from pymc_scores.rules.choice import BEST_LOCAL, RULES_BY_NAME
+from pymc_scores.rules.choice import RULES_BY_NAME
 
 
 def with_rule(request: Request, candidates: Candidates) -> Request:
-    """The request with "auto" read, for the rule and for the weights."""
+    """The request with the log rule where that is better. A rule that is still "auto" is then a local one."""
     if request.rule != "auto":
         rule = RULES_BY_NAME.get(request.rule) if isinstance(request.rule, str) else request.rule
         if is_auto(request.weights) and not getattr(rule, "has_information", True):
@@ -27,4 +27,4 @@ def with_rule(request: Request, candidates: Candidates) -> Request:
     # A hand-written density may lack the constant that the log rule needs.
     if any(model.series for model in models) and not any(model.densities for model in models):
         return replace(request, rule="log", why_rule=LOG_FOR_SERIES)
-    return replace(request, rule=BEST_LOCAL)
+    return request

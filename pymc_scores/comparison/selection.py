@@ -5,11 +5,14 @@ from concurrent.futures import Executor
 
 from numpy.typing import ArrayLike
 
-from pymc_scores.comparison.options import Options
+from pymc_scores.comparison.options import PREQUENTIAL_ONLY, Options, is_set
+from pymc_scores.comparison.penalised import has_score_potential, select_by_penalised_score
 from pymc_scores.comparison.plan import make_plan
 from pymc_scores.comparison.prequential import prequential_scores
+from pymc_scores.errors import ScoreError, for_each, warn
+from pymc_scores.estimation.clusters import BlockSize
 from pymc_scores.evidence.choice import model_evidence
-from pymc_scores.predictive.options import Compute, Models, Names, Reading
+from pymc_scores.predictive.options import Compute, Models, Names, Reading, entries_of
 from pymc_scores.protocol.evidence import EvidenceRequest
 from pymc_scores.protocol.protocol import Request
 from pymc_scores.protocol.timeline import Groups
@@ -34,6 +37,7 @@ def select(
     start: int | None = None,
     order: ArrayLike | None = None,
     groups: Groups = None,
+    block_size: BlockSize | None = None,
     var_names: Names = None,
     transform: ByName[ScaleLike] = "auto",
     support: ByName[SupportLike | None] = None,
@@ -61,6 +65,10 @@ def select(
     is its Bayes factor from the best model, D the larger of G and its gap in fit, and s the standard error of its gap
     in log score. The others are the `contenders`. ``selection.plan`` shows what was assumed.
 
+    If any model has a `ScorePotential`, there are no Bayes factors and nothing is sampled. All the models then get its
+    rule, and are ranked by ΣS(yᵢ, θ̂) + ½ tr(K⁻¹J) log n, in the terms of `minimum_score`. A model is ruled out when its
+    gap exceeds both two standard errors and 3 tr(K⁻¹J)/p, for the p parameters of the best model.
+
     Parameters
     ----------
     models : dict
@@ -85,6 +93,8 @@ def select(
         of parameters of the largest model, and fewer for short data. Latents that are integrated out do not count.
     order, groups, var_names, transform, support
         As in `prequential_score`.
+    block_size : int or tuple of int, optional
+        For models with a `ScorePotential`, as in `minimum_score`. So is `groups` then. They take no other option.
     response, potentials : dict by model name, optional
         Each entry is as in `prequential_score`.
     particles, chains : int, optional
@@ -146,6 +156,18 @@ def select(
             backend=backend,
         ),
     )
+    unpaired = {name: model for name, (model, _) in entries_of(models).items()}
+    if any(for_each(unpaired, lambda _, model: has_score_potential(model)).values()):
+        _require_no_sampling_options(options)
+        selection = select_by_penalised_score(unpaired, groups, block_size)
+        warn(selection.warnings)
+        return selection
+    if block_size is not None:
+        raise ScoreError("block_size= is for models with a ScorePotential. Here, label the blocks with groups=.")
+    return _plan_run_and_decide(models, options)
+
+
+def _plan_run_and_decide(models: Models, options: Options) -> Selection:
     with options.compute.workers() as workers:
         plan = make_plan(models, options, workers)
         scores = prequential_scores(plan, workers)
@@ -153,3 +175,26 @@ def select(
     selection = decide(plan.summary, scores, factors)
     options.announce(selection.warnings)
     return selection
+
+
+def _require_no_sampling_options(options: Options) -> None:
+    """Refuse the options that a penalised score would ignore. Those that only say how to run do no harm."""
+    given = vars(options.reading) | vars(options.request) | vars(options.compute)
+    if options.evidence:
+        given |= {"evidence": options.evidence.kind, "n_obs": options.evidence.n_obs}
+    names = (
+        "evidence",
+        "n_obs",
+        "rule",
+        "var_names",
+        "transform",
+        "support",
+        "response",
+        "potentials",
+        *PREQUENTIAL_ONLY,
+    )
+    if unused := [name for name in names if is_set(given.get(name))]:
+        raise ScoreError(
+            f"{unused} cannot be set where a model has a ScorePotential. Drop them, and give the rule, the scale and "
+            "the support to the ScorePotential itself."
+        )

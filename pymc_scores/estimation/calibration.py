@@ -4,6 +4,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace
+from pytensor.tensor import TensorVariable
 
 from pymc_scores.errors import ScoreError, warn
 from pymc_scores.estimation.clusters import BlockSize
@@ -23,8 +24,11 @@ def calibrate(
 ) -> pm.Model:
     """A copy of the model whose posterior intervals have their nominal coverage, whatever the data's units.
 
-    With p parameters, the learning rate becomes w = p/tr(K⁻¹J). The score, and not the prior, is then read
-    at θ̂ + C(θ − θ̂) in unconstrained space, with Cᵀ(wK)C the inverse of the covariance K⁻¹JK⁻¹. More than
+    A `ScorePotential` is calibrated in this way by default. Call this for a model with ordinary likelihoods or with a
+    fixed `learning_rate`, or to get a plain PyMC model that can be frozen or transformed.
+
+    With p parameters and the covariance V of `minimum_score`, the learning rate becomes w = p/tr(KV). The score, and
+    not the prior, is then read at θ̂ + C(θ − θ̂) in unconstrained space, with Cᵀ(wK)C the inverse of V. More than
     √p + 6 standard errors from θ̂, the Potential "calibrated_tails" continues it as a Normal density.
 
     Parameters
@@ -45,6 +49,21 @@ def calibrate(
     >>> calibrated = pms.calibrate(model)  # ready for pm.sample(model=calibrated)
     """
     fit = fit_sandwich(model, groups, block_size)
+    pieces, tails = calibrated_terms(fit)
+    parameters = fit.parameters
+    new, copies = copy_without(parameters.model, [loss.source for loss in fit.losses], [*pieces, tails])
+    for loss, piece in zip(fit.losses, pieces):
+        potential = copies[piece].sum(tuple(range(len(loss.dims) or loss.density.batch_ndim, piece.ndim)))
+        pm.Potential(loss.name, potential, model=new, dims=loss.dims[: potential.ndim] or None)
+        potential.tag.score_potential = CALIBRATED
+    pm.Potential("calibrated_tails", copies[tails], model=new)
+    for rv, value in parameters.values(fit.minimum.theta).items():
+        new.set_initval(copies[rv], np.array(value, rv.dtype))
+    return new
+
+
+def calibrated_terms(fit: Sandwich) -> tuple[list[TensorVariable], TensorVariable]:
+    """The log density's terms for each loss, and for the tails, as graphs of the model's variables."""
     if fit.obstacle is not None:
         raise ScoreError(f"There is no variance to calibrate to: {fit.obstacle}")
     if names := fit.degenerate:
@@ -64,24 +83,14 @@ def calibrate(
     distance = pt.maximum(pt.sum((standardiser @ offset) ** 2), limit)
     theta = parameters.theta.type.filter_variable(estimate + linear_map @ offset * pt.sqrt(limit / distance))
     losses = graph_replace(fit.minimum.objective.arrays, {parameters.theta: theta}, strict=False)
-    pieces, tails = [-rate * loss for loss in losses], (limit - distance) / 2
     data = shared_inputs([loss.terms for loss in fit.losses], parameters.variables)
-    tails = require_unchanged(tails, [(var, var.get_value()) for var in data], "the calibration")
-
-    new, copies = copy_without(parameters.model, [loss.source for loss in fit.losses], [*pieces, tails])
-    for loss, piece in zip(fit.losses, pieces):
-        potential = copies[piece].sum(tuple(range(len(loss.dims) or loss.density.batch_ndim, piece.ndim)))
-        pm.Potential(loss.name, potential, model=new, dims=loss.dims[: potential.ndim] or None)
-        potential.tag.score_potential = CALIBRATED
-    pm.Potential("calibrated_tails", copies[tails], model=new)
-    for rv, value in parameters.values(estimate).items():
-        new.set_initval(copies[rv], np.array(value, rv.dtype))
-    return new
+    tails = require_unchanged((limit - distance) / 2, [(var, var.get_value()) for var in data], "the calibration")
+    return [-rate * loss for loss in losses], tails
 
 
 def _adjustment(fit: Sandwich) -> tuple[float, np.ndarray, np.ndarray]:
     """The rate w, the map C, and a matrix that turns θ − θ̂ into standard errors."""
-    values, vectors = np.linalg.eigh(fit.meat)
+    values, vectors = np.linalg.eigh(fit.moves.T @ fit.moves)
     rate = 1 / values.mean()
     # Of all the maps that give the right curvature, this one does not depend on the parameters' units.
     standardiser = (vectors / np.sqrt(values)) @ vectors.T @ (fit.root.T @ fit.minimum.hessian)

@@ -1,16 +1,19 @@
 """From a model to the minimum of its total score, or to the reason that there is none."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
 from pymc_scores.backend.compiled import compile_function
 from pymc_scores.checks.weights import Weight
 from pymc_scores.errors import ScoreError
+from pymc_scores.estimation.basins import is_better, lower_points
+from pymc_scores.estimation.edges import lowest_edge
 from pymc_scores.estimation.growth import grows_without_bound
 from pymc_scores.estimation.losses import Loss
-from pymc_scores.estimation.optimiser import SearchResult, minimise
+from pymc_scores.estimation.optimiser import SearchResult, inverse_root, minimise
 from pymc_scores.estimation.scoring import check_scoring
 from pymc_scores.estimation.starts import rival_starts, starts
 from pymc_scores.graph.parameters import Parameters, SmoothFunction
@@ -20,34 +23,62 @@ from pymc_scores.rules import Tsallis, Weighted
 
 @dataclass(frozen=True)
 class Minimum:
+    """`root` is R, with RᵀKR the identity for the Hessian K. At an edge it has fewer columns than rows."""
+
     theta: np.ndarray
     hessian: np.ndarray
+    root: np.ndarray
     objective: SmoothFunction
     warnings: tuple[str, ...]
+    parameters: int  # the number that bear on the score
+    at_edge: np.ndarray  # which coordinates have no finite or no unique estimate
 
     @property
     def typical_term(self) -> float:
         return float(np.mean([np.abs(terms).mean() for terms in self.objective.values(self.theta)]))
 
 
-def find_minimum(parameters: Parameters, losses: list[Loss]) -> Minimum:
+def find_minimum(parameters: Parameters, losses: list[Loss], may_end_at_edge: bool) -> Minimum:
     """Solve Σᵢ ∂S(yᵢ, P_θ)/∂θ = 0, and check the densities again at the solution."""
     objective = SmoothFunction(parameters.theta, parameters.in_theta([loss.terms for loss in losses]))
-    failures: list[SearchResult] = []
+
+    def ending_at(theta: np.ndarray, hessian: np.ndarray, root: np.ndarray, size: int, at_edge: np.ndarray) -> Minimum:
+        return Minimum(theta, hessian, root, objective, tuple(_inspect(parameters, losses, theta)), size, at_edge)
+
+    size = parameters.start.size
+    if size == 0:
+        return ending_at(parameters.start, np.empty((0, 0)), np.empty((0, 0)), size, np.empty(0, bool))
+    searches: list[SearchResult] = []
     for start in starts(objective, parameters, losses):
-        search = minimise(objective, start, parameters.transformed)
-        if search.status == "minimum":
-            for rival in rival_starts(parameters, losses, search.theta):
-                other = minimise(objective, rival, parameters.transformed)
-                if other.status == "minimum" and other.total < search.total - 1e-9 * abs(search.total):
-                    search = other
-            warnings = tuple(_inspect(parameters, losses, search.theta))
-            return Minimum(search.theta, search.hessian, objective, warnings)
-        failures.append(search)
-    best = min(failures, key=lambda search: search.total)
+        searches.append(minimise(objective, start, parameters.transformed))
+        if searches[-1].status == "minimum":
+            searches[-1] = _lowest_minimum(searches[-1], objective, parameters, losses)
+            break
+    edge = lowest_edge(objective, parameters, searches)
+    if edge and may_end_at_edge:
+        return ending_at(edge.theta, objective.hessian(edge.theta), edge.root, edge.parameters, edge.held)
+    found = searches[-1]
+    if found.status == "minimum" and not edge:
+        return ending_at(found.theta, found.hessian, inverse_root(found.hessian), size, np.zeros(size, bool))
+    best = min((search for search in searches if search.status != "minimum"), key=lambda search: search.total)
+    if edge:
+        best = replace(best, involved=edge.held)
     if best.status != "not finite":
         list(_inspect(parameters, losses, best.theta))  # a kink is the likelier cause, if there is one
     raise _failure(best, parameters, losses)
+
+
+def _lowest_minimum(
+    first: SearchResult, objective: SmoothFunction, parameters: Parameters, losses: list[Loss]
+) -> SearchResult:
+    lowest = first
+    for start in chain(
+        rival_starts(parameters, losses, first.theta), lower_points(objective, parameters, losses, first)
+    ):
+        other = minimise(objective, start, parameters.transformed)
+        if other.status == "minimum" and is_better(objective, other, than=lowest):
+            lowest = other
+    return lowest
 
 
 def require_smooth(minimum: Minimum, step: np.ndarray, parameters: Parameters, losses: list[Loss]) -> None:

@@ -4,6 +4,7 @@ The parts of a score are found by tags on its graph. Tags follow the graph when 
 stored reference to a variable would go stale.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,8 @@ import pymc as pm
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike
 from pymc.model.core import BaseModel
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
 
@@ -24,6 +26,37 @@ from pymc_scores.graph.probing import concrete
 from pymc_scores.validation import as_numbers
 
 CALIBRATED = "calibrated"
+
+
+class NeedsCalibration(Op):
+    """Wraps a score whose learning rate is still to be found. It refuses to give a value or a gradient."""
+
+    __props__ = ()
+
+    def make_node(self, score: TensorVariable) -> Apply:
+        return Apply(self, [score], [score.type()])
+
+    def perform(self, node: Apply, inputs: Sequence[np.ndarray], outputs: list) -> None:
+        raise self._refusal()
+
+    def pullback(self, inputs: Sequence[Variable], outputs: Sequence[Variable], cotangents: Sequence[Variable]) -> list:
+        raise self._refusal()
+
+    @staticmethod
+    def _refusal() -> ScoreError:
+        return ScoreError(
+            "This ScorePotential is calibrated by the model in which it was made, and is now used outside it, as in a "
+            "copy from freeze_dims_and_data or pm.do. Make the copy from pms.calibrate(model) instead. For the value "
+            "of the score itself, use pms.score."
+        )
+
+
+def needs_calibration(var: Variable) -> bool:
+    return var.owner is not None and isinstance(var.owner.op, NeedsCalibration)
+
+
+def has_scores(model: BaseModel) -> bool:
+    return any(getattr(p.tag, "score_potential", None) or needs_calibration(p) for p in model.potentials)
 
 
 @dataclass(frozen=True)
@@ -44,7 +77,7 @@ class Loss:
 
 
 def register_score(
-    model: BaseModel, score: SymbolicScore, weight: TensorVariable, learning_rate: float, dims: tuple | None
+    model: BaseModel, score: SymbolicScore, weight: TensorVariable, learning_rate: float | str, dims: tuple | None
 ) -> TensorVariable:
     """Add −learning_rate × weight × score to the model's log density."""
     density, name = score.density, score.scoring.name
@@ -58,7 +91,7 @@ def register_score(
         var.tag.score_part = (name, role)
     if dims is None or len(dims) == density.batch_ndim:
         terms = terms.sum(tuple(range(density.batch_ndim, terms.ndim)))
-    potential = -np.float64(learning_rate) * terms
+    potential = NeedsCalibration()(-terms) if learning_rate == "auto" else -np.float64(learning_rate) * terms
     potential.tag.score_potential = score.scoring
     return pm.Potential(name, potential, model=model, dims=dims and dims[: potential.ndim])
 
@@ -68,6 +101,9 @@ def read_losses(model: BaseModel) -> list[Loss]:
     scores = [p for p in model.potentials if getattr(p.tag, "score_potential", None)]
     if any(p.tag.score_potential == CALIBRATED for p in scores):
         raise ScoreError("This model came from pms.calibrate, and is for sampling. Pass the original model.")
+    for potential in model.potentials:
+        if needs_calibration(potential) and potential not in scores:
+            raise _rewritten(potential)
     losses = [_from_potential(model, p) for p in scores] + [_from_observed(model, rv) for rv in model.observed_RVs]
     if not losses:
         raise ScoreError(
@@ -78,10 +114,8 @@ def read_losses(model: BaseModel) -> list[Loss]:
 
 
 def require_fixed_parameters(model: BaseModel, losses: list[Loss]) -> None:
-    """Refuse a model with no parameter, or with one that only its prior can pin down."""
+    """Refuse a model with a parameter that only its prior can pin down."""
     free = model.free_RVs
-    if not free:
-        raise ScoreError("The model has no free variable to estimate. Use pms.score to evaluate its score.")
     for rv in free:
         if not rv.dtype.startswith("float"):
             raise ScoreError(f"'{rv.name}' is discrete, so the score has no slope in it. Sum it out, or fix it.")
@@ -125,7 +159,7 @@ def _from_potential(model: BaseModel, potential: Variable) -> Loss:
         if name == scoring.name:
             parts.setdefault(role, var)
     if len(parts) < 4:
-        raise ScoreError(f"The graph of '{potential.name}' was rewritten after it was built. Pass the original model.")
+        raise _rewritten(potential)
     data = as_numbers(concrete(parts["value"]), f"'{potential.name}'")
     if not scoring.live_bounds:
         require_scorable(potential.name, data, scoring.support, scoring.states, scoring.rule)
@@ -133,6 +167,10 @@ def _from_potential(model: BaseModel, potential: Variable) -> Loss:
     weight = checked_weight(potential.name, parts["weight"])
     dims = model.named_vars_to_dims.get(potential.name, ())
     return Loss(potential, parts["terms"], weight, density, data, scoring, dims)
+
+
+def _rewritten(potential: Variable) -> ScoreError:
+    return ScoreError(f"The graph of '{potential.name}' was rewritten after it was built. Pass the original model.")
 
 
 def _from_observed(model: BaseModel, rv: Variable) -> Loss:

@@ -21,8 +21,9 @@ def minimum_score(
 ) -> ScoreEstimate:
     """Estimate the parameters by minimising the total score Σᵢ S(yᵢ, P_θ). Priors play no part.
 
-    The covariance is K⁻¹JK⁻¹, with K the Hessian of the total score and J the sum over independent units
-    of the outer products of their gradients. ΣS + tr(K⁻¹J) estimates the score on new data.
+    The covariance is the jackknife's, Σ (θ̂₋ᵢ − θ̂)(θ̂₋ᵢ − θ̂)′ over the independent units i. In large samples it is the
+    sandwich K⁻¹JK⁻¹, with K the Hessian of the total score and J the sum of the outer products of the units' gradients.
+    ΣS + tr(K⁻¹J) estimates the score on new data. If the score has several minima, the lowest found is kept.
 
     Parameters
     ----------
@@ -33,11 +34,17 @@ def minimum_score(
         ``pm.Data``, a coordinate or a Bambi column, and a dict gives labels by variable name.
     block_size : int, tuple of int or dict, optional
         The length of blocks of consecutive rows, or the sides of the tiles of a lattice. One series or one
-        lattice has no standard errors without this or `groups`.
+        lattice has no standard errors without this or `groups`. Both default to those given to `ScorePotential`.
 
     Returns
     -------
     ScoreEstimate
+
+    References
+    ----------
+    Hyvärinen (2005). Estimation of non-normalized statistical models by score matching. Journal of Machine Learning
+    Research 6, 695–709. MacKinnon and White (1985). Some heteroskedasticity-consistent covariance matrix estimators
+    with improved finite sample properties. Journal of Econometrics 29, 305–325.
 
     Examples
     --------
@@ -50,13 +57,16 @@ def minimum_score(
     >>> bool(np.isclose(fit.estimate["mu"], y.mean()))
     True
     """
-    fit = fit_sandwich(model, groups, block_size)
+    estimate = estimate_of(fit_sandwich(model, groups, block_size))
+    warn(estimate.warnings)
+    return estimate
+
+
+def estimate_of(fit: Sandwich) -> ScoreEstimate:
     parameters, theta = fit.parameters, fit.minimum.theta
-    values = parameters.own_scale.values(theta)
-    columns = [np.concatenate([np.ravel(s) for s in parameters.own_scale.slopes(theta, e)]) for e in np.eye(theta.size)]
-    to_own_scale = np.column_stack(columns) @ fit.root
-    covariance = to_own_scale @ fit.meat @ to_own_scale.T
-    errors = np.split(np.sqrt(np.maximum(np.diag(covariance), 0)), np.cumsum([np.size(v) for v in values])[:-1])
+    values = parameters.own_scale.values(theta) if theta.size else []
+    covariance = _covariance(fit) if theta.size else np.empty((0, 0))
+    errors = np.split(np.sqrt(np.maximum(np.diag(covariance), 0)), np.cumsum([np.size(v) for v in values], dtype=int))
     datasets = {
         "estimate": parameters.labelled(values),
         "se": parameters.labelled([e.reshape(np.shape(v)) for e, v in zip(errors, values)]),
@@ -65,11 +75,39 @@ def minimum_score(
     }
     for position, (loss, index) in enumerate(zip(fit.losses, fit.clusters.index)):
         datasets[f"data_{position}"] = _scored_data(loss, index)
-    pieces = [{"name": loss.name, "rule": loss.scoring.rule_name, "space": _space(loss)} for loss in fit.losses]
     notes = [note for loss in fit.losses for note in loss.scoring.notes]
-    estimate = ScoreEstimate(datasets, {"pieces": pieces, "warnings": list(fit.warnings()), "notes": notes})
-    warn(estimate.warnings)
-    return estimate
+    if fit.minimum.at_edge.any():
+        notes.append(
+            f"The score is least at an edge of the range of {parameters.names(fit.minimum.at_edge)}, or does not "
+            "change along it. The model is scored there, and those values have no standard errors."
+        )
+    attrs = {
+        "pieces": [_description(loss) for loss in fit.losses],
+        "degrees_of_freedom": fit.degrees_of_freedom,
+        "warnings": list(fit.warnings()),
+        "notes": notes,
+    }
+    return ScoreEstimate(datasets, attrs)
+
+
+def _covariance(fit: Sandwich) -> np.ndarray:
+    """On the parameters' own scale. It is NaN for the values that depend on a coordinate at an edge."""
+    theta, own_scale = fit.minimum.theta, fit.parameters.own_scale
+    columns = [np.concatenate([np.ravel(s) for s in own_scale.slopes(theta, e)]) for e in np.eye(theta.size)]
+    jacobian = np.column_stack(columns)
+    to_own_scale = jacobian @ fit.root
+    covariance = to_own_scale @ (fit.moves.T @ fit.moves) @ to_own_scale.T
+    is_at_edge = jacobian[:, fit.minimum.at_edge].any(axis=1)
+    return np.where(is_at_edge | is_at_edge[:, None], np.nan, covariance)
+
+
+def _description(loss: Loss) -> dict[str, str | bool]:
+    return {
+        "name": loss.name,
+        "rule": loss.scoring.rule_name,
+        "space": _space(loss),
+        "is_elementwise": not loss.density.event_axes,
+    }
 
 
 def _by_unit(fit: Sandwich) -> xr.Dataset:

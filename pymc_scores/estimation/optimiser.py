@@ -1,6 +1,6 @@
 """Finding a strict minimum of a score whose units, and whose parameters' units, are arbitrary."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 import numpy as np
@@ -25,10 +25,12 @@ class SearchResult:
     total: float
     hessian: np.ndarray
     involved: np.ndarray
+    path: tuple[np.ndarray, ...] = ()  # the start, and the point after each step
 
 
 def minimise(objective: Objective, start: np.ndarray, transformed: np.ndarray) -> SearchResult:
     """Alternate trust-region steps with a change to coordinates in which the Hessian is the identity."""
+    path = [start]
     theta, everything = start, np.ones(start.size, bool)
     total, gradient = objective.total_and_gradient(theta)
     if not (np.isfinite(total) and np.isfinite(gradient).all()):
@@ -39,15 +41,15 @@ def minimise(objective: Objective, start: np.ndarray, transformed: np.ndarray) -
             break
         previous, before = theta, total
         size = sum(np.abs(terms).sum() for terms in objective.values(theta)) or 1.0
-        theta, settled = _descend(objective, theta, hessian, size, transformed)
+        theta, settled = _descend(objective, theta, hessian, size, transformed, path)
         total, hessian = objective.total_and_gradient(theta)[0], objective.hessian(theta)
         stalled = not before - total > 1e-13 * size
         if settled or stalled:
             search = _polish(objective, theta, hessian, size)
             if search.status == "minimum" or stalled:
-                return search
+                return replace(search, path=tuple(path))
     travelled = np.abs(theta - previous) / (1e-300 + np.where(transformed, 1, np.abs(theta)))
-    return SearchResult("no minimum", theta, float(total), hessian, travelled >= 0.1 * travelled.max())
+    return SearchResult("no minimum", theta, float(total), hessian, travelled >= 0.1 * travelled.max(), tuple(path))
 
 
 def equilibrated(hessian: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -69,8 +71,9 @@ def loaded_on(directions: np.ndarray) -> np.ndarray:
 
 
 def _descend(
-    objective: Objective, origin: np.ndarray, hessian: np.ndarray, size: float, transformed: np.ndarray
+    objective: Objective, origin: np.ndarray, hessian: np.ndarray, size: float, transformed: np.ndarray, path: list
 ) -> tuple[np.ndarray, bool]:
+    """A few steps, whose points are added to the `path`. Returns the last, and whether the search has settled."""
     scale, values, vectors = equilibrated(hessian)
     curvature = (vectors * np.maximum(np.abs(values), 10 * SINGULAR)) @ vectors.T * np.outer(scale, scale)
     # A parameter on a log or logit scale must not leap: far out, many scores are flat.
@@ -99,6 +102,7 @@ def _descend(
                         jac=True,
                         hess=bend,
                         method=method,
+                        callback=lambda x: path.append(origin + basis @ x),
                         options=options | {"initial_trust_radius": radius},
                     )
             except (ValueError, UnboundLocalError, np.linalg.LinAlgError):  # a degenerate subproblem

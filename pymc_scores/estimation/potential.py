@@ -1,6 +1,8 @@
 """Scores as graphs, and as terms of a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,20 +14,21 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 
 from pymc_scores.errors import ScoreError, warn
+from pymc_scores.estimation.clusters import BlockSize
 from pymc_scores.estimation.conditionals import wrong_shape
 from pymc_scores.estimation.losses import checked_weight, observed_data, register_score
+from pymc_scores.estimation.sampling import calibrate_on_use
 from pymc_scores.estimation.scoring import Dist, SymbolicScore, symbolic_score
 from pymc_scores.graph.copies import copy_without
 from pymc_scores.graph.intercepts import with_own_intercepts
-from pymc_scores.graph.model import Model, as_pymc_model
+from pymc_scores.graph.model import Model, as_pymc_model, named_column
 from pymc_scores.graph.probing import concrete
+from pymc_scores.protocol.timeline import Groups
 from pymc_scores.rules import Rule
 from pymc_scores.rules.choice import RuleLike
 from pymc_scores.spaces.choice import SupportLike
-from pymc_scores.spaces.scales import ScaleLike, on_scale
+from pymc_scores.spaces.scales import ScaleLike
 from pymc_scores.validation import ByName, for_variable, require_known
-
-_ORDINARY_SPREAD = (0.02, 20.0)  # beyond this, a learning rate of 1 is out by a factor of hundreds
 
 
 def score(
@@ -50,7 +53,7 @@ def score(
     value : array-like or TensorVariable
     rule : str or Rule
         ``"hyvarinen"``, ``"logcosh"``, ``"brier"``, ``"log"`` or an instance from ``pms.rules``. ``"auto"``
-        is Brier for binary and categorical data, and otherwise Hyvärinen.
+        is Brier for binary and categorical data, the root rule for counts, and otherwise Hyvärinen.
     transform : {"auto", None, "log", "logit"} or PyMC transform
         The scale on which derivatives are taken. ``"auto"`` maps a bounded support onto the real line.
     support : optional
@@ -82,14 +85,17 @@ def ScorePotential(
     transform: ByName[ScaleLike] = "auto",
     support: ByName[SupportLike | None] = None,
     weight: ArrayLike | Variable = 1.0,
-    learning_rate: float = 1.0,
+    learning_rate: float | str = "auto",
+    groups: Groups = None,
+    block_size: BlockSize | None = None,
     dims: str | Sequence[str | None] | None = None,
     model: pm.Model | None = None,
 ) -> TensorVariable:
     """Add −learning_rate × weight × Σᵢ S(yᵢ, P_θ) to a model's log density, in place of a likelihood.
 
-    Several of them add up to a composite score. The posterior that results is not on the scale of the
-    sampling error: pass the model through `calibrate` before reading intervals from it.
+    Several of them add up to a composite score. By default the model is calibrated when it is sampled, as `calibrate`
+    describes, so that the posterior has the spread of the sampling error in any units. That is done again after
+    ``pm.set_data``. A model that cannot be calibrated can be built and given to `minimum_score`, but not sampled.
 
     Parameters
     ----------
@@ -99,8 +105,11 @@ def ScorePotential(
     observed : array-like or pm.Data
     weight : float, array-like or pm.Data
         This piece's weight in a composite score; an array has one for each observation.
-    learning_rate : float
-        Scales the score in the posterior only. It has the units of y² under the Hyvärinen rule.
+    learning_rate : "auto" or float, default "auto"
+        A number gives the plain potential, whose posterior has an arbitrary spread. It has the units of y² under the
+        Hyvärinen rule.
+    groups, block_size : optional
+        The independent units, as in `minimum_score`. They serve the calibration, and are the default elsewhere.
     dims : str or tuple of str, optional
         The dimensions of `observed`, or of its observations.
     model : pm.Model, optional
@@ -110,6 +119,11 @@ def ScorePotential(
     TensorVariable
         The Potential.
 
+    References
+    ----------
+    Hyvärinen (2005). Estimation of non-normalized statistical models by score matching. Journal of Machine Learning
+    Research 6, 695–709.
+
     Examples
     --------
     >>> import pymc as pm, pymc_scores as pms
@@ -118,12 +132,12 @@ def ScorePotential(
     ...     y = pms.ScorePotential("y", lambda v: -a * v**4, observed=[-0.9, 0.2, 1.1])
     """
     model = as_pymc_model(model)
-    if (
-        isinstance(learning_rate, bool)
-        or not isinstance(learning_rate, int | float | np.number)
-        or not 0 < learning_rate < np.inf
-    ):
-        raise ScoreError(f"The learning_rate of '{name}' must be a positive number, and is {learning_rate!r}.")
+    is_number = isinstance(learning_rate, int | float | np.number) and not isinstance(learning_rate, bool)
+    is_auto = isinstance(learning_rate, str) and learning_rate == "auto"
+    if not (is_auto or (is_number and 0 < float(learning_rate) < np.inf)):
+        raise ScoreError(
+            f"The learning_rate of '{name}' must be \"auto\" or a positive number, and is {learning_rate!r}."
+        )
     weights = checked_weight(name, weight)
     given = concrete(observed) if isinstance(observed, Variable) else observed
     if given is None:
@@ -139,9 +153,17 @@ def ScorePotential(
     _require_weight_shape(name, weights.shape, shape, built)
     dims = None if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
     _require_dims(model, name, dims, shape, built.density.batch_ndim)
-    warn([*built.scoring.warnings, *_unit_warnings(built, learning_rate)])
+    if groups is not None and block_size is not None:
+        raise ScoreError("Pass groups= or block_size=, not both. To block within clusters, label the blocks.")
+    # The labels are copied, so that a later change to the user's array does not reach the model.
+    groups = groups.name if isinstance(groups, Variable) else copy(groups)
+    built = replace(built, scoring=replace(built.scoring, groups=groups, block_size=block_size))
+    warn(built.scoring.warnings)
     weight = pt.as_tensor(weight if isinstance(weight, Variable) else weights).astype("float64")
-    return register_score(model, built, weight, learning_rate, dims)
+    potential = register_score(model, built, weight, learning_rate, dims)
+    if is_auto:
+        calibrate_on_use(model)
+    return potential
 
 
 def replace_likelihood(
@@ -151,7 +173,9 @@ def replace_likelihood(
     rule: ByName[RuleLike] = "auto",
     transform: ByName[ScaleLike] = "auto",
     support: ByName[SupportLike | None] = None,
-    learning_rate: float = 1.0,
+    learning_rate: float | str = "auto",
+    groups: Groups = None,
+    block_size: BlockSize | None = None,
 ) -> pm.Model:
     """A copy of a model in which each observed variable's log likelihood is −learning_rate × Σᵢ S(yᵢ, P_θ).
 
@@ -163,7 +187,8 @@ def replace_likelihood(
         The observed variables to replace, by default all. Each becomes a `ScorePotential` of the same name.
     rule, transform, support
         As in `score`, or a dict of such values by variable name.
-    learning_rate : float
+    learning_rate, groups, block_size
+        As in `ScorePotential`.
 
     Examples
     --------
@@ -173,6 +198,7 @@ def replace_likelihood(
     >>> pms.replace_likelihood(model, rule="logcosh").potentials
     [y]
     """
+    groups = named_column(model, groups) if isinstance(groups, str) else groups
     model = with_own_intercepts(model)
     observed = {rv.name: rv for rv in model.observed_RVs}
     var_names = [var_names] if isinstance(var_names, str) else var_names
@@ -193,7 +219,8 @@ def replace_likelihood(
         }
         dist, data = copies[observed[name]], copies[observed_data(model, observed[name])]
         dims = model.named_vars_to_dims.get(name)
-        ScorePotential(name, dist, data, learning_rate=learning_rate, dims=dims, model=new, **own)
+        own |= {"learning_rate": learning_rate, "groups": groups, "block_size": block_size}
+        ScorePotential(name, dist, data, dims=dims, model=new, **own)
     return new
 
 
@@ -214,15 +241,3 @@ def _require_dims(model: BaseModel, name: str, dims: tuple | None, shape: tuple,
             model.add_coord(dim, length=length)
         elif dim is not None and (expected := concrete(model.dim_lengths[dim])) not in (None, length):
             raise ScoreError(f"'{name}' has {length} values along '{dim}', which has length {expected}. Check dims=.")
-
-
-def _unit_warnings(built: SymbolicScore, learning_rate: float) -> Iterator[str]:
-    if learning_rate == 1 and built.scoring.rule.differentiates and built.density.data is not None:
-        spread = np.std(on_scale(built.density.data, built.scoring.transform))
-        if spread > 0 and not _ORDINARY_SPREAD[0] < spread < _ORDINARY_SPREAD[1]:
-            effect = "little more than the prior" if spread > 1 else "far too narrow"
-            yield (
-                f"'{built.scoring.name}' has a standard deviation of {spread:.3g}, and learning_rate has "
-                f"the units of its square, so at 1.0 the posterior is {effect}. Sample pms.calibrate(model) "
-                "instead. pms.minimum_score is not affected, and any other learning_rate silences this."
-            )

@@ -28,6 +28,7 @@ from pymc_scores.graph.distributions import log_density_of, lowered
 from pymc_scores.graph.families import family, unwrap
 from pymc_scores.graph.operations import dependents
 from pymc_scores.graph.probing import concrete
+from pymc_scores.protocol.timeline import Groups
 from pymc_scores.rules import Conditional, DerivativeRule, Hyvarinen, Log, RatioRule, Root, Rule, Tsallis, Weighted
 from pymc_scores.rules.choice import RuleLike, choose_rule, rule_notes, spelling
 from pymc_scores.spaces.base import Space, require_inside
@@ -57,6 +58,9 @@ class Scoring:
     dense: bool = False
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    # The units that the user gave to ScorePotential.
+    groups: Groups = None
+    block_size: int | tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -105,7 +109,8 @@ def symbolic_score(
         density.support = space = find_support(density.graph, density.probe.points[:2], space)
 
     binary = space.binary or (states is not None and len(states) == 2)
-    chosen = choose_rule(rule.rule if isinstance(rule, Conditional) else rule, space.kind, name, binary=binary)
+    asked = rule.rule if isinstance(rule, Conditional) else rule
+    chosen = choose_rule(asked, space.kind, name, binary=binary, has_lower_end=space.has_lower_end)
     if space.discrete and not chosen.is_local:
         # A finite sum is no obstacle, for a single coordinate; for several, the default goes through each.
         simple = not density.event_axes or rule == "auto"
@@ -254,7 +259,7 @@ def _states(name: str, space: Space) -> np.ndarray:
     if not np.isfinite(upper - lower):
         raise ScoreError(
             f"The log, Brier and Tsallis scores of '{name}' need a sum over infinitely many counts. Use "
-            'rule="hyvarinen", which needs none, or list the counts that matter, as in '
+            'rule="root", which needs none, or list the counts that matter, as in '
             'pms.rules.Conditional("log", states=range(100)).'
         )
     return np.arange(int(lower), int(upper) + 1)

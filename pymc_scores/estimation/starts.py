@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pymc_scores.errors import ScoreError
+from pymc_scores.estimation.basins import first_guesses
 from pymc_scores.estimation.losses import Loss
 from pymc_scores.estimation.optimiser import Objective, equilibrated, minimise
 from pymc_scores.estimation.scoring import pilot_terms
@@ -26,6 +27,7 @@ def starts(objective: Objective, parameters: Parameters, losses: list[Loss]) -> 
         step = rng.uniform(-1, 1, parameters.start.size)
         yield parameters.start + step
         yield parameters.start - step * 3
+    yield from first_guesses(objective, parameters, losses)
 
 
 def rival_starts(parameters: Parameters, losses: list[Loss], theta: np.ndarray) -> Iterator[np.ndarray]:

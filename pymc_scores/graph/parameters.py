@@ -51,15 +51,16 @@ class Parameters:
                 f"The model has {sum(self.sizes):,} parameters, most of them in '{largest}', and the limit "
                 f"is {MAX_PARAMETERS:,}. Use fewer; latent variables must be integrated out."
             )
-        self.start = np.concatenate([np.ravel(start) for start in starts]).astype(float)
+        self.start = np.array([value for start in starts for value in np.ravel(start)], float)
         self.theta = pt.dvector("theta", shape=(self.start.size,))
         self._pieces = {}
         for rv, start, end in zip(self.variables, starts, np.cumsum(self.sizes)):
             value = model.rvs_to_values[rv]
             piece = self.theta[end - np.size(start) : end].reshape(np.shape(start)).astype(value.dtype)
             self._pieces[value] = value.type.filter_variable(piece)
+        owners = [rv for rv, size in zip(self.variables, self.sizes) for _ in range(size)]
         self.transformed, self.logged, self.circular = (
-            np.repeat([isinstance(model.rvs_to_transforms[rv], kind) for rv in self.variables], self.sizes)
+            np.array([isinstance(model.rvs_to_transforms[rv], kind) for rv in owners], bool)
             for kind in (Transform, LogTransform, CircularTransform)
         )
 
@@ -127,6 +128,14 @@ class SmoothFunction:
     @cached_property
     def total_and_gradient(self) -> Callable[[np.ndarray], list[np.ndarray]]:
         return compile_function([self.theta], [self._total, self._gradient_graph], stable=True)
+
+    @cached_property
+    def gradient_of_some(self) -> Callable[..., list[np.ndarray]]:
+        """The gradient of the sum of some entries. After `theta`, it takes a mask of them for each array."""
+        masks = [pt.TensorType("bool", array.type.shape)() for array in self.arrays]
+        total = pt.add(*(pt.where(mask, array, 0).sum() for mask, array in zip(masks, self.arrays)), 0.0)
+        gradient = pt.grad(total, self.theta, disconnected_inputs="ignore")
+        return compile_function([self.theta, *masks], [gradient], stable=True)
 
     def hessian(self, theta: np.ndarray) -> np.ndarray:
         columns = np.array([self.hessian_times(theta, direction)[0] for direction in np.eye(theta.size)])

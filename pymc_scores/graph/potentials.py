@@ -39,7 +39,7 @@ def _role(
     if getattr(potential.tag, "score_potential", None):
         raise ScoreError(
             f"'{name}' is a ScorePotential, so the model has no likelihood and no predictive distribution. "
-            "Compare such models with pms.compare on their pms.minimum_score fits."
+            "Choose among such models with pms.select."
         )
     inputs = set(ancestors([potential], blockers=model.basic_RVs))
     if label == PRIOR:

@@ -66,8 +66,8 @@ def plot_score_path(
     comparison = PairedComparison(results, reference)
     if comparison.first.kind != "prequential":
         raise ScoreError(
-            "A joint score predicts each observation from all the others, so it has no path. Use "
-            'pms.plot_pointwise, or score with kind="prequential".'
+            f"A {comparison.first.kind} score takes all the observations at once, so it has no path. Use "
+            "pms.plot_pointwise."
         )
     shown, models = comparison.shown, as_text(comparison.shown)
     by_order = np.insert([own.by_step.cumsum(axis=1) for own in shown.values()], 0, 0, axis=2)

@@ -61,7 +61,7 @@ def prequential_score(
         The observed variables to score. The others are conditioned on.
     rule : str or Rule, default "auto"
         "hyvarinen", "root", "logcosh", "brier", "log", or an object from `pms.rules`. "auto" is Brier for binary
-        and categorical data, and otherwise Hyvärinen. For counts, "root" is much more efficient.
+        and categorical data, the root rule for counts, and otherwise Hyvärinen.
     transform : "auto", None, "log", "logit", PyMC transform, or dict of these by variable
         The scale scored. "auto" maps a bounded support onto the real line.
     support : str, pair of bounds, range, or dict of these by variable, optional

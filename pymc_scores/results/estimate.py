@@ -1,11 +1,12 @@
 """The result of `minimum_score`."""
 
 from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.special import ndtri
+from scipy.special import stdtrit
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.results.storage import Stored
@@ -13,7 +14,7 @@ from pymc_scores.results.text import as_html, remarks
 
 
 class ScoreEstimate(Stored):
-    """A minimum-score estimate, with Godambe standard errors. Immutable: each attribute is a copy.
+    """A minimum-score estimate, with jackknife standard errors. Immutable: each attribute is a copy.
 
     Where no variance is available, `se`, `covariance`, `penalty` and `information_criterion` are NaN, and
     `warnings` says why.
@@ -42,7 +43,7 @@ class ScoreEstimate(Stored):
 
     @property
     def covariance(self) -> pd.DataFrame:
-        """K⁻¹JK⁻¹ on the parameters' own scale, labelled like the rows of `summary`."""
+        """The covariance on the parameters' own scale, labelled like the rows of `summary`."""
         labels = self._labels()
         return pd.DataFrame(self._datasets["covariance"]["covariance"].values, labels, labels, copy=True)
 
@@ -73,18 +74,22 @@ class ScoreEstimate(Stored):
         return " + ".join(dict.fromkeys(piece["rule"] for piece in self._attrs["pieces"]))
 
     def summary(self, ci_prob: float = 0.95) -> pd.DataFrame:
-        """One row for each scalar parameter, with the Wald interval estimate ± z·se of coverage `ci_prob`."""
+        """One row for each scalar parameter, with the interval estimate ± t·se of coverage `ci_prob`.
+
+        The t quantile has n − p degrees of freedom for n rows and p parameters, or one fewer than the groups or blocks.
+        """
         if not 0 < ci_prob < 1:
             raise ScoreError(f"ci_prob={ci_prob!r} must lie between 0 and 1, such as 0.95.")
         estimate, se = (
             np.concatenate([v.values.ravel() for v in self._datasets[part].data_vars.values()])
             for part in ("estimate", "se")
         )
-        margin = ndtri((1 + ci_prob) / 2) * se
+        # An estimate that was stored without degrees of freedom keeps the Normal intervals that it had.
+        margin = stdtrit(self._attrs.get("degrees_of_freedom", np.inf), (1 + ci_prob) / 2) * se
         columns = {"estimate": estimate, "se": se, "lower": estimate - margin, "upper": estimate + margin}
         return pd.DataFrame(columns, self._labels())
 
-    def _pieces(self) -> list[tuple[dict[str, str], xr.Dataset]]:
+    def _pieces(self) -> list[tuple[dict[str, Any], xr.Dataset]]:
         """Each scored variable's description and data."""
         return [(p, self._datasets[f"data_{i}"]) for i, p in enumerate(self._attrs["pieces"])]
 

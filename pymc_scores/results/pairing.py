@@ -94,7 +94,8 @@ def with_weights_of(weighted: Hashable, name: Hashable, results: Results) -> Sco
 
 def _elements(first: Hashable, reference: ScoreResult, name: Hashable, other: ScoreResult) -> np.ndarray:
     if other.kind != reference.kind:
-        raise incomparable(first, name, "one score is joint and the other prequential. Use one kind.")
+        one, another = sorted([reference.kind, other.kind])
+        raise incomparable(first, name, f"one score is {one} and the other {another}. Use one kind.")
     ours, theirs = reference._variables(), other._variables()
     if len(ours) != len(theirs):
         raise incomparable(first, name, "they score different numbers of variables. Choose with var_names=.")

@@ -26,6 +26,8 @@ class PlanSummary:
         For each role, such as "latents", the names of the model's variables that have it.
     rule : str
     weights : "auto", "given" or "none"
+    score : "prequential" or "penalised"
+        It is the penalised one if some model has a `ScorePotential`. Its `steps` are then the independent units.
     start, steps, orders : int
         The steps that are conditioned on, those that are scored, and the number of orders. All are 0 without a score.
     evidence : "fractional", "intrinsic", "partial" or None
@@ -50,6 +52,7 @@ class PlanSummary:
     variables: Sequence[dict[str, list[str]]]
     rule: str
     weights: Literal["auto", "given", "none"]
+    score: Literal["prequential", "penalised"] = "prequential"
     # These four are clauses that the printed plan puts into its sentences.
     response: str = ""
     why_rule: str = ""
@@ -64,6 +67,11 @@ class PlanSummary:
     fractions: Sequence[float] = ()
     training_steps: int = 0
     training_samples: int = 0
+
+    @property
+    def step(self) -> str:
+        """What one term of the score belongs to."""
+        return "unit" if self.score == "penalised" else "step"
 
     def in_order(self, names: Sequence[Hashable]) -> Self:
         """The same plan, with its models listed in another order."""
@@ -95,6 +103,11 @@ class PlanSummary:
     def _of_score(self) -> dict[str, str]:
         if not self.steps:
             return {"Score": "none, since its start would take all the rows"}
+        if self.score == "penalised":
+            return {
+                "Score": f"the least {self.rule} score{self.response}, plus ½ tr(K⁻¹J) log n for its parameters",
+                "Units": f"n = {self.steps:,}, {self.why_order}",
+            }
         weights = {"auto": "automatic, which frees the score of units", "given": "as given", "none": "none"}
         return {
             "Score": f"the prequential {self.rule} score{self.response}{self.why_rule}",

@@ -57,7 +57,8 @@ def sentences(verdict: Verdict) -> list[str]:
 
 def _winner(verdict: Verdict) -> Iterator[str]:
     names, columns = verdict.names, verdict.columns
-    place = f"the best of {len(names)} models by {CRITERIA[verdict.ranked_by]}"
+    criterion = "the penalised score" if verdict.plan.score == "penalised" else CRITERIA[verdict.ranked_by]
+    place = f"the best of {len(names)} models by {criterion}"
     if len(verdict.tied) > 1:
         errors = columns["mcse_log_bf" if verdict.ranked_by == "evidence" else "mcse_diff"]
         within = ", to within Monte Carlo error" if any(errors[k] > SAME_EVIDENCE for k in verdict.tied) else ""
@@ -117,7 +118,7 @@ def _score_factor(verdict: Verdict) -> Iterator[str]:
         return
     best, rival = verdict.names[:2]
     factor = -columns["score_diff"][1]
-    details = [f"{plan.rule} rule", counted(plan.steps, "step")]
+    details = [f"{plan.rule} rule", counted(plan.steps, plan.step)]
     if abs(factor) <= SAME_SCORE * abs(columns["score"][0]):
         yield f"The scores of '{best}' and '{rival}' are equal ({', '.join(details)})."
         return

@@ -84,7 +84,7 @@ class ScoreResult(Stored):
 
     @property
     def kind(self) -> str:
-        """Which score this is: prequential or joint."""
+        """Which score this is: "prequential", "joint", or "penalised" in a selection among ScorePotentials."""
         return self._attrs["kind"]
 
     @property
@@ -119,6 +119,8 @@ class ScoreResult(Stored):
         Under `shuffles`, each row's or group's ``elpd_i`` is its mean over the orders, with 0 where it is in the start.
         ArviZ refuses results with different starts, orders or groups as having different ``min_observations``.
         """
+        if self.kind == "penalised":
+            raise ScoreError("A penalised score holds no predictive densities. Read the selection's own table.")
         if self.rule != "log":
             raise ScoreError(
                 f"A {self.rule} score is no log density: ArviZ would rank it backwards, and its weights would "

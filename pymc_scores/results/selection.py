@@ -12,6 +12,7 @@ import xarray as xr
 from scipy.special import softmax
 
 from pymc_scores.errors import ScoreError
+from pymc_scores.results.estimate import ScoreEstimate
 from pymc_scores.results.migration import from_version_1, from_version_2
 from pymc_scores.results.plan import PlanSummary
 from pymc_scores.results.report import Verdict, sentences
@@ -29,6 +30,7 @@ class Details:
     results: dict[Hashable, ScoreResult] = field(default_factory=dict)
     log_results: dict[Hashable, ScoreResult] = field(default_factory=dict)
     pit: dict[Hashable, xr.Dataset] = field(default_factory=dict)
+    estimates: dict[Hashable, ScoreEstimate] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,7 +80,7 @@ class Selection:
         uniform. ``attrs["parameters"]`` holds the numbers of parameters, without latents.
         """
         plan = self._verdict.plan
-        table = as_table(self._verdict.columns, self._names, plan.rule, plan.start, plan.steps)
+        table = as_table(self._verdict.columns, self._names, plan.rule, plan.start, plan.steps, plan.step)
         table.attrs |= {"warnings": list(self.warnings), "notes": list(self.notes), "evidence": plan.evidence}
         table.attrs |= {"parameters": dict(zip(self._names, plan.sizes))}
         return table
@@ -98,6 +100,11 @@ class Selection:
     def log_results(self) -> dict[Hashable, ScoreResult]:
         """Each model's log score, on the same orders and start. Also empty if a density lacks a constant."""
         return dict(self._details.log_results)
+
+    @property
+    def estimates(self) -> dict[Hashable, ScoreEstimate]:
+        """If some model has a `ScorePotential`, the minimum-score fit of each model that has parameters."""
+        return dict(self._details.estimates)
 
     @property
     def pit(self) -> dict[Hashable, xr.Dataset]:
@@ -161,6 +168,9 @@ class Selection:
         groups |= {f"pit {given.index(name)}": own for name, own in details.pit.items()}
         attrs = {"names": encode(tuple(given)), "ranking": [given.index(name) for name in self._names]}
         attrs["results"] = [[result._attrs for result in part] for part in parts]
+        attrs["estimates"] = [[given.index(name), fit._attrs] for name, fit in details.estimates.items()]
+        for name, fit in details.estimates.items():
+            groups |= {f"estimate {given.index(name)} {key}": dataset for key, dataset in fit._datasets.items()}
         attrs["verdict"] = vars(self._verdict) | {"plan": _without_names(self._verdict.plan)}
         return pack("Selection", groups, attrs)
 
@@ -170,18 +180,21 @@ class Selection:
         groups, attrs = unpack(tree, "Selection")
         given: Any = decode(attrs["names"]) if "names" in attrs else groups["models"].get_index("model").tolist()
 
+        def datasets(kind: int | str, i: int) -> dict[str, xr.Dataset]:
+            return {key.split()[2]: dataset for key, dataset in groups.items() if key.startswith(f"{kind} {i} ")}
+
         def result(kind: int, i: int) -> ScoreResult:
-            datasets = {key.split()[2]: dataset for key, dataset in groups.items() if key.startswith(f"{kind} {i} ")}
-            return ScoreResult(datasets, attrs["results"][kind][i])
+            return ScoreResult(datasets(kind, i), attrs["results"][kind][i])
 
         results, logs = ({given[i]: result(k, i) for i in range(len(part))} for k, part in enumerate(attrs["results"]))
         pit = {name: groups[f"pit {i}"] for i, name in enumerate(given) if f"pit {i}" in groups}
+        estimates = {given[i]: ScoreEstimate(datasets("estimate", i), own) for i, own in attrs.get("estimates", [])}
         names = [given[i] for i in attrs["ranking"]]
         if "names" not in attrs:
             attrs["decision"] = from_version_1(attrs["decision"], names, logs)
         stored = attrs["verdict"] if "verdict" in attrs else from_version_2(attrs["decision"], results)
         verdict = Verdict(**stored | {"plan": PlanSummary(models=names, **stored["plan"])})
-        return cls(verdict, partial(Details, results, logs, pit))
+        return cls(verdict, partial(Details, results, logs, pit, estimates))
 
     @property
     def _names(self) -> Sequence[Hashable]:

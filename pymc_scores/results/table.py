@@ -33,9 +33,11 @@ def index_of(names: Sequence[Hashable]) -> pd.Index:
     return pd.Index(names, dtype=object if any(name is None for name in names) else None, tupleize_cols=False)
 
 
-def as_table(columns: Mapping[str, list], names: Sequence[Hashable], rule: str, start: int, steps: int) -> pd.DataFrame:
+def as_table(
+    columns: Mapping[str, list], names: Sequence[Hashable], rule: str, start: int, steps: int, step: str = "step"
+) -> pd.DataFrame:
     """The corner of the table says what its scores are."""
     table = pd.DataFrame(columns, index_of(names))
-    table.columns.name = f"{rule}, {steps} steps" + f" after {start}" * bool(start) if steps else None
+    table.columns.name = f"{rule}, {steps} {step}s" + f" after {start}" * bool(start) if steps else None
     table.attrs = {"rule": rule, "start": start, "steps": steps}
     return table

@@ -35,6 +35,7 @@ class Scores:
 
     terms: Mapping[Hashable, Terms] = field(default_factory=dict)
     log_terms: Mapping[Hashable, Terms] = field(default_factory=dict)  # empty if a density lacks a constant
+    deviance_scale: float | None = None  # the factor that puts a gap on the scale of a deviance, if it is known
     fit_p: Mapping[Hashable, float] = field(default_factory=dict)
     cautions: Sequence[str] = ()  # warnings that bear on all the scores
     warnings: Messages = field(default_factory=dict)
@@ -106,6 +107,8 @@ def _against_best(names: list[Hashable], values: Mapping[Hashable, float]) -> li
 
 def _scale(plan: PlanSummary, scores: Scores) -> float:
     """The factor that puts a gap in score on the scale of a deviance."""
+    if scores.deviance_scale is not None:
+        return scores.deviance_scale
     lowest = min(scores.terms.values(), key=lambda terms: terms.total)
     return deviance_scale(lowest, plan.rule, unit_free=plan.weights == "auto")
 

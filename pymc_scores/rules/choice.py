@@ -14,16 +14,15 @@ type DataKind = Literal["continuous", "circular", "simplex", "sphere", "counts",
 
 RULES_BY_NAME = {rule.name: rule for rule in (Hyvarinen(), LogCosh(), Brier(), Log(), Root(), CentralDifference())}
 
-BEST_LOCAL = "hyvarinen or root"  # whichever suits each variable
 
-
-def choose_rule(rule: RuleLike, kind: DataKind, variable: str, *, binary: bool = False) -> Rule:
+def choose_rule(rule: RuleLike, kind: DataKind, variable: str, *, binary: bool, has_lower_end: bool) -> Rule:
     """Resolve a name to a rule, and refuse a rule that has no meaning for this kind of data."""
     discrete = kind in ("counts", "categories")
-    if rule == "auto":
-        rule = "brier" if kind == "categories" or binary else "hyvarinen"
-    if rule == BEST_LOCAL:
-        rule = "root" if discrete else "hyvarinen"
+    if rule == "auto" and (kind == "categories" or binary):
+        rule = "brier"
+    elif rule == "auto":
+        # The root rule counts from the lower end, which integers of either sign do not have.
+        rule = "root" if discrete and has_lower_end else "hyvarinen"
     chosen = RULES_BY_NAME.get(rule) if isinstance(rule, str) else rule
     if isinstance(chosen, Conditional):
         raise ScoreError(

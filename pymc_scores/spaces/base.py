@@ -39,6 +39,10 @@ class Space(ABC):
         return self.discrete and bool(np.all(np.subtract(self.upper, self.lower) <= 1))
 
     @property
+    def has_lower_end(self) -> bool:
+        return bool(np.isfinite(self.lower).all())
+
+    @property
     def bounded(self) -> bool:
         return bool(np.isfinite(self.lower).any() or np.isfinite(self.upper).any())
 

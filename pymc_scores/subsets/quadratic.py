@@ -125,7 +125,7 @@ def linear_model(factors: Factors, terms: Terms) -> Quadratic | None:
 
 
 def wald(fit: Sandwich, terms: Terms) -> Quadratic:
-    """With Godambe's covariance V, the gain of a sub-model is W(all) − W(dropped), for W(A) = θ_A′(V_AA)⁻¹θ_A."""
+    """With the jackknife covariance V, the gain of a sub-model is W(all) − W(dropped), for W(A) = θ_A′(V_AA)⁻¹θ_A."""
     if fit.obstacle is not None or fit.degenerate:
         cause = fit.obstacle or f"a single unit determines some of {fit.degenerate}. Drop those terms."
         raise ScoreError(f"The estimate has no variance by which to judge the terms: {cause}")
@@ -136,9 +136,9 @@ def wald(fit: Sandwich, terms: Terms) -> Quadratic:
     ):
         raise not_a_term(name)
     plain = np.flatnonzero(~own.transformed)
-    errors = fit.whitened @ fit.root[plain].T  # a row for each unit
+    errors = fit.moves @ fit.root[plain].T  # a row for each unit
     whitener = solve_triangular(np.linalg.qr(errors, "r"), np.eye(len(plain))).T
     found = least_squares(
         whitener, whitener @ fit.minimum.theta[plain], [elements[i] for i in plain], terms, fit.clusters.count, True
     )
-    return replace(found, method="from Wald's statistic with Godambe's covariance, in place of a deviance")
+    return replace(found, method="from Wald's statistic with the jackknife covariance, in place of a deviance")

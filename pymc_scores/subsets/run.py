@@ -11,6 +11,8 @@ import pytensor.tensor as pt
 from pymc_scores.backend.compiled import evaluate
 from pymc_scores.errors import UNNAMED, ScoreError, inside_graph, warn
 from pymc_scores.estimation.clusters import BlockSize
+from pymc_scores.estimation.losses import has_scores
+from pymc_scores.estimation.sampling import calibrate_on_use
 from pymc_scores.estimation.sandwich import fit_sandwich
 from pymc_scores.evidence.observations import count_observations
 from pymc_scores.graph.factors import Factors, Parameter
@@ -105,7 +107,7 @@ def search(
     found = read_terms(plain, terms, keep, heredity)
     (log_prior, prior_odds), p = space.read_prior(prior, found), len(found.labels)
     with COMPUTING, np.errstate(all="ignore"), progress_bar(progressbar, "Searching", 1) as show:
-        if any(getattr(v.tag, "score_potential", None) for v in as_pymc_model(plain).potentials):
+        if has_scores(as_pymc_model(plain)):
             fit = fit_sandwich(plain, groups, block_size)
             fitter, warnings, notes = wald(fit, found), list(fit.warnings()), list[str]()
         elif groups is not None or block_size is not None:
@@ -149,7 +151,10 @@ def search(
 
 
 def _submodel(model: pm.Model, terms: Terms, mask: np.ndarray) -> pm.Model:
-    return submodel(model, [element for own, is_in in zip(terms.elements, mask) if not is_in for element in own])
+    copy = submodel(model, [element for own, is_in in zip(terms.elements, mask) if not is_in for element in own])
+    if has_scores(copy):
+        calibrate_on_use(copy)
+    return copy
 
 
 def _of_likelihood(

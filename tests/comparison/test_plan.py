@@ -90,5 +90,5 @@ def test_a_search_takes_the_number_of_observations():
 def test_the_front_door_shows_its_options_and_shares_their_defaults():
     front, scores = (inspect.signature(function).parameters for function in (pms.select, pms.score_models))
     assert all(own.kind is not own.VAR_KEYWORD for own in front.values())
-    assert set(front) ^ set(scores) == {"evidence", "n_obs", "kind"}
+    assert set(front) ^ set(scores) == {"evidence", "n_obs", "block_size", "kind"}
     assert all(front[name].default == scores[name].default for name in set(front) & set(scores))

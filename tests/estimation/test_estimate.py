@@ -97,6 +97,8 @@ def test_a_version_1_file_still_opens(fits):
     with xr.open_datatree(Path(__file__).with_name("estimate_v1.nc"), engine="h5netcdf") as stored:
         fit = pms.ScoreEstimate.from_datatree(stored)
     np.testing.assert_allclose(fit.estimate["b"].sel(term=LEVELS), np.polyfit(X, Y, 1)[::-1])
+    row = fit.summary().iloc[0]
+    assert row["upper"] - row["estimate"] == pytest.approx(1.959964 * row["se"])
     assert pms.compare(fits | {"line": fit}).loc["line", "score"] == pytest.approx(criterion_by_row(2).sum())
 
 

@@ -65,8 +65,8 @@ def test_conway_maxwell_poisson_regression_without_its_series(model, rng):
 
     def total(theta):
         rate = np.exp(theta[0] + theta[1] * x)
-        here, below = rate / (y + 1) ** theta[2] - 1, (y > 0) * (rate / np.maximum(y, 1) ** theta[2] - 1)
-        return np.sum(2 * (here - below) + here**2)
+        above, below = rate / (y + 1) ** theta[2], y ** theta[2] / rate
+        return 4 * np.sum((y + 1) * (np.sqrt(above) - 1) + y * (np.sqrt(below) - 1))
 
     table = pms.minimum_score().summary()
     np.testing.assert_allclose(table["estimate"], least(total, [1, 0.5, 1.4]), rtol=1e-6)
@@ -93,11 +93,13 @@ def test_ising_pseudo_likelihood_is_a_logistic_regression(model, rng):
     p = np.pad(y, 1)
     around = p[2:, 1:-1] + p[:-2, 1:-1] + p[1:-1, 2:] + p[1:-1, :-2]
     tiles = np.add.outer(np.arange(30) // 6 * 5, np.arange(30) // 6)
-    logistic = sm.Logit(y.ravel() > 0, 2 * sm.add_constant(around.ravel())).fit(
-        disp=0, cov_type="cluster", cov_kwds={"groups": tiles.ravel(), "use_correction": False}
+    outcome, design = y.ravel() > 0, 2 * sm.add_constant(around.ravel())
+    whole, *without = (
+        sm.Logit(outcome[kept], design[kept]).fit(disp=0).params for kept in (tiles.ravel() != k for k in range(-1, 25))
     )
     table = pms.minimum_score(block_size=6).summary()
-    np.testing.assert_allclose(table[["estimate", "se"]], np.c_[logistic.params, logistic.bse], rtol=1e-6)
+    np.testing.assert_allclose(table["estimate"], whole, rtol=1e-6)
+    np.testing.assert_allclose(table["se"], np.linalg.norm(without - whole, axis=0), rtol=1e-3)
 
 
 @pytest.mark.parametrize(("unit", "seed"), [(1e-9, 0), (1e-9, 1), (1e-9, 3), (1e9, 0)])
@@ -129,8 +131,9 @@ def test_collinear_predictors_in_raw_units(model):
     pms.ScorePotential("y", dist, data.endog, learning_rate=2)
     with pytest.warns(pms.ScoreWarning, match="16 independent units for 8"):
         table = pms.minimum_score().summary()[:7]
-    ols = sm.OLS(data.endog, X).fit(cov_type="HC0")
-    np.testing.assert_allclose(table[["estimate", "se"]], np.c_[ols.params, ols.bse], rtol=1e-5)
+    ols = sm.OLS(data.endog, X).fit(cov_type="HC3")
+    np.testing.assert_allclose(table["estimate"], ols.params, rtol=1e-5)
+    np.testing.assert_allclose(table["se"], ols.bse, rtol=0.01)
 
 
 def test_single_precision_models_are_fitted_in_double(rng):
@@ -170,11 +173,12 @@ def test_labelled_tensors(rng):
 def test_bambi_intercepts_are_reported_uncentred():
     bambi = pytest.importorskip("bambi")
     data = sm.datasets.engel.load_pandas().data
-    ols = sm.OLS(data["foodexp"], sm.add_constant(data["income"])).fit(cov_type="HC0")
+    ols = sm.OLS(data["foodexp"], sm.add_constant(data["income"])).fit(cov_type="HC3")
     model = bambi.Model("foodexp ~ income", data)
     for version in (model, pms.replace_likelihood(model, learning_rate=2)):
         table = pms.minimum_score(version).summary().loc[["Intercept", "income"], ["estimate", "se"]]
-        np.testing.assert_allclose(table, np.c_[ols.params, ols.bse], rtol=1e-7)
+        np.testing.assert_allclose(table["estimate"], ols.params, rtol=1e-7)
+        np.testing.assert_allclose(table["se"], ols.bse, rtol=0.01)
     assert [d.name for d in pms.calibrate(model).deterministics if "Intercept" in d.name] == ["Intercept"]
     assert not model.built
 
@@ -235,3 +239,27 @@ def test_a_parameter_that_only_scales_the_density_is_named(model):
     pms.ScorePotential("y", lambda v: constant - (v - mu) ** 2, Y)
     with pytest.raises(pms.ScoreError, match="no unique minimum in 'constant'\\."):
         pms.minimum_score()
+
+
+def test_the_lowest_of_several_minima_is_kept(model, rng):
+    y = 1e3 * np.r_[rng.normal(0, 1, 60), rng.normal(25, 1, 140)]
+    pms.ScorePotential("y", pm.Cauchy.dist(pm.Flat("mu"), 1e3), y)
+    grid = np.linspace(-5, 30, 7001)
+    r = y / 1e3 - grid[:, None]
+    assert estimates()[0] / 1e3 == pytest.approx(
+        grid[((8 * r**2 - 4) / (1 + r**2) ** 2).sum(axis=1).argmin()], abs=0.01
+    )
+
+
+def test_a_mixture_in_raw_units_needs_no_initial_values(model, rng):
+    y = np.r_[rng.normal(55, 6, 100), rng.normal(80, 6, 200)]
+    pms.ScorePotential("y", pm.NormalMixture.dist([1 / 3, 2 / 3], pm.Flat("mu", shape=2), pm.HalfFlat("s")), y)
+    np.testing.assert_allclose(estimates(block_size=1), [55, 80, 6], atol=2)
+
+
+def test_a_chance_cluster_is_not_taken_for_the_lowest_minimum(model):
+    """These data have a far lower score at mu = 1.07 and sigma = 0.15."""
+    y = np.random.default_rng(0).standard_t(3, 40)
+    pms.ScorePotential("y", pm.StudentT.dist(3, mu=pm.Flat("mu"), sigma=pm.HalfFlat("sigma")), y)
+    mu, sigma = estimates()
+    assert abs(mu) < 0.5 and 0.7 < sigma < 2

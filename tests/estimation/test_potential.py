@@ -62,7 +62,7 @@ def test_only_the_variables_named_are_replaced():
     with pm.Model() as model:
         b = pm.Flat("b")
         pm.Normal("y", b * pm.Normal("x", b, observed=X), observed=Y)
-    copy = pms.replace_likelihood(model, var_names="x", rule={"x": "brier"})
+    copy = pms.replace_likelihood(model, var_names="x", rule={"x": "brier"}, learning_rate=1)
     brier = 1 / (2 * np.sqrt(np.pi)) - 2 * stats.norm.pdf(X, 0.5)
     assert log_density(copy)(0.5) == pytest.approx(stats.norm.logpdf(Y, X / 2).sum() - brier.sum())
     with pytest.raises(pms.ScoreError, match="no observed variable to replace"):
@@ -74,7 +74,7 @@ def test_only_the_variables_named_are_replaced():
 def test_new_data_outside_the_support_never_give_a_number():
     with pm.Model() as model:
         rate = pm.HalfFlat("rate")
-        pms.ScorePotential("y", lambda v: -rate * v, pm.Data("data", np.abs(Y)), support="positive")
+        pms.ScorePotential("y", lambda v: -rate * v, pm.Data("data", np.abs(Y)), support="positive", learning_rate=1)
         pm.set_data({"data": Y})
     assert log_density(model)(0.0) == -np.inf
     with pytest.raises(pms.ScoreError, match="outside its support"):
@@ -127,10 +127,10 @@ def test_the_calibrated_posterior_has_the_sandwich_spread_in_any_units(unit):
 def test_calibration_keeps_the_prior_and_the_original():
     original = regression()
     calibrated, best = pms.calibrate(original), X @ Y / (X @ X)
-    variance = np.sum((X * (Y - best * X)) ** 2) / (X @ X) ** 2
+    variance = np.sum((X * (Y - best * X) / (X @ X - X**2)) ** 2)
     density = log_density(calibrated)
     expected = -(0.1**2) / (2 * variance) + np.subtract(*stats.norm.logpdf([best + 0.1, best], 0, 10))
-    assert density(best + 0.1) - density(best) == pytest.approx(expected)
+    assert density(best + 0.1) - density(best) == pytest.approx(expected, rel=1e-3)
     assert original.rvs_to_initial_values[original["slope"]] == 0.5 and original.observed_RVs
 
     with pytest.raises(pms.ScoreError, match="came from pms.calibrate"):
@@ -146,8 +146,3 @@ def test_one_series_is_not_calibrated_without_blocks():
         pms.ScorePotential("y", lambda v: -a * pt.sum(pt.diff(v) ** 2), Y)
         with pytest.raises(pms.ScoreError, match="no variance to calibrate to.*block_size="):
             pms.calibrate()
-
-
-def test_the_default_learning_rate_in_large_units_gets_a_warning():
-    with pm.Model(), pytest.warns(pms.ScoreWarning, match="little more than the prior"):
-        pms.ScorePotential("y", pm.Normal.dist(pm.Flat("mu"), 1000), 1000 * Y)

@@ -39,23 +39,27 @@ def test_errors_are_on_the_parameters_own_scale_and_priors_play_no_part():
         fit = pms.minimum_score()
     residual, s = y - y.mean(), y.std()
     influence = np.c_[(residual**2 - s**2) / (2 * s), residual] / 200
-    np.testing.assert_allclose(fit.covariance.loc[["sigma", "mu"], ["sigma", "mu"]], influence.T @ influence)
+    others = np.array([np.delete(y, i) for i in range(200)])
+    moves = np.c_[s * np.log(others.std(axis=1) / s), others.mean(axis=1) - y.mean()]
+    np.testing.assert_allclose(fit.covariance.loc[["sigma", "mu"], ["sigma", "mu"]], moves.T @ moves, rtol=0.005)
     penalty = np.sum(influence**2, axis=0) @ [8 * 200 / s**4, 2 * 200 / s**4]  # tr(K · covariance)
     assert fit.information_criterion == pytest.approx(-200 / s**2 + penalty)
     interval = fit.summary(0.9).loc["mu", ["lower", "upper"]]
-    np.testing.assert_allclose(interval, stats.norm.interval(0.9, y.mean(), s / 200**0.5))
+    np.testing.assert_allclose(interval, stats.t.interval(0.9, 198, y.mean(), s * 200**0.5 / 199), atol=1e-4)
 
 
-def test_clusters_match_statsmodels_and_their_neglect_is_noticed():
+def test_clusters_get_the_jackknife_and_their_neglect_is_noticed():
     data = sm.datasets.grunfeld.load_pandas().data
     X, firm = sm.add_constant(data[["value", "capital"]]).to_numpy(), data["firm"].factorize()[0]
     with pm.Model() as model:
         pm.Data("firm", firm)
         pm.Normal("y", X @ pm.Flat("b", shape=3), pm.HalfFlat("sigma"), observed=data["invest"])
-    ols = sm.OLS(data["invest"], X).fit(cov_type="cluster", cov_kwds={"groups": firm, "use_correction": False})
+    whole, *without = (np.linalg.lstsq(X[firm != k], data["invest"][firm != k])[0] for k in range(-1, 11))
     for groups in (data["firm"], "firm"):
         with pytest.warns(pms.ScoreWarning, match="11 independent units"):
-            np.testing.assert_allclose(pms.minimum_score(model, groups=groups).se["b"], ols.bse, rtol=1e-7)
+            table = pms.minimum_score(model, groups=groups).summary()[:3]
+        np.testing.assert_allclose(table["se"], np.linalg.norm(without - whole, axis=0), rtol=0.01)
+        np.testing.assert_allclose((table["upper"] - whole) / table["se"], stats.t.ppf(0.975, 10))
     with pytest.warns(pms.ScoreWarning, match="correlated between neighbouring rows"):
         pms.minimum_score(model)
 
@@ -72,20 +76,35 @@ def test_one_series_has_no_variance_until_it_is_cut_into_blocks(chain):
     assert "not available" in repr(fit)
 
     design = np.c_[SERIES, np.convolve(SERIES, [1, 0, 1], "same")]
-    gradients = 2 * design * (design @ fit.summary()["estimate"].to_numpy())[:, None] - [2, 0]
-    influence = gradients.reshape(20, 10, 2).sum(axis=1) @ np.linalg.inv(2 * design.T @ design)
+
+    def estimate(rows):
+        return np.linalg.solve(design[rows].T @ design[rows], [rows.sum(), 0])
+
+    whole, *without = (estimate(np.arange(200) // 10 != k) for k in range(-1, 20))
+    moves = np.array([[whole[0] * np.log(alpha / whole[0]), beta - whole[1]] for alpha, beta in without])
     for options in ({"block_size": 10}, {"groups": np.arange(200) // 10}):
-        np.testing.assert_allclose(pms.minimum_score(chain, **options).covariance, influence.T @ influence)
+        np.testing.assert_allclose(pms.minimum_score(chain, **options).covariance, moves.T @ moves, rtol=0.005)
+
+
+@pytest.mark.parametrize("rows, columns", [(20, 5), (1500, 40)])
+def test_a_regression_gets_hc3_even_with_more_rows_than_are_refitted(rows, columns):
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.normal(size=(rows, columns - 1)), np.arange(rows) < 4]
+    y = rng.normal(size=rows)
+    with pm.Model() as model:
+        pm.Normal("y", X @ pm.Flat("beta", shape=columns), 1, observed=y)
+    errors = pms.minimum_score(pms.replace_likelihood(model)).se["beta"]
+    np.testing.assert_allclose(errors, sm.OLS(y, X).fit().HC3_se, rtol=0.02)
 
 
 def test_weighted_pieces_share_their_rows():
     fit, pooled = pms.minimum_score(location_model(*Y, weights=(1, 3))), (Y[0] + 3 * Y[1]) / 4
-    np.testing.assert_allclose(fit.summary().iloc[0, :2], [pooled.mean(), pooled.std() / 200**0.5])
+    np.testing.assert_allclose(fit.summary().iloc[0, :2], [pooled.mean(), pooled.std() * 200**0.5 / 199], rtol=1e-4)
 
 
 def test_pieces_of_different_lengths_are_separate_samples():
     fit, pooled = pms.minimum_score(location_model(Y[0], Y[1, :50])), np.r_[Y[0], Y[1, :50]]
-    np.testing.assert_allclose(fit.summary().iloc[0, :2], [pooled.mean(), pooled.std() / 250**0.5])
+    np.testing.assert_allclose(fit.summary().iloc[0, :2], [pooled.mean(), pooled.std() * 250**0.5 / 249], rtol=1e-4)
 
 
 def test_pairwise_likelihood():
@@ -99,10 +118,13 @@ def test_pairwise_likelihood():
     def by_row(rho):
         return -stats.multivariate_normal.logpdf(pairs, cov=[[1, rho], [rho, 1]]).sum(axis=1)
 
-    best = optimize.minimize_scalar(lambda rho: by_row(rho).sum(), bounds=(0, 0.9), options={"xatol": 1e-9}).x
-    above, here, below = (by_row(best + step) for step in (1e-4, 0, -1e-4))
-    se = np.linalg.norm((above - below) / 2e-4) / np.sum((above + below - 2 * here) / 1e-8)
-    np.testing.assert_allclose(table.iloc[0, :2], [best, se], rtol=1e-5)
+    def least(rows):
+        found = optimize.minimize_scalar(lambda rho: by_row(rho)[rows].sum(), bounds=(0, 0.9), options={"xatol": 1e-9})
+        return found.x
+
+    best, *without = (least(np.arange(100) != i) for i in range(-1, 100))
+    se = (1 - best**2) * np.linalg.norm(np.arctanh(without) - np.arctanh(best))
+    np.testing.assert_allclose(table.iloc[0, :2], [best, se], rtol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -200,7 +200,10 @@ def test_brier_score_of_a_mixture_and_of_a_vector():
 def test_rules_for_discrete_data():
     y = np.array([0, 1, 4])
     here, below = 3 / (y + 1) - 1, np.where(y > 0, 3 / np.maximum(y, 1) - 1, 0)
-    np.testing.assert_allclose(scored(pm.Poisson.dist(3), y), 2 * (here - below) + here**2)
+    np.testing.assert_allclose(scored(pm.Poisson.dist(3), y, rule="hyvarinen"), 2 * (here - below) + here**2)
+    np.testing.assert_allclose(
+        scored(pm.Poisson.dist(3), y), 4 * (np.sqrt(3 * (y + 1)) + np.sqrt(y**3 / 3) - 2 * y - 1)
+    )
     np.testing.assert_allclose(
         scored(pm.Poisson.dist(3), y, rule="brier"), special.ive(0, 6) - 2 * stats.poisson.pmf(y, 3)
     )

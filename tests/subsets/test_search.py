@@ -126,7 +126,7 @@ def test_a_score_potential_takes_wald_s_statistic():
     with pm.Model() as model:
         mean = pm.Flat("mean", shape=2)
         pms.ScorePotential("y", lambda v: -((v - mean) ** 2).sum(axis=-1) / 2, observed=np.add(X[:, :2], [0.4, 0]))
-    means, variance = np.add(X[:, :2].mean(axis=0), [0.4, 0]), np.cov(X[:, :2].T, ddof=0) / 60
+    means, variance = np.add(X[:, :2].mean(axis=0), [0.4, 0]), np.cov(X[:, :2].T) / 59
     z = means @ np.linalg.solve(variance, means) - means[1] ** 2 / variance[1, 1]
     assert pms.search(model, "mean", **QUIET).table["log_bf"]["mean[0]"] == pytest.approx(
         np.log(from_deviance(z, 1)), abs=0.05

@@ -137,7 +137,7 @@ def _outcome(
 ) -> Outcome:
     o, common = model.observed[name], narrowest(peers)
     response = model.responses[o.name]
-    chosen = choose_rule(rule, common.kind, o.name, binary=common.binary)
+    chosen = choose_rule(rule, common.kind, o.name, binary=common.binary, has_lower_end=common.has_lower_end)
     if not chosen.is_local:
         _require_normalised_rule_applies(model, name, chosen, own, scale)
     # A normalised rule judges each model on its own sample space.

@@ -1,0 +1,76 @@
+"""How far the estimate moves when one unit is left out.
+
+The sandwich takes that move to be K⁻¹g, for the unit's gradient g. This ignores the unit's own share of the curvature
+K, and so is too small in small samples. Here the score is minimised again without the unit. The outer products of these
+moves sum to the covariance known as HC3 for the rows of a regression, and as CV3 for its clusters.
+
+MacKinnon and White (1985). Some heteroskedasticity-consistent covariance matrix estimators with improved finite sample
+properties. Journal of Econometrics 29, 305–325.
+"""
+
+import numpy as np
+
+from pymc_scores.estimation.clusters import Clusters
+from pymc_scores.estimation.fitting import Minimum
+
+# Each refit takes a few passes over the data. So their number grows with the parameters, as the cost of the fit does,
+# and is cut for long data, where single units matter little.
+REFITS, REFITS_PER_PARAMETER = 128, 3
+FEWEST_REFITS, MOST_REFITS = 16, 512
+REFITTED_TERMS = 2 * 10**6  # the most that the refits times the terms may come to
+TOLERANCE = 1e-4  # a refit ends when a step is this share of the whole move
+MOST_STEPS = 25
+# Without some unit, the score may have no minimum at all. Its move then stops at this multiple of the sandwich's, which
+# is where a row of a regression with a leverage of 0.9 would end.
+LONGEST_MOVE = 10
+
+
+def jackknife_moves(minimum: Minimum, clusters: Clusters, whitened: np.ndarray) -> np.ndarray:
+    """Each unit's move, in the coordinates where K is the identity. `whitened` has the units' gradients there.
+
+    If there are too many units to refit, the most influential are refitted, and an even sample of the others. The rest
+    are lengthened by the factor that was found in that sample.
+    """
+    count, size = whitened.shape
+    terms = sum(index.size for index in clusters.index)
+    wanted = min(REFITS + REFITS_PER_PARAMETER * size, REFITTED_TERMS // terms)
+    refits = int(np.clip(wanted, FEWEST_REFITS, MOST_REFITS))
+    by_influence = np.argsort(-np.linalg.norm(whitened, axis=1), kind="stable")
+    leading, others = np.split(by_influence, [count if count <= refits else 3 * refits // 4])
+
+    moves = whitened.copy()
+    for unit in leading:
+        moves[unit] = _move_without(unit, minimum, clusters, whitened[unit])
+    if len(others):
+        sample = others[np.linspace(0, len(others) - 1, refits // 4, endpoint=False).astype(int)]
+        refitted = np.array([_move_without(unit, minimum, clusters, whitened[unit]) for unit in sample])
+        if whitened[sample].any():
+            moves[others] *= np.linalg.norm(refitted) / np.linalg.norm(whitened[sample])
+        moves[sample] = refitted
+    return moves
+
+
+def _move_without(unit: int, minimum: Minimum, clusters: Clusters, gradient: np.ndarray) -> np.ndarray:
+    """Newton steps from the estimate. Each takes its curvature from the change of slope along the step before."""
+    is_kept = [index != unit for index in clusters.index]
+    longest = LONGEST_MOVE * np.linalg.norm(gradient)
+    move = np.zeros_like(gradient)
+    slope = -gradient
+    curvature = 1.0
+    for _ in range(MOST_STEPS):
+        step = -slope / curvature
+        length = np.linalg.norm(move + step)
+        if length > longest:
+            return (move + step) * longest / length
+        if np.linalg.norm(step) <= TOLERANCE * length:
+            return move + step
+        with np.errstate(all="ignore"):
+            (new_slope,) = minimum.objective.gradient_of_some(minimum.theta + minimum.root @ (move + step), *is_kept)
+            new_slope = minimum.root.T @ new_slope
+            curvature = (new_slope - slope) @ step / (step @ step)
+        move = move + step
+        slope = new_slope
+        # The move has left the region where the score is finite and convex, so it can be followed no further.
+        if not 0 < curvature < np.inf:
+            break
+    return move
