@@ -19,12 +19,14 @@ MODULES = [importlib.import_module(m.name) for m in pkgutil.walk_packages(pymc_s
 matplotlib.use("Agg")
 
 
-def test_the_readme_prints_the_verdict_that_it_shows(tmp_path, monkeypatch, capsys):
-    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL))
+@pytest.mark.parametrize("position", [0, 1])
+def test_the_readme_prints_the_verdict_that_it_shows(position, tmp_path, monkeypatch, capsys):
+    examples = re.findall(r"```python\n(.*?)```\n\n```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    code, shown = examples[position]
     (tmp_path / "pymc_scores").symlink_to(ROOT / "pymc_scores")
     monkeypatch.chdir(tmp_path)
-    exec(compile(blocks["python"], "README.md", "exec"), {"__name__": "__main__"})
-    assert blocks["text"].splitlines()[0] in capsys.readouterr().out
+    exec(compile(code, "README.md", "exec"), {"__name__": "__main__"})
+    assert shown.splitlines()[0] in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

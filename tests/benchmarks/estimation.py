@@ -24,11 +24,11 @@ RHO = 0.6
 def independent_model(y):
     with pm.Model() as model:
         mu, precision = pm.Flat("mu"), pm.HalfFlat("precision")
-        pms.ScorePotential("y", lambda v: -precision * (v - mu) ** 2 / 2, y, learning_rate=0.5)
+        pms.ScorePotential("y", lambda v: -precision * (v - mu) ** 2 / 2, y)
     return model
 
 
-def field_model(y):
+def field_model(y, block_size=None):
     """A Gaussian chain or lattice, whose precision is α on the diagonal and β between neighbours."""
     with pm.Model() as model:
         alpha, beta = pm.HalfFlat("alpha"), pm.Flat("beta")
@@ -37,7 +37,7 @@ def field_model(y):
             links = pt.sum(v[1:] * v[:-1]) + (pt.sum(v[:, 1:] * v[:, :-1]) if v.ndim == 2 else 0)
             return -alpha * pt.sum(v**2) / 2 - beta * links
 
-        pms.ScorePotential("y", log_density, y)
+        pms.ScorePotential("y", log_density, y, block_size=block_size)
     return model
 
 
@@ -57,31 +57,26 @@ def lattice(rng, side):
 
 
 def coverage():
-    cases = {
-        "independent, n = 1,000": (independent_model, heavy_tailed, 1000, None, [2, 1 / 12]),
-        "AR(1), n = 5,000, blocks of 50": (field_model, series, 5000, 50, [1 + RHO**2, -RHO]),
-    }
-    for label, (build, simulate, n, block_size, truth) in cases.items():
-        rng, covered = np.random.default_rng(1), []
-        for _ in range(DATA_SETS):
-            table = pms.minimum_score(build(simulate(rng, n)), block_size=block_size).summary()
-            covered.append((table["lower"] < truth) & (truth < table["upper"]))
-        shares = ", ".join(f"{name} {share:.1%}" for name, share in zip(table.index, np.mean(covered, 0)))
-        print(f"Coverage of 95% intervals over {DATA_SETS} data sets, {label}: {shares}", flush=True)
+    """That of one series. Independent rows are measured in unnormalised.py."""
+    rng, covered, truth = np.random.default_rng(1), [], [1 + RHO**2, -RHO]
+    for _ in range(DATA_SETS):
+        table = pms.minimum_score(field_model(series(rng, 5000), 50)).summary()
+        covered.append((table["lower"] < truth) & (truth < table["upper"]))
+    shares = ", ".join(f"{name} {share:.1%}" for name, share in zip(table.index, np.mean(covered, 0)))
+    print(f"Coverage of 95% intervals over {DATA_SETS} series: {shares}", flush=True)
 
 
 def calibration():
     logging.getLogger("pymc").setLevel(logging.ERROR)
     rng = np.random.default_rng(2)
     y = heavy_tailed(rng, 1000)
-    cases = {f"independent, units of {u:g}": (independent_model(u * y), None) for u in (1e-6, 1e-3, 1, 1e6)}
-    cases["AR(1), blocks of 50"] = (field_model(series(rng, 5000)), 50)
-    for label, (model, block_size) in cases.items():
-        se = pms.minimum_score(model, block_size=block_size).se
-        calibrated = pms.calibrate(model, block_size=block_size)
-        draws = pm.sample(4000, chains=4, cores=1, model=calibrated, random_seed=3, progressbar=False)
+    cases = {f"independent, units of {u:g}": independent_model(u * y) for u in (1e-6, 1e-3, 1, 1e6)}
+    cases["AR(1), blocks of 50"] = field_model(series(rng, 5000), 50)
+    for label, model in cases.items():
+        se = pms.minimum_score(model).se
+        draws = pm.sample(4000, chains=4, cores=1, model=model, random_seed=3, progressbar=False)
         ratios = ", ".join(f"{name} {float(draws.posterior[name].std() / se[name]):.3f}" for name in se)
-        print(f"Posterior sd over sandwich se, {label}: {ratios}", flush=True)
+        print(f"Posterior sd over standard error, {label}: {ratios}", flush=True)
 
 
 def timed_fit(simulate, size, block_size):
