@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import optimize
 
-from pymc_scores.estimation.losses import Loss
+from pymc_scores.estimation.losses import Loss, cost_of_a_pass
 from pymc_scores.estimation.optimiser import Objective, SearchResult, inverse_root
 from pymc_scores.graph.parameters import Parameters, SmoothFunction
 
 # Each point costs one pass over the data, and each descent a few dozen. Long data get fewer of both.
 MOST_POINTS, FEWEST_POINTS = 192, 12
-SCREENED_TERMS = 10**6  # the most that the points times the terms may come to
+SCREENING_BUDGET = 10**6  # the most that the points times the cost of a pass may come to
 POINTS_PER_DESCENT = 24
 PASSES_PER_DESCENT = 40
 # Points lie at these distances from the minimum, in units of the move that would double the size of the score.
@@ -103,7 +103,7 @@ def _gaining_terms(objective: Objective, theta: np.ndarray) -> float:
 
 
 def _number_of_points(losses: list[Loss]) -> int:
-    return int(np.clip(SCREENED_TERMS // sum(loss.data.size for loss in losses), FEWEST_POINTS, MOST_POINTS))
+    return int(np.clip(SCREENING_BUDGET // cost_of_a_pass(losses), FEWEST_POINTS, MOST_POINTS))
 
 
 def _scattered(theta: np.ndarray, axes: np.ndarray, parameters: Parameters, rng: np.random.Generator) -> np.ndarray:

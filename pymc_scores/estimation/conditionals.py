@@ -43,6 +43,7 @@ class SymbolicDensity:
         self.local = LocalTerms(log_density, value)
         self.colours: np.ndarray | None = None  # set if the Hessian's sparsity was found numerically
         self.dense = False  # whether every coordinate was found to interact with every other
+        self.copies = 1  # the most copies of the data that the score holds at once
 
     @cached_property
     def probe(self) -> Probe:
@@ -98,6 +99,7 @@ class SymbolicDensity:
 
     def require_room(self, copies: int | None, task: str, remedy: str) -> None:
         """Refuse work that would hold `copies` of the data at once, where that is too much."""
+        self.copies = max(self.copies, copies or 1)
         if self.data is not None and copies is not None and copies * self.data.size > MAX_ARRAY:
             raise ScoreError(
                 f"'{self.name}' has {self.data.size:,} values. {task} needs {copies:,} copies of them, and "

@@ -17,7 +17,7 @@ from pymc_scores.estimation.fitting import Minimum
 # and is cut for long data, where single units matter little.
 REFITS, REFITS_PER_PARAMETER = 128, 3
 FEWEST_REFITS, MOST_REFITS = 16, 512
-REFITTED_TERMS = 2 * 10**6  # the most that the refits times the terms may come to
+REFITTING_BUDGET = 2 * 10**6  # the most that the refits times the cost of a pass may come to
 TOLERANCE = 1e-4  # a refit ends when a step is this share of the whole move
 MOST_STEPS = 25
 # Without some unit, the score may have no minimum at all. Its move then stops at this multiple of the sandwich's, which
@@ -25,15 +25,14 @@ MOST_STEPS = 25
 LONGEST_MOVE = 10
 
 
-def jackknife_moves(minimum: Minimum, clusters: Clusters, whitened: np.ndarray) -> np.ndarray:
+def jackknife_moves(minimum: Minimum, clusters: Clusters, whitened: np.ndarray, cost_of_a_pass: int) -> np.ndarray:
     """Each unit's move, in the coordinates where K is the identity. `whitened` has the units' gradients there.
 
     If there are too many units to refit, the most influential are refitted, and an even sample of the others. The rest
     are lengthened by the factor that was found in that sample.
     """
     count, size = whitened.shape
-    terms = sum(index.size for index in clusters.index)
-    wanted = min(REFITS + REFITS_PER_PARAMETER * size, REFITTED_TERMS // terms)
+    wanted = min(REFITS + REFITS_PER_PARAMETER * size, REFITTING_BUDGET // cost_of_a_pass)
     refits = int(np.clip(wanted, FEWEST_REFITS, MOST_REFITS))
     by_influence = np.argsort(-np.linalg.norm(whitened, axis=1), kind="stable")
     leading, others = np.split(by_influence, [count if count <= refits else 3 * refits // 4])

@@ -76,6 +76,11 @@ class Loss:
         return self.source.name
 
 
+def cost_of_a_pass(losses: Sequence[Loss]) -> int:
+    """About how many values of a density one evaluation of the total score takes."""
+    return sum(loss.data.size * loss.scoring.copies for loss in losses)
+
+
 def register_score(
     model: BaseModel, score: SymbolicScore, weight: TensorVariable, learning_rate: float | str, dims: tuple | None
 ) -> TensorVariable:

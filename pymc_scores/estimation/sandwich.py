@@ -13,7 +13,13 @@ from pymc_scores.errors import ScoreError, inside_graph
 from pymc_scores.estimation.clusters import BlockSize, Clusters, find_clusters
 from pymc_scores.estimation.fitting import Minimum, find_minimum, require_smooth
 from pymc_scores.estimation.jackknife import jackknife_moves
-from pymc_scores.estimation.losses import Loss, read_losses, require_fixed_parameters, require_priors_only
+from pymc_scores.estimation.losses import (
+    Loss,
+    cost_of_a_pass,
+    read_losses,
+    require_fixed_parameters,
+    require_priors_only,
+)
 from pymc_scores.estimation.optimiser import loaded_on
 from pymc_scores.graph.intercepts import with_own_intercepts
 from pymc_scores.graph.model import Model, named_column
@@ -45,7 +51,7 @@ class Sandwich:
         """For each unit, R⁻¹ times the estimate's move without it. The covariance is R·movesᵀmoves·Rᵀ."""
         if self.obstacle is not None or not self.whitened.size:
             return self.whitened
-        return jackknife_moves(self.minimum, self.clusters, self.whitened)
+        return jackknife_moves(self.minimum, self.clusters, self.whitened, cost_of_a_pass(self.losses))
 
     @property
     def degrees_of_freedom(self) -> int:

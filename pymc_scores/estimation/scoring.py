@@ -56,6 +56,7 @@ class Scoring:
     live_bounds: bool  # whether the ends of the support follow pm.Data
     colours: np.ndarray | None = None  # if the Hessian's sparsity was found numerically
     dense: bool = False
+    copies: int = 1  # of the data, that the score holds at once, as for the nodes of a quadrature
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     # The units that the user gave to ScorePotential.
@@ -162,6 +163,7 @@ def symbolic_score(
         scoring,
         colours=density.colours,
         dense=density.dense,
+        copies=density.copies,
         warnings=tuple(warnings),
         notes=(*rounding, *notes, *rule_notes(chosen)),
     )
