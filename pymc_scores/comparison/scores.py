@@ -77,9 +77,9 @@ def score_models(
     >>> import numpy as np, pymc as pm, pymc_scores as pms
     >>> x, noise = np.random.default_rng(0).normal(size=(2, 40))
     >>> with pm.Model() as level:
-    ...     _ = pm.Normal("y", pm.Flat("a"), 1, observed=x + noise)
+    ...     _ = pm.Normal("y", pm.Flat("a"), 1, observed=3 * x + noise)
     >>> with pm.Model() as line:
-    ...     _ = pm.Normal("y", pm.Flat("a") + pm.Flat("b") * x, 1, observed=x + noise)
+    ...     _ = pm.Normal("y", pm.Flat("a") + pm.Flat("b") * x, 1, observed=3 * x + noise)
     >>> results = pms.score_models({"level": level, "line": line}, random_seed=1, cores=1, progressbar=False)
     >>> pms.compare(results).index[0]
     'line'
