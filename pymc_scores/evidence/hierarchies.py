@@ -13,12 +13,10 @@ from functools import cache
 from itertools import permutations
 
 import numpy as np
-import pytensor.tensor as pt
 
-from pymc_scores.backend.compiled import compile_function
-from pymc_scores.checks.base import NO_DERIVATIVE
 from pymc_scores.errors import for_one
 from pymc_scores.evidence.observations import count_observations
+from pymc_scores.graph.directions import directions_of, rank_of
 from pymc_scores.graph.factors import Parameter
 from pymc_scores.graph.families import family
 from pymc_scores.predictive.read.candidate import Candidate, Candidates
@@ -44,8 +42,8 @@ class Directions:
     """The derivatives of the rows' log densities, with a column for each element of each variable."""
 
     log_densities: np.ndarray
-    parameters: np.ndarray
-    latents: np.ndarray
+    parameters: list[np.ndarray]
+    latents: list[np.ndarray]
 
 
 def rivalries(candidates: Candidates) -> list[Rivalry]:
@@ -90,7 +88,7 @@ def with_fair_roles(candidates: Candidates) -> Candidates:
     changed = dict(candidates)
     for name in saturated:
         own = candidates[name]
-        has_no_fraction = max(p.size for p in _effects(own)) >= count_observations(own, own.size)
+        has_no_fraction = max(p.size for p in _effects(own)) >= count_observations(own)
         if name in meets_hierarchy or has_no_fraction:
             effects = _effects(own)
             free = [replace(p, role="latent", is_fixed=True) if p in effects else p for p in own.factors.parameters]
@@ -125,33 +123,14 @@ def _size(variables: list[Parameter]) -> int:
 
 
 def _directions(candidate: Candidate, count: int) -> Directions | None:
-    """The directions where all the unconstrained variables are zero, or None if they are not defined there.
-
-    In place of the rows it takes `count` random combinations of them, the same for every model, which keeps all ranks.
-    """
+    """The directions where all the unconstrained variables are zero, or None if they are not defined there."""
     parameters, latents = _parameters(candidate), _latents(candidate)
-    log_densities = pt.concatenate([pt.atleast_1d(o.logp).ravel() for o in candidate.scored])
-    weights = pt.dvector()
-    try:
-        gradients = pt.grad(
-            weights @ log_densities, [p.value for p in [*parameters, *latents]], disconnected_inputs="ignore"
-        )
-    except NO_DERIVATIVE:
-        return None
     point = candidate.point_at(np.zeros(candidate.vector.size))
-    function = compile_function([weights, *point], [log_densities, *gradients], stable=True)
-    rng = np.random.default_rng(0)
-    rows = []
-    with np.errstate(all="ignore"):
-        (values,) = compile_function(list(point), [log_densities], stable=True)(*point.values())
-        for _ in range(count):
-            _, *parts = function(rng.normal(size=len(values)), *point.values())
-            rows.append(np.concatenate([np.ravel(part) for part in parts]))
-    matrix = np.array(rows)
-    if not np.isfinite(matrix).all():
+    found = directions_of([*parameters, *latents], candidate.scored, point, count)
+    if found is None:
         return None
-    split = sum(p.initial.size for p in parameters)
-    return Directions(values, parameters=matrix[:, :split], latents=matrix[:, split:])
+    log_densities, blocks = found
+    return Directions(log_densities, parameters=blocks[: len(parameters)], latents=blocks[len(parameters) :])
 
 
 def _shared_directions(model: Directions | None, rival: Directions | None) -> int | None:
@@ -164,15 +143,9 @@ def _shared_directions(model: Directions | None, rival: Directions | None) -> in
         return None
     if not np.allclose(model.log_densities, rival.log_densities, rtol=NEW_DIRECTION, atol=0):
         return None
-    common = [model.parameters, rival.latents]
-    beyond_common = _rank([*common, rival.parameters]) - _rank(common)
-    beyond_latents = _rank([*common, model.latents, rival.parameters]) - _rank([*common, model.latents])
-    return beyond_common - beyond_latents
 
+    def added_by_rival(blocks: list[np.ndarray]) -> int:
+        return rank_of([*blocks, *rival.parameters], NEW_DIRECTION) - rank_of(blocks, NEW_DIRECTION)
 
-def _rank(blocks: list[np.ndarray]) -> int:
-    columns = np.hstack(blocks)
-    lengths = np.linalg.norm(columns, axis=0)
-    if not lengths.any():
-        return 0
-    return int(np.linalg.matrix_rank(columns[:, lengths > 0] / lengths[lengths > 0], tol=NEW_DIRECTION))
+    common = [*model.parameters, *rival.latents]
+    return added_by_rival(common) - added_by_rival([*common, *model.latents])

@@ -59,7 +59,7 @@ class Tempered:
                 raise ScoreError(explained(fault))
         rank = whole.by_rank(model.likelihood.roles != "latent", near=self.mode.centre)
         self.size = rank.identified
-        self.observations = count_observations(model.candidate, self.size, head)
+        self.observations = count_observations(model.candidate, head)
 
         log_slopes = [np.log(np.abs(o.slopes[0])).reshape(len(o.z), -1).sum(axis=1) for o in model.outcomes]
         self.log_jacobian = sum(s[o.observed.rows >= head].sum() for s, o in zip(log_slopes, model.outcomes))

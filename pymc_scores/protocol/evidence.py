@@ -57,7 +57,8 @@ def choose_fractions(
 ) -> Fractions:
     """The fraction for each pair of models. `sizes` counts each model's parameters.
 
-    The minimal fraction is d/n, for the d parameters and n observations of the larger model. Where that leaves a
+    The minimal fraction is d/n, for the d parameters of the larger model. If the two count their observations
+    differently, as a Poisson and a negative binomial do, n is the smaller count that exceeds d. Where that leaves a
     posterior improper, as it does under a flat prior on σ, it is the least m/n that leaves both proper.
     """
     by_size = sorted(sizes, key=sizes.__getitem__)
@@ -70,7 +71,8 @@ def choose_fractions(
     fractions = {}
     for larger, other in pairs:
         d = sizes[larger]
-        n = request.n_obs or max(observations[name] for name in (larger, other) if sizes[name] == d)
+        counts = sorted([observations[larger], observations[other]])
+        n = request.n_obs or (counts[0] if counts[0] > d else counts[1])
         least = _least_observations((larger, other), d, n, improper)
         if least >= n and request.n_obs is not None:
             raise ScoreError(

@@ -104,14 +104,25 @@ class Search(Stored):
 
 
 def build_search(
-    terms: list[str], prior_odds: np.ndarray, odds: np.ndarray, mcse: np.ndarray, masks: np.ndarray, log_bf: np.ndarray,
-    probability: np.ndarray, coefficients: Mapping[str, np.ndarray], attrs: dict[str, Any],
+    *,
+    terms: list[str],
+    prior_log_odds: np.ndarray,
+    log_odds: np.ndarray,
+    mcse: np.ndarray,
+    masks: np.ndarray,
+    log_bf: np.ndarray,
+    probability: np.ndarray,
+    coefficients: Mapping[str, tuple[float, float]],
+    attrs: dict[str, Any],
     submodel: Callable[[np.ndarray], Any],
-) -> Search:  # fmt: skip
-    """The odds are logs."""
-    by_term = {"prior": expit(prior_odds), "probability": expit(odds), "log_bf": odds - prior_odds, "mcse": mcse}
-    order, (mean, sd) = np.lexsort([-log_bf, -probability]), np.transpose(list(coefficients.values()))
+) -> Search:
+    """The first four are by term, and the next three by sub-model. Each coefficient has a mean and an sd."""
+    with np.errstate(invalid="ignore"):  # a term with no prior probability has no Bayes factor
+        by_term = {"prior": expit(prior_log_odds), "probability": expit(log_odds), "log_bf": log_odds - prior_log_odds}
+    by_term["mcse"] = mcse
+    order = np.lexsort([-log_bf, -probability])
     by_model = {"log_bf": ("model", log_bf[order]), "probability": ("model", probability[order])}
+    mean, sd = np.transpose(list(coefficients.values()))
     datasets = {
         "inclusion": xr.Dataset(
             {name: ("term", own) for name, own in by_term.items()}, {"term": np.array(terms, object)}

@@ -16,8 +16,8 @@ type LogDensity = Callable[[np.ndarray], np.ndarray]
 TAILS = 30.0  # degrees of freedom of the guess
 
 
-def coordinate_scales(log_density: LogDensity, point: np.ndarray) -> np.ndarray:
-    """For each coordinate, about the step at which the log density bends by 1; 1 if it never does."""
+def coordinate_scales(log_density: LogDensity, point: np.ndarray, if_straight: float = 1.0) -> np.ndarray:
+    """For each coordinate, about the step at which the log density bends by 1, or `if_straight` if it never does."""
     (level,), d = log_density(point[None]), len(point)
     low, high = np.full(d, -50.0), np.full(d, 50.0)
     for _ in range(8):
@@ -27,7 +27,7 @@ def coordinate_scales(log_density: LogDensity, point: np.ndarray) -> np.ndarray:
         rounding = 1e-9 * np.nan_to_num(np.maximum(np.abs(sides[:d]), abs(level)), posinf=0)
         straight = np.abs(sides[:d] + sides[d:] - 2 * level) < 1 + rounding
         low, high = np.where(straight, middle, low), np.where(straight, high, middle)
-    return np.where(high == 50, 1.0, 2**low)
+    return np.where(high == 50, if_straight, 2**low)
 
 
 def approximations(

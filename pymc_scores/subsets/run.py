@@ -2,39 +2,30 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
-import pymc as pm
-import pytensor.tensor as pt
 
-from pymc_scores.backend.compiled import evaluate
-from pymc_scores.errors import UNNAMED, ScoreError, inside_graph, warn
+from pymc_scores.errors import ScoreError, warn
 from pymc_scores.estimation.clusters import BlockSize
 from pymc_scores.estimation.losses import has_scores
-from pymc_scores.estimation.sampling import calibrate_on_use
 from pymc_scores.estimation.sandwich import fit_sandwich
-from pymc_scores.evidence.observations import count_observations
-from pymc_scores.graph.factors import Factors, Parameter
-from pymc_scores.graph.families import family
-from pymc_scores.graph.latents import with_roles
 from pymc_scores.graph.model import Model, as_pymc_model
-from pymc_scores.predictive.integrate.marginalised import for_tempering
-from pymc_scores.predictive.options import Reading
-from pymc_scores.predictive.read.agreement import agree
-from pymc_scores.predictive.read.candidate import read_candidate
 from pymc_scores.protocol.timeline import Groups
 from pymc_scores.results.search import Search, build_search
 from pymc_scores.results.text import listed
-from pymc_scores.spaces.base import KINK, MOVING
-from pymc_scores.subsets import space
-from pymc_scores.subsets.family import NO_FIT, SEPARATED, Family, not_a_term
-from pymc_scores.subsets.quadratic import linear_model, wald
-from pymc_scores.subsets.smooth import smooth_model
-from pymc_scores.subsets.terms import Terms, TermsLike, read_terms, submodel, uncentred
+from pymc_scores.subsets.chains import WANTED_ERROR, by_chains
+from pymc_scores.subsets.family import Outcome
+from pymc_scores.subsets.fitted import Fitted, Show
+from pymc_scores.subsets.likelihood import Prepared, family_of
+from pymc_scores.subsets.quadratic import wald
+from pymc_scores.subsets.space import Explored, Prior, PriorLike, all_masks, by_listing, read_prior
+from pymc_scores.subsets.submodels import SubModels
+from pymc_scores.subsets.terms import Terms, TermsLike, read_terms, uncentred
 from pymc_scores.validation import RandomSeed, generator, whole_number
 from pymc_scores.workers.progress import progress_bar
 from pymc_scores.workers.settings import COMPUTING
+
+MOST_RUNS = 3  # of the chains, which run again if a fit that they used has been mended
 
 
 def search(
@@ -42,7 +33,7 @@ def search(
     terms: TermsLike = None,
     *,
     keep: str | Iterable[str] = (),
-    prior: space.PriorLike = "beta-binomial",
+    prior: PriorLike = "beta-binomial",
     heredity: bool = True,
     n_obs: int | None = None,
     potentials: Mapping[str, str] | None = None,
@@ -63,16 +54,18 @@ def search(
         It is not changed. Its latents are integrated out, and are in every sub-model.
     terms : str, list or dict, optional
         For Bambi, some of the formula's common terms; by default all. For PyMC, one variable or a list of them, each
-        element being a term. A dict gives each label its variables or elements: ``{"race": ["b[black]", "b[other]"]}``.
+        element being a term, and a variable that sums to zero being one. A dict gives each label its variables or
+        elements: ``{"race": ["b[black]", "b[other]"]}``.
     keep : str or list of str
         Terms to hold in every sub-model.
     prior : "beta-binomial", "uniform", float or dict, default "beta-binomial"
         Over the sub-models. The default makes each size equally likely, and so corrects for multiplicity. A number, or
         a dict by term, is a prior probability of inclusion.
     heredity : bool, default True
-        Whether a term ``a:b`` may enter only beside ``a`` and ``b``.
+        Whether a term ``a:b`` may enter only beside ``a`` and ``b``. One that is not searched holds them in every
+        sub-model.
     n_obs : int, optional
-        The n in the prior of g, such as the number of subjects. By default it is counted from the data.
+        The n in the prior of g, such as the number of subjects. By default it is counted as in `select`.
     potentials : dict, optional
         As in `prequential_score`.
     groups, block_size : optional
@@ -103,114 +96,108 @@ def search(
     """
     if n_obs is not None:
         whole_number(n_obs, "n_obs", 1)
-    rng, plain = generator(random_seed), uncentred(model)
-    found = read_terms(plain, terms, keep, heredity)
-    (log_prior, prior_odds), p = space.read_prior(prior, found), len(found.labels)
+    rng = generator(random_seed)
+    plain = uncentred(model)
+    searched = read_terms(plain, terms, keep, heredity)
+    given_log_odds = read_prior(prior, searched)
+
     with COMPUTING, np.errstate(all="ignore"), progress_bar(progressbar, "Searching", 1) as show:
-        if has_scores(as_pymc_model(plain)):
-            fit = fit_sandwich(plain, groups, block_size)
-            fitter, warnings, notes = wald(fit, found), list(fit.warnings()), list[str]()
-        elif groups is not None or block_size is not None:
-            raise ScoreError(
-                "groups= and block_size= are for a ScorePotential. In a likelihood, give the groups effects."
-            )
-        else:
-            fitter, warnings, notes = _of_likelihood(plain, found, potentials)  # type: ignore[assignment]
-        fitter = replace(fitter, n_obs=n_obs)
-        factors = space.Factors(fitter)
+        prepared = _prepare(plain, searched, potentials, groups, block_size)
+        family = replace(prepared.family, n=n_obs or prepared.family.n)
+        fitted = Fitted(family)
+        log_prior = Prior(given_log_odds, searched.needs, family.design)
+        is_listed = 2 ** len(searched.labels) <= family.most_listed
+        before, after = _list(log_prior, fitted, show) if is_listed else _sample(log_prior, fitted, rng, show)
+        means, sds = family.coefficients(after.masks, after.frequency)
 
-        def log_posterior(masks: np.ndarray) -> np.ndarray:
-            weights = log_prior(masks)
-            weights[np.isfinite(weights)] += factors(masks[np.isfinite(weights)])
-            return weights
-
-        if 2**p <= fitter.most_listed:
-            masks = space.listed_masks(p, log_prior)
-            before, after = (space.by_listing(masks, log_prior(masks) + w) for w in (0, factors(masks, show)))
-            prior_odds = before.log_odds
-        else:
-            after = space.by_chains(p, log_posterior, rng, show)
-            prior_odds = (
-                space.by_chains(p, log_prior, rng, lambda _: None).log_odds if prior_odds is None else prior_odds
-            )
-        coefficients = fitter.coefficients(after.masks, after.frequency)
-        warnings += fitter.doubts() + _faults(factors, after)
+    names = [searched.names[element] for element in family.design.coordinates.elements]
+    warnings = prepared.warnings + _warnings(fitted, after)
+    notes = prepared.notes + searched.notes + _notes(searched, log_prior, fitted, dict(zip(names, means)))
     warn(warnings)
-    labels = [found.names[element] for element in fitter.elements]
     attrs = {
-        "method": fitter.method,
+        "method": family.method,
         "prior": prior if isinstance(prior, str) else "",
-        "is_listed": 2**p <= fitter.most_listed,
+        "is_listed": is_listed,
+        "heredity": bool(searched.needs.any()),
+        "warnings": warnings,
+        "notes": notes,
     }
-    attrs |= {"heredity": bool(found.needs.any()), "warnings": warnings, "notes": notes}
-    original = submodel(as_pymc_model(model), [])  # as it stands now
     return build_search(
-        found.labels, prior_odds, after.log_odds, after.mcse, after.masks, factors(after.masks), after.probability,
-        dict(zip(labels, np.transpose(coefficients))), attrs, partial(_submodel, original, found),
-    )  # fmt: skip
+        terms=searched.labels,
+        prior_log_odds=before,
+        log_odds=after.log_odds,
+        mcse=after.mcse,
+        masks=after.masks,
+        log_bf=fitted(after.masks),
+        probability=after.probability,
+        coefficients=dict(zip(names, zip(means, sds))),
+        attrs=attrs,
+        submodel=SubModels(model, searched),
+    )
 
 
-def _submodel(model: pm.Model, terms: Terms, mask: np.ndarray) -> pm.Model:
-    copy = submodel(model, [element for own, is_in in zip(terms.elements, mask) if not is_in for element in own])
-    if has_scores(copy):
-        calibrate_on_use(copy)
-    return copy
+def _prepare(
+    model: Model, terms: Terms, potentials: Mapping[str, str] | None, groups: Groups, block_size: BlockSize | None
+) -> Prepared:
+    if has_scores(as_pymc_model(model)):
+        fit = fit_sandwich(model, groups, block_size)
+        return Prepared(wald(fit, terms), list(fit.warnings()), notes=[])
+    if groups is not None or block_size is not None:
+        raise ScoreError("groups= and block_size= are for a ScorePotential. In a likelihood, give the groups effects.")
+    return family_of(model, terms, potentials)
 
 
-def _of_likelihood(
-    model: Model, terms: Terms, potentials: Mapping[str, str] | None
-) -> tuple[Family, list[str], list[str]]:
-    reading = Reading(potentials={UNNAMED: potentials})
-    candidate = read_candidate(UNNAMED, model, reading)
-    with inside_graph(candidate.names):
-        (candidate,) = agree({UNNAMED: candidate}, "log", reading).values()
-        for name, own in candidate.supports.items():
-            if own.obstacle and (KINK in own.obstacle or MOVING in own.obstacle):
-                raise ScoreError(f"'{name}' {own.obstacle}, and a search needs a smooth likelihood. Use pms.select.")
-        factors = candidate.factors
-        free = [_unbounded(p, factors) if p.name in terms.variables else p for p in factors.parameters]
-        candidate = replace(candidate, factors=with_roles(replace(factors, parameters=free)))
-        if (linear := linear_model(candidate.factors, terms)) is not None:
-            return linear, candidate.warnings, candidate.notes
-        whole = for_tempering(candidate, is_split=False)
-        if whole.latents_left:
-            raise ScoreError(
-                f"A search needs the latents integrated out, and {listed(whole.latents_left)} cannot be. Compare a few "
-                "models with pms.select."
-            )
-        smooth = smooth_model(whole, terms, count_observations(candidate, size=0))
-        notes = candidate.notes + [f"Integrated out: {text}." for text in whole.factors.passes]
-        return smooth, candidate.warnings + whole.marginal_warnings(smooth.origin[None]), notes
+def _list(prior: Prior, fitted: Fitted, show: Show) -> tuple[np.ndarray, Explored]:
+    """The terms' prior log odds, and the posterior."""
+    masks = all_masks(len(prior.needs))
+    log_prior = prior(masks)
+    masks = masks[np.isfinite(log_prior)]
+    log_prior = log_prior[np.isfinite(log_prior)]
+    fitted(masks, show)
+    fitted.mend()
+    return by_listing(masks, log_prior).log_odds, by_listing(masks, log_prior + fitted(masks))
 
 
-def _unbounded(p: Parameter, factors: Factors) -> Parameter:
-    """The coefficient under a flat prior on its own scale, if zero is one of its inner values."""
-    point = {q.value: q.initial for q in factors.parameters} | {o.value: o.data for o in factors.observed}
-    sides = [evaluate([p.logp, p.forward], point | {p.value: p.initial * 0 + x}) for x in (-1e-9, 1e-9)]
-    is_inner = all(np.isfinite(part).all() for side in sides for part in side) and p.size == p.initial.size
-    if not is_inner or p.initial.dtype.kind != "f" or family(p.dist) == "HalfFlat":
-        raise not_a_term(p.name)
-    unconstrained, zero = p.value.type(), pt.constant(0.0)
-    return replace(
-        p, logp=zero, dist=pm.Flat.dist(shape=p.initial.shape), unconstrained=unconstrained, forward=p.value,
-        backward=unconstrained, log_jacobian=zero, transformed=False,
-    )  # fmt: skip
+def _sample(prior: Prior, fitted: Fitted, rng: np.random.Generator, show: Show) -> tuple[np.ndarray, Explored]:
+    """The terms' prior log odds, and the posterior."""
+    for _ in range(MOST_RUNS):
+        posterior = by_chains(prior, fitted, rng, show)
+        if not fitted.mend():
+            break
+    if prior.known_log_odds is not None:
+        return prior.known_log_odds, posterior
+    return by_chains(prior, lambda masks: np.zeros(len(masks)), rng, lambda _: None).log_odds, posterior
 
 
-def _faults(factors: space.Factors, found: space.Explored) -> list[str]:
-    counts, texts = np.bincount([fault for _, fault in factors.known.values()], minlength=3), []
-    total = f"of the {counts.sum():,} sub-models fitted"
-    if counts[NO_FIT]:
+def _warnings(fitted: Fitted, found: Explored) -> list[str]:
+    texts = []
+    among = f"of the {fitted.count():,} sub-models fitted"
+    if count := fitted.count(Outcome.NO_MAXIMUM):
         texts.append(
-            f"{counts[NO_FIT]:,} {total} have no maximum that could be found, as with as many columns as rows. They "
+            f"{count:,} {among} have no maximum that could be found, as with as many columns as rows. They "
             "got no probability. Drop some terms, or give them a smaller prior=."
         )
-    if counts[SEPARATED]:
+    if count := len(fitted.worse_than_inner()[0]):
         texts.append(
-            f"{counts[SEPARATED]:,} {total} have no finite estimate, as under separation. They were weighed by the "
-            "likelihood that they approach, which can flatter them, and are left out of the coefficients. Drop the "
-            "term that separates, or compare proper priors with pms.select."
+            f"{count:,} {among} fit worse than one inside them, from every start. Their Bayes factors are too low. "
+            "Compare a few models with pms.select."
         )
-    if found.mcse.max() > 2 * space.WANTED_ERROR:
+    if found.mcse.max() > 2 * WANTED_ERROR:
         texts.append(f"The chains disagree, with an mcse of {found.mcse.max():.2g}. Join or drop terms that are alike.")
+    return texts
+
+
+def _notes(terms: Terms, prior: Prior, fitted: Fitted, means: dict[str, float]) -> list[str]:
+    texts = []
+    if idle := [label for label, adds_nothing in zip(terms.labels, prior.adds_nothing) if adds_nothing]:
+        texts.append(f"What is in every sub-model already spans {listed(idle, 10)}, so the probability there is 0.")
+    if terms.constants:
+        texts.append("The terms span a constant, and every sub-model keeps it.")
+    if count := fitted.count(Outcome.SEPARATED):
+        texts.append(
+            f"{count:,} of the {fitted.count():,} sub-models fitted have no finite estimate, as under separation. Each "
+            "was weighed at its posterior mode under Zellner and Siow's prior."
+        )
+    if missing := [name for name, mean in means.items() if np.isnan(mean)]:
+        texts.append(f"There is no finite and unique estimate of {listed(missing, 10)}, so the coefficients show NaN.")
     return texts

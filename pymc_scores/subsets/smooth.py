@@ -1,179 +1,191 @@
-"""Sub-models of any smooth likelihood, fitted a batch at a time by quasi-Newton steps on one compiled function."""
+"""Sub-models of any smooth likelihood, fitted a batch at a time on one compiled function.
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+The smallest and the full model are fitted first, with care: see `summit.py`. The full model's information then gives
+the coordinates, and each sub-model starts from its own nearest point to the full model's estimate.
+"""
+
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.exact.zellner import over_g
-from pymc_scores.graph.likelihood import Density, Likelihood, Schedule
-from pymc_scores.predictive.integrate.marginalised import Marginalised
-from pymc_scores.smc.laplace import approximations, coordinate_scales
-from pymc_scores.subsets.family import NO_FIT, SEPARATED, Family, Fits
-from pymc_scores.subsets.terms import Terms
+from pymc_scores.subsets.ascent import Ascent, Surface, climb, curvatures
+from pymc_scores.subsets.design import Coordinates, Design, design_of
+from pymc_scores.subsets.family import Estimates, Family, Fits, Outcome
+from pymc_scores.subsets.summit import NEGLIGIBLE, highest_summit, information_frame
 
-MAX_STEPS = 200
-SETTLED = 1e-7  # the gain in log likelihood that a further step promises
-FLAT = 1e-6  # a curvature, of about 1 in the smallest model, that differences of gradients cannot tell from none
 FADED = 1e4  # a variance that has grown this much since the smallest model shows a likelihood that only levels off
+INVOLVED = 0.1  # the least share of a plateau's direction by which the terms take part in it
+DIFFERENCE_STEP = 0.01  # standard errors, for the curvature at an estimate
+# Added to the curvature in the kept parameters, of about 1, so that one on a plateau spoils no other's variance.
+RIDGE = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
 class Smooth(Family):
-    """The smallest model's estimate is at z = 0, where the likelihood's curvature is about 1 along each axis."""
+    """The `origin` is at the smallest model's estimate."""
 
-    likelihood: Density  # with its gradient, of all the parameters
-    origin: np.ndarray
-    axes: np.ndarray  # from z to those parameters
-    most_listed, averaged = 2**12, 400
+    surface: Surface
+    floor: float  # the smallest model's greatest log likelihood
+    starts: list[np.ndarray]  # the full model's estimate, then the smallest's, then other modes; with the rows of X
+    tries_every_start: bool
+    has_several_modes: bool
+    may_be_separated: bool
+    is_on_plateau: np.ndarray  # for each coordinate
+    most_directions: int  # that a model can have, and still have a maximum
+    # For a sub-model that was found to fit worse than one inside it: the estimate of that one.
+    restarts: dict[bytes, np.ndarray] = field(default_factory=dict)
+    most_listed = 2**12
+    averaged = 400
 
-    def at(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        level, slope = self.likelihood(self.origin + z @ self.axes)
-        slope = slope @ self.axes.T
-        return np.where(np.isfinite(slope).all(axis=1), level, -np.inf), slope
+    @property
+    def has_no_estimate(self) -> np.ndarray:
+        return self.design.is_unidentified | self.is_on_plateau
 
-    def curvatures(self, z: np.ndarray) -> np.ndarray:
-        """Minus the Hessian at each point."""
-        steps = z[:, None] + 1e-3 * np.array([-1, 1])[:, None, None, None] * np.eye(z.shape[1])
-        below, above = self.at(steps.reshape(-1, z.shape[1]))[1].reshape(steps.shape)
-        return np.nan_to_num((below - above + (below - above).mT) / 4e-3)
+    def fit(self, masks: np.ndarray) -> Fits:
+        bases = self.design.bases(masks)
+        top, outcomes = self._maximised(masks, bases)
+        _, gains = self._weighed(bases, top, outcomes)
+        log_bf, _, _ = over_g(self.n, self.design.ranks(masks), gains)
+        return Fits(np.where(outcomes == Outcome.NO_MAXIMUM, -np.inf, log_bf), outcomes, top.heights)
 
-    @cached_property
-    def _smallest(self) -> tuple[float, np.ndarray]:
-        zero = np.zeros((1, len(self.axes)))
-        return self.at(zero)[0][0], self.curvatures(zero)[0]
+    def estimates(self, masks: np.ndarray) -> Estimates:
+        bases = self.design.bases(masks)
+        axes = self.design.axes(bases)
+        top, outcomes = self._maximised(masks, bases)
+        z, gains = self._weighed(bases, top, outcomes)
+        ranks = self.design.ranks(masks)
+        _, shrinkage, shrinkage_variance = over_g(self.n, ranks, gains)
 
-    @cached_property
-    def _largest(self) -> tuple[np.ndarray, np.ndarray]:
-        """Its estimate and curvature, from which the others are foreseen; or the smallest's, if it has none."""
-        free, curvature = np.ones((1, len(self.axes)), bool), self._smallest[1]
-        z, _, faults = self._climbed(0.0 * free, _inverse(curvature, free)[0], free)
-        return (0 * z[0], curvature) if faults[0] else (z[0], self.curvatures(z)[0])
+        curvature = curvatures(self.surface, self.origin, axes, z, DIFFERENCE_STEP)
+        is_term = np.arange(z.shape[1]) >= self.design.n_kept
+        is_separated = outcomes == Outcome.SEPARATED
+        of_prior = np.where(is_separated, self._prior_precision(z, ranks), 0)
+        added = np.where(is_term, of_prior[:, None], RIDGE) + ~axes.any(axis=2)
+        covariance = np.linalg.pinv((curvature + curvature.mT) / 2 + added[:, None] * np.eye(z.shape[1]))
+        # The mode of a separated sub-model has been shrunk by the prior already.
+        shrinkage = np.where(is_separated, 1, shrinkage)
+        return Estimates(axes, z, covariance, shrinkage, np.where(is_separated, 0, shrinkage_variance))
 
-    def fit(self, masks: np.ndarray, with_moments: bool = False) -> Fits:
-        free = np.pad(masks[:, self.owners], [(0, 0), (0, len(self.axes) - len(self.owners))], constant_values=True)
-        (floor, first), (estimate, curvature) = self._smallest, self._largest
-        inverse, ranks = _inverse(curvature, free)
-        foreseen = inverse @ (curvature @ estimate)
-        z, level, faults = self._climbed(np.where((self.at(foreseen)[0] > floor)[:, None], foreseen, 0), inverse, free)
-        k = ranks - _inverse(first, free[:1] & (np.arange(free.shape[1]) >= len(self.owners)))[1]
-        faults = np.where(ranks >= self.n + (faults == 0), NO_FIT, faults)
-        log_bf, shrinkage, spread = over_g(
-            self.n_obs or self.n, k.clip(0), np.where(faults == NO_FIT, 0, 2 * (level - floor)).clip(0)
-        )
-        covariance = _inverse(self.curvatures(z), free)[0] if with_moments else inverse
-        return Fits(np.where(faults == NO_FIT, -np.inf, log_bf), faults, shrinkage, spread, z, covariance)
+    def restart(self, masks: np.ndarray, inner: np.ndarray) -> None:
+        """From now on, start each of these sub-models from the estimate of an `inner` one too."""
+        bases = self.design.bases(inner)
+        top, _ = self._maximised(inner, bases)
+        kept, terms = np.split(top.z, [self.design.n_kept], axis=1)
+        points = kept @ self.design.kept.T + (terms[:, None] @ bases)[:, 0] @ self.design.columns.T
+        self.restarts.update(zip((mask.tobytes() for mask in masks), points))
 
-    def _climbed(
-        self, z: np.ndarray, inverse: np.ndarray, free: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """By BFGS with backtracking, from each point along its `free` coordinates. Also the heights and the faults."""
-        z, inverse, lengths = z.copy(), inverse.copy(), np.ones(len(z))
-        (level, slope), widths, active = self.at(z), inverse.diagonal(0, 1, 2).max(axis=1), np.arange(len(z))
-        for _ in range(MAX_STEPS):
-            direction = np.vecdot(inverse[active], slope[active, None])
-            is_open = (np.vecdot(direction, slope[active]) > SETTLED) & (lengths[active] > 1e-9)
-            if not (active := active[is_open]).size:
-                break
-            step = direction[is_open] * lengths[active, None]
-            height, pull = self.at(z[active] + step)
-            rose = height > level[active]
-            lengths[active] = np.where(rose, np.minimum(4 * lengths[active], 1), lengths[active] / 4)
-            moved, step, change = active[rose], step[rose], ((slope[active] - pull) * free[active])[rose]
-            z[moved], level[moved], slope[moved] = z[moved] + step, height[rose], pull[rose]
-            bend, image = np.vecdot(step, change), np.vecdot(inverse[moved], change[:, None])
-            rho = np.where(bend > 0, 1 / np.maximum(bend, 1e-300), 0)[:, None]
-            half = rho * (step * (1 + rho * np.vecdot(change, image)[:, None]) / 2 - image)
-            inverse[moved] += half[:, :, None] * step[:, None] + step[:, :, None] * half[:, None]
-            inverse[moved[bend <= 0]] *= 4  # where the slope does not flatten, go faster
-        faults = SEPARATED * (
-            inverse.diagonal(0, 1, 2)[:, : len(self.owners)].max(axis=1) > FADED * np.maximum(widths, 1)
-        )
-        faults[active] = NO_FIT
-        return z, level, np.where(np.isfinite(level), faults, NO_FIT)
+    def _maximised(self, masks: np.ndarray, bases: np.ndarray) -> tuple[Ascent, np.ndarray]:
+        """Each sub-model's highest point, and its `Outcome`."""
+        axes = self.design.axes(bases)
+        starts = [self.design.projected(bases, start) for start in self.starts]
+        if not self.tries_every_start:
+            # Far from the full model its information misleads, and the smallest model's estimate is the better start.
+            is_poor = self.surface.along(self.origin, axes, starts[0])[0] < self.floor
+            starts[0][is_poor], starts[1][is_poor] = starts[1][is_poor], starts[0][is_poor]
+        best = climb(self.surface, self.origin, axes, starts[0])
 
-    def doubts(self) -> list[str]:
-        """Climb again from other points of the largest model."""
-        (estimate, curvature), free = self._largest, np.ones((16, len(self.axes)), bool)
-        starts = estimate + np.random.default_rng(0).normal(size=free.shape) * np.sqrt(self.n / len(estimate))
-        _, level, faults = self._climbed(starts, _inverse(curvature, free)[0], free)
-        peaks = level[faults == 0]
-        if not estimate.any() or not (peaks > self.at(estimate[None])[0][0] + 0.1).any():
-            return []
-        return [
-            "The likelihood has several modes, and the search may have fitted some sub-models at a lower one. Set "
-            "initval= near the mode that you mean, or compare a few models with pms.select."
-        ]
+        def try_again(places: np.ndarray, start: np.ndarray) -> None:
+            if not places.size:
+                return
+            other = climb(self.surface, self.origin, axes[places], start)
+            is_better = other.has_converged & (~best.has_converged[places] | (other.heights > best.heights[places]))
+            for name, values in vars(best).items():
+                values[places[is_better]] = getattr(other, name)[is_better]
+
+        for start in starts[1:]:
+            has_failed = ~best.has_converged | (best.heights < self.floor - NEGLIGIBLE)
+            places = np.flatnonzero(has_failed | self.tries_every_start)
+            try_again(places, start[places])
+        if self.restarts:
+            places = np.flatnonzero([mask.tobytes() in self.restarts for mask in masks])
+            own = [self.design.projected(bases[[k]], self.restarts[masks[k].tobytes()])[0] for k in places]
+            try_again(places, np.array(own))
+
+        outcomes = np.full(len(masks), Outcome.MAXIMUM)
+        if self.may_be_separated:
+            outcomes[best.variances[:, self.design.n_kept :].sum(axis=1) > FADED] = Outcome.SEPARATED
+        is_too_large = self.design.n_kept + self.design.ranks(masks) > self.most_directions
+        outcomes[~best.has_converged | is_too_large] = Outcome.NO_MAXIMUM
+        return best, outcomes
+
+    def _weighed(self, bases: np.ndarray, top: Ascent, outcomes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The point at which each sub-model is weighed, and its gain in deviance there.
+
+        That is its maximum. A separated one has none, and is weighed at its mode under Zellner and Siow's prior. For k
+        coefficients z in these coordinates, that prior is the Cauchy density (1 + z′z/n)^(−(k + 1)/2).
+        """
+        z = top.z.copy()
+        heights = np.where(outcomes == Outcome.NO_MAXIMUM, self.floor, top.heights)
+        separated = np.flatnonzero(outcomes == Outcome.SEPARATED)
+        if separated.size:
+            axes = self.design.axes(bases[separated])
+            ranks = bases[separated].any(axis=2).sum(axis=1)
+
+            def log_prior(z: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+                terms = np.where(np.arange(z.shape[1]) >= self.design.n_kept, z, 0)
+                heights = -(ranks[places] + 1) / 2 * np.log1p(np.vecdot(terms, terms) / self.n)
+                return heights, -self._prior_precision(z, ranks[places])[:, None] * terms
+
+            z[separated] = climb(self.surface, self.origin, axes, np.zeros_like(z[separated]), log_prior).z
+            heights[separated] = self.surface.along(self.origin, axes, z[separated])[0]
+        return z, 2 * (heights - self.floor)
+
+    def _prior_precision(self, z: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+        """The mean of 1/g, given the terms' coefficients."""
+        terms = z[:, self.design.n_kept :]
+        return (ranks + 1) / (self.n + np.vecdot(terms, terms))
 
 
-def _inverse(curvature: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each row of `free`, a positive pseudo-inverse of the curvature among those coordinates, and its rank."""
-    size = max(free.sum(axis=1).max(), 1)
-    rows, chosen = np.arange(len(free))[:, None, None], np.argsort(~free, axis=1, kind="stable")[:, :size]
-    block, inverse = (rows, chosen[:, :, None], chosen[:, None]), np.zeros((*free.shape, free.shape[1]))
-    both = free[:, :, None] & free[:, None]
-    values, vectors = np.linalg.eigh((curvature * both)[block])
-    is_seen = np.abs(values) > FLAT
-    inverse[block] = vectors * (is_seen / np.maximum(np.abs(values), FLAT))[:, None] @ vectors.mT
-    return inverse * both, is_seen.sum(axis=1)
-
-
-def smooth_model(model: Marginalised, terms: Terms, n: int) -> Smooth:
-    vector, likelihood = model.graph.vector, Likelihood(model.graph, [], None, "always")
-    density = likelihood.density(
-        Schedule([np.zeros(len(y), int) for y in likelihood.data], 1), 1, gradient=True, start=0
-    )
-    elements = [(p.name, i) for p in vector.parameters for i in range(p.size)]
-    searched = [elements.index(element) for own in terms.elements for element in own]
-    origin, identity = np.where(np.isin(range(vector.size), searched), 0, vector.initial), np.eye(vector.size)
-    if not np.isfinite(density(origin[None])[0][0]):
+def smooth_model(surface: Surface, initial: np.ndarray, coordinates: Coordinates, n: int, n_values: int) -> Smooth:
+    start = initial.copy()
+    start[coordinates.searched] = 0
+    if not np.isfinite(surface.heights(start[None])).all():
         raise ScoreError(
             "Without its terms, the likelihood is zero at the initial point. Keep an intercept, or set initval=."
         )
-    plain = np.flatnonzero(~vector.transformed)
-    method = "from each sub-model's gain in deviance, under Zellner and Siow's prior"
-    whole = Smooth(
-        Family.owners_of(terms),
-        n,
-        [elements[i] for i in plain],
-        origin[plain],
-        identity,
-        method,
-        density,
-        origin,
-        identity,
+    smallest = highest_summit(surface, start, coordinates.kept, n)
+    if not smallest.has_maximum:
+        raise ScoreError(
+            "Even without its terms the likelihood has no maximum that could be found, so nothing is left to explain. "
+            "Keep fewer terms, or set initval=."
+        )
+    every_direction = np.eye(len(start))
+    full = highest_summit(surface, smallest.inner, every_direction, n)
+
+    # Under separation the full model's information fades to nothing, so the smallest model's takes its place.
+    frame = information_frame(surface, smallest.inner, every_direction)
+    design = design_of(frame.images.T, coordinates)
+    separating = _share_of_terms(full.plateaus @ frame.images, design) > INVOLVED
+    may_be_separated = bool(separating.any()) or not full.has_maximum
+    modes = [smallest.inner, *smallest.rivals, *full.rivals]
+    if not may_be_separated:
+        frame = information_frame(surface, full.inner, every_direction)
+        design = design_of(frame.images.T, coordinates)
+    first = smallest.inner if may_be_separated else full.inner
+
+    plateaus = np.vstack([smallest.plateaus, full.plateaus[~separating]])
+    # A parameter has no estimate if going along a plateau changes it by more than its standard error.
+    is_on_plateau = (np.abs(plateaus) > np.linalg.norm(frame.axes, axis=0)).any(axis=0)
+    has_several_modes = bool(smallest.rivals or full.rivals)
+    return Smooth(
+        design=design,
+        origin=smallest.inner,
+        n=n,
+        method="from each sub-model's gain in deviance, under Zellner and Siow's prior",
+        surface=surface,
+        floor=smallest.height,
+        starts=[(point - smallest.inner) @ frame.images for point in (first, *modes)],
+        tries_every_start=has_several_modes or (bool(len(plateaus)) and not may_be_separated),
+        has_several_modes=has_several_modes,
+        may_be_separated=may_be_separated,
+        is_on_plateau=is_on_plateau,
+        most_directions=n_values,
     )
 
-    def scaled(family: Smooth) -> Smooth:
-        scales = coordinate_scales(lambda z: family.at(z)[0], np.zeros(len(family.axes)))
-        return replace(family, axes=scales[:, None] * family.axes)
 
-    kept = np.delete(identity, searched, axis=0)
-    kept = kept[
-        np.any(density(origin + np.random.default_rng(0).normal(0, 1e-3, (2, vector.size)))[1] @ kept.T != 0, axis=0)
-    ]
-    if len(kept):
-        smallest = replace(whole, axes=kept)
-        ((mode, _), *_) = approximations(
-            lambda z: smallest.at(z)[0], smallest.at, np.zeros((1, len(kept))), np.random.default_rng(0)
-        )
-        whole = replace(whole, origin=origin + mode.centre @ kept)
-        smallest = scaled(replace(whole, axes=kept))
-        free = np.ones((1, len(kept)), bool)
-        z, _, _ = replace(smallest, owners=np.zeros(len(kept)))._climbed(
-            0.0 * free, _inverse(smallest._smallest[1], free)[0], free
-        )
-        whole = replace(whole, origin=whole.origin + z[0] @ smallest.axes)
-    # Each term's axis also moves the kept parameters to their best, so that raw predictors are as good as centred ones.
-    whole, p = scaled(replace(whole, axes=np.vstack([identity[searched], kept]))), len(searched)
-    raw = np.abs(whole.axes[range(p), searched])
-    for _ in range(2):
-        curvature, axes = whole._smallest[1], whole.axes.copy()
-        values, vectors = np.linalg.eigh(curvature[p:, p:])
-        root = vectors[:, np.abs(values) > 1e-12] / np.sqrt(np.abs(values[np.abs(values) > 1e-12]))
-        axes[:p] -= curvature[:p, p:] @ root @ root.T @ axes[p:]
-        whole = scaled(replace(whole, axes=np.vstack([axes[:p], root.T @ axes[p:]])))
-    axes = whole.axes.copy()
-    axes[:p] *= (np.abs(axes[range(p), searched]) < raw / FLAT)[:, None]  # or it is aliased with the kept ones
-    return replace(whole, axes=axes, centre=whole.origin[plain], basis=axes[:, plain])
+def _share_of_terms(directions: np.ndarray, design: Design) -> np.ndarray:
+    """How much of each direction, given with the rows of X, the kept parameters cannot follow."""
+    beyond = directions - directions @ design.kept @ design.kept.T
+    return np.linalg.norm(beyond, axis=1) / np.linalg.norm(directions, axis=1)

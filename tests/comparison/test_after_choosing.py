@@ -150,7 +150,7 @@ def test_whole_draws_are_mixed_by_probability(selection):
         {"level": fit(1, ["u"], 400), "line": fit(2, ["x", "u"], 1000)},
         selection.table["probability"]["line"],
     )
-    mixed = pms.average(selection, fits, random_seed=1)
+    mixed = pms.average(selection, fits, var_names=["a", "b"], random_seed=1)
     posterior, is_line = mixed["posterior"], mixed["sample_stats"]["model"] == "line"
     assert 0.05 < share < 0.95 and float(is_line.mean()) == pytest.approx(share, abs=0.002)
     assert ((posterior["a"] >= 2) == is_line).all() and len(np.unique(posterior["a"])) == posterior["a"].size
@@ -172,3 +172,63 @@ def test_whole_draws_are_mixed_by_probability(selection):
 def test_an_average_names_what_is_wrong(selection, fits, options, message):
     with pytest.raises(pms.ScoreError, match=message):
         pms.average(selection, fits, **options)
+
+
+def fixed(dims, coords=None, **groups):
+    """A fit whose draws of each variable are all the same."""
+    for group in ("posterior", "predictions"):
+        if group in groups:
+            groups[group] = {v: np.broadcast_to(x, (2, 500, *np.shape(x))) for v, x in groups[group].items()}
+    return az.from_dict(groups, coords=coords, dims=dims)
+
+
+def test_only_predictions_are_averaged_by_default(selection):
+    fits = {"level": fit(1, ["u"], 50), "line": fit(2, ["u"], 50)}
+    assert set(pms.average(selection, fits).children) == {"predictions", "sample_stats"}
+    fits = {name: fixed({}, posterior={"a": 1.0}) for name in fits}
+    with pytest.raises(pms.ScoreError, match="var_names="):
+        pms.average(selection, fits)
+    assert pms.average(selection, fits, var_names="a").posterior["a"].mean() == 1
+
+
+def test_labels_are_matched_across_dimensions_and_axes(selection):
+    values, coords = np.arange(6.0).reshape(2, 3), {"i": ["u", "v"], "j": [*"abc"], "k": [*"cba"], "m": ["v", "u"]}
+    fits = {
+        "level": fixed({"b": ["i", "j"]}, coords, posterior={"b": values}),
+        "line": fixed({"b": ["k", "m"]}, coords, posterior={"b": values[::-1, ::-1].T}),
+    }
+    draws = pms.average(selection, fits, var_names="b").posterior["b"]
+    assert (draws.std(["chain", "draw"]) == 0).all() and draws.size == 6000
+    for dims, shape, message in [(["i", "m"], (2, 2), "no label in common"), ([], (2, 4), "differs in length")]:
+        fits["line"] = fixed({"b": dims}, coords, posterior={"b": np.zeros(shape)})
+        with pytest.raises(pms.ScoreError, match=message):
+            pms.average(selection, fits, var_names="b")
+
+
+def test_fits_of_other_data_or_for_other_rows_are_refused(selection):
+    def fitted(response="y", y=(1.0, 2, 4), X=((1.0, 2), (3, 4)), terms="uv"):
+        return fixed(
+            {"X": ["new", "term"], "p": ["new"], "b": ["term"]},
+            {"term": [*terms]},
+            posterior={"b": np.ones(len(terms))},
+            predictions={"p": [0.0, 1]},
+            observed_data={response: np.array(y)},
+            predictions_constant_data={"X": np.array(X)},
+        )
+
+    mixed = pms.average(selection, {"level": fitted("obs", X=[[2.0], [4]], terms="v"), "line": fitted()}, var_names="b")
+    assert mixed.posterior["b"].sel(term="u").mean() == pytest.approx(selection.table["probability"]["line"], abs=0.002)
+    with pytest.raises(pms.ScoreError, match="different data"):
+        pms.average(selection, {"level": fitted("log(y)", np.log([1, 2, 4])), "line": fitted()})
+    with pytest.raises(pms.ScoreError, match="different rows in 'X'"):
+        pms.average(selection, {"level": fitted(X=[[2.0], [5]], terms="v"), "line": fitted()})
+
+
+def test_bambi_s_predictions_of_other_rows_get_a_warning(selection):
+    def predicted(means):
+        draws = np.random.default_rng(0).normal(means, 0.1, (2, 200, 2))
+        return az.from_dict({"posterior": {"mu": draws, "x": draws[..., 0]}}, dims={"mu": ["__obs__"]})
+
+    assert list(pms.average(selection, {"level": predicted([1, 2]), "line": predicted([1.2, 2])}).posterior) == ["mu"]
+    with pytest.warns(pms.ScoreWarning, match="same data="):
+        pms.average(selection, {"level": predicted([1, 2]), "line": predicted([5, 2])})

@@ -75,7 +75,9 @@ def test_a_linear_model_and_its_coefficients():
 @pytest.mark.parametrize("prior", ["uniform", 0.2])
 def test_a_poisson_regression(prior):
     fits = [sm.GLM(COUNTS, design(mask), sm.families.Poisson()).fit() for mask in MASKS]
-    factors = np.array([from_deviance(2 * (fit.llf - fits[0].llf), mask.sum()) for fit, mask in zip(fits, MASKS)])
+    factors = np.array(
+        [from_deviance(2 * (fit.llf - fits[0].llf), mask.sum(), COUNTS.sum()) for fit, mask in zip(fits, MASKS)]
+    )
     found = pms.search(regression(X, COUNTS, "poisson"), "b", prior=prior, **QUIET)
     weights = factors * (1 if prior == "uniform" else 0.25 ** MASKS.sum(axis=1))
     np.testing.assert_allclose(found.inclusion["probability"], weights @ MASKS / weights.sum(), atol=1e-3)
@@ -94,8 +96,10 @@ def test_units_priors_and_aliased_columns_change_nothing(family, y):
         regression(np.column_stack([X[:, :2], X[:, 0] - X[:, 1], np.full(60, 3.0)]), y, family), "b", **QUIET
     )
     factors = aliased.table["log_bf"]
-    np.testing.assert_allclose(
-        factors[["b[0] + b[2]", "b[0] + b[1] + b[2] + b[3]"]], plain.table["log_bf"]["b[0] + b[1]"], atol=1e-3
+    np.testing.assert_allclose(factors[["b[0] + b[2]", "b[1] + b[2]"]], plain.table["log_bf"]["b[0] + b[1]"], atol=1e-3)
+    # The constant column adds nothing to the intercept, and no third column adds anything to the other two.
+    assert (
+        len(factors) == 7 and aliased.inclusion["probability"]["b[3]"] == 0 and "already spans 'b[3]'" in str(aliased)
     )
 
 
@@ -156,9 +160,9 @@ def test_the_short_list_storage_and_the_plot():
 
 
 def test_sub_models_without_a_maximum_are_counted():
-    with pytest.warns(pms.ScoreWarning, match="4 of the 8 sub-models fitted have no finite estimate"):
-        assert "b[0]" in pms.search(regression(X[:, :3], X[:, 0] > 0, "logistic"), "b", **QUIET).selected
-    with pytest.warns(pms.ScoreWarning, match="5 of the 16 sub-models fitted have no maximum"):
+    separated = pms.search(regression(X[:, :3], X[:, 0] > 0, "logistic"), "b", **QUIET)
+    assert separated.selected == ("b[0]",) and "4 of the 8 sub-models fitted have no finite estimate" in str(separated)
+    with pytest.warns(pms.ScoreWarning, match="4 of the 15 sub-models fitted have no maximum"):
         assert (pms.search(regression(X[:4], Y[:4]), "b", **QUIET).table.query("size > 2")["probability"] == 0).all()
 
 
