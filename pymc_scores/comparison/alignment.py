@@ -42,8 +42,11 @@ def _holds_all(ours: xr.Dataset, theirs: xr.Dataset) -> bool:
 def _differ_in_rows(ours: xr.DataArray, theirs: xr.DataArray, rows: Collection[Hashable]) -> bool:
     """Two design matrices may have different columns, so only those with the same label are compared."""
     columns = [dim for dim in ours.dims if dim not in rows]
-    if len(columns) == ours.ndim:  # no dimension is known to run over the rows, as when the user named none
-        return ours.ndim == 1 and not _is_labelled(ours, ours.dims[0]) and not _alike(ours, theirs)
+    if len(columns) == ours.ndim:
+        # No dimension is known to run over the rows, as when the user named none. One without labels is taken for it.
+        columns = [dim for dim in ours.dims if _is_labelled(ours, dim)]
+        if len(columns) != ours.ndim - 1:
+            return False
     if not all(dim in theirs.dims and _is_labelled(ours, dim) and _is_labelled(theirs, dim) for dim in columns):
         return False
     common = {dim: ours.get_index(dim).intersection(theirs.get_index(dim)) for dim in columns}

@@ -26,7 +26,9 @@ LOCAL_STEP, PLATEAU = 0.1, 0.03
 PLATEAU_SCAN = np.linspace(-1.5, 1.5, 129)  # lengths of an axis
 EDGE_OF_PLATEAU = 0.5  # the fall in log likelihood that marks it
 MOST_PLATEAUS = 6  # that are left, one at a time. Many more are a sign of separation, which no start can cure
-OTHER_STARTS = 16
+# How far each other start lies from the estimate, in units of the uncertainty that one observation would leave. Only
+# the far ones can find a distant cluster under a likelihood with heavy tails.
+OTHER_STARTS = np.r_[np.ones(8), np.geomspace(2, 64, 10)]
 MOST_RIVALS = 3
 
 
@@ -53,9 +55,8 @@ def highest_summit(surface: Surface, start: np.ndarray, directions: np.ndarray, 
         axes = information_frame(surface, best.inner, directions).axes
         if not (best.has_maximum and len(axes)):
             break
-        # These starts lie as far from the estimate as one observation would leave it uncertain.
-        starts = rng.normal(size=(OTHER_STARTS, len(axes))) * np.sqrt(n / len(axes))
-        ends = climb(surface, best.inner, np.broadcast_to(axes, (OTHER_STARTS, *axes.shape)), starts)
+        starts = OTHER_STARTS[:, None] * rng.normal(size=(len(OTHER_STARTS), len(axes))) * np.sqrt(n / len(axes))
+        ends = climb(surface, best.inner, np.broadcast_to(axes, (len(starts), *axes.shape)), starts)
         order = [k for k in np.argsort(-ends.heights) if ends.has_converged[k]]
         peaks = [best.inner + ends.z[k] @ axes for k in order]
         is_beaten = bool(order) and ends.heights[order[0]] > best.height + NEGLIGIBLE

@@ -179,7 +179,11 @@ def fixed(dims, coords=None, **groups):
     for group in ("posterior", "predictions"):
         if group in groups:
             groups[group] = {v: np.broadcast_to(x, (2, 500, *np.shape(x))) for v, x in groups[group].items()}
-    return az.from_dict(groups, coords=coords, dims=dims)
+    new_rows = groups.pop("predictions_constant_data", {})
+    found = az.from_dict(groups, coords=coords, dims=dims)
+    if new_rows:
+        found["predictions_constant_data"] = az.dict_to_dataset(new_rows, coords=coords, dims=dims, sample_dims=[])
+    return found
 
 
 def test_only_predictions_are_averaged_by_default(selection):

@@ -14,10 +14,11 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.extra_ops import CumOp
 
-from pymc_scores.backend.compiled import evaluate
+from pymc_scores.backend.compiled import compile_function, evaluate, given
 from pymc_scores.backend.graphs import simplified
 from pymc_scores.checks.density import check_density, require_proper
 from pymc_scores.checks.independence import is_coupled
+from pymc_scores.checks.reach import within_reach
 from pymc_scores.checks.support import find_support
 from pymc_scores.errors import ScoreError, inside_graph
 from pymc_scores.graph.censoring import with_tails_as_censored
@@ -100,10 +101,16 @@ class Candidate:
     def vector(self) -> ParameterVector:
         return ParameterVector(self.factors)
 
-    @property
+    @cached_property
     def probes(self) -> np.ndarray:
         """Parameter vectors at which to inspect the densities."""
-        return self.vector.probes if self.draws is None else self.draws
+        if self.draws is not None:
+            return self.draws
+        vector, observed = self.vector, self.factors.observed
+        (total,) = vector.bind([pt.add(0.0, *(o.logp.sum() for o in observed))])
+        function = compile_function([vector.theta, *(o.value for o in observed)], [total], stable=True)
+        log_likelihood = given(function, vector.initial, *(o.data for o in observed))
+        return within_reach(vector.probes, vector.initial, lambda theta: log_likelihood(theta)[0], self.n_values)
 
     @cached_property
     def timeline(self) -> Timeline:
@@ -228,9 +235,9 @@ def read_candidate(name: Hashable, model: Model, reading: Reading) -> Candidate:
             if o.name in names:
                 responses[o.name] = None if o.is_censored else named_response(for_variable(response, o.name, None))
             is_meant = o.name in names or isinstance(reading.support, Mapping)
-            given = for_variable(reading.support, o.name, None) if is_meant else None
-            if given is not None and not responses.get(o.name) and not o.is_censored:
-                stated[o.name] = _checked_against(o, parse_support(given))
+            support = for_variable(reading.support, o.name, None) if is_meant else None
+            if support is not None and not responses.get(o.name) and not o.is_censored:
+                stated[o.name] = _checked_against(o, parse_support(support))
             if o.state_space and reading.kind == "joint":
                 raise ScoreError(
                     f"'{o.name}' is a state-space model, which has no joint score. Use the prequential score."
