@@ -73,6 +73,16 @@ class NotProper(ScoreError):
         self.cause = cause
 
 
+class Improper(ScoreError):
+    """A posterior is improper even given all the data. `variables` names those that are at fault."""
+
+    def __init__(self, message: str, labels: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.variables = frozenset(
+            str(label).rpartition("[")[0] if label.endswith("]") else str(label) for label in labels
+        )
+
+
 class Announcer:
     """Raises each of a call's warnings once, as soon as it is known."""
 

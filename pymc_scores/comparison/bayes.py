@@ -96,7 +96,7 @@ def bayes_factor(
         plan = make_plan(dict(zip(names, (a, b))), options, workers)
         evidence = model_evidence(plan.evidence, workers)
     assert evidence is not None, "only a plan with scores may go without Bayes factors"
-    factor = factor_of(evidence, *names)
+    factor = factor_of(replace(evidence, notes=[*plan.notes, *evidence.notes]), *names)
     options.announce(factor.warnings)
     return factor
 

@@ -27,7 +27,7 @@ class Options:
 
 def read_options(given: Mapping[str, Any], purpose: Purpose = "comparison") -> Options:
     """The options for scores, from keyword arguments by name."""
-    of_reading = [own.name for own in fields(Reading)]
+    of_reading = [own.name for own in fields(Reading) if own.name != "kept_priors"]
     of_compute = [own.name for own in fields(Compute)]
     known = [*of_reading, *REQUEST_DEFAULTS, *of_compute]
     if unknown := sorted(set(given) - set(known)):

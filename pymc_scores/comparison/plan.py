@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pymc_scores.comparison.options import Options
 from pymc_scores.comparison.rule import with_rule
 from pymc_scores.comparison.summary import summarise
-from pymc_scores.errors import NotProper, ScoreError, for_each
+from pymc_scores.errors import Improper, NotProper, ScoreError, for_each
 from pymc_scores.evidence.choice import EvidencePlan, EvidencePlanner, NoEvidence
 from pymc_scores.evidence.hierarchies import with_fair_roles
-from pymc_scores.predictive.options import Models
+from pymc_scores.graph.automatic import FLAT, automatic_priors
+from pymc_scores.predictive.options import Models, entries_of
 from pymc_scores.predictive.prequential import Scoring, plan_scoring
 from pymc_scores.predictive.read.candidate import Candidate, Candidates
 from pymc_scores.predictive.read.settle import in_own_units, read_models, settle
@@ -18,6 +19,7 @@ from pymc_scores.predictive.start.training import require_spare_rows
 from pymc_scores.protocol.protocol import FIRST_ORDERS, Protocol, Request
 from pymc_scores.results.cautions import many_models
 from pymc_scores.results.plan import PlanSummary
+from pymc_scores.results.text import listed
 from pymc_scores.results.verdict import has_few_steps
 from pymc_scores.rules import Log
 from pymc_scores.workers.pool import Workers
@@ -42,19 +44,54 @@ class Plan:
 
 def make_plan(models: Models, options: Options, workers: Workers) -> Plan:
     """Read the models, and settle the rule, weights, orders, start and kind of Bayes factor on which they will meet."""
+    if options.request.purpose == "formula":
+        plan = _plan_with_priors(models, options, None, workers)
+    else:
+        plan = _plan_without_automatic_priors(models, options, workers)
+    _announce_doubts(plan)
+    return plan
+
+
+def _plan_without_automatic_priors(models: Models, options: Options, workers: Workers) -> Plan:
+    """Flat priors replace Bambi's automatic ones. Only a compiled model shows whether that leaves it proper."""
+    kept: frozenset[str] = frozenset()
+    while True:
+        try:
+            plan = _plan_with_priors(models, options, kept, workers)
+        except Improper as error:
+            replaced = set(_made_flat(models)) - kept
+            if not replaced:
+                raise
+            kept |= (error.variables & replaced) or replaced
+            continue
+        return replace(plan, notes=[*_on_automatic_priors(models, kept), *plan.notes])
+
+
+def _made_flat(models: Models) -> list[str]:
+    automatic = (automatic_priors(model) for model, _ in entries_of(models).values())
+    return list(dict.fromkeys(name for widths in automatic for name, width in widths.items() if width == FLAT))
+
+
+def _on_automatic_priors(models: Models, kept: frozenset[str]) -> list[str]:
+    if not kept:
+        return []
+    names = listed([name for name in _made_flat(models) if name in kept])
+    return [f"Bambi's automatic prior is kept for {names}, since flat priors leave a posterior improper."]
+
+
+def _plan_with_priors(models: Models, options: Options, kept: frozenset[str] | None, workers: Workers) -> Plan:
+    options = replace(options, reading=replace(options.reading, kept_priors=kept))
     with stage(workers.progressbar, "Reading"):
         candidates = with_fair_roles(read_models(models, options.reading))
     with stage(workers.progressbar, "Compiling"):
         try:
-            plan = _plan_for(candidates, with_rule(options.request, candidates), options, workers)
+            return _plan_for(candidates, with_rule(options.request, candidates), options, workers)
         except NotProper as error:
             # Some faults, such as a kink, show only once a model is compiled and its posterior is found.
             if options.request.rule != "auto":
                 raise
             reason = f", since no local rule is proper here ({error.cause})"
-            plan = _plan_for(candidates, replace(options.request, rule="log", why_rule=reason), options, workers)
-    _announce_doubts(plan)
-    return plan
+            return _plan_for(candidates, replace(options.request, rule="log", why_rule=reason), options, workers)
 
 
 def _plan_for(candidates: Candidates, request: Request, options: Options, workers: Workers) -> Plan:

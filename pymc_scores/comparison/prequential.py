@@ -5,6 +5,7 @@ from functools import partial
 from math import ceil
 
 import numpy as np
+import xarray as xr
 
 from pymc_scores.comparison.plan import Plan
 from pymc_scores.errors import ScoreError, by_model
@@ -38,16 +39,23 @@ def prequential_scores(plan: Plan, workers: Workers) -> Scores:
     logs, why_no_logs = _log_scores(runs, results, plan, workers) if plan.are_normalised else ({}, [])
     pit, why_no_pit = checked_fits(runs, plan.are_normalised, plan.options.compute)
     start = next(iter(runs.values())).start
-    notes_by_model = by_model({name: result.notes for name, result in results.items()})
+    # Beside a Bayes factor, it is the priors that move that factor which are worth a note.
+    notes_by_model = by_model(
+        {name: (run.inspection if plan.evidence else results[name]).notes for name, run in runs.items()}
+    )
     return Scores(
         terms=paired(results),
         log_terms=paired(logs) if logs else {},
-        fit_p={name: uniformity_p(np.hstack([v.values.ravel() for v in own.values()])) for name, own in pit.items()},
+        fit_p={name: uniformity_p(np.array([_flattened(each) for each in own])) for name, own in pit.items()},
         cautions=plan.cautions + start.cautions(len(runs)),
         warnings={name: [*result.warnings, *logs.get(name, result).warnings] for name, result in results.items()},
         notes=[*plan.notes, *why_no_logs, *why_no_pit, *notes_by_model],
-        details=partial(Details, results, logs, pit),
+        details=partial(Details, results, logs, {name: own[0] for name, own in pit.items()}),
     )
+
+
+def _flattened(dataset: xr.Dataset) -> np.ndarray:
+    return np.hstack([variable.values.ravel() for variable in dataset.values()])
 
 
 def _with_enough_orders(runs: Runs, scoring: Scoring, plan: Plan, workers: Workers) -> Runs:

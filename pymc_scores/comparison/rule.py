@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from pymc_scores.errors import for_each
 from pymc_scores.predictive.read.candidate import Candidates
-from pymc_scores.protocol.protocol import LOG_FOR_SERIES, Request
+from pymc_scores.predictive.read.settle import series_among
+from pymc_scores.protocol.protocol import Request
 from pymc_scores.protocol.weights import is_auto
 from pymc_scores.rules.choice import RULES_BY_NAME
 
@@ -25,6 +26,6 @@ def with_rule(request: Request, candidates: Candidates) -> Request:
     if has_categories and not has_censored_rows:
         return replace(request, rule="log", why_rule=", since for categories a local rule would add nothing")
     # A hand-written density may lack the constant that the log rule needs.
-    if any(model.series for model in models) and not any(model.densities for model in models):
-        return replace(request, rule="log", why_rule=LOG_FOR_SERIES)
+    if (series := series_among(candidates)) and not any(model.densities for model in models):
+        return replace(request, rule="log", why_rule=series.why_log_rule)
     return request

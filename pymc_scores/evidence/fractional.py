@@ -18,6 +18,8 @@ from pymc_scores.predictive.options import Compute
 from pymc_scores.predictive.prequential import CHAINS, Orders, Samplers, sample, search_for_rival_modes, with_modes
 from pymc_scores.protocol.evidence import EvidenceRequest, choose_fractions
 from pymc_scores.results.evidence import Evidence, Fractions, from_fractions, multiples
+from pymc_scores.results.priors import doubts_about_potentials, prior_effects
+from pymc_scores.smc.masses import Masses
 from pymc_scores.workers.pool import Workers
 
 WANTED_ERROR = 0.085  # the Monte Carlo error of a log factor, past which the noisy models get more chains
@@ -90,12 +92,19 @@ def fractional_evidence(plan: FractionalPlan, workers: Workers) -> Evidence:
         k = powers[name].index(b)
         shift = (1 - b) * models[name].log_jacobian
         if name in log_masses:
-            return log_masses[name][:, -1] - log_masses[name][:, k] + shift
+            return log_masses[name].logs[:, -1] - log_masses[name].logs[:, k] + shift
         return _gain_of_chains(chains[name][0], k) + shift
+
+    def effects(name: Hashable, b: float) -> dict[str, float]:
+        if name in log_masses:
+            means = log_masses[name].statistics
+        else:
+            means = np.mean([list(chain["log_priors"].values()) for chain in chains[name][0]], axis=0)
+        return prior_effects(models[name].log_priors.names, means[powers[name].index(b)], means[-1])
 
     sizes = {name: model.size for name, model in models.items()}
     fits = {name: model.fit for name, model in models.items()}
-    evidence = from_fractions(sizes, plan.fractions, gain, fits)
+    evidence = from_fractions(sizes, plan.fractions, gain, fits, effects)
 
     error = max(evidence.error(a, b) for a, b in combinations(models, 2))
     if error > WANTED_ERROR and left and not (compute.chains or compute.particles):
@@ -106,16 +115,18 @@ def fractional_evidence(plan: FractionalPlan, workers: Workers) -> Evidence:
         count = 2 * ceil(wanted / 2) - CHAINS
         for name, (more,) in sample(noisy, orders, count, compute.reseeded(2), workers).items():
             chains[name][0] += more
-        evidence = from_fractions(sizes, plan.fractions, gain, fits)
+        evidence = from_fractions(sizes, plan.fractions, gain, fits, effects)
 
     warnings = {name: list(own) for name, own in plan.warnings.items()}
     for name, sampler in left.items():
         warnings[name] += sampler_warnings(sampler, orders[name], chains[name], [np.arange(len(powers[name]))])
+    for name, model in models.items():
+        warnings[name] += doubts_about_potentials(evidence.prior_effects[name], model.log_priors.unlabelled)
     notes = by_model({name: model.notes for name, model in models.items()})
     return replace(evidence, warnings=warnings, notes=notes)
 
 
-def _importance_samples(plan: FractionalPlan, orders: Orders, workers: Workers) -> dict[Hashable, np.ndarray]:
+def _importance_samples(plan: FractionalPlan, orders: Orders, workers: Workers) -> dict[Hashable, Masses]:
     """Replicates of log m(b) at each power, for the models with one mode whose importance weights are even enough."""
     compute = plan.compute
     effort = np.clip((compute.chains or CHAINS) * (compute.particles or PARTICLES) / CHAINS / PARTICLES, 1, MAX_EFFORT)
@@ -124,7 +135,7 @@ def _importance_samples(plan: FractionalPlan, orders: Orders, workers: Workers) 
         if not order.multimodality.modes:
             # The other powers serve the table of sensitivity, which needs less precision.
             precise = [plan.powers[name].index(b) for b in (*_fractions_of(name, plan.fractions), 1)]
-            tasks[name] = plan.samplers[name].log_masses, (order, precise, effort, seed)
+            tasks[name] = plan.samplers[name].log_masses, (order, precise, effort, plan.models[name].log_priors, seed)
     found = dict(zip(tasks, workers.run(list(tasks.values()))))
     return {name: masses for name, masses in found.items() if masses is not None}
 

@@ -6,17 +6,20 @@ from functools import partial
 
 import numpy as np
 
-from pymc_scores.errors import ScoreError, for_one
+from pymc_scores.errors import Improper, for_one
 from pymc_scores.evidence.observations import count_observations
 from pymc_scores.graph.likelihood import Likelihood, Schedule
 from pymc_scores.predictive.chains.posterior import Order, TemperedPosterior
 from pymc_scores.predictive.chains.sampler import Sampler
 from pymc_scores.predictive.integrate.marginalised import for_tempering
 from pymc_scores.predictive.integrate.sequential import Sequential, Sequentials
+from pymc_scores.predictive.observers.base import Evidence
+from pymc_scores.predictive.observers.health import Health
+from pymc_scores.predictive.observers.integrands import Means
+from pymc_scores.predictive.observers.priors import PriorMeans, conflict
 from pymc_scores.predictive.read.candidate import Candidate, Candidates
 from pymc_scores.predictive.start.examiner import explained
-from pymc_scores.predictive.start.propriety import Finding, ProprietyCheck
-from pymc_scores.predictive.start.training import prior_notes
+from pymc_scores.predictive.start.propriety import ProprietyCheck
 from pymc_scores.protocol.evidence import NoFraction
 from pymc_scores.protocol.protocol import Protocol, Request
 from pymc_scores.results.pairing import different_spaces, incomparable
@@ -54,10 +57,10 @@ class Tempered:
 
         whole = self._whole = self._check(1.0)
         self.mode, _ = whole.search.guesses[0]
-        for fault in (whole.by_count(), whole.by_rank(whole.flat, near=self.mode.centre), whole.search):
+        for fault in (whole.by_count(), whole.by_rank(whole.flat, near=self.mode), whole.search):
             if fault.improper and fault.hopeless:
-                raise ScoreError(explained(fault))
-        rank = whole.by_rank(model.likelihood.roles != "latent", near=self.mode.centre)
+                raise Improper(explained(fault), fault.improper)
+        rank = whole.by_rank(model.likelihood.roles != "latent", near=self.mode)
         self.size = rank.identified
         self.observations = count_observations(model.candidate, head)
 
@@ -67,8 +70,10 @@ class Tempered:
 
         inspection = model.inspected(self.mode)
         self.warnings = inspection.warnings
-        self.notes = inspection.notes + prior_notes(model, whole, rank if rank.hopeless else Finding())
-        self._sampler = model.sampler(name, inspection, particles=None)
+        self.log_priors = model.log_priors
+        self.notes = conflict(whole.posterior, self.log_priors, self.mode.centre).notes + inspection.notes
+        observers = [Evidence(), Health(), Means([]), PriorMeans(self.log_priors, every_step=True)]
+        self._sampler = replace(model.sampler(name, inspection, particles=None), observers=observers)
 
     def posterior(self, powers: list[float]) -> TemperedPosterior:
         schedule = Schedule(self._steps, max(len(powers), 2))

@@ -32,13 +32,17 @@ def plan_training(
 
 
 def training_evidence(scoring: Scoring, workers: Workers) -> Evidence:
-    results = results_of(run_chains(scoring, workers))
+    runs = run_chains(scoring, workers)
+    results = results_of(runs)
+    effects = {name: run.prior_effects for name, run in runs.items()}
     warnings: dict[Hashable, tuple[str, ...]] = {name: result.warnings for name, result in results.items()}
     return replace(
         from_training(paired(results)),
         cautions=scoring.protocol.cautions,
         warnings=warnings,
-        notes=by_model({name: result.notes for name, result in results.items()}),
+        notes=by_model({name: run.conflict.notes + run.inspection.notes for name, run in runs.items()}),
+        prior_effects=effects,
+        prior_shifts=effects,
         training=_training_rows(scoring),
     )
 

@@ -6,6 +6,7 @@ from itertools import combinations
 from math import comb
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pymc_scores.exact.design import Design, proper_orders
 from pymc_scores.exact.recursion import log_evidence
@@ -53,17 +54,25 @@ class Trained:
 
 
 def train(
-    designs: Designs, start: int | None, rng: np.random.Generator, *, first_rows: bool, series: Series | None = None
+    designs: Designs,
+    start: int | None,
+    rng: np.random.Generator,
+    *,
+    first_rows: bool,
+    series: Series | None = None,
+    order: ArrayLike | None = None,
 ) -> Trained:
     """The training samples are minimal unless their size is given as `start`. There may be one: the `first_rows`."""
     first = next(iter(designs.values()))
     n = len(first.y)
     size = first_start(first.protocol(Request(start=start)), default=max(d.size for d in designs.values()))
     is_random = not first_rows and comb(n, min(size, n - size, PLENTY_OF_ROWS)) > TRAINING_SAMPLES
-    samples = None if first_rows else _proper_samples(designs, size, rng if is_random else None)
+    is_any_sample_allowed = not first_rows and series is None and order is None
+    samples = _proper_samples(designs, size, rng if is_random else None) if is_any_sample_allowed else None
     if samples is None:
         # Where few samples are proper, as with a rare level, the rows that they need are moved into them.
-        request = Request(start=start, shuffles=0 if first_rows else FEWEST_SAMPLES, purpose="training")
+        shuffles = 0 if first_rows or order is not None else FEWEST_SAMPLES
+        request = Request(start=start, order=order, shuffles=shuffles, purpose="training")
         orders, size = proper_orders(list(designs.values()), first.protocol(request, series, rng))
         samples = orders[:, :size]
         is_random = not first_rows

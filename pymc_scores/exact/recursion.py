@@ -59,8 +59,8 @@ class Predictives:
         return precision / self.inflation
 
     def transforms(self) -> np.ndarray:
-        """Each row's probability integral transform, in the first design."""
-        z = self.residuals[0] / (self.sigma or np.sqrt(self.rss[0] / self.nu))
+        """Each row's probability integral transform."""
+        z = self.residuals / (self.sigma or np.sqrt(self.rss / self.nu))
         return ndtr(z) if self.sigma else stdtr(self.nu, z)
 
     def start_fit(self, start: int) -> np.ndarray:

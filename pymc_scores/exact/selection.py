@@ -13,8 +13,8 @@ from pymc_scores.exact.design import Design, identified, proper_orders
 from pymc_scores.exact.evidence import Designs, fractional_evidence, train
 from pymc_scores.exact.recursion import predictives
 from pymc_scores.protocol.evidence import EvidenceRequest
-from pymc_scores.protocol.lags import has_lag
-from pymc_scores.protocol.protocol import LOG_FOR_SERIES, Protocol, Request, Series
+from pymc_scores.protocol.lags import lag_order
+from pymc_scores.protocol.protocol import Protocol, Request, Series
 from pymc_scores.protocol.timeline import sorted_warnings
 from pymc_scores.protocol.weights import Weights, is_auto, pooled_weights, weighted
 from pymc_scores.results.cautions import before_scoring
@@ -36,6 +36,7 @@ def select(
     weights: Weights = "auto",
     shuffles: int | str = "auto",
     start: int | None = None,
+    order: ArrayLike | None = None,
     evidence: str = "auto",
     n_obs: int | None = None,
     random_seed: RandomSeed = None,
@@ -52,7 +53,7 @@ def select(
     y, sigma
         As in `linear_score`.
     rule : "auto", "hyvarinen" or "log"
-    weights, shuffles, start, evidence, n_obs, random_seed
+    weights, shuffles, start, order, evidence, n_obs, random_seed
         As in `pymc_scores.select`. The rows are a series if a column holds earlier responses.
 
     Returns
@@ -75,7 +76,7 @@ def select(
     if rule not in ("auto", "hyvarinen", "log"):
         raise ScoreError(f'rule={rule!r} has no closed form here. Use "auto", "hyvarinen" or "log", or pms.select.')
     read = for_each(designs, lambda _, X: identified(X, y, sigma))
-    request = Request(rule=rule, weights=weights, start=start, shuffles=shuffles, purpose="comparison")
+    request = Request(rule=rule, weights=weights, start=start, order=order, shuffles=shuffles, purpose="comparison")
     protocol = _protocol(read, request, random_seed)
     scores = _scores(read, protocol)
     factors = _evidence(read, protocol, asked, random_seed)
@@ -85,11 +86,10 @@ def select(
 
 
 def _protocol(designs: Designs, request: Request, random_seed: RandomSeed) -> Protocol:
-    series = None
-    if any(has_lag(design.X, design.y) for design in designs.values()):
-        series = Series("a predictor holds earlier responses", is_binding=True)
+    lags = next(filter(None, (lag_order(design.X, design.y) for design in designs.values())), None)
+    series = Series.of_lags(lags, "a predictor holds earlier responses") if lags else None
     if request.rule == "auto" and series:
-        request = replace(request, rule="log", why_rule=LOG_FOR_SERIES)
+        request = replace(request, rule="log", why_rule=series.why_log_rule)
     elif request.rule == "auto":
         request = replace(request, rule="hyvarinen")
     if request.rule == "log" and is_auto(request.weights):
@@ -106,7 +106,7 @@ def _scores(designs: Designs, protocol: Protocol) -> Scores:
         return np.take_along_axis(np.concatenate([np.zeros((len(orders), start)), by_step], axis=1), steps, 1)[:, None]
 
     def as_terms(by_step: np.ndarray) -> Terms:
-        return Terms(by_row(by_step), steps, start, protocol.errors)
+        return Terms(by_row(by_step), steps, start, protocol.errors, is_series=protocol.is_one_series)
 
     fits = {name: predictives(np.column_stack([d.X, d.y])[orders], start, d.sigma) for name, d in designs.items()}
     log_terms = {name: as_terms(fit.log) for name, fit in fits.items()}
@@ -122,32 +122,42 @@ def _scores(designs: Designs, protocol: Protocol) -> Scores:
     cautions = before_scoring(len(designs), len(first.y) - start, is_sorted) + protocol.cautions
     if protocol.as_held:
         cautions += sorted_warnings("y", first.y)
-    pit = {name: np.append(np.full(start, np.nan), fit.transforms())[steps[0]] for name, fit in fits.items()}
+    transforms = {name: fit.transforms() for name, fit in fits.items()}
+    pit = {name: np.append(np.full(start, np.nan), own[0])[steps[0]] for name, own in transforms.items()}
     return Scores(
         terms=terms,
         log_terms=log_terms,
-        fit_p={name: uniformity_p(values) for name, values in pit.items()},
+        fit_p={name: uniformity_p(values) for name, values in transforms.items()},
         cautions=cautions,
         details=partial(_details, first, terms, log_terms, pit, orders, rule, protocol.shuffled),
     )
 
 
 def _evidence(designs: Designs, protocol: Protocol, request: EvidenceRequest, random_seed: RandomSeed) -> Evidence:
-    if request.kind != "intrinsic":
-        return fractional_evidence(designs, request)
-    rng = generator(random_seed)
-    return train(
-        designs, protocol.request.start, rng, first_rows=not protocol.shuffled, series=protocol.series
-    ).evidence
+    if request.kind == "intrinsic":
+        rng = generator(random_seed)
+        order = protocol.request.order
+        start = protocol.request.start
+        evidence = train(
+            designs, start, rng, first_rows=not protocol.shuffled, series=protocol.series, order=order
+        ).evidence
+    else:
+        evidence = fractional_evidence(designs, request)
+    # A flat prior has no width.
+    return replace(evidence, prior_effects={name: dict.fromkeys(_variables(own), 0.0) for name, own in designs.items()})
+
+
+def _variables(design: Design) -> list[str]:
+    coefficients = ["beta"] if design.columns else []
+    return [*coefficients, "sigma"] if design.sigma is None else coefficients
 
 
 def _summary(designs: Designs, protocol: Protocol, request: EvidenceRequest, evidence: Evidence) -> PlanSummary:
     rule = protocol.request.rule
-    noise = ["sigma"] if next(iter(designs.values())).sigma is None else []
     summary = PlanSummary(
         models=list(designs),
         sizes=[design.size for design in designs.values()],
-        variables=[{"parameters": ["beta", *noise] if design.columns else noise} for design in designs.values()],
+        variables=[{"parameters": _variables(design)} for design in designs.values()],
         rule=rule,
         weights=protocol.kind_of_weights,
         response=" of 'y'" if rule == "log" else " of 'y' on its own scale",

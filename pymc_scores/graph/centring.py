@@ -1,4 +1,4 @@
-"""Two parametrisations of a hierarchy's Normal latents, between which the sampler may choose."""
+"""Two parametrisations of a hierarchy's latents, between which the sampler may choose."""
 
 from dataclasses import replace
 from functools import reduce
@@ -20,10 +20,11 @@ from pymc_scores.graph.families import family, parameters
 from pymc_scores.graph.operations import depends_on, operation
 
 _LINEAR = (DimShuffle, Subtensor, AdvancedSubtensor, CumOp)
+_LOCATION_SCALE = ("Normal", "StudentT", "Cauchy", "Logistic")
 
 
 def with_optional_centring(factors: Factors) -> Factors:
-    """Let the sampler take each Normal latent either centred or in units of its prior, however it is written.
+    """Let the sampler take each latent either centred or in units of its prior, however it is written.
 
     A group that the data have not reached makes a funnel of the first form, and one that they pin down
     makes a ridge of the second. A prequential run passes through both.
@@ -31,6 +32,12 @@ def with_optional_centring(factors: Factors) -> Factors:
     values = [p.value for p in factors.parameters]
 
     def rewritten(p: Parameter) -> Parameter:
+        if (found := location_scale(p)) and family(p.dist) != "Normal":
+            location, scale, standard = found
+            if p.role != "latent" or not depends_on([scale], *values):
+                return p
+            density = pm.logp(standard, p.unconstrained, warn_rvs=False)
+            return replace(p, logp=pt.constant(0.0), location=location, scale=scale, standard=density)
         if p.transformed or not is_gaussian(p):
             return p
         is_walk = family(p.dist) == "RandomWalk" and p.dist.ndim == 1
@@ -58,6 +65,16 @@ def with_optional_centring(factors: Factors) -> Factors:
 
     factors = replace(factors, parameters=[rewritten(p) for p in factors.parameters])
     return replace(factors, parameters=[replace(p, multiplier=_multiplier(p, factors)) for p in factors.parameters])
+
+
+def location_scale(p: Parameter) -> tuple[Variable, Variable, Variable] | None:
+    """For a prior of a smooth location-scale family: its location, its scale, and its distribution in those units."""
+    kind = family(p.dist)
+    if p.transformed or kind not in _LOCATION_SCALE:
+        return None
+    *shape, location, scale = map(simplified, parameters(p.dist))
+    standard = pm.StudentT.dist(shape[0], mu=0, sigma=1) if shape else getattr(pm, kind).dist(0, 1)
+    return location, scale, standard
 
 
 def _multiplier(p: Parameter, factors: Factors) -> Variable | None:

@@ -14,6 +14,7 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 from pymc_scores.backend.compiled import evaluate
 from pymc_scores.graph.operations import depends_on
 from pymc_scores.graph.state_space import StateSpace
+from pymc_scores.protocol.precedence import Precedence
 from pymc_scores.spaces.base import Space
 
 
@@ -34,10 +35,12 @@ class Parameter:
     layout: xr.DataArray  # the user's dims and coords
     role: str = "parameter"  # or "latent" or "hyperparameter": see `latents`
     is_fixed: bool = False  # whether it is a latent whose prior has no free spread
-    # In a hierarchy, the coordinates of `unconstrained` that have this Normal prior. `logp` then leaves it out.
+    # In a hierarchy, the coordinates of `unconstrained` whose prior has this location and scale. `logp` then leaves it
+    # out.
     location: Variable | None = None
     scale: Variable | None = None
     is_normal: np.ndarray | bool = True
+    standard: Variable | None = None  # if that prior is not Normal: the log density of `unconstrained` in its units
     multiplier: Variable | None = None  # of a standard Normal latent, in a hierarchy that is written non-centred
 
     @property
@@ -47,7 +50,9 @@ class Parameter:
 
     def stands_alone(self, values: list[Variable]) -> bool:
         """Whether its coordinates give its value without these `values` of the other parameters."""
-        return not depends_on([g for g in (self.backward, self.scale, self.multiplier) if g is not None], *values)
+        return not depends_on(
+            [g for g in (self.backward, self.scale, self.multiplier, self.standard) if g is not None], *values
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +104,7 @@ class Observed:
     positions: np.ndarray  # where each element of `data` lies in the flattened `layout`
     dim: str | None = None  # the leading dimension, if the user named it
     in_time_order: bool = False  # whether its rows are predicted from earlier rows
+    precedence: Precedence | None = None  # if a predictor holds responses of other rows, in another order than that
     is_stepped: bool = False  # whether `logp` holds the one-step conditionals of a series
     dense: DenseNormal | None = None
     gaps: bool = False  # whether missing coordinates of a multivariate value are parameters
@@ -161,6 +167,7 @@ class Factors:
     potentials: list[Variable]  # scalars that belong to the prior
     passes: list[str] = field(default_factory=list)  # what was integrated out, and how
     potential_names: list[str] = field(default_factory=list)  # of the user's Potentials that belong to the prior
+    unlabelled_potentials: list[str] = field(default_factory=list)  # those of them that the user did not call priors
 
     def without(self, latents: list[Parameter], replaced: Sequence[Observed] = ()) -> "Factors":
         """The factors without some latents, and with the marginal variables in place of their namesakes."""
@@ -222,7 +229,11 @@ class ParameterVector:
                 location, scale = self.bind([p.location, p.scale])
                 # An uncentred coordinate is used as it is: recovering it from a tiny scale would round it to zero.
                 z, log_scale = pt.where(written, (piece - location) / scale, piece), pt.log(scale)
-                terms = pt.where(scale > 0, -(z**2 + np.log(2 * np.pi)) / 2 - pt.where(written, log_scale, 0), -np.inf)
+                standard = -(z**2 + np.log(2 * np.pi)) / 2
+                if p.standard is not None:
+                    (standard,) = self.bind([p.standard])
+                    standard = clone_replace(standard, {p.unconstrained: pt.specify_shape(z, shape)})
+                terms = pt.where(scale > 0, standard - pt.where(written, log_scale, 0), -np.inf)
                 self.hierarchy_terms += pt.where(np.asarray(p.is_normal), terms, 0).sum()
                 piece = pt.where(written, piece, location + scale * piece)
             elif p.multiplier is not None:

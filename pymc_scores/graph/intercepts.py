@@ -6,6 +6,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.model.core import BaseModel
 
+from pymc_scores.graph.automatic import automatic_priors
 from pymc_scores.graph.copies import copy_without
 from pymc_scores.graph.model import Model, as_pymc_model, built_bambi, free_variables, is_bambi
 
@@ -25,6 +26,8 @@ def with_own_intercepts(model: Model) -> BaseModel:
     names = [_name(component.component.intercept_term) for component in centred]
     new, copies = copy_without(backend.model, [], renamed={name: f"{name}_centered" for name in names})
     new.free_RVs.sort(key=[copies[rv] for rv in free_variables(built)].index)
+    for name, width in automatic_priors(built).items():
+        copies[backend.model[name]].tag.replacing_width = width
     for name, component in zip(names, centred):
         free = new[f"{name}_centered"]
         slopes = [new[_name(term)] for term in component.component.common_terms.values()]

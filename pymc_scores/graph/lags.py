@@ -11,19 +11,26 @@ from pytensor.tensor.elemwise import CAReduce
 
 from pymc_scores.graph.factors import Observed
 from pymc_scores.graph.operations import predictors, read_inputs
-from pymc_scores.protocol.lags import has_lag
+from pymc_scores.protocol.lags import lag_order
 
 
 def with_lags_marked(observed: Sequence[Observed]) -> list[Observed]:
     """A lag may be of another variable's response, as in a vector autoregression that is written series by series."""
 
-    def is_lagged(o: Observed) -> bool:
+    def marked(o: Observed) -> Observed:
         n = len(o.data)
         tables = predictors([o.logp], n)
         responses = [other.data.reshape(n, -1) for other in observed if len(other.data) == n]
-        return bool(tables) and has_lag(np.column_stack(tables), np.column_stack(responses))
+        found = lag_order(np.column_stack(tables), np.column_stack(responses)) if tables else None
+        if found is None or o.in_time_order:
+            return o
+        # The values of a matrix with gaps come one by one, and are no rows that could be reordered.
+        is_by_rows = len(np.unique(o.rows)) == n
+        if not is_by_rows or (not found.is_panel and found.allows(np.arange(n))):
+            return replace(o, in_time_order=True)
+        return replace(o, precedence=found.among(o.rows, o.n_rows))
 
-    return [replace(o, in_time_order=True) if is_lagged(o) else o for o in observed]
+    return [marked(o) for o in observed]
 
 
 def reads_own_rows(rv: Variable, held: Variable, model: BaseModel) -> bool:

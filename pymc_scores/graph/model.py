@@ -24,6 +24,8 @@ def is_bambi(model: Model) -> bool:
 
 def built_bambi(model: "bambi.Model") -> "bambi.Model":
     """A Bambi model with its PyMC graph. An unbuilt one is copied, so that the user's stays as it was."""
+    if not hasattr(model, "marginal_parameters"):
+        raise ScoreError('This release of Bambi is too old. Upgrade it with pip install "bambi>=0.21,<0.22".')
     if not model.built:
         model = copy.copy(model)
         model.build()

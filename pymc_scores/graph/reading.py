@@ -48,6 +48,7 @@ def read_model(given: Model, potentials: Mapping[str, str] | None, longest_dense
 class _Reader:
     def __init__(self, model: BaseModel, labels: Mapping[str, str] | None) -> None:
         self.model = model
+        self.labels = labels or {}
         initial = _initial_point(model)
         data = evaluate(_plain([model.rvs_to_values[rv] for rv in model.observed_RVs]))
         self.arrays = {rv: np.asarray(initial[rv.name]) for rv in model.free_RVs}
@@ -95,6 +96,7 @@ class _Reader:
             [*with_lags_marked([*map(self._observed, self.sources)]), *map(self._censored, censored)],
             [prior.sum() for prior in priors],
             potential_names=[p.name for p, data in self.roles.items() if data is None],
+            unlabelled_potentials=[p.name for p in self.roles if p.name not in self.labels],
         )
         points = random_points(factors)
         for source, name in zip(self.sources, [o.name for o in factors.observed]):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
@@ -13,6 +14,7 @@ from pytensor.scalar.math import Erf, Erfc, Sigmoid, Softplus
 from pytensor.tensor.elemwise import Elemwise
 
 from pymc_scores.backend.graphs import simplified
+from pymc_scores.graph.centring import location_scale
 from pymc_scores.graph.certificate import Pieces, rewritten
 from pymc_scores.graph.factors import Factors, Marginal, Observed, Parameter
 from pymc_scores.graph.families import family, parameters
@@ -74,6 +76,11 @@ def _unconstrained(observed: list[Observed], p: Parameter) -> tuple[list[Observe
         z, (location, scale) = p.value.type(), parameters(p.dist)
         natural = {p.value: (pt.exp if p.transformed else pt.as_tensor)(location + scale * z).astype(z.dtype)}
         p = replace(p, value=z, logp=(-(z**2) / 2 - np.log(2 * np.pi) / 2).sum(), log_jacobian=pt.constant(0.0))
+    elif found := location_scale(p):
+        location, scale, standard = found
+        z = p.value.type()
+        natural = {p.value: (location + scale * z).astype(z.dtype)}
+        p = replace(p, value=z, logp=pm.logp(standard, z, warn_rvs=False).sum())
     elif p.transformed:
         natural = {p.value: p.backward}
         p = replace(p, value=p.unconstrained, logp=clone_replace(p.logp, natural))

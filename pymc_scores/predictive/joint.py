@@ -71,7 +71,7 @@ def _score(model: Marginalised, draws: Draws, compute: Compute, workers: Workers
     return build_result(
         "joint",
         [o.scored() for o in outcomes],
-        Terms(values[None], by_element[None], 0),
+        Terms(values[None], by_element[None], 0, is_series=candidate.series is not None),
         timeline.natural[None],
         groups=timeline.groups,
         draws=len(draws.theta),

@@ -39,6 +39,8 @@ class Reading:
     response: Mapping[Hashable, ByName[ScaleLike]] | None = None
     potentials: Mapping[Hashable, Mapping[str, str] | None] | None = None
     groups: Groups = None
+    # The variables that keep Bambi's automatic priors. None stands for all, as it does outside a comparison.
+    kept_priors: frozenset[str] | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in ("prequential", "joint"):

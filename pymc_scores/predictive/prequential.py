@@ -92,8 +92,6 @@ def _from_start(models: Sequentials, protocol: Protocol, start: Start, compute: 
 def run_chains(scoring: Scoring, workers: Workers) -> Runs:
     """Each model's chains in each order."""
     orders = _orders(scoring.models, scoring.start)
-    for own in orders.values():
-        own[0] = replace(own[0], is_first=scoring.protocol.request.checks_fit)
     orders = with_modes(scoring.samplers, orders, scoring.has_rival_modes, scoring.compute, workers)
     chains = sample(scoring.samplers, orders, scoring.chains, scoring.compute, workers)
     return {

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pymc_scores.errors import ScoreError
+from pymc_scores.protocol.precedence import Precedence
 from pymc_scores.protocol.timeline import Timeline
 from pymc_scores.protocol.weights import Weights, is_auto, weights_by_row
 from pymc_scores.validation import whole_number
@@ -14,7 +15,6 @@ from pymc_scores.validation import whole_number
 ORDERS = 32
 FIRST_ORDERS = 8  # `select` takes the orders this many at a time, and stops once they settle the scores
 LONG_RUN = 2000  # steps, beyond which there are half as many orders, since a long run has few particles to share
-LOG_FOR_SERIES = ", since a series has one order only, in which a local rule decides less well"
 ONE_ORDER = (
     "One random order cannot show how much another would change the result, so mcse is NaN. Use shuffles=8 or more."
 )
@@ -66,6 +66,22 @@ class Series:
     reason: str
     is_binding: bool = False  # whether no other order has a likelihood
     is_filtered: bool = False  # whether a filter takes the rows, if they come singly and as they are held
+    precedence: Precedence | None = None  # if time does not simply run down the rows
+
+    @classmethod
+    def of_lags(cls, precedence: Precedence, reason: str) -> Self:
+        return cls(reason, is_binding=not precedence.is_panel, precedence=precedence)
+
+    @property
+    def is_panel(self) -> bool:
+        return self.precedence is not None and self.precedence.is_panel
+
+    @property
+    def why_log_rule(self) -> str:
+        """A clause for the report."""
+        if self.is_panel:
+            return ", since a predictor holds earlier responses"
+        return ", since a series has one order only, in which a local rule decides less well"
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,22 +98,9 @@ class Protocol:
 
     @classmethod
     def settle(cls, request: Request, timeline: Timeline, series: Series | None, rng: np.random.Generator) -> Self:
-        count, why_order = 0 if request.chooses_orders else int(request.shuffles), "as asked"
-        if request.chooses_orders and request.order is None and series:
-            why_order = f"that of the rows, since {series.reason}"
-        elif request.chooses_orders and request.order is None:
-            count = ORDERS if timeline.n_steps <= LONG_RUN else ORDERS // 2
-            why_order = "drawn at random, since no model depends on the order of the steps"
-        if request.order is not None:
-            orders = timeline.given(request.order)
-        else:
-            orders = np.array([timeline.shuffled(rng) for _ in range(count)] or [timeline.arranged(timeline.natural)])
-        is_reordered = bool(count or (request.order is not None and (orders != timeline.natural).any()))
-        if is_reordered and series and series.is_binding:
-            raise ScoreError(
-                f"The rows cannot be reordered, since {series.reason}: each is predicted from those before it. Leave "
-                "out order= and shuffles=."
-            )
+        count, why_order = _number_of_orders(request, timeline, series)
+        orders = _orders(request, timeline, series, count, rng)
+        is_reordered = bool(count or (orders != timeline.arranged(timeline.natural)).any())
         weights = request.weights
         weights = weights if weights is None or is_auto(weights) else weights_by_row(weights, timeline)
         shuffled = bool(count) or np.ndim(request.order) == 2  # type: ignore[arg-type]
@@ -124,6 +127,11 @@ class Protocol:
         return self.series is not None and (self.series.is_binding or (self.series.is_filtered and self.in_row_order))
 
     @property
+    def is_one_series(self) -> bool:
+        """Whether neighbouring steps are neighbours in time, so that their terms may be correlated."""
+        return self.series is not None and not self.shuffled
+
+    @property
     def as_held(self) -> bool:
         """Whether the order is the rows' own, and nothing says that it is meant."""
         return not (self.shuffled or self.in_time_order) and self.request.order is None
@@ -148,3 +156,47 @@ class Protocol:
     def cautions(self) -> list[str]:
         """A warning if the choice of orders is part of the error, and cannot be judged."""
         return [ONE_ORDER] if self.errors == "orders" and len(self.orders) == 1 else []
+
+
+def _number_of_orders(request: Request, timeline: Timeline, series: Series | None) -> tuple[int, str]:
+    """How many are drawn at random, and a clause that says why."""
+    if not request.chooses_orders:
+        return int(request.shuffles), "as asked"
+    if request.order is not None:
+        return 0, "as asked"
+    count = ORDERS if timeline.n_steps <= LONG_RUN else ORDERS // 2
+    if series is None:
+        return count, "drawn at random, since no model depends on the order of the steps"
+    if series.is_panel and not timeline.grouped:
+        return count, f"each with the units interleaved at random and their rows in time order, since {series.reason}"
+    is_as_held = series.precedence is None or series.precedence.allows(timeline.natural)
+    return 0, f"that of {'the rows' if is_as_held else 'time'}, since {series.reason}"
+
+
+def _orders(
+    request: Request, timeline: Timeline, series: Series | None, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    precedence = series.precedence if series else None
+    usual = timeline.natural
+    if precedence and not precedence.allows(usual):
+        usual = precedence.in_time(usual)
+    if request.order is not None:
+        orders = timeline.given(request.order)
+    elif count and precedence and not timeline.grouped:
+        orders = np.array([precedence.in_time(timeline.shuffled(rng)) for _ in range(count)])
+    elif count:
+        orders = np.array([timeline.shuffled(rng) for _ in range(count)])
+    else:
+        return timeline.arranged(usual)[None]
+
+    if series and series.is_binding:
+        is_allowed = not count and (orders == usual).all()
+    else:
+        # Where whole units are the steps, the user knows them better than the lags show.
+        is_allowed = precedence is None or timeline.grouped or all(map(precedence.allows, orders))
+    if series and not is_allowed:
+        raise ScoreError(
+            f"The rows cannot be reordered, since {series.reason}: each is predicted from those before it. Leave "
+            "out order= and shuffles=."
+        )
+    return orders

@@ -95,5 +95,5 @@ def factor_of(evidence: Evidence, a: Hashable, b: Hashable) -> BayesFactor:
         fraction=evidence.fractions[0] if evidence.fractions else None,
         names=(a, b),
         warnings=(*evidence.cautions, *by_model(evidence.warnings)),
-        notes=tuple(evidence.notes),
+        notes=(*evidence.prior_notes(a), *evidence.notes),
     )

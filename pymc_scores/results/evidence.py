@@ -7,6 +7,7 @@ from itertools import count, takewhile
 import numpy as np
 
 from pymc_scores.results.pairing import Difference
+from pymc_scores.results.priors import Effects, difference, notes_on_factors
 from pymc_scores.results.terms import Terms
 
 type Fractions = Mapping[tuple[Hashable, Hashable], float]  # for each model, and each that is no larger
@@ -28,6 +29,12 @@ class Evidence:
     warnings: Mapping[Hashable, Sequence[str]] = field(default_factory=dict)
     notes: Sequence[str] = ()
     training: np.ndarray = field(default_factory=lambda: np.empty((0, 0), int))  # as in `BayesFactor`
+    prior_effects: Mapping[Hashable, Effects] = field(default_factory=dict)  # on each model's own log evidence
+    # The same on `values`. They differ where one model's value rests on its factor against another's.
+    prior_shifts: Mapping[Hashable, Effects] = field(default_factory=dict)
+
+    def prior_notes(self, first: Hashable) -> list[str]:
+        return notes_on_factors(self.prior_shifts, first) if self.prior_shifts else []
 
 
 def from_training(log_terms: Mapping[Hashable, Terms]) -> Evidence:
@@ -43,29 +50,62 @@ def multiples(fractions: Fractions) -> list[int]:
     return list(takewhile(lambda times: 0 < times * largest < 1 - 1e-9, (2**k for k in count()))) or [1]
 
 
-def from_fractions(
-    sizes: Mapping[Hashable, int], fractions: Fractions, gain: Gain, fits: Mapping[Hashable, float]
-) -> Evidence:
-    """Going up by size, each model meets the leader among the strictly smaller ones; the smallest meet each other.
+@dataclass(frozen=True)
+class Meeting:
+    """One model's Bayes factor against the leader among the smaller ones."""
 
-    So neither a large bystander nor a hopeless small one moves the factor between two others.
+    model: Hashable
+    leader: Hashable
+    fraction: float
+
+
+def from_fractions(
+    sizes: Mapping[Hashable, int],
+    fractions: Fractions,
+    gain: Gain,
+    fits: Mapping[Hashable, float],
+    effects: Callable[[Hashable, float], Effects] = lambda name, fraction: {},
+) -> Evidence:
+    """The evidence from factors of pairs, each of which has its own fraction.
+
+    The models are sorted by their number of parameters. Each is compared with the best of the strictly smaller ones,
+    and the smallest with each other. So neither a large bystander nor a hopeless small one moves the factor between
+    two others.
     """
     first, *others = sorted(sizes, key=sizes.__getitem__)
 
-    def ladder(times: int) -> tuple[dict[Hashable, Replicates], dict[Hashable, float], list[float]]:
-        parts, values, used = {first: dict[Hashable, np.ndarray]()}, {first: 0.0}, []
+    def compared(times: int) -> tuple[dict[Hashable, float], list[Meeting]]:
+        values, meetings = {first: 0.0}, []
         for name in others:
-            leader = max((k for k in values if sizes[k] < sizes[name]), key=values.__getitem__, default=first)
-            used.append(b := times * fractions[name, leader])
-            own, theirs = gain(name, b), gain(leader, b)
-            parts[name] = parts[leader] | {name: own, leader: parts[leader].get(leader, 0) - theirs}
-            values[name] = values[leader] + float(own.mean() - theirs.mean())
-        return parts, values, used
+            smaller = [other for other in values if sizes[other] < sizes[name]]
+            leader = max(smaller, key=values.__getitem__, default=first)
+            b = times * fractions[name, leader]
+            values[name] = values[leader] + float(gain(name, b).mean() - gain(leader, b).mean())
+            meetings.append(Meeting(name, leader, b))
+        return values, meetings
+
+    values, meetings = compared(1)
+    parts: dict[Hashable, Replicates] = {first: {}}
+    shifts: dict[Hashable, Effects] = {first: {}}
+    own_effects = {first: effects(first, meetings[0].fraction)}
+    for meeting in meetings:
+        name, leader, b = meeting.model, meeting.leader, meeting.fraction
+        parts[name] = parts[leader] | {name: gain(name, b), leader: parts[leader].get(leader, 0) - gain(leader, b)}
+        own_effects[name] = effects(name, b)
+        shifts[name] = difference(own_effects[name], difference(effects(leader, b), shifts[leader]))
 
     def error(a: Hashable, b: Hashable) -> float:
         gaps = (np.atleast_1d(parts[a].get(name, 0) - parts[b].get(name, 0)) for name in parts[a] | parts[b])
         return float(np.sqrt(sum(gap.var(ddof=1) / len(gap) for gap in gaps if len(gap) > 1)))
 
-    parts, values, used = ladder(1)
-    sensitivity = {times: ladder(times)[1] if times > 1 else values for times in multiples(fractions)}
-    return Evidence("fractional", values, error, fits, sensitivity, (min(used), max(used)))
+    used = [meeting.fraction for meeting in meetings]
+    return Evidence(
+        kind="fractional",
+        values=values,
+        error=error,
+        fits=fits,
+        sensitivity={times: compared(times)[0] for times in multiples(fractions)},
+        fractions=(min(used), max(used)),
+        prior_effects=own_effects,
+        prior_shifts=shifts,
+    )

@@ -11,14 +11,39 @@ MISFIT = 0.001  # a p-value under which the report says so
 MIN_VALUES = 5  # below which χ² is no guide
 COMPONENTS = 4  # location, spread, skew and tails
 SHARE_OF_EXTREME = 0.25  # of the test's level
+# From n values, the statistic's quantile lies above the χ² quantile q by about EXCESS × (q − ONSET)²/n, once q is past
+# ONSET. These two were fitted to 300,000 uniform samples of each of five sizes from 5 to 150.
+ONSET = 9.5
+EXCESS = 0.75
 
 
 def uniformity_p(values: np.ndarray) -> float:
-    """Neyman's smooth test, joined by Bonferroni's rule to one of the most extreme value, which a polynomial misses."""
-    u = values[np.isfinite(values)]
-    if len(u) < MIN_VALUES:
+    """The p-value for `values`, which has a row for each order of the data and NaN where a value was not predicted.
+
+    It is Neyman's smooth test, joined by Bonferroni's rule to a test of the most extreme value, which a polynomial
+    misses. Each order alone would give a valid test, but a different one. So the smooth test takes the mean of its
+    components over the orders, and the other takes the median order.
+    """
+    by_order = [own[np.isfinite(own)] for own in np.atleast_2d(values)]
+    count = min(map(len, by_order))
+    if count < MIN_VALUES:
         return np.nan
-    means = legvander(2 * u - 1, COMPONENTS).mean(axis=0)[1:]
-    smooth = chdtrc(COMPONENTS, len(u) * (2 * np.arange(1, COMPONENTS + 1) + 1) @ means**2)
-    extreme = 2 * len(u) * min(u.min(), 1 - u.max())
+    components = np.mean([_components(own) for own in by_order], axis=0)
+    smooth = chdtrc(COMPONENTS, _on_chi_square_scale(components @ components, count))
+    extreme = np.median([2 * len(own) * min(own.min(), 1 - own.max()) for own in by_order])
     return float(min(smooth / (1 - SHARE_OF_EXTREME), extreme / SHARE_OF_EXTREME, 1))
+
+
+def _components(u: np.ndarray) -> np.ndarray:
+    """The means of the first Legendre polynomials, scaled so that each is a standard Normal if `u` is uniform."""
+    degrees = np.arange(1, COMPONENTS + 1)
+    means = legvander(2 * u - 1, COMPONENTS).mean(axis=0)[degrees]
+    return means * np.sqrt(len(u) * (2 * degrees + 1))
+
+
+def _on_chi_square_scale(statistic: float, count: int) -> float:
+    """The q for which q + EXCESS × (q − ONSET)²/n is the statistic."""
+    if statistic <= ONSET:
+        return statistic
+    bend = EXCESS / count
+    return ONSET + (np.sqrt(1 + 4 * bend * (statistic - ONSET)) - 1) / (2 * bend)

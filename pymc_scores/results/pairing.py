@@ -134,7 +134,8 @@ class Difference:
 
     @property
     def se(self) -> float:
-        return self._paired.se if self._paired else error_of_sum(self.by_step)
+        is_series = self.one.is_series or self.other.is_series
+        return replace(self._paired, is_series=is_series).se if self._paired else error_of_sum(self.by_step, is_series)
 
     @property
     def shuffle_sd(self) -> float:

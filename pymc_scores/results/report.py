@@ -36,6 +36,7 @@ class Verdict:
     sensitivity: Sequence[tuple[int, list[float]]]  # log_bf at each multiple of the fraction
     warnings: list[str]
     notes: list[str]
+    prior_effects: Sequence[dict[str, float]] = ()  # by variable; empty without Bayes factors
 
     @property
     def names(self) -> Sequence[Hashable]:

@@ -64,7 +64,7 @@ class ScoreResult(Stored):
 
     @property
     def se(self) -> float:
-        """The standard error due to the data: √(steps × variance of the steps' terms)."""
+        """The standard error due to the data: √(steps × variance of the terms), raised for autocorrelation."""
         return self._terms().se
 
     @property
@@ -154,7 +154,12 @@ class ScoreResult(Stored):
         stored = self._datasets["terms"]
         weights = stored["weight"].values if "weight" in stored else None
         return Terms(
-            stored["terms"].values, stored["step"].values, self.start, self._attrs.get("errors", "own"), weights
+            values=stored["terms"].values,
+            steps=stored["step"].values,
+            start=self.start,
+            errors=self._attrs.get("errors", "own"),
+            weights=weights,
+            is_series=self._attrs.get("is_series", False),
         )
 
     def _variables(self) -> list[tuple[Description, np.ndarray]]:
@@ -256,6 +261,6 @@ def build_result(
         "diagnostics": xr.Dataset() if diagnostics is None else diagnostics,
     }
     attrs: dict[str, object] = {"kind": kind, "start": int(terms.start), "shuffled": shuffled, "draws": int(draws)}
-    attrs |= {"errors": terms.errors, "sorted_by_predictor": sorted_by_predictor}
+    attrs |= {"errors": terms.errors, "is_series": terms.is_series, "sorted_by_predictor": sorted_by_predictor}
     attrs |= {"variables": described, "warnings": list(dict.fromkeys(warnings)), "notes": list(dict.fromkeys(notes))}
     return ScoreResult(datasets, attrs)

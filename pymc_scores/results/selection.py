@@ -92,6 +92,18 @@ class Selection:
         return pd.DataFrame(list(rows.values()), pd.Index(list(rows), int, name="times"), index_of(self._names), float)
 
     @property
+    def prior_effect(self) -> pd.DataFrame:
+        """How much each prior matters, with a row for each model and a column for each variable or Potential.
+
+        An entry is 2 log 2 · (E_b[log π] − E_1[log π]), where E_b is the mean under the posterior that the fraction b
+        of the likelihood gives, and E_1 under the whole posterior. For a Normal or HalfNormal prior π, that is the
+        change in the model's log evidence when the prior's width doubles, to first order. It is 0 for a prior that
+        cancels, and NaN where a model has no such parameter. The table is empty without Bayes factors.
+        """
+        effects = list(self._verdict.prior_effects) or [{} for _ in self._names]
+        return pd.DataFrame(effects, index_of(self._names), dtype=float)
+
+    @property
     def results(self) -> dict[Hashable, ScoreResult]:
         """Each model's score under `rule`. Empty if a start would take all the rows."""
         return dict(self._details.results)

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Literal, Self
 
 import numpy as np
+from scipy import signal
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +19,7 @@ class Terms:
     # share, or the random orders themselves.
     errors: Literal["own", "shared", "orders"] = "own"
     weights: np.ndarray | None = None  # (orders, elements); `values` include them
+    is_series: bool = False  # whether the steps are in the order of time
 
     @cached_property
     def _means(self) -> np.ndarray:
@@ -43,7 +45,7 @@ class Terms:
     @property
     def se(self) -> float:
         if self.errors != "orders" or len(self.steps) == 1:
-            return error_of_sum(self.by_step)
+            return error_of_sum(self.by_step, self.is_series)
         # The mean over orders removes their noise, so each step is first averaged over the orders that score it.
         scored = self.steps >= self.start
         times = scored.sum(axis=0)
@@ -84,10 +86,29 @@ class Terms:
         return float(self.mcse_path[-1])
 
 
-def error_of_sum(by_step: np.ndarray) -> float:
-    """The standard error of a sum of independent steps, with its square averaged over the orders."""
+def error_of_sum(by_step: np.ndarray, is_series: bool = False) -> float:
+    """The standard error of a sum of steps, with its square averaged over the orders."""
     count = by_step.shape[1]
-    return float(np.sqrt(count * by_step.var(axis=1, ddof=1).mean())) if count > 1 else np.nan
+    if count < 2:
+        return np.nan
+    variances = by_step.var(axis=1, ddof=1)
+    if is_series:
+        variances = variances * [_autocorrelation_time(own) for own in by_step]
+    return float(np.sqrt(count * variances.mean()))
+
+
+def _autocorrelation_time(terms: np.ndarray) -> float:
+    """The factor by which autocorrelation raises the variance of a sum. It is taken to be at least 1.
+
+    The autocorrelations are summed in pairs for as long as those stay positive and fall, as in Geyer (1992), Practical
+    Markov chain Monte Carlo, Statistical Science 7, 473–483.
+    """
+    centred = terms - terms.mean()
+    if not centred.any():
+        return 1.0
+    correlations = signal.correlate(centred, centred)[len(terms) - 1 :] / (centred @ centred)
+    pairs = correlations[:-1:2] + correlations[1::2]
+    return max(2 * np.minimum.accumulate(pairs).clip(0).sum() - 1, 1.0)
 
 
 def spread(by_order: np.ndarray) -> float:

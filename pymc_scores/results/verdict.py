@@ -80,6 +80,7 @@ def decide(plan: PlanSummary, scores: Scores, evidence: Evidence | None) -> Sele
         sensitivity=[(times, _against_best(names, values)) for times, values in sensitivity.items()],
         warnings=[*general, *by_model(of_models)],
         notes=list(dict.fromkeys(notes)),
+        prior_effects=[dict(evidence.prior_effects.get(name, {})) for name in names] if evidence else [],
     )
     return Selection(verdict, scores.details)
 
@@ -162,7 +163,7 @@ def _messages(
     notes = [*scores.notes]
     if evidence:
         general += evidence.cautions
-        notes = [*evidence.notes, *notes]
+        notes = [*evidence.prior_notes(names[0]), *evidence.notes, *notes]
     if evidence and has_few_steps(plan.start, plan.steps):
         notes += by_model({name: [f"Of its score: {text}" for text in own] for name, own in scores.warnings.items()})
     else:

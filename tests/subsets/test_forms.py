@@ -68,7 +68,8 @@ def written(kind, rows, unit=1.0, origin=0.0, baseline=0, is_pooled=False):
 
 
 @pytest.mark.parametrize(
-    "kind", ["linear", "logistic", "counts", "mixed linear", pytest.param("mixed logistic", marks=pytest.mark.exhaustive)]
+    "kind",
+    ["linear", "logistic", "counts", "mixed linear", pytest.param("mixed logistic", marks=pytest.mark.exhaustive)],
 )
 @settings(max_examples=3, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(

@@ -22,7 +22,6 @@ class Order:
     start: int
     guesses: list[Guess]  # at the posterior given the start
     straightened: tuple[Funnel, list[Guess]] | None = None  # other coordinates for the particles, and guesses in those
-    is_first: bool = False
     multimodality: Multimodality = field(default_factory=Multimodality)
 
 

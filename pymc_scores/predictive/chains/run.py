@@ -16,10 +16,12 @@ from pymc_scores.predictive.observers import health
 from pymc_scores.predictive.observers.base import Chain
 from pymc_scores.predictive.observers.integrands import Densities
 from pymc_scores.predictive.observers.pit import transforms
+from pymc_scores.predictive.observers.priors import conflict
 from pymc_scores.predictive.options import Compute
 from pymc_scores.predictive.start.training import Start
 from pymc_scores.protocol.protocol import Protocol
 from pymc_scores.protocol.weights import pooled_weights, weighted
+from pymc_scores.results.priors import Conflict, doubts_about_potentials, notes_on_score, prior_effects
 from pymc_scores.results.score import Scored, ScoreResult, build_result, laid_out
 from pymc_scores.results.terms import Terms
 from pymc_scores.results.text import listed
@@ -78,7 +80,8 @@ class Run:
             ]
         )
         scored, errors = (self.steps >= self.start.length)[:, None], self.protocol.errors
-        return Terms(np.where(scored, values - self.log_slopes, 0), self.steps, self.start.length, errors)
+        values = np.where(scored, values - self.log_slopes, 0)
+        return Terms(values, self.steps, self.start.length, errors, is_series=self.protocol.is_one_series)
 
     @cached_property
     def terms(self) -> Terms:
@@ -145,17 +148,38 @@ class Run:
             for text in estimator.warnings(means, scored)
         )
         sampler = health.sampler_warnings(self.sampler, self.orders, self.chains, self._ticks[1])
-        return [*self.inspection.warnings, *islice(grids, 1), *sampler]
+        potentials = doubts_about_potentials(self.prior_effects, self.model.log_priors.unlabelled)
+        return [*self.inspection.warnings, *islice(grids, 1), *sampler, *potentials]
 
-    def pit(self, rng: np.random.Generator) -> xr.Dataset | None:
-        """The probability integral transforms of the first order, unless they cannot be had."""
-        found = {}
-        for k, outcome in enumerate(() if self.model.why_no_pit else self.model.outcomes):
-            o, sides = outcome.observed, np.mean([chain["sides"][k] for chain in self.chains[0]], axis=0)
-            if (values := transforms(sides, rng.uniform(size=len(o.data)))) is None:
-                return None
-            found[o.name] = laid_out(o.layout, o.positions, values)
-        return xr.Dataset(found) if found else None
+    @cached_property
+    def prior_effects(self) -> dict[str, float]:
+        """On the log evidence given the start."""
+        means = [chain["log_priors"] for own in self.chains for chain in own]
+        before, after = (np.mean([own[pick(own)] for own in means], axis=0) for pick in (min, max))
+        return prior_effects(self.model.log_priors.names, before, after)
+
+    @cached_property
+    def conflict(self) -> Conflict:
+        return conflict(self.sampler.posterior, self.model.log_priors, self.chains[0][0]["last_mean"])
+
+    def pit(self, rng: np.random.Generator) -> list[xr.Dataset]:
+        """The probability integral transforms in each order in which they can be had."""
+        if self.model.why_no_pit:
+            return []
+        # A count has the same place within its probability in every order.
+        uniforms = [rng.uniform(size=len(outcome.observed.data)) for outcome in self.model.outcomes]
+        found = []
+        for chains in self.chains:
+            variables = {}
+            for k, o in enumerate(outcome.observed for outcome in self.model.outcomes):
+                sides = np.mean([chain["sides"][k] for chain in chains], axis=0)
+                if (values := transforms(sides, uniforms[k])) is not None:
+                    variables[o.name] = laid_out(o.layout, o.positions, values)
+            if len(variables) == len(uniforms):
+                found.append(xr.Dataset(variables))
+            elif not found:  # the first order is the one that is shown
+                return []
+        return found
 
     def result(self, terms: Terms, variables: list[Scored] | None = None) -> ScoreResult:
         model, start, shuffled = self.model, self.start, self.protocol.shuffled
@@ -170,7 +194,7 @@ class Run:
             sorted_by_predictor=start.is_sorted,
             diagnostics=health.by_step(self.chains, self._ticks[1], start.length, shuffled).assign(model.model.passes),
             warnings=self.warnings,
-            notes=self.inspection.notes + start.notes[self.sampler.name],
+            notes=self.inspection.notes + notes_on_score(self.prior_effects),
         )
 
 
@@ -208,14 +232,16 @@ def log_results(runs: Runs) -> dict[Hashable, ScoreResult]:
     return {name: result(run) for name, run in runs.items()}
 
 
-def checked_fits(runs: Runs, are_normalised: bool, compute: Compute) -> tuple[dict[Hashable, xr.Dataset], list[str]]:
-    """Each model's probability integral transforms, and notes on those that have none."""
+def checked_fits(
+    runs: Runs, are_normalised: bool, compute: Compute
+) -> tuple[dict[Hashable, list[xr.Dataset]], list[str]]:
+    """Each model's probability integral transforms by order, and notes on those that have none."""
     if not are_normalised:
         return {}, ["The fit is not checked, since a density lacks a constant."]
     seed = compute.seeds(len(runs) + 1)[-1]  # the same places within a count's probability, for all the models
     found = {name: run.pit(np.random.default_rng(seed)) for name, run in runs.items()}
     lost = "quadrature cannot follow its predictive densities"
-    reasons = {name: runs[name].model.why_no_pit or lost for name, own in found.items() if own is None}
+    reasons = {name: runs[name].model.why_no_pit or lost for name, own in found.items() if not own}
     groups = {reason: [name for name in reasons if reasons[name] == reason] for reason in reasons.values()}
     notes = [f"The fit of {listed(names)} is not checked, since {reason}." for reason, names in groups.items()]
-    return {name: own for name, own in found.items() if own is not None}, notes
+    return {name: own for name, own in found.items() if own}, notes

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_scores.errors import ScoreError, about, inside_graph
+from pymc_scores.graph.priors import LogPriors
 from pymc_scores.predictive.chains.modes import cover_modes, has_rival_modes
 from pymc_scores.predictive.chains.posterior import Order, Posterior
 from pymc_scores.predictive.observers.base import Chain, Observer
 from pymc_scores.smc.funnel import Straightened, in_plain_coordinates
 from pymc_scores.smc.ibis import SHARE_KEPT, AbsurdStep, ImpossibleStep, ibis
-from pymc_scores.smc.masses import log_masses
+from pymc_scores.smc.masses import Masses, log_masses
 from pymc_scores.smc.particles import Position, Target
 from pymc_scores.smc.population import Population
 from pymc_scores.smc.start import BURN_IN, initialise
@@ -47,15 +48,19 @@ class Sampler:
             found = cover_modes(self._on(order), order.start, order.guesses, np.random.default_rng(seed))
         return replace(order, multimodality=found)
 
-    def log_masses(self, task: tuple[Order, list[int], float, np.random.SeedSequence]) -> np.ndarray | None:
-        """For a few steps, each of which changes the posterior little. See `smc.masses`."""
-        order, precise, effort, seed = task
+    def log_masses(self, task: tuple[Order, list[int], float, LogPriors, np.random.SeedSequence]) -> Masses | None:
+        """For a few steps, each of which changes the posterior little, with the mean log priors. See `smc.masses`."""
+        order, precise, effort, log_priors, seed = task
         funnel, guesses = order.straightened or (None, order.guesses)
         target = self._on(order) if funnel is None else Straightened(self._on(order), funnel)
+
+        def means(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
+            theta = points if funnel is None else funnel.plain(points)[0]
+            return log_priors.means(theta, weights, self.posterior.likelihood.as_written)
+
+        steps, rng = order.schedule.n_steps, np.random.default_rng(seed)
         with self._reporting(order):
-            return log_masses(
-                target, guesses[0][0], order.schedule.n_steps, precise, effort, np.random.default_rng(seed)
-            )
+            return log_masses(target, guesses[0][0], steps, precise, effort, means, rng)
 
     def describe(self, order: Order, step: int) -> str:
         described = (

@@ -11,6 +11,7 @@ import numpy as np
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.likelihood import Likelihood, Schedule
 from pymc_scores.graph.operations import depends_on
+from pymc_scores.graph.priors import LogPriors
 from pymc_scores.marginalise.kalman import require_same_filter
 from pymc_scores.predictive.chains.posterior import Order, Posteriors
 from pymc_scores.predictive.chains.sampler import Sampler
@@ -21,11 +22,13 @@ from pymc_scores.predictive.observers.health import Health
 from pymc_scores.predictive.observers.information import PredictiveInformation
 from pymc_scores.predictive.observers.integrands import Means
 from pymc_scores.predictive.observers.pit import Sides, Transforms
+from pymc_scores.predictive.observers.priors import PriorMeans
 from pymc_scores.predictive.observers.tails import vanishing_noise
 from pymc_scores.predictive.read.outcomes import Outcome, fingerprint
 from pymc_scores.predictive.start.examiner import Launch
 from pymc_scores.protocol.protocol import Protocol
 from pymc_scores.protocol.weights import is_auto
+from pymc_scores.results.text import listed
 from pymc_scores.rules import Log
 from pymc_scores.smc.ibis import SHARE_KEPT
 from pymc_scores.smc.location_scale import LocationScale
@@ -59,6 +62,10 @@ class Sequential:
         differentiated = [o.index for o in self.outcomes if o.rule.differentiates]
         profiled = [o.index for o in (self.informed if self.why_no_pit else self.outcomes)]
         return self._with_finite_rows(Likelihood(self.model.graph, differentiated, self.backend, "always", profiled))
+
+    @cached_property
+    def log_priors(self) -> LogPriors:
+        return LogPriors(self.model.factors, self.model.graph.vector)
 
     def require_steps_allowed(self) -> Self:
         for term in (term for term in self.model.graph.terms if term.is_series and self.timeline.grouped):
@@ -150,6 +157,8 @@ class Sequential:
         for outcome in self.outcomes:
             warnings += vanishing_noise(model.graph.vector.parameters, outcome, self.likelihood, thetas[0])
         notes += [f"Integrated out: {text}." for text in model.factors.passes]
+        if fixed := [p.name for p in self.candidate.factors.parameters if p.is_fixed]:
+            notes.append(f"The latents {listed(fixed)} have a fixed prior, whose width bears on the result in full.")
         return Inspection(estimators_for(self.outcomes, model, self.likelihood, thetas), warnings, notes, typical)
 
     def sampler(
@@ -159,10 +168,13 @@ class Sequential:
         default = (MARGINAL_PARTICLES if any(o.marginal for o in self.model.observed) else PARTICLES) // shared_by
         population = Population(particles or default, len(self.likelihood.initial), tapered=particles is None)
         observers = [Evidence(), Health(), Means([e.integrands for e in inspection.estimators])]
+        observers.append(PriorMeans(self.log_priors))
         if self.informed:
             observers.append(PredictiveInformation(self.informed, self.candidate.responses, population.base))
         if not self.why_no_pit:
-            observers.append(Transforms([Sides.of(o, self.supports[o.index]) for o in self.outcomes], chains))
+            observers.append(
+                Transforms([Sides.of(o, self.supports[o.index]) for o in self.outcomes], chains * shared_by)
+            )
         posterior = self.posteriors.in_order(self.timeline.natural)
         rows = [(o.name, o.rows) for o in self.model.observed]
         # Where the orders vary more than the particles do, rejuvenating less often costs little accuracy.

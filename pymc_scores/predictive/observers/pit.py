@@ -101,14 +101,12 @@ def _counts_beyond(y: np.ndarray, end: np.ndarray, sign: int, spread: float) -> 
 
 @dataclass(frozen=True, eq=False)
 class Transforms(Observer):
-    """Keeps each variable's ``sides``, in the first order only. That order has this many `chains`."""
+    """Keeps each variable's ``sides``. This many `chains` share the particles that it takes."""
 
     parts: list[Sides]
     chains: int
 
     def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
-        if not order.is_first:
-            return lambda block: None
         chain["sides"], schedule = [np.full((3, len(own.y)), np.nan) for own in self.parts], order.schedule
         offset = rng.spawn(1)[0].uniform()  # from a stream of its own, so that no score depends on this observer
 

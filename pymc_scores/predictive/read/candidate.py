@@ -21,6 +21,7 @@ from pymc_scores.checks.independence import is_coupled
 from pymc_scores.checks.reach import within_reach
 from pymc_scores.checks.support import find_support
 from pymc_scores.errors import ScoreError, inside_graph
+from pymc_scores.graph.automatic import automatic_priors, without_automatic_priors
 from pymc_scores.graph.censoring import with_tails_as_censored
 from pymc_scores.graph.certificate import Point
 from pymc_scores.graph.density import DensityGraph
@@ -132,6 +133,10 @@ class Candidate:
         parameters, observed = self.factors.parameters, self.factors.observed
         for o in (o for o in observed if o.in_time_order or (o.gaps and o.layout.ndim == 1)):
             return Series(f"'{o.name}' is a time series", is_binding=True)
+        for o in (o for o in observed if o.precedence):
+            if len(self.timeline.offsets) > 1 or len(self.timeline.present) != o.n_rows:
+                return Series(f"'{o.name}' is a time series", is_binding=True)
+            return Series.of_lags(o.precedence, f"a predictor holds earlier values of '{o.name}'")
         for p in (p for p in parameters if family(p.dist) == "DiscreteMarkovChain"):
             return Series(f"'{p.name}' is the hidden chain of a time series", is_binding=True)
         for _, latents, _ in latent_series(self.factors, self.names) if self.groups is None else ():
@@ -228,6 +233,8 @@ def read_candidate(name: Hashable, model: Model, reading: Reading) -> Candidate:
     response, potentials = (reading.response or {}).get(name), (reading.potentials or {}).get(name)
     with inside_graph([rv.name for rv in as_pymc_model(model).observed_RVs]):
         written = with_tails_as_censored(read_model(model, potentials, MAX_DENSE[reading.kind]))
+        if reading.kept_priors is not None:
+            written = without_automatic_priors(written, automatic_priors(model), reading.kept_priors)
         names = _scored_names([o.name for o in written.observed], reading.var_names)
         require_known(response, "response", names)
         responses, stated = dict[str, Transform | None](), {}

@@ -72,7 +72,12 @@ def series_among(candidates: Candidates) -> Series | None:
         for name, m in candidates.items()
         if m.series
     ]
-    return max(found, key=lambda series: (series.is_binding, series.is_filtered), default=None)
+
+    def strength(series: Series) -> tuple[bool, bool, bool]:
+        # A model that takes the rows as they are held cannot take them in the order that another's lags suggest.
+        return series.is_binding, series.precedence is None, series.is_filtered
+
+    return max(found, key=strength, default=None)
 
 
 def in_own_units(candidates: Candidates, protocol: Protocol) -> tuple[Candidates, list[str]]:

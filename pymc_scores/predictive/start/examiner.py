@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_scores.errors import ScoreError, for_each, prefixed
+from pymc_scores.errors import Improper, ScoreError, for_each, prefixed
 from pymc_scores.predictive.chains.posterior import Posteriors
 from pymc_scores.predictive.start.propriety import Finding, ProprietyCheck
 from pymc_scores.protocol.start import Examine, Examined
@@ -90,6 +90,8 @@ class Examiner:
                 (text,) = prefixed(name, [explained(finding, start, check.posterior.schedule.n_steps)])
                 is_out_of_rows = not finding.hopeless and max(finding.needed) + 1 >= check.posterior.schedule.n_steps
                 error = NoStart(text) if is_out_of_rows else ScoreError(text)
+                if finding.hopeless:
+                    error = Improper(text, finding.improper)
                 return max(finding.needed, default=0) + 1 if is_too_short or self.is_minimal else 0, error
         return None
 
@@ -103,7 +105,7 @@ def first_fault(check: ProprietyCheck) -> tuple[Finding, bool]:
         return check.replicate, False
     rank = check.by_rank(check.flat)
     if rank.improper and not search.improper:  # far from the data, rounding can hide a direction
-        rank = check.by_rank(check.flat, near=best.centre)
+        rank = check.by_rank(check.flat, near=best)
     if rank.improper or (search.improper and not search.hopeless):
         return rank if rank.improper else search, False
     profile = check.by_profile(best)  # a search that is lost in a funnel looks hopeless

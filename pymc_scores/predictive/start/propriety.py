@@ -123,14 +123,19 @@ class ProprietyCheck:
             return Finding()
         return Finding({enough - 1}, list(np.array(self.labels)[self.flat]), enough > schedule.n_steps, cause="count")
 
-    def by_rank(self, which: np.ndarray, near: np.ndarray | None = None) -> Finding:
-        """The steps that first bear on each direction among the coordinates `which`."""
+    def by_rank(self, which: np.ndarray, near: LocationScale | None = None) -> Finding:
+        """The steps that first bear on each direction among the coordinates `which`, at or `near` a mode."""
         size, n_steps = int(which.sum()), self.posterior.schedule.n_steps
         if size == 0:
             return Finding()
         count = 3 + 2 * size // max(self.start, 1)  # a step shows one direction at each point, and may bear on several
         widths = np.where(np.arange(count)[:, None] % 2, 1.0, self.jitter)
-        points = (self.point if near is None else near) + widths * self.rng.uniform(-1, 1, (count, len(self.point)))
+        moves = widths * self.rng.uniform(-1, 1, (count, len(self.point)))
+        points = self.point + moves
+        if near is not None:
+            # Beside a predictor that is far from zero, any move of a single coefficient shifts all the rows alike. Only
+            # moves along the posterior's own axes show that the predictor differs from the intercept.
+            points = near.centre + np.vstack([moves, self.rng.uniform(-1, 1, moves.shape) @ near.root])
 
         def gradient(first: int, stop: int) -> np.ndarray:
             likelihood, schedule = self.posterior.likelihood, self.posterior.schedule

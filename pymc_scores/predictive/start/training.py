@@ -9,14 +9,13 @@ from typing import Self
 import numpy as np
 
 from pymc_scores.graph.series import initial_rows
-from pymc_scores.predictive.integrate.sequential import Sequential, Sequentials
+from pymc_scores.predictive.integrate.sequential import Sequentials
 from pymc_scores.predictive.read.candidate import Candidates
 from pymc_scores.predictive.start.examiner import Examiner, Launch, NoStart
-from pymc_scores.predictive.start.propriety import Finding, ProprietyCheck
+from pymc_scores.predictive.start.propriety import ProprietyCheck
 from pymc_scores.protocol.protocol import SPARE_STEPS, Protocol
 from pymc_scores.protocol.start import Examine, Examined, default_start, find_start, first_start
 from pymc_scores.results.cautions import before_scoring
-from pymc_scores.results.text import listed
 from pymc_scores.workers.pool import Workers
 
 
@@ -26,7 +25,6 @@ class Start:
     orders: np.ndarray
     launches: dict[Hashable, list[Launch]]  # for each model and order
     checks: dict[Hashable, ProprietyCheck]  # of each model's posterior given the start, in one of the orders
-    notes: dict[Hashable, list[str]]  # on the priors whose width bears on each model's score
     n_scored: int
     is_sorted: bool  # whether the rows come as they are held, sorted by a predictor
 
@@ -74,7 +72,6 @@ def proper_start(models: Sequentials, protocol: Protocol, workers: Workers, earl
         orders=orders,
         launches={name: [launches[k][i] for k in range(len(orders))] for i, name in enumerate(models)},
         checks=examiner.first,
-        notes={name: prior_notes(models[name], check, check.rank) for name, check in examiner.first.items()},
         n_scored=protocol.timeline.n_steps - length,
         is_sorted=protocol.as_held and not protocol.series and any(c.is_sorted_by_predictor for c in candidates),
     )
@@ -95,22 +92,3 @@ def _default_length(models: Sequentials, protocol: Protocol) -> int:
         length = default_start(sampled, steps, SPARE_STEPS["comparison"])
     # The first values of a series have no predictive density.
     return max(length, *(initial_rows(o) for candidate in candidates for o in candidate.written.observed))
-
-
-def prior_notes(model: Sequential, check: ProprietyCheck, rank: Finding) -> list[str]:
-    """Name the variables whose priors have a width that does not cancel."""
-    sampled = np.array([label.partition("[")[0] for label in check.labels], str)
-    free, flat = model.candidate.factors.parameters, set(sampled[check.flat])
-    hyper = [p.name for p in free if p.role == "hyperparameter" and p.name not in flat]
-    loose = {label.partition("[")[0] for label in rank.improper}
-    # A latent with a fixed prior, and a variable too large for any start, are no better identified.
-    loose |= {p.name for p in free if p.is_fixed or (p.role == "parameter" and p.size >= model.timeline.n_steps)}
-    names, scope = (
-        [p.name for p in free if p.name in loose and p.name not in hyper],
-        "data do" if rank.hopeless else "start does",
-    )
-    return [
-        *[f"The hyperprior of {listed(hyper)} sets the spread of latents, so its width bears on the result."]
-        * bool(hyper),
-        *[f"The {scope} not identify {listed(names)}, so the width of that prior bears on the result."] * bool(names),
-    ]
