@@ -3,6 +3,7 @@
 from pymc_scores import exact, rules
 from pymc_scores.comparison.averaging import average
 from pymc_scores.comparison.bayes import bayes_factor
+from pymc_scores.comparison.marginal import marginal_likelihood
 from pymc_scores.comparison.scores import score_models
 from pymc_scores.comparison.selection import select
 from pymc_scores.comparison.table import ScoreFactor, compare, score_factor
@@ -20,6 +21,7 @@ from pymc_scores.plots.verdict import plot_pit, plot_sensitivity
 from pymc_scores.predictive.scores import joint_score, prequential_score
 from pymc_scores.results.bayes_factor import BayesFactor
 from pymc_scores.results.estimate import ScoreEstimate
+from pymc_scores.results.marginal import MarginalLikelihood
 from pymc_scores.results.plan import PlanSummary
 from pymc_scores.results.score import ScoreResult
 from pymc_scores.results.search import Search
@@ -28,6 +30,7 @@ from pymc_scores.subsets.run import search
 
 __all__ = [
     "BayesFactor",
+    "MarginalLikelihood",
     "PlanSummary",
     "ScoreError",
     "ScoreEstimate",
@@ -43,6 +46,7 @@ __all__ = [
     "compare",
     "exact",
     "joint_score",
+    "marginal_likelihood",
     "minimum_score",
     "plot_compare",
     "plot_diagnostics",

@@ -50,7 +50,7 @@ def simplified(graph: Variable) -> Variable:
 def simplified_together(graphs: list[Variable], are_stable: bool = False) -> list[Variable]:
     """What they share is rewritten once, and stays shared. Those that `are_stable` are spared the slow rewrites."""
     clone = FunctionGraph(outputs=graphs, features=[ShapeFeature()], clone=True, copy_inputs=False)
-    in2out(sparse_product_as_indexing, _ifelse_as_switch, _ONE_LOGISTIC_TERM).rewrite(clone)
+    in2out(sparse_product_as_indexing, _ifelse_as_switch, _ONE_LOGISTIC_TERM, _chance_of_zero).rewrite(clone)
     return (clone if are_stable else rewrite_pregrad(clone)).outputs
 
 
@@ -87,6 +87,19 @@ def batch_shape(shapes: Iterable[tuple[int | None, ...]]) -> tuple[int | None, .
     """The static shape to which batch axes broadcast: 1 where all of them have length 1, and otherwise unknown."""
     lengths = np.broadcast_shapes(*(tuple(1 if n == 1 else 2 for n in shape) for shape in shapes))
     return tuple(1 if n == 1 else None for n in lengths)
+
+
+@node_rewriter([pt.betainc])
+def _chance_of_zero(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """A hurdle needs a negative binomial's cdf at 0.
+
+    That is a power, and the gradient of the general form is a long sum.
+    """
+    a, b, x = node.inputs
+    (b,) = constant_fold([b], raise_not_constant=False)
+    if isinstance(b, Variable) or (b != 1).any() or b.size > 1:
+        return None
+    return [(x**a).astype(node.outputs[0].dtype)]
 
 
 @node_rewriter([IfElse])

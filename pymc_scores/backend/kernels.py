@@ -66,7 +66,7 @@ def _reduction(op: CAReduce, node: Apply) -> Kernel | None:
 
 def _reduce(ufunc: np.ufunc, axis: tuple[int, ...] | None, x: np.ndarray) -> np.ndarray:
     if x.ndim > 1 and axis == (x.ndim - 1,) and 1 < x.shape[-1] <= 8:  # NumPy is slow along a short last axis
-        return reduce(ufunc, np.moveaxis(x, -1, 0))
+        return reduce(ufunc, [x[..., k] for k in range(x.shape[-1])])
     return ufunc.reduce(x, axis=axis)
 
 

@@ -5,22 +5,42 @@ from typing import Any
 
 import arviz_stats
 import numpy as np
+import pandas as pd
 import xarray as xr
 from arviz_stats.utils import ELPDData
 
 from pymc_scores.errors import ScoreError, about
 from pymc_scores.graph.model import Model, posterior_group
+from pymc_scores.predictive.options import Entry
 from pymc_scores.predictive.read.draws import convergence, log_likelihood
 from pymc_scores.results.score import ScoreResult
 
 
-def convergence_columns(idata: xr.DataTree | None) -> dict[str, float]:
-    return {} if idata is None else convergence(posterior_group(idata), idata)
+def require_draws(entries: Mapping[Hashable, Entry]) -> None:
+    if lacking := [name for name, (_, idata) in entries.items() if idata is None]:
+        raise ScoreError(f"loo=True needs draws, and {lacking} have none. Pass (model, idata) pairs.")
 
 
-def loo_columns(
+def arviz_columns(
+    entries: Mapping[Hashable, Entry],
+    results: Mapping[Hashable, ScoreResult],
+    loo: bool,
+    potentials: Mapping[Hashable, Mapping[str, str] | None],
+) -> dict[str, list]:
+    """With an entry for each model, in the order of `entries`. There are none if no model has draws."""
+    fits = [idata for _, idata in entries.values()]
+    diagnostics = [{} if idata is None else convergence(posterior_group(idata), idata) for idata in fits]
+    columns = pd.DataFrame(diagnostics).to_dict("list")
+    if loo and not results:
+        raise ScoreError("A model has a parameter for each row, so PSIS-LOO does not apply. Leave loo=False.")
+    if loo:
+        columns |= _loo_columns({name: (*entry, results[name]) for name, entry in entries.items()}, potentials)
+    return columns
+
+
+def _loo_columns(
     entries: dict[Hashable, tuple[Model | ScoreResult, Any, ScoreResult]],
-    potentials: Mapping[Hashable, Mapping[str, str]],
+    potentials: Mapping[Hashable, Mapping[str, str] | None],
 ) -> dict[str, list[float]]:
     """PSIS-LOO of the scored variables, with the Jacobians that put all models on one response's scale."""
     columns: dict[str, list[float]] = {"elpd_loo": [], "loo_se": [], "loo_dse": [], "loo_bad_k": []}

@@ -1,6 +1,7 @@
 """Bayesian model averaging of the users' own fits."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,7 +25,7 @@ type Datasets = dict[Hashable, xr.Dataset]  # one group of each fit, by model na
 
 def average(
     selection: Selection,
-    fits: Mapping[Hashable, xr.DataTree],
+    fits: Mapping[Hashable, Any],
     *,
     var_names: str | Sequence[str] | None = None,
     random_seed: RandomSeed = None,
@@ -39,8 +40,9 @@ def average(
     ----------
     selection : Selection
         Its ``probability`` gives the weights. Use `Selection.with_prior` for other prior odds.
-    fits : dict of xarray.DataTree
-        By model name, from ``pm.sample`` or Bambi's ``fit``. They may differ in length, and are not changed. Models
+    fits : dict
+        By model name, the draws from ``pm.sample`` or Bambi's ``fit``, or the pairs ``(model, idata)`` that `select`
+        took. They may differ in length, and are not changed. Models
         with under 1% of the probability between them may be left out.
     var_names : str or list of str, optional
         Variables of the posterior to average too. Name only those that mean the same in each model. A variable or a
@@ -69,6 +71,7 @@ def average(
     True
     """
     weights = _weights(selection, fits)
+    fits = {name: entry[-1] if isinstance(entry, tuple | list) else entry for name, entry in fits.items()}
     rng = generator(random_seed)
     for_each(fits, lambda _, fit: posterior_group(fit))
     groups = _common_groups({name: fits[name] for name in weights})

@@ -9,17 +9,18 @@ from pymc_scores.comparison.plan import make_plan
 from pymc_scores.errors import ScoreError
 from pymc_scores.evidence.choice import model_evidence
 from pymc_scores.graph.model import Model
+from pymc_scores.predictive.options import Entry
 from pymc_scores.protocol.evidence import EvidenceRequest
 from pymc_scores.results.bayes_factor import BayesFactor, factor_of
 from pymc_scores.results.storage import require_storable
 from pymc_scores.validation import require_two_names
 
-METHODS = ("auto", "fractional", "intrinsic", "partial")
+METHODS = ("auto", "fractional", "intrinsic", "partial", "ordinary")
 
 
 def bayes_factor(
-    a: Model,
-    b: Model,
+    a: Model | Entry,
+    b: Model | Entry,
     *,
     method: str = "auto",
     n_obs: int | None = None,
@@ -28,7 +29,7 @@ def bayes_factor(
     names: tuple[Hashable, Hashable] = ("a", "b"),
     **kwargs: Any,
 ) -> BayesFactor:
-    """An objective Bayes factor of model `a` against model `b`, whose priors may be improper.
+    """The Bayes factor of model `a` against model `b`, whose priors may be improper.
 
     By default it is the factor that `select` reports for the two. With m the marginal density, each model's log
     evidence is log m(y) less a term that cancels the prior's constant. For "fractional" that term is
@@ -36,10 +37,14 @@ def bayes_factor(
     the training sample ℓ is the first steps. "intrinsic" takes the mean of that over 32 random training samples, which
     gives the geometric intrinsic factor.
 
+    "ordinary" subtracts nothing, and takes the priors as they are written: see `marginal_likelihood`. An improper prior
+    is then allowed only if both models have it, on a variable of the same name.
+
     Parameters
     ----------
-    a, b : pm.Model or bambi.Model
-    method : "auto", "fractional", "intrinsic" or "partial"
+    a, b : pm.Model, bambi.Model, or a pair (model, idata)
+        The draws serve the ordinary factor. The others need none.
+    method : "auto", "fractional", "intrinsic", "partial" or "ordinary"
         "auto" is as in `select`. With ``fraction=`` it is "fractional", and with ``shuffles=`` it is "intrinsic". A
         series has one training sample, so its intrinsic factor is the partial one. Where there is no training sample,
         as in a saturated table, the result is the fractional factor, with a note.
@@ -115,6 +120,7 @@ def _require_no_unused_options(method: str, kwargs: Mapping[str, Any]) -> None:
         "fractional": {"order", "shuffles"},
         "intrinsic": {"order"},
         "partial": {"shuffles"},
+        "ordinary": {"order", "shuffles"},
     }
     if unused := sorted(set(kwargs) & {"kind", "rule", "weights", "transform", *of_other_methods[method]}):
         raise ScoreError(f"{unused} cannot be set for a Bayes factor with method={method!r}. Drop them.")

@@ -24,6 +24,10 @@ class Options:
     evidence: EvidenceRequest | None = None  # None if no Bayes factors are wanted
     announce: Announcer = field(default_factory=Announcer)
 
+    @property
+    def believes_priors(self) -> bool:
+        return self.evidence is not None and self.evidence.kind == "ordinary"
+
 
 def read_options(given: Mapping[str, Any], purpose: Purpose = "comparison") -> Options:
     """The options for scores, from keyword arguments by name."""

@@ -1,7 +1,9 @@
 """The plan behind every comparison: each decision with its reason. Nothing is sampled yet."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
+
+import xarray as xr
 
 from pymc_scores.comparison.options import Options
 from pymc_scores.comparison.rule import with_rule
@@ -44,7 +46,7 @@ class Plan:
 
 def make_plan(models: Models, options: Options, workers: Workers) -> Plan:
     """Read the models, and settle the rule, weights, orders, start and kind of Bayes factor on which they will meet."""
-    if options.request.purpose == "formula":
+    if options.request.purpose == "formula" or options.believes_priors:
         plan = _plan_with_priors(models, options, None, workers)
     else:
         plan = _plan_without_automatic_priors(models, options, workers)
@@ -82,19 +84,28 @@ def _on_automatic_priors(models: Models, kept: frozenset[str]) -> list[str]:
 def _plan_with_priors(models: Models, options: Options, kept: frozenset[str] | None, workers: Workers) -> Plan:
     options = replace(options, reading=replace(options.reading, kept_priors=kept))
     with stage(workers.progressbar, "Reading"):
-        candidates = with_fair_roles(read_models(models, options.reading))
+        candidates = read_models(models, options.reading)
+        if not options.believes_priors:
+            candidates = with_fair_roles(candidates)
+    fits = {name: idata for name, (_, idata) in entries_of(models).items()}
     with stage(workers.progressbar, "Compiling"):
         try:
-            return _plan_for(candidates, with_rule(options.request, candidates), options, workers)
+            return _plan_for(candidates, fits, with_rule(options.request, candidates), options, workers)
         except NotProper as error:
             # Some faults, such as a kink, show only once a model is compiled and its posterior is found.
             if options.request.rule != "auto":
                 raise
             reason = f", since no local rule is proper here ({error.cause})"
-            return _plan_for(candidates, replace(options.request, rule="log", why_rule=reason), options, workers)
+            return _plan_for(candidates, fits, replace(options.request, rule="log", why_rule=reason), options, workers)
 
 
-def _plan_for(candidates: Candidates, request: Request, options: Options, workers: Workers) -> Plan:
+def _plan_for(
+    candidates: Candidates,
+    fits: Mapping[Hashable, xr.DataTree | None],
+    request: Request,
+    options: Options,
+    workers: Workers,
+) -> Plan:
     candidates, protocol = settle(candidates, options.reading, request, options.compute)
     candidates, cautions = in_own_units(candidates, protocol)
     workers.pass_down(candidates.values())
@@ -115,7 +126,7 @@ def _plan_for(candidates: Candidates, request: Request, options: Options, worker
     if scoring and (reason := _why_not_normalised(scoring)):
         return replace(plan, notes=[f"There are no Bayes factors. {reason}"])
     planner = EvidencePlanner(
-        candidates, options.reading, protocol, options.evidence, options.compute, workers, scoring
+        candidates, options.reading, protocol, options.evidence, options.compute, workers, scoring, fits
     )
     try:
         return replace(plan, evidence=planner.plan(), are_normalised=True)

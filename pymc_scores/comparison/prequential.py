@@ -14,6 +14,7 @@ from pymc_scores.predictive.prequential import Scoring, plan_scoring, run_chains
 from pymc_scores.predictive.read.settle import settle
 from pymc_scores.protocol.protocol import FIRST_ORDERS, Request
 from pymc_scores.results.cautions import deviance_scale
+from pymc_scores.results.evidence import Evidence
 from pymc_scores.results.fit import uniformity_p
 from pymc_scores.results.pairing import Difference, paired
 from pymc_scores.results.score import ScoreResult
@@ -25,16 +26,20 @@ from pymc_scores.workers.pool import Workers
 # The orders stop once the lowest score leads every other by this many Monte Carlo errors. With 8 orders, a true tie
 # passes the first once in 200 times. The second serves where the Bayes factors rank and the score is a second opinion.
 LEAD_TO_RANK, LEAD_TO_ADVISE = 4, 2
+# A Monte Carlo error of this share of the standard error adds 5% to the whole error. A gap that it leaves open is a
+# tie.
+MINOR_ERROR = 1 / 3
 # On the scale of a deviance, a gap under the second of these also needs a Monte Carlo error under the first.
 PRECISE, FAR_BEHIND = 1.0, 20.0
 
 type Results = dict[Hashable, ScoreResult]
 
 
-def prequential_scores(plan: Plan, workers: Workers) -> Scores:
+def prequential_scores(plan: Plan, evidence: Evidence | None, workers: Workers) -> Scores:
+    """The `evidence` says which model the scores must agree or disagree with, and so how many orders they need."""
     if plan.scoring is None:
         return Scores(notes=[*plan.notes, "The fit is not checked, since no row is predicted."])
-    runs = _with_enough_orders(run_chains(plan.scoring, workers), plan.scoring, plan, workers)
+    runs = _with_enough_orders(run_chains(plan.scoring, workers), plan.scoring, plan, evidence, workers)
     results = results_of(runs)
     logs, why_no_logs = _log_scores(runs, results, plan, workers) if plan.are_normalised else ({}, [])
     pit, why_no_pit = checked_fits(runs, plan.are_normalised, plan.options.compute)
@@ -58,11 +63,12 @@ def _flattened(dataset: xr.Dataset) -> np.ndarray:
     return np.hstack([variable.values.ravel() for variable in dataset.values()])
 
 
-def _with_enough_orders(runs: Runs, scoring: Scoring, plan: Plan, workers: Workers) -> Runs:
-    """The runs, with as many more of the protocol's orders as it takes to settle which score is lowest."""
+def _with_enough_orders(runs: Runs, scoring: Scoring, plan: Plan, evidence: Evidence | None, workers: Workers) -> Runs:
+    """The runs, with as many more of the protocol's orders as the verdict needs."""
     most = len(plan.protocol.orders)
     while (done := len(next(iter(runs.values())).orders)) < most:
-        effort = _effort_needed(paired(results_of(runs)), plan)
+        terms = paired(results_of(runs))
+        effort = _effort_to_advise(terms, evidence) if evidence else _effort_to_rank(terms, plan)
         if effort < 1:
             break
         wanted = min(max(done * effort, done + 1), most)
@@ -70,18 +76,31 @@ def _with_enough_orders(runs: Runs, scoring: Scoring, plan: Plan, workers: Worke
     return runs
 
 
-def _effort_needed(terms: Mapping[Hashable, Terms], plan: Plan) -> float:
+def _effort_to_advise(terms: Mapping[Hashable, Terms], evidence: Evidence) -> float:
+    """How many times as many orders would settle whether the most probable model also has the lowest score."""
+    leader = max(evidence.values, key=evidence.values.__getitem__)
+    gaps = [Difference(own, terms[leader]) for name, own in terms.items() if name != leader]
+
+    def effort(gap: Difference) -> float:
+        allowed = max(abs(gap.total) / LEAD_TO_ADVISE, MINOR_ERROR * np.nan_to_num(gap.se))
+        return (gap.mcse / allowed) ** 2 if allowed > 0 else 0.0
+
+    # One model that clearly has a lower score is enough for a disagreement.
+    ahead = [effort(gap) for gap in gaps if gap.total < 0]
+    return min(ahead) if ahead else max(map(effort, gaps))
+
+
+def _effort_to_rank(terms: Mapping[Hashable, Terms], plan: Plan) -> float:
     """How many times as many orders would make the Monte Carlo error of every gap small enough."""
     lowest, *others = sorted(terms.values(), key=lambda own: own.total)
     summary = plan.summary
     scale = deviance_scale(lowest, summary.rule, unit_free=summary.weights == "auto")
-    lead = LEAD_TO_ADVISE if plan.evidence else LEAD_TO_RANK
 
     def effort(other: Terms) -> float:
         difference = Difference(other, lowest)
         gap = scale * difference.total
         error = scale * difference.mcse
-        allowed = gap / lead if gap > FAR_BEHIND else min(gap / lead, PRECISE)
+        allowed = gap / LEAD_TO_RANK if gap > FAR_BEHIND else min(gap / LEAD_TO_RANK, PRECISE)
         return (error / allowed) ** 2 if allowed > 0 and np.isfinite(error) else np.inf
 
     return max(map(effort, others))

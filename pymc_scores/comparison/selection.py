@@ -5,6 +5,7 @@ from concurrent.futures import Executor
 
 from numpy.typing import ArrayLike
 
+from pymc_scores.comparison.arviz_columns import arviz_columns, require_draws
 from pymc_scores.comparison.options import PREQUENTIAL_ONLY, Options, is_set
 from pymc_scores.comparison.penalised import has_score_potential, select_by_penalised_score
 from pymc_scores.comparison.plan import make_plan
@@ -12,7 +13,7 @@ from pymc_scores.comparison.prequential import prequential_scores
 from pymc_scores.errors import ScoreError, for_each, warn
 from pymc_scores.estimation.clusters import BlockSize
 from pymc_scores.evidence.choice import model_evidence
-from pymc_scores.predictive.options import Compute, Models, Names, Reading, entries_of
+from pymc_scores.predictive.options import Compute, Entry, Models, Names, Reading, entries_of
 from pymc_scores.protocol.evidence import EvidenceRequest
 from pymc_scores.protocol.protocol import Request
 from pymc_scores.protocol.timeline import Groups
@@ -31,6 +32,7 @@ def select(
     *,
     evidence: str = "auto",
     n_obs: int | None = None,
+    loo: bool = False,
     rule: RuleLike = "auto",
     weights: Weights = "auto",
     shuffles: int | str = "auto",
@@ -72,12 +74,16 @@ def select(
     Parameters
     ----------
     models : dict
-        Two or more by name. They are not changed.
-    evidence : "auto", "fractional" or "intrinsic"
+        Two or more by name, each a model or a pair ``(model, idata)``. They are not changed. Pairs add ArviZ's
+        ``r_hat``, ``ess_bulk`` and ``divergences`` to the table.
+    evidence : "auto", "fractional", "intrinsic" or "ordinary"
         Which Bayes factor; see `bayes_factor`. "auto" is the fractional one. It takes training samples where that does
-        not exist, and where one model has fixed effects in place of another's hierarchy.
+        not exist, and where one model has fixed effects in place of another's hierarchy. "ordinary" takes the priors as
+        they are written, and uses any draws.
+    loo : bool, default False
+        Whether to add the columns of PSIS-LOO, as `compare` does. It needs pairs.
     n_obs : int, optional
-        The n in the fraction d/n, such as the number of subjects. By default each row, trial or count in a table is one
+        The n in the fraction d/n, such as the number of subjects. By default each row, trial or Poisson event is one
         observation.
     rule : str or Rule, default "auto"
         "auto" is Hyvärinen for continuous data and `rules.Root` for counts. It is the log rule for categories, for a
@@ -87,7 +93,7 @@ def select(
         takes the response in units of its standard deviation.
     shuffles : "auto" or int, default "auto"
         The number of random orders. "auto" is 32 (16 past 2,000 steps), and none for a series or with ``order=``. It
-        stops at 8, 16 or 24 if these settle which score is lowest.
+        stops at 8, 16 or 24 if these settle whether the score agrees with the Bayes factor.
     start : int, optional
         The steps before the first one scored, and the size of any training samples. By default 4 more than the number
         of parameters of the largest model, and fewer for short data. Latents that are integrated out do not count.
@@ -135,7 +141,7 @@ def select(
             start=start,
             order=order,
             purpose="comparison",
-            checks_fit=True,
+            is_second_opinion=True,
         ),
         reading=Reading(
             groups=groups,
@@ -156,22 +162,41 @@ def select(
             backend=backend,
         ),
     )
-    unpaired = {name: model for name, (model, _) in entries_of(models).items()}
+    entries = entries_of(models)
+    if loo:
+        require_draws(entries)
+    unpaired = {name: model for name, (model, _) in entries.items()}
     if any(for_each(unpaired, lambda _, model: has_score_potential(model)).values()):
         _require_no_sampling_options(options)
+        if loo:
+            raise ScoreError(
+                "A model with a ScorePotential has no log likelihood, so PSIS-LOO does not apply. Leave loo=False."
+            )
         selection = select_by_penalised_score(unpaired, groups, block_size)
         warn(selection.warnings)
-        return selection
+        return _beside_arviz(selection, entries, False, {})
     if block_size is not None:
         raise ScoreError("block_size= is for models with a ScorePotential. Here, label the blocks with groups=.")
-    return _plan_run_and_decide(models, options)
+    return _beside_arviz(_plan_run_and_decide(models, options), entries, loo, potentials or {})
+
+
+def _beside_arviz(
+    selection: Selection,
+    entries: Mapping[Hashable, Entry],
+    loo: bool,
+    potentials: Mapping[Hashable, Mapping[str, str] | None],
+) -> Selection:
+    if all(idata is None for _, idata in entries.values()):
+        return selection
+    ranked = {name: entries[name] for name in selection.plan.models}
+    return selection._with_columns(arviz_columns(ranked, selection.results, loo, potentials))
 
 
 def _plan_run_and_decide(models: Models, options: Options) -> Selection:
     with options.compute.workers() as workers:
         plan = make_plan(models, options, workers)
-        scores = prequential_scores(plan, workers)
         factors = model_evidence(plan.evidence, workers)
+        scores = prequential_scores(plan, factors, workers)
     selection = decide(plan.summary, scores, factors)
     options.announce(selection.warnings)
     return selection

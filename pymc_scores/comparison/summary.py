@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from pymc_scores.evidence.choice import EvidencePlan
 from pymc_scores.evidence.fractional import FractionalPlan
+from pymc_scores.evidence.ordinary import OrdinaryPlan
 from pymc_scores.predictive.prequential import Scoring
 from pymc_scores.predictive.read.candidate import Candidate, Candidates
 from pymc_scores.predictive.read.outcomes import Outcome
@@ -48,6 +49,8 @@ def summarise(
             observations=[request.n_obs or model.observations for model in method.models.values()],
             is_n_given=request.n_obs is not None,
         )
+    if isinstance(method, OrdinaryPlan):
+        return summary
     return replace(summary, training_steps=method.start.length, training_samples=len(method.start.orders))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_scores.comparison.arviz_columns import convergence_columns, loo_columns
+from pymc_scores.comparison.arviz_columns import arviz_columns, require_draws
 from pymc_scores.comparison.estimates import compare_estimates
 from pymc_scores.comparison.options import HOW_TO_RUN, read_options
 from pymc_scores.comparison.scores import scores_of
@@ -67,8 +67,8 @@ def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> p
                 "predictive score and takes no options. Compare such fits only with each other."
             )
         return compare_estimates(models)
-    if loo and (lacking := [name for name, (_, idata) in entries.items() if idata is None]):
-        raise ScoreError(f"loo=True needs draws, and {lacking} have none. Pass (model, idata) pairs.")
+    if loo:
+        require_draws(entries)
 
     announce = Announcer()
     results = _results(models, kwargs, announce)
@@ -78,12 +78,7 @@ def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> p
     doubtful = {name for name in names if results[name].warnings or doubts[name]}
     first, (start, steps) = results[names[0]], (terms[names[0]].start, terms[names[0]].by_step.shape[1])
     columns = ranking_columns(terms, doubtful)
-    if any(idata is not None for _, idata in entries.values()):
-        columns |= pd.DataFrame([convergence_columns(entries[name][1]) for name in names]).to_dict("list")
-    if loo:
-        columns |= loo_columns(
-            {name: (*entries[name], results[name]) for name in names}, kwargs.get("potentials") or {}
-        )
+    columns |= arviz_columns({name: entries[name] for name in names}, results, loo, kwargs.get("potentials") or {})
     table = as_table(columns, names, first.rule, start, steps)
     table.attrs |= {
         "warnings": _warnings_of(results) + all_doubts,

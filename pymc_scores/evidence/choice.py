@@ -1,11 +1,14 @@
 """Which kind of Bayes factor the models get, and why."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+
+import xarray as xr
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.evidence.fractional import FractionalPlan, fractional_evidence, plan_fractional
 from pymc_scores.evidence.hierarchies import Rivalry, rivalries
+from pymc_scores.evidence.ordinary import OrdinaryPlan, ordinary_evidence, plan_ordinary
 from pymc_scores.evidence.tempered import LatentsLeft, temper
 from pymc_scores.evidence.training import plan_training, training_evidence
 from pymc_scores.predictive.options import Compute, Reading
@@ -28,7 +31,7 @@ class NoEvidence(ScoreError):
 
 @dataclass(frozen=True, eq=False)
 class EvidencePlan:
-    method: FractionalPlan | Scoring  # training samples are log scores
+    method: FractionalPlan | OrdinaryPlan | Scoring  # training samples are log scores
     reason: str = ""  # a clause that says why this kind was chosen
     cautions: Sequence[str] = ()
     notes: Sequence[str] = ()
@@ -37,6 +40,8 @@ class EvidencePlan:
     def kind(self) -> str:
         if isinstance(self.method, FractionalPlan):
             return "fractional"
+        if isinstance(self.method, OrdinaryPlan):
+            return "ordinary"
         return "intrinsic" if len(self.method.start.orders) > 1 else "partial"
 
     @property
@@ -50,6 +55,8 @@ def model_evidence(plan: EvidencePlan | None, workers: Workers) -> Evidence | No
         return None
     if isinstance(plan.method, FractionalPlan):
         evidence = fractional_evidence(plan.method, workers)
+    elif isinstance(plan.method, OrdinaryPlan):
+        evidence = ordinary_evidence(plan.method, workers)
     else:
         evidence = training_evidence(plan.method, workers)
     return replace(evidence, cautions=[*plan.cautions, *evidence.cautions], notes=[*plan.notes, *evidence.notes])
@@ -66,12 +73,18 @@ class EvidencePlanner:
     compute: Compute
     workers: Workers
     scoring: Scoring | None
+    fits: Mapping[Hashable, xr.DataTree | None]
 
     def plan(self) -> EvidencePlan:
         if self.request.kind == "auto":
             return self._automatic()
         if self.request.kind == "fractional":
             return self._fractional_as_asked()
+        if self.request.kind == "ordinary":
+            scored = self.scoring.models if self.scoring else {}
+            compute = self.compute.reseeded(EVIDENCE_STREAM)
+            method = plan_ordinary(self.candidates, self.fits, self.protocol, compute, scored)
+            return EvidencePlan(method, reason=", under the priors as they are written")
         return self._training_as_asked()
 
     def _automatic(self) -> EvidencePlan:

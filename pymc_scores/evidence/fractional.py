@@ -7,12 +7,10 @@ from itertools import combinations
 from math import ceil
 
 import numpy as np
-from scipy.special import logsumexp
 
 from pymc_scores.errors import by_model, for_one
-from pymc_scores.evidence.tempered import PARTICLES, Tempered
+from pymc_scores.evidence.tempered import MAX_CHAINS, PARTICLES, Tempered, gain_of_chains
 from pymc_scores.predictive.chains.posterior import Order
-from pymc_scores.predictive.observers.base import Chain
 from pymc_scores.predictive.observers.health import sampler_warnings
 from pymc_scores.predictive.options import Compute
 from pymc_scores.predictive.prequential import CHAINS, Orders, Samplers, sample, search_for_rival_modes, with_modes
@@ -24,7 +22,6 @@ from pymc_scores.workers.pool import Workers
 
 WANTED_ERROR = 0.085  # the Monte Carlo error of a log factor, past which the noisy models get more chains
 MARGIN = 1.2  # on that error, since it is itself estimated from a few chains
-MAX_CHAINS = 32
 MAX_EFFORT = 16  # the importance samples grow with chains= and particles=, up to this many times their usual size
 
 
@@ -93,7 +90,7 @@ def fractional_evidence(plan: FractionalPlan, workers: Workers) -> Evidence:
         shift = (1 - b) * models[name].log_jacobian
         if name in log_masses:
             return log_masses[name].logs[:, -1] - log_masses[name].logs[:, k] + shift
-        return _gain_of_chains(chains[name][0], k) + shift
+        return gain_of_chains(chains[name][0], k) + shift
 
     def effects(name: Hashable, b: float) -> dict[str, float]:
         if name in log_masses:
@@ -120,6 +117,12 @@ def fractional_evidence(plan: FractionalPlan, workers: Workers) -> Evidence:
     warnings = {name: list(own) for name, own in plan.warnings.items()}
     for name, sampler in left.items():
         warnings[name] += sampler_warnings(sampler, orders[name], chains[name], [np.arange(len(powers[name]))])
+        if orders[name][0].parts:
+            warnings[name].append(
+                "Under a fraction of the likelihood, some parameter roams over the whole of its wide prior, and the "
+                "particles may not have followed it. The Bayes factor may be off by more than its mcse. Use priors of "
+                "a width that you believe."
+            )
     for name, model in models.items():
         warnings[name] += doubts_about_potentials(evidence.prior_effects[name], model.log_priors.unlabelled)
     notes = by_model({name: model.notes for name, model in models.items()})
@@ -135,15 +138,9 @@ def _importance_samples(plan: FractionalPlan, orders: Orders, workers: Workers) 
         if not order.multimodality.modes:
             # The other powers serve the table of sensitivity, which needs less precision.
             precise = [plan.powers[name].index(b) for b in (*_fractions_of(name, plan.fractions), 1)]
-            tasks[name] = plan.samplers[name].log_masses, (order, precise, effort, plan.models[name].log_priors, seed)
+            tasks[name] = (
+                plan.samplers[name].log_masses,
+                (order, len(plan.powers[name]), precise, effort, plan.models[name].log_priors, seed),
+            )
     found = dict(zip(tasks, workers.run(list(tasks.values()))))
     return {name: masses for name, masses in found.items() if masses is not None}
-
-
-def _gain_of_chains(chains: list[Chain], k: int) -> np.ndarray:
-    """Each chain's log m(1) − log m(b) for power number `k`.
-
-    A chain's estimate is unbiased before its log is taken, so the replicates are centred on the log of their mean.
-    """
-    each = np.array([chain["log_predictive"][k + 1 :].sum() for chain in chains])
-    return each - each.mean() + logsumexp(each, b=1 / len(each))

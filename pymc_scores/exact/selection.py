@@ -71,7 +71,7 @@ def select(
     1
     """
     require_rivals(designs)
-    asked = EvidenceRequest(kind=evidence, n_obs=n_obs)
+    asked = EvidenceRequest(kind=evidence, known_kinds=("auto", "fractional", "intrinsic"), n_obs=n_obs)
     rule = getattr(rule, "name", rule)
     if rule not in ("auto", "hyvarinen", "log"):
         raise ScoreError(f'rule={rule!r} has no closed form here. Use "auto", "hyvarinen" or "log", or pms.select.')

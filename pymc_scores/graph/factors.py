@@ -33,6 +33,7 @@ class Parameter:
     log_jacobian: Variable
     transformed: bool
     layout: xr.DataArray  # the user's dims and coords
+    is_restricted: bool = False  # whether its transform, not being PyMC's usual one, may reach only a part of its prior
     role: str = "parameter"  # or "latent" or "hyperparameter": see `latents`
     is_fixed: bool = False  # whether it is a latent whose prior has no free spread
     # In a hierarchy, the coordinates of `unconstrained` whose prior has this location and scale. `logp` then leaves it

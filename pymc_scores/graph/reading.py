@@ -7,7 +7,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.data import MinibatchOp
 from pymc.dims.distributions.transforms import IntervalTransform as DimsInterval
-from pymc.distributions.transforms import Interval
+from pymc.distributions.transforms import Interval, _default_transform
 from pymc.initial_point import make_initial_point_fn
 from pymc.logprob.basic import conditional_logp
 from pymc.model.core import BaseModel
@@ -29,12 +29,15 @@ from pymc_scores.graph.families import family, parameters, support_of, unwrap, w
 from pymc_scores.graph.gaps import with_gaps
 from pymc_scores.graph.lags import reads_own_rows, with_lags_marked
 from pymc_scores.graph.latents import with_roles
+from pymc_scores.graph.links import with_exact_tails
 from pymc_scores.graph.model import Model, as_pymc_model, built_bambi, free_variables, is_bambi, layout_of
 from pymc_scores.graph.operations import depends_on, unsummed
 from pymc_scores.graph.potentials import potential_roles
 from pymc_scores.graph.state_space import STATE_SPACES
 from pymc_scores.spaces.integers import Integers
 from pymc_scores.spaces.interval import REAL
+
+NUDGE = 1e-3
 
 
 def read_model(given: Model, potentials: Mapping[str, str] | None, longest_dense: int) -> Factors:
@@ -85,7 +88,10 @@ class _Reader:
             ) from error
         aligned = [_in_order_of(rv, logps[root]) for rv, root in roots.items()]
         self.logps = dict(zip(roots, _plain(aligned, {root: self.random[rv] for rv, root in roots.items()})))
-        self.logps |= {rv: with_constant(self._whole(rv), self.logps[rv]) for rv in model.observed_RVs}
+        for rv in model.observed_RVs:
+            self.logps[rv] = with_constant(self._whole(rv), self.logps[rv])
+            if self.supports[rv].discrete:
+                self.logps[rv] = with_exact_tails(self.logps[rv])
         self.totals: dict[str, Variable] = {}  # PyMC's own log density of each variable's data
 
     def factors(self, free: list[Variable]) -> Factors:
@@ -144,7 +150,20 @@ class _Reader:
         return Parameter(
             rv.name, value, self.arrays[rv], logp, dist, unconstrained, forward, backward, log_jacobian.sum(),
             transformed=transform is not None, layout=layout_of(self.model, rv.name, self.arrays[rv].shape),
+            is_restricted=transform is not None and not self._is_usual(rv, forward),
         )  # fmt: skip
+
+    def _is_usual(self, rv: Variable, forward: Variable) -> bool:
+        """Whether a transform does to the initial value what the distribution's own would."""
+        usual = _default_transform(rv.owner.op, rv)
+        if usual is None or usual is self.model.rvs_to_transforms[rv]:
+            return usual is not None
+        if type(usual) is not type(self.model.rvs_to_transforms[rv]):
+            return False
+        (expected,) = _plain([usual.forward(self.random[rv], *rv.owner.inputs)], self.random)
+        # The middle of one interval may be that of another, so a point beside the initial one is tried.
+        beside = self.point | {self.values[rv]: self.arrays[rv] + np.asarray(NUDGE, rv.dtype)}
+        return np.array_equal(*evaluate([forward, expected], beside), equal_nan=True)
 
     def _observed(self, source: Variable) -> Observed:
         name, value, is_random = self._user_name(source), self.values[source], source in self.random

@@ -16,7 +16,7 @@ from pymc_scores.checks.independence import reads_other_rows
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.centring import with_optional_centring
 from pymc_scores.graph.certificate import misread, random_points, same_density
-from pymc_scores.graph.factors import Factors, Observed, ParameterVector
+from pymc_scores.graph.factors import Factors, Marginal, Observed, ParameterVector
 from pymc_scores.graph.families import ROUGH_PAST
 from pymc_scores.graph.operations import depends_on
 from pymc_scores.graph.series import one_step_conditionals, whole_density
@@ -107,6 +107,23 @@ def as_steps(factors: Factors) -> Factors:
                 replace(o, logp=simplified(conditionals), support=support, in_time_order=True, is_stepped=True)
             )
     return factors.without([], stepped)
+
+
+def with_rows_untangled(factors: Factors) -> Factors:
+    """Rows that cannot be taken one at a time each get an equal share of their variable's whole log density.
+
+    That serves where only the total counts, and no row is predicted.
+    """
+    if _obstruction(factors) is None:
+        return factors
+    shared = []
+    data = {o.value: pt.constant(o.data) for o in factors.observed}
+    for o in factors.observed:
+        rows, value = o.new_rows()
+        share = clone_replace(o.logp.sum(), data) / len(o.data)
+        shared.append(replace(o.with_marginal(Marginal(rows, value, pt.alloc(share, rows.shape[0]))), gaps=False))
+    priors = replace(factors, observed=[]).substituted(data)
+    return replace(priors, observed=shared)
 
 
 def _obstruction(factors: Factors) -> tuple[Observed, str] | None:

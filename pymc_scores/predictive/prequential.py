@@ -41,7 +41,7 @@ class Scoring:
     start: Start
     inspections: dict[Hashable, Inspection]
     samplers: Samplers
-    has_rival_modes: dict[Hashable, bool]
+    has_rival_modes: dict[Hashable, bool]  # for the models that were searched
     chains: int  # for each order
     compute: Compute
 
@@ -85,13 +85,19 @@ def _from_start(models: Sequentials, protocol: Protocol, start: Start, compute: 
         name: model.sampler(name, inspections[name], compute.particles, shared_by, chains)
         for name, model in models.items()
     }
-    has_rival_modes = search_for_rival_modes(samplers, _orders(models, start), compute, workers)
+    # The parts of a mixture trade places freely while the rows are few, and the particles follow them from there. How
+    # well they do shows in the spread of the orders. The Bayes factor, which ranks, makes a search of its own.
+    may_skip = protocol.request.is_second_opinion and protocol.pools_orders
+    searched = {name: own for name, own in samplers.items() if not (may_skip and models[name].is_mixture)}
+    has_rival_modes = search_for_rival_modes(searched, _orders(models, start), compute, workers)
     return Scoring(models, protocol, start, inspections, samplers, has_rival_modes, chains, compute)
 
 
 def run_chains(scoring: Scoring, workers: Workers) -> Runs:
     """Each model's chains in each order."""
     orders = _orders(scoring.models, scoring.start)
+    for own in orders.values():
+        own[0] = replace(own[0], is_first=True)
     orders = with_modes(scoring.samplers, orders, scoring.has_rival_modes, scoring.compute, workers)
     chains = sample(scoring.samplers, orders, scoring.chains, scoring.compute, workers)
     return {
@@ -159,7 +165,7 @@ def with_modes(
     seeds = _seeds_for_modes(orders, compute)
     found = dict(orders)
     for name, sampler in samplers.items():
-        if has_rival_modes[name]:
+        if has_rival_modes.get(name):
             cover = sampler.covering_modes
             found[name] = workers.run([(cover, (order, seeds[name])) for order in orders[name]])
     return found

@@ -11,7 +11,7 @@ from pymc_scores.results.evidence import Fractions
 from pymc_scores.results.text import listed
 from pymc_scores.validation import whole_number
 
-SELECT_KINDS = ("auto", "fractional", "intrinsic")
+SELECT_KINDS = ("auto", "fractional", "intrinsic", "ordinary")
 
 # From a model's name and a power of its likelihood to the parameters whose posterior is then improper.
 type Improper = Callable[[Hashable, float], Sequence[str]]
@@ -38,6 +38,8 @@ class EvidenceRequest:
         may_be_fractional = self.kind in ("auto", "fractional")
         if self.start is not None:
             whole_number(self.start, "start", 0)
+            if self.kind == "ordinary":
+                raise ScoreError("The ordinary factor sets no observations aside. Drop start=.")
         if self.n_obs is not None:
             whole_number(self.n_obs, "n_obs", 1)
             if not may_be_fractional:

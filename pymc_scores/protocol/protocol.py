@@ -39,7 +39,7 @@ class Request:
     order: ArrayLike | None = None
     shuffles: int | str = 0
     purpose: Purpose = "formula"
-    checks_fit: bool = False  # whether to keep the probability integral transforms
+    is_second_opinion: bool = False  # whether the scores stand beside Bayes factors, with a check of each model's fit
     standardises: bool = False  # whether a rule that no weight frees of units takes the response in units of its spread
     why_rule: str = ""  # a clause for the report, if the rule was chosen for the user
 

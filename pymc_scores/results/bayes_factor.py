@@ -18,8 +18,8 @@ class BayesFactor:
     """The Bayes factor of the first model against the second: a positive `log_value` favours the first.
 
     `mcse` is the Monte Carlo error of `log_value`, the choice of training samples included. `training` has the
-    indices of one training sample in each row, padded with −1 where groups differ in size. The fractional
-    and Zellner–Siow factors have none.
+    indices of one training sample in each row, padded with −1 where groups differ in size. The other kinds
+    of factor have none.
 
     Examples
     --------
@@ -62,6 +62,8 @@ class BayesFactor:
         if count:
             size = " to ".join(map(str, dict.fromkeys([sizes.min(), sizes.max()])))
             basis = f"{count:,} training sample{'s' * (count > 1)} of {size} row{'s' * (size != '1')}"
+        elif self.method == "ordinary":
+            basis = "the marginal likelihoods"
         else:
             basis = "a Cauchy prior" if self.fraction is None else f"a fraction {self.fraction:.3g} of the likelihood"
         verdict = f"It favours '{a if self.log_value > 0 else b}', and the evidence is {strength(self.log_value)}"

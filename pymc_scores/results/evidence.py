@@ -19,7 +19,7 @@ type Replicates = dict[Hashable, np.ndarray]  # a sum, with independent replicat
 class Evidence:
     """Each model's log evidence, up to a constant that they all share."""
 
-    kind: str  # "fractional", "intrinsic" or "partial"
+    kind: str  # "fractional", "intrinsic", "partial" or "ordinary"
     values: Mapping[Hashable, float]
     error: Callable[[Hashable, Hashable], float]  # the Monte Carlo error of a difference
     fits: Mapping[Hashable, float] = field(default_factory=dict)  # the log likelihood at the mode, if known

@@ -30,7 +30,7 @@ class PlanSummary:
         It is the penalised one if some model has a `ScorePotential`. Its `steps` are then the independent units.
     start, steps, orders : int
         The steps that are conditioned on, those that are scored, and the number of orders. All are 0 without a score.
-    evidence : "fractional", "intrinsic", "partial" or None
+    evidence : "fractional", "intrinsic", "partial", "ordinary" or None
     observations : list of int
         Each model's n in the fraction d/n. Empty unless the Bayes factors are fractional.
     fractions : list of float

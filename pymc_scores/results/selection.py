@@ -22,6 +22,8 @@ from pymc_scores.results.table import as_table, index_of
 from pymc_scores.results.text import as_html, remarks, rounded
 from pymc_scores.validation import as_numbers
 
+SHOWN = ["probability", "log_bf", "mcse_log_bf", "score_diff", "dse", "fit_p", "contender", "elpd_loo", "r_hat"]
+
 
 @dataclass(frozen=True)
 class Details:
@@ -77,7 +79,8 @@ class Selection:
         ``score_diff`` and ``log_bf`` are each model's against `best`, so a negative ``score_diff`` marks a model that
         the score prefers. ``mcse_diff`` and ``mcse_log_bf`` are their Monte Carlo errors. ``probability`` follows from
         ``log_bf`` and the ``prior``. ``contender`` marks the `contenders`, and ``fit_p`` tests whether `pit` is
-        uniform. ``attrs["parameters"]`` holds the numbers of parameters, without latents.
+        uniform. ``attrs["parameters"]`` holds the numbers of parameters, without latents. Fits add ArviZ's columns,
+        as in `compare`.
         """
         plan = self._verdict.plan
         table = as_table(self._verdict.columns, self._names, plan.rule, plan.start, plan.steps, plan.step)
@@ -167,7 +170,7 @@ class Selection:
                 "prior": (prior / prior.sum()).tolist(),
                 "probability": softmax(np.log(prior) + columns["log_bf"]).tolist(),
             }
-        return replace(self, _verdict=replace(self._verdict, columns=columns | changed))
+        return self._with_columns(changed)
 
     def to_datatree(self) -> xr.DataTree:
         """The whole selection, in a form that xarray writes to NetCDF or Zarr."""
@@ -208,6 +211,9 @@ class Selection:
         verdict = Verdict(**stored | {"plan": PlanSummary(models=names, **stored["plan"])})
         return cls(verdict, partial(Details, results, logs, pit, estimates))
 
+    def _with_columns(self, more: Mapping[str, list]) -> Self:
+        return replace(self, _verdict=replace(self._verdict, columns={**self._verdict.columns, **more}))
+
     @property
     def _names(self) -> Sequence[Hashable]:
         return self._verdict.names
@@ -217,7 +223,7 @@ class Selection:
         return self._build()
 
     def _shown(self) -> pd.DataFrame:
-        shown = self.table[["probability", "log_bf", "mcse_log_bf", "score_diff", "dse", "fit_p", "contender"]]
+        shown = self.table.filter(SHOWN)
         return shown.dropna(axis=1, how="all").rename_axis(columns=None)
 
     def __repr__(self) -> str:

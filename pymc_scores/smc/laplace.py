@@ -51,6 +51,10 @@ def approximations(
         path = _newton_path(log_density, gradient, first)
         # In a funnel the highest point holds no mass, so judge the points on the way by their evidence.
         picks = np.unique(np.linspace(0, len(path) - 1, 12).round().astype(int))
+        volumes = np.array([path[i].log_det for i in picks])
+        laplace_masses = log_density(np.array([path[i].centre for i in picks])) + volumes
+        if laplace_masses[-1] >= laplace_masses.max() - 0.5:
+            picks = picks[-1:]  # the path has not gone down a funnel
         z = student_draws(rng, 64, len(point), TAILS)
         evidence = _log_evidence(log_density, [path[i] for i in picks], z)
         best = -1 if evidence[-1] >= evidence.max() - 2 else int(evidence.argmax())

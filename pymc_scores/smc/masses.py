@@ -1,27 +1,29 @@
 """The mass of each of a few posteriors in turn, by one importance sample for each.
 
-Where a Student t fits them all, this takes a tenth of the evaluations of the particle sampler, and no gradient.
+Where a few Student t densities fit them, this takes a tenth of the evaluations of the particle sampler, and no
+gradient. Each posterior's proposal is learnt from the draws for the one before it.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_scores.smc.location_scale import LocationScale, student_draws
-from pymc_scores.smc.particles import Position, Target, efficiency, log_total, normalised, tempering_step
+from pymc_scores.smc.location_scale import LocationScale
+from pymc_scores.smc.particles import Position, Target, efficiency, log_total, normalised
+from pymc_scores.smc.proposal import Proposal
 
-TAILS = 6.0  # degrees of freedom: heavier than the exponential tails of a straightened funnel
-# One draw in this many comes from a Cauchy of twice the width. That bounds the weights where the posterior has the
-# tails of a Cauchy itself, as it has near separation. Unbounded weights would make a sample understate its own error.
-DEFENSIVE_EVERY = 8
-DEFENSIVE_WIDTH = 2.0
 REPLICATES = 16
-PRECISE_ERROR, ROUGH_ERROR = 0.015, 0.04  # of a log mass
+PRECISE_ERROR, ROUGH_ERROR = 0.018, 0.045  # of a log mass
+FEWEST_DRAWS, DRAWS_PER_DIMENSION = 256, 64  # for each component of a proposal that is still being fitted
 MAX_DRAWS = 16384
-GOOD, USABLE = 0.35, 0.1  # efficiencies: at the first the proposal is left alone, and under the second it has failed
-MAX_REFITS = 4
 MAX_DIMENSIONS = 24  # beyond that, the draws for one posterior say too little about the next
+# The efficiency, or share of effective draws, at which the proposal is left alone after each number of refits.
+GOOD_ENOUGH = (0.35, 0.3, 0.25, 0.2, 0.15, 0.12, 0.1)
+USABLE = 0.04  # under this efficiency the sample's own error cannot be trusted
+REFITS_BEFORE_GROWING = 2
+MOST_COMPONENTS = 8
+LOST_MASS = 0.1  # a log mass that falls this far below its forecast, beyond three errors, has lost a mode or a tail
 
 type Statistic = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of points and their weights
 
@@ -32,77 +34,95 @@ class Masses:
     statistics: np.ndarray  # (steps, …)
 
 
+@dataclass(frozen=True)
+class Sample:
+    theta: np.ndarray
+    log_weights: np.ndarray
+
+    @classmethod
+    def draw(
+        cls, target: Target, position: Position, proposal: Proposal, count: int, rng: np.random.Generator
+    ) -> "Sample":
+        theta, log_proposal = proposal.sample(REPLICATES * (count // REPLICATES), rng)
+        return cls(theta, target.log_density(theta, position) - log_proposal)
+
+    @property
+    def efficiency(self) -> float:
+        return float(efficiency(normalised(self.log_weights)))
+
+    @property
+    def log_mass(self) -> float:
+        return float(log_total(self.log_weights) - np.log(len(self.theta)))
+
+    @property
+    def error(self) -> float:
+        return float(np.sqrt((1 / self.efficiency - 1) / len(self.theta)))
+
+    @property
+    def replicates(self) -> np.ndarray:
+        """The log mass from each part of the sample, to first order, so that their mean is the whole sample's."""
+        shares = normalised(self.log_weights).reshape(REPLICATES, -1).sum(axis=1)
+        return self.log_mass + REPLICATES * shares - 1
+
+
 def log_masses(
     target: Target,
-    shape: LocationScale,
+    guesses: Sequence[Sequence[LocationScale]],
     steps: int,
     precise: Collection[int],
     effort: float,
     statistic: Statistic,
     rng: np.random.Generator,
 ) -> Masses | None:
-    """From a guess at the first posterior. None unless every sample can be trusted.
+    """From `guesses` at the parts of the first posterior, or of each. None unless every sample can be trusted.
 
     The steps that must be `precise` get `effort` times the usual number of draws.
     """
-    dimension = len(shape.centre)
-    if not 0 < dimension <= MAX_DIMENSIONS:
-        return None
-
-    def drawn(count: int) -> tuple[np.ndarray, np.ndarray]:
-        theta, log_proposal = _defensive_sample(shape, count, rng)
-        return theta, target.log_density(theta, Position(step + 1)) - log_proposal
-
-    def refitted(theta: np.ndarray, log_weights: np.ndarray) -> LocationScale:
-        """The wide draws would decide a covariance, so they are left out. Weights that a few dominate are flattened."""
-        is_usual = np.arange(len(theta)) % DEFENSIVE_EVERY > 0
-        power = tempering_step(np.zeros(is_usual.sum()), log_weights[is_usual], 1.0, 0.1)
-        return shape.matching_moments(theta[is_usual], normalised(power * log_weights[is_usual]))
-
-    count = REPLICATES * max(16, 4 * dimension)
-    found, statistics, expected = [], [], None
+    forecast = None
+    logs, statistics = [], []
     for step in range(steps):
-        for attempt in range(MAX_REFITS + 1):
-            theta, log_weights = drawn(count)
-            if np.isfinite(log_weights).sum() <= count // DEFENSIVE_EVERY:
-                return None
-            # The guess knows nothing of the tails, so the first sample only serves to improve it.
-            if (step or attempt) and efficiency(normalised(log_weights)) > GOOD / 1.3**attempt:
-                break
-            shape = refitted(theta, log_weights) if attempt < MAX_REFITS else shape
-        variance = 1 / efficiency(normalised(log_weights)) - 1
-        if step in precise or variance / count > ROUGH_ERROR**2:
-            # These are fresh draws, since the others were kept for looking good.
-            needed = variance / (PRECISE_ERROR if step in precise else ROUGH_ERROR) ** 2
-            needed = np.clip(needed, count, MAX_DRAWS) * (effort if step in precise else 1)
-            theta, log_weights = drawn(REPLICATES * DEFENSIVE_EVERY * int(needed // (REPLICATES * DEFENSIVE_EVERY)))
-        mass, error = _mean(log_weights)
-        # The last sample foresaw this mass. One that falls short of that has lost a mode or a tail.
-        is_short = expected is not None and expected[0] - mass > 0.1 + 3 * np.hypot(error, expected[1])
-        if not efficiency(normalised(log_weights)) > USABLE or is_short:
+        position = Position(step + 1)
+        if step < len(guesses):
+            proposal = Proposal.around(guesses[step])
+        if (found := _fitted(target, position, proposal, step < len(guesses), rng)) is None:
             return None
-        shares = normalised(log_weights).reshape(REPLICATES, -1).sum(axis=1)
-        found.append(mass + REPLICATES * shares - 1)  # to first order, so that their mean is the whole sample's
-        statistics.append(statistic(theta, normalised(log_weights)))
+        proposal, sample = found
+        wanted = PRECISE_ERROR if step in precise else ROUGH_ERROR
+        if step in precise or sample.error > wanted:
+            # These are fresh draws, since the others were kept for looking good.
+            count = np.clip(len(sample.theta) * (sample.error / wanted) ** 2, FEWEST_DRAWS, MAX_DRAWS)
+            sample = Sample.draw(target, position, proposal, int(count * effort if step in precise else count), rng)
+        if not sample.efficiency > USABLE or _falls_short(sample, forecast):
+            return None
+        logs.append(sample.replicates)
+        statistics.append(statistic(sample.theta, normalised(sample.log_weights)))
         if step + 1 < steps:
-            log_weights = log_weights + target.increments(theta, step + 1, step + 2)[:, 0]
-            shape, expected = refitted(theta, log_weights), _mean(log_weights)
-    return Masses(np.transpose(found), np.array(statistics))
+            gains = target.increments(sample.theta, step + 1, step + 2)[:, 0]
+            forecast = Sample(sample.theta, sample.log_weights + gains)
+            proposal = proposal.refitted(forecast.theta, forecast.log_weights)
+    return Masses(np.transpose(logs), np.array(statistics))
 
 
-def _defensive_sample(shape: LocationScale, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Draws from the mixture of Hesterberg (1995), Technometrics 37, 185–194, and its log density at each."""
-    dimension = len(shape.centre)
-    wide = shape.reshaped(np.zeros(dimension), DEFENSIVE_WIDTH**2 * np.eye(dimension))
-    z = student_draws(rng, count, dimension, TAILS)
-    z[::DEFENSIVE_EVERY] = DEFENSIVE_WIDTH * student_draws(rng, len(z[::DEFENSIVE_EVERY]), dimension, 1.0)
-    theta = shape.centre + z @ shape.root
-    share = 1 / DEFENSIVE_EVERY
-    usual = np.log(1 - share) + shape.log_density(theta, TAILS)
-    return theta, np.logaddexp(usual, np.log(share) + wide.log_density(theta, 1.0))
+def _fitted(
+    target: Target, position: Position, proposal: Proposal, is_guess: bool, rng: np.random.Generator
+) -> tuple[Proposal, Sample] | None:
+    """The proposal once it is efficient enough, and its last sample. None if no draw is possible."""
+    each = max(FEWEST_DRAWS, DRAWS_PER_DIMENSION * len(proposal.shapes[0].centre))
+    for refits, good_enough in enumerate(GOOD_ENOUGH):
+        sample = Sample.draw(target, position, proposal, each * len(proposal.shapes), rng)
+        if not np.isfinite(sample.log_weights).any():
+            return None
+        # A guess knows nothing of the tails, so its sample only serves to improve it.
+        is_good = sample.efficiency > good_enough and not (is_guess and refits == 0)
+        if is_good or refits == len(GOOD_ENOUGH) - 1:
+            break
+        if refits >= REFITS_BEFORE_GROWING and 2 * len(proposal.shapes) <= MOST_COMPONENTS:
+            proposal = proposal.doubled(sample.theta, sample.log_weights, rng)
+        proposal = proposal.refitted(sample.theta, sample.log_weights)
+    return proposal, sample
 
 
-def _mean(log_weights: np.ndarray) -> tuple[float, float]:
-    """The log of the mean weight, and its standard error."""
-    count = len(log_weights)
-    return float(log_total(log_weights) - np.log(count)), np.sqrt((1 / efficiency(normalised(log_weights)) - 1) / count)
+def _falls_short(sample: Sample, forecast: Sample | None) -> bool:
+    if forecast is None:
+        return False
+    return forecast.log_mass - sample.log_mass > LOST_MASS + 3 * np.hypot(sample.error, forecast.error)

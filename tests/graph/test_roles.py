@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 import pytest
 
 from pymc_scores.graph.reading import read_model
-from pymc_scores.protocol.lags import has_lag
+from pymc_scores.protocol.lags import lag_order
 
 RNG = np.random.default_rng(0)
 GROUP, (X, Y) = np.arange(24) % 6, RNG.normal(size=(2, 24))
@@ -50,7 +50,7 @@ LAGS = {
 @pytest.mark.parametrize("name", LAGS)
 def test_a_lag_is_seen(name):
     table = np.column_stack([RNG.normal(size=60), LAGS[name][20:]])
-    assert has_lag(table, SERIES[20:].to_numpy()) and not has_lag(table[:, :1], SERIES[20:].to_numpy())
+    assert lag_order(table, SERIES[20:].to_numpy()) and not lag_order(table[:, :1], SERIES[20:].to_numpy())
 
 
 def test_no_lag_is_seen_where_there_is_none():
@@ -59,7 +59,7 @@ def test_no_lag_is_seen_where_there_is_none():
         x = np.sort(rng.normal(size=(n, 3)), axis=0)
         table = np.column_stack([x, rng.integers(2, size=(n, 3)), np.arange(n), np.arange(n) % 3])
         for y in (rng.normal(size=n), rng.integers(2, size=n), np.sort(rng.normal(size=n)), np.sort(rng.poisson(3, n))):
-            assert not has_lag(table, y)
+            assert not lag_order(table, y)
 
 
 def is_series(model):

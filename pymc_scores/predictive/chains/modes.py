@@ -8,10 +8,11 @@ from pymc_scores.predictive.chains.posterior import Order, Posterior
 from pymc_scores.smc.laplace import Guess, coordinate_scales
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.mixture import MAX_DIMENSIONS, Multimodality, fit_mixture
-from pymc_scores.smc.modes import are_separated, checkpoints, find_modes, rivals
+from pymc_scores.smc.modes import NEGLIGIBLE, are_separated, checkpoints, find_modes, rivals
 from pymc_scores.smc.particles import Position
 
 MAX_SEARCHED = 100  # parameters
+WIDE_PRIOR = 10  # times the posterior: the tails of a proposal reach across a prior that is narrower
 SERIOUS = 0.05  # the share of the mass from which a mode that the particles lack gets a warning
 
 
@@ -24,7 +25,7 @@ def has_rival_modes(posterior: Posterior, order: Order, rng: np.random.Generator
     is_costly = stop > 2000 or any(posterior.likelihood.needs_history)
     with np.errstate(all="ignore"):
         found = find_modes(
-            posterior, guesses, _prior_shape(posterior), checkpoints(start, stop, 12), 96 if is_costly else 384, rng
+            posterior, guesses, prior_shape(posterior), checkpoints(start, stop, 12), 96 if is_costly else 384, rng
         )
         return any(
             len(modes.guesses) > 1 and modes.steps >= earliest and are_separated(posterior, modes, rng)
@@ -34,7 +35,7 @@ def has_rival_modes(posterior: Posterior, order: Order, rng: np.random.Generator
 
 def cover_modes(posterior: Posterior, start: int, guesses: list[Guess], rng: np.random.Generator) -> Multimodality:
     """A thorough search, and a proposal that covers what it finds."""
-    times, prior = checkpoints(start, posterior.schedule.n_steps, 1.7), _prior_shape(posterior)
+    times, prior = checkpoints(start, posterior.schedule.n_steps, 1.7), prior_shape(posterior)
     with np.errstate(all="ignore"):
         found = find_modes(posterior, guesses, prior, times, 4096 if len(prior.centre) <= MAX_DIMENSIONS else 512, rng)
         several = [modes for modes in rivals(posterior, found) if len(modes.guesses) > 1]
@@ -57,6 +58,27 @@ def mode_warnings(found: Multimodality, held: list[dict[int, np.ndarray]], label
     return []
 
 
-def _prior_shape(posterior: Posterior) -> LocationScale:
+def plateaus(
+    posterior: Posterior, position: Position, shape: LocationScale, prior: LocationScale
+) -> list[LocationScale]:
+    """A guess for each coordinate that can leave the peak at `shape` for its wide `prior` at little cost.
+
+    The level after a switchpoint that may never come is one. Such a plateau is far lower than the peak and can hold
+    more mass, and a sampler that starts at the peak would seldom find it.
+    """
+    prior_sd, sd = np.diag(prior.root), np.linalg.norm(shape.root, axis=0)
+    found = []
+    for j in np.flatnonzero((prior_sd > WIDE_PRIOR * sd) & (posterior.likelihood.roles != "latent")):
+        points = np.tile(shape.centre, (3, 1))
+        points[1:, j] = prior.centre[j] + np.array([-1, 1]) * prior_sd[j] / 2
+        peak, *sides = posterior.log_density(points, position)
+        gain = max(sides) - peak + np.log(prior_sd[j] / sd[j])
+        if gain > -NEGLIGIBLE:
+            scales = np.where(np.arange(len(sd)) == j, prior_sd, sd)
+            found.append(LocationScale.diagonal(points[1 + np.argmax(sides)], scales))
+    return found
+
+
+def prior_shape(posterior: Posterior) -> LocationScale:
     point = posterior.converted(posterior.likelihood.initial[None], posterior.as_written())[0]
     return LocationScale.diagonal(point, coordinate_scales(partial(posterior.log_density, position=Position(0)), point))

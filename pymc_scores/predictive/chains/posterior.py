@@ -9,6 +9,7 @@ import numpy as np
 from pymc_scores.graph.likelihood import Density, Likelihood, Schedule
 from pymc_scores.smc.funnel import Funnel
 from pymc_scores.smc.laplace import Guess
+from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.mixture import Multimodality
 from pymc_scores.smc.particles import Position
 from pymc_scores.smc.rejuvenation import State
@@ -22,6 +23,10 @@ class Order:
     start: int
     guesses: list[Guess]  # at the posterior given the start
     straightened: tuple[Funnel, list[Guess]] | None = None  # other coordinates for the particles, and guesses in those
+    is_first: bool = False
+    parts: list[list[LocationScale]] = field(
+        default_factory=list
+    )  # of the posterior after each step, if it has plateaus
     multimodality: Multimodality = field(default_factory=Multimodality)
 
 

@@ -13,7 +13,7 @@ from pymc_scores.predictive.chains.posterior import Order, Posterior
 from pymc_scores.predictive.observers.base import Chain, Observer
 from pymc_scores.smc.funnel import Straightened, in_plain_coordinates
 from pymc_scores.smc.ibis import SHARE_KEPT, AbsurdStep, ImpossibleStep, ibis
-from pymc_scores.smc.masses import Masses, log_masses
+from pymc_scores.smc.masses import MAX_DIMENSIONS, Masses, log_masses
 from pymc_scores.smc.particles import Position, Target
 from pymc_scores.smc.population import Population
 from pymc_scores.smc.start import BURN_IN, initialise
@@ -48,19 +48,22 @@ class Sampler:
             found = cover_modes(self._on(order), order.start, order.guesses, np.random.default_rng(seed))
         return replace(order, multimodality=found)
 
-    def log_masses(self, task: tuple[Order, list[int], float, LogPriors, np.random.SeedSequence]) -> Masses | None:
+    def log_masses(self, task: tuple[Order, int, list[int], float, LogPriors, np.random.SeedSequence]) -> Masses | None:
         """For a few steps, each of which changes the posterior little, with the mean log priors. See `smc.masses`."""
-        order, precise, effort, log_priors, seed = task
-        funnel, guesses = order.straightened or (None, order.guesses)
+        order, steps, precise, effort, log_priors, seed = task
+        funnel, guesses = order.straightened if order.straightened and not order.parts else (None, order.guesses)
         target = self._on(order) if funnel is None else Straightened(self._on(order), funnel)
 
         def means(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
             theta = points if funnel is None else funnel.plain(points)[0]
             return log_priors.means(theta, weights, self.posterior.likelihood.as_written)
 
-        steps, rng = order.schedule.n_steps, np.random.default_rng(seed)
+        shapes = [shape for shape, _ in guesses]
+        if not 0 < len(shapes[0].centre) <= MAX_DIMENSIONS:
+            return None
+        rng = np.random.default_rng(seed)
         with self._reporting(order):
-            return log_masses(target, guesses[0][0], steps, precise, effort, means, rng)
+            return log_masses(target, order.parts or [shapes], steps, precise, effort, means, rng)
 
     def describe(self, order: Order, step: int) -> str:
         described = (

@@ -7,7 +7,7 @@ import numpy as np
 from pymc_scores.backend.compiled import compile_function, evaluate
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.factors import Factors
-from pymc_scores.graph.rows import RowGraph, joint_graph, sequential_graph
+from pymc_scores.graph.rows import RowGraph, joint_graph, sequential_graph, with_rows_untangled
 from pymc_scores.marginalise.discrete import discrete
 from pymc_scores.marginalise.passes import (
     for_joint_score,
@@ -100,6 +100,11 @@ def for_tempering(candidate: Candidate, is_split: bool, keeps_latents: bool = Fa
     factors, names = candidate.factors, candidate.names
     factors = with_latents_kept(factors, names) if keeps_latents else for_whole_likelihood(factors, names, is_split)
     return _sequential(candidate, factors, together=False)
+
+
+def for_marginal_likelihood(candidate: Candidate) -> Marginalised:
+    factors = for_whole_likelihood(candidate.factors, candidate.names, is_split=False)
+    return _sequential(candidate, with_rows_untangled(factors), together=False)
 
 
 def _sequential(candidate: Candidate, factors: Factors, together: bool) -> Marginalised:

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from pymc_scores.errors import ScoreError
+from pymc_scores.graph.families import family
 from pymc_scores.graph.likelihood import Likelihood, Schedule
 from pymc_scores.graph.operations import depends_on
 from pymc_scores.graph.priors import LogPriors
@@ -55,7 +56,7 @@ class Sequential:
         self.by_rows = not any(o.rule.is_local for o in self.outcomes)  # see `ticks`
         self.informed = [o for o in self.outcomes if is_auto(protocol.weights) and o.rule.has_information]
         self.backend = backend
-        self.why_no_pit = self._obstacle_to_pit() if protocol.request.checks_fit else "it was not asked for"
+        self.why_no_pit = self._obstacle_to_pit() if protocol.request.is_second_opinion else "it was not asked for"
 
     @cached_property
     def likelihood(self) -> Likelihood:
@@ -66,6 +67,10 @@ class Sequential:
     @cached_property
     def log_priors(self) -> LogPriors:
         return LogPriors(self.model.factors, self.model.graph.vector)
+
+    @property
+    def is_mixture(self) -> bool:
+        return any(o.dist is not None and family(o.dist) == "Mixture" for o in self.candidate.scored)
 
     def require_steps_allowed(self) -> Self:
         for term in (term for term in self.model.graph.terms if term.is_series and self.timeline.grouped):
@@ -172,9 +177,7 @@ class Sequential:
         if self.informed:
             observers.append(PredictiveInformation(self.informed, self.candidate.responses, population.base))
         if not self.why_no_pit:
-            observers.append(
-                Transforms([Sides.of(o, self.supports[o.index]) for o in self.outcomes], chains * shared_by)
-            )
+            observers.append(Transforms([Sides.of(o, self.supports[o.index]) for o in self.outcomes], chains))
         posterior = self.posteriors.in_order(self.timeline.natural)
         rows = [(o.name, o.rows) for o in self.model.observed]
         # Where the orders vary more than the particles do, rejuvenating less often costs little accuracy.

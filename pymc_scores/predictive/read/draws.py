@@ -46,8 +46,9 @@ class Draws:
     def __init__(self, candidate: Candidate, vector: ParameterVector, idata: xr.DataTree) -> None:
         self.candidate, self.parameters, posterior = candidate, vector.parameters, posterior_of(idata, candidate.model)
         count = posterior.sizes["chain"] * posterior.sizes["draw"]
+        self.n_chains = posterior.sizes["chain"]
         if count < MIN_DRAWS:
-            raise ScoreError(f"There are {count} draws, and a score needs at least {MIN_DRAWS}. Sample more.")
+            raise ScoreError(f"There are {count} draws, and this needs at least {MIN_DRAWS}. Sample more.")
         _require_same_data(candidate, idata)
         with np.errstate(all="ignore"):
             self.theta = vector.unconstrain([_draws_of(p, posterior) for p in self.parameters], count)
