@@ -9,6 +9,7 @@ Latents are integrated out first, where they can be. Then the first of these tha
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import ceil, hypot
 
 import numpy as np
@@ -39,7 +40,7 @@ from pymc_scores.results.evidence import Evidence
 from pymc_scores.results.priors import PER_DOUBLING
 from pymc_scores.results.text import listed, rounded
 from pymc_scores.smc.bridge import bridge_sampling
-from pymc_scores.smc.laplace import Guess
+from pymc_scores.smc.laplace import Guess, laplace_mass
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.masses import MAX_DIMENSIONS
 from pymc_scores.smc.modes import Modes, are_separated, find_modes
@@ -152,7 +153,7 @@ def _prepared(name: Hashable, model: Sequential, prior: PriorMass, fit: xr.DataT
         theta = posterior.converted(draws.theta, written)
         shape = LocationScale.diagonal(theta.mean(axis=0), theta.std(axis=0))
         shape = shape.matching_moments(theta, np.full(len(theta), 1 / len(theta)))
-        guesses = [(shape, _laplace_mass(posterior, shape))]
+        guesses = [(shape, laplace_mass(partial(posterior.log_density, position=WHOLE), shape))]
     else:
         search = powers.check_of_whole().search
         if search.improper:
@@ -176,11 +177,6 @@ def _require_enough(draws: Draws) -> None:
             f"There are {count:,} draws, too few for {dimension:,} parameters. Sample at least "
             f"{FEWEST_PER_DIMENSION * dimension:,} in all, and better ten times that."
         )
-
-
-def _laplace_mass(posterior: Posterior, shape: LocationScale) -> float:
-    height = posterior.log_density(shape.centre[None], WHOLE)[0]
-    return float(height + shape.log_det + len(shape.centre) / 2 * np.log(2 * np.pi))
 
 
 def ordinary_evidence(plan: OrdinaryPlan, workers: Workers) -> Evidence:

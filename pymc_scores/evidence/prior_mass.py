@@ -21,6 +21,7 @@ from pymc_scores.graph.families import family
 from pymc_scores.graph.operations import depends_on
 from pymc_scores.results.text import listed
 from pymc_scores.smc.laplace import approximations, coordinate_scales
+from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.masses import log_masses
 from pymc_scores.smc.particles import Position
 from pymc_scores.smc.propriety import escapes
@@ -89,7 +90,7 @@ def prior_mass(factors: Factors, rng: np.random.Generator) -> PriorMass:
             raise _unmeasured(names)
         prior = GroupPrior(group)
         with np.errstate(all="ignore"):
-            replicates = None if _is_flat(group) else _log_mass(prior, names, rng)
+            replicates = None if _is_flat(group) else _log_mass(prior, group, rng)
         if replicates is None:
             points = np.random.default_rng(0).normal(size=(4, prior.vector.size))
             shapes = tuple(p.initial.shape for p in group.parameters)
@@ -141,17 +142,23 @@ def _is_flat(group: Factors) -> bool:
     return not group.potentials and any(map(_has_flat_part, group.parameters))
 
 
-def _log_mass(prior: GroupPrior, names: list[str], rng: np.random.Generator) -> np.ndarray | None:
+def _log_mass(prior: GroupPrior, group: Factors, rng: np.random.Generator) -> np.ndarray | None:
     """Replicates of it, or None if the prior is improper."""
     start = prior.vector.initial
     if not len(start):  # a Potential that is a constant
         return prior.log_density(np.empty((2, 0)))
     (shape, _), *_ = approximations(prior.log_density, prior.gradient, start[None], rng)
-    if escapes(prior.log_density, shape.centre, coordinate_scales(prior.log_density, shape.centre), shape.root):
+    # The search may end against a wall, where the curvature says nothing of the prior's extent.
+    scales = coordinate_scales(prior.log_density, start)
+    guesses = [shape, LocationScale.diagonal(start, scales)]
+    may_be_improper = any(_has_flat_part(p) or _is_unsure(p) for p in group.parameters)
+    if may_be_improper and escapes(
+        prior.log_density, start, scales, shape.root[np.linalg.norm(shape.root / scales, axis=1) > 1]
+    ):
         return None
-    masses = log_masses(prior, [[shape]], 1, [0], EFFORT, lambda theta, weights: weights.sum(), rng)  # type: ignore[arg-type]
+    masses = log_masses(prior, [guesses], 1, [0], EFFORT, lambda theta, weights: weights.sum(), rng)  # type: ignore[arg-type]
     if masses is None:
-        raise _unmeasured(names)
+        raise _unmeasured([p.name for p in group.parameters])
     return masses.logs[:, 0]
 
 

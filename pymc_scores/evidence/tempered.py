@@ -10,7 +10,7 @@ from scipy.special import logsumexp
 from pymc_scores.errors import Improper, for_one
 from pymc_scores.evidence.observations import count_observations
 from pymc_scores.graph.likelihood import Likelihood, Schedule
-from pymc_scores.predictive.chains.modes import plateaus, prior_shape
+from pymc_scores.predictive.chains.modes import on_plateau, plateaus
 from pymc_scores.predictive.chains.posterior import Order, TemperedPosterior
 from pymc_scores.predictive.chains.sampler import Sampler
 from pymc_scores.predictive.integrate.marginalised import Marginalised, for_marginal_likelihood, for_tempering
@@ -27,6 +27,7 @@ from pymc_scores.protocol.protocol import Protocol, Request
 from pymc_scores.results.pairing import different_spaces, incomparable
 from pymc_scores.results.text import listed
 from pymc_scores.rules import Log
+from pymc_scores.smc.laplace import laplace_mass
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.particles import Position
 from pymc_scores.smc.population import Population
@@ -34,6 +35,7 @@ from pymc_scores.workers.pool import Task, Workers
 
 PARTICLES = 512
 MAX_CHAINS = 32
+FAINT_PLATEAU = 6.0  # one whose log mass seems this far below the peak's adds under 1%
 MARGINAL_PARTICLES = 256  # where latents are integrated out, which makes each particle costly
 PARTICLES_PER_PARAMETER = 8  # at the least
 BURN_IN = 85  # a small power has long tails, into which the particles spread too slowly for a short window to show it
@@ -82,7 +84,7 @@ class Powers:
         sampler = replace(
             self._sampler,
             posterior=self.posterior(powers).with_centring(False),
-            population=Population(particles or default, dimension),
+            population=Population(particles or default, dimension, may_be_transported=False),
         )
         return sampler if self.is_costly else replace(sampler, burn_in=BURN_IN)
 
@@ -91,11 +93,15 @@ class Powers:
         if self.log_priors.are_flat:
             return []
         posterior, dimension = self.posterior(powers).with_centring(False), len(mode.centre)
-        peaks = [mode.reshaped(np.zeros(dimension), np.eye(dimension) / power) for power in powers]
+        parts = []
         with np.errstate(all="ignore"):
-            prior = prior_shape(posterior)
-            found = [plateaus(posterior, Position(k + 1), peak, prior) for k, peak in enumerate(peaks)]
-        return [[peak, *own] for peak, own in zip(peaks, found)] if any(found) else []
+            found = plateaus(posterior, mode)
+            for step, power in enumerate(powers if found else [], start=1):
+                peak = mode.reshaped(np.zeros(dimension), np.eye(dimension) / power)
+                peak_mass = laplace_mass(partial(posterior.log_density, position=Position(step)), peak)
+                guesses = [on_plateau(posterior, Position(step), *plateau) for plateau in found]
+                parts.append([peak, *(shape for shape, mass in guesses if mass > peak_mass - FAINT_PLATEAU)])
+        return parts if any(len(own) > 1 for own in parts) else []
 
 
 class Tempered(Powers):
@@ -110,7 +116,7 @@ class Tempered(Powers):
         self.mode, _ = whole.search.guesses[0]
         for fault in (whole.by_count(), whole.by_rank(whole.flat, near=self.mode), whole.search):
             if fault.improper and fault.hopeless:
-                raise Improper(explained(fault), fault.improper)
+                raise Improper(explained(fault), fault.improper + fault.involved)
         self.size = whole.by_rank(model.likelihood.roles != "latent", near=self.mode).identified
         self.observations = count_observations(model.candidate, head)
         self.fit = float(whole.posterior.log_likelihood(self.mode.centre[None], 1)[0] + self.log_jacobian)

@@ -23,9 +23,14 @@ from pymc_scores.predictive.read.candidate import Candidates
 from pymc_scores.predictive.start.training import Start, proper_start
 from pymc_scores.protocol.protocol import Protocol
 from pymc_scores.protocol.timeline import sorted_warnings
+from pymc_scores.results.cautions import deviance_scale
 from pymc_scores.workers.pool import Workers
 
 CHAINS = 8
+# Sorted rows move a flexible model's posterior far at every step. The bias of its chains, which falls as 1/particles,
+# can then exceed their mcse. So they are run again with more if that mcse is over NOISY, on the scale of a deviance.
+NOISY = 0.2
+MORE_PARTICLES = 4
 MOST_SHARING = 4  # however many orders there are, a chain keeps at least a quarter of the usual particles
 
 type Samplers = dict[Hashable, Sampler]
@@ -100,7 +105,7 @@ def run_chains(scoring: Scoring, workers: Workers) -> Runs:
         own[0] = replace(own[0], is_first=True)
     orders = with_modes(scoring.samplers, orders, scoring.has_rival_modes, scoring.compute, workers)
     chains = sample(scoring.samplers, orders, scoring.chains, scoring.compute, workers)
-    return {
+    runs = {
         name: Run(
             model=model,
             protocol=scoring.protocol,
@@ -112,6 +117,18 @@ def run_chains(scoring: Scoring, workers: Workers) -> Runs:
         )
         for name, model in scoring.models.items()
     }
+    if not scoring.start.is_sorted or scoring.compute.particles is not None:
+        return runs
+    noisy = for_each(runs, lambda _, run: _is_noisy(run))
+    larger = {name: run.sampler.enlarged(MORE_PARTICLES) for name, run in runs.items() if noisy[name]}
+    for name, own in sample(larger, orders, scoring.chains, scoring.compute.reseeded(1), workers).items():
+        runs[name] = replace(runs[name], sampler=larger[name], chains=own)
+    return runs
+
+
+def _is_noisy(run: Run) -> bool:
+    rule = "local" if run.inspection.estimators else "log"
+    return deviance_scale(run.terms, rule, unit_free=False) * run.terms.mcse > NOISY
 
 
 def with_more_orders(runs: Runs, scoring: Scoring, protocol: Protocol, total: int, workers: Workers) -> Runs:

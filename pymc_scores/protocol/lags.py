@@ -82,10 +82,14 @@ def _is_monotone(table: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def _holds_lag(table: np.ndarray, past: np.ndarray) -> bool:
-    steps = np.diff(past)
-    if (steps >= 0).all() or (steps <= 0).all():
-        return False
-    return any(_odds_against(column, past) > BEYOND_CHANCE for column in table.T[_is_monotone(table, past)])
+    """A column that is sorted would also match responses that merely drift."""
+    matches = (column for column in table.T[_is_monotone(table, past)] if not _is_sorted(column))
+    return any(_odds_against(column, past) > BEYOND_CHANCE for column in matches)
+
+
+def _is_sorted(values: np.ndarray) -> bool:
+    steps = np.diff(values)
+    return bool((steps >= 0).all() or (steps <= 0).all())
 
 
 def _odds_against(x: np.ndarray, y: np.ndarray) -> float:
@@ -111,7 +115,8 @@ def _is_linear(table: np.ndarray, y: np.ndarray, lags: int) -> bool:
     later = _varying_columns(table[lags:])
     if (_misfit(later, design) < EXACT * np.ptp(later, axis=0)).any():
         return True
-    # A running total is so smooth that it would fit a column of times to within their rounding.
+    # Responses that drift, and still more their running total, would fit a column of times to within its rounding.
+    later = later[:, [not _is_sorted(column) for column in later.T]]
     misfit = _misfit(later, past)
     is_within_rounding = misfit < np.array([_last_decimal(column) for column in later.T])
     return bool((is_within_rounding & (FAR_BETTER * misfit < _misfit(later, y[lags:]))).any())

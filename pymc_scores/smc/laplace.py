@@ -68,6 +68,11 @@ def approximations(
     return distinct
 
 
+def laplace_mass(log_density: LogDensity, shape: LocationScale) -> float:
+    """The log mass of a Normal peak of this shape."""
+    return float(log_density(shape.centre[None])[0] + shape.log_det + len(shape.centre) / 2 * np.log(2 * np.pi))
+
+
 def _log_evidence(log_density: LogDensity, shapes: list[LocationScale], z: np.ndarray) -> np.ndarray:
     """An importance sampling estimate from each shape, all with the standardised draws `z`."""
     standard = LocationScale.diagonal(np.zeros(z.shape[1]), np.ones(z.shape[1])).log_density(z, TAILS)

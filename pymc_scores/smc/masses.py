@@ -14,10 +14,10 @@ from pymc_scores.smc.particles import Position, Target, efficiency, log_total, n
 from pymc_scores.smc.proposal import Proposal
 
 REPLICATES = 16
-PRECISE_ERROR, ROUGH_ERROR = 0.018, 0.045  # of a log mass
+PRECISE_ERROR, ROUGH_ERROR = 0.015, 0.045  # of a log mass
 FEWEST_DRAWS, DRAWS_PER_DIMENSION = 256, 64  # for each component of a proposal that is still being fitted
 MAX_DRAWS = 16384
-MAX_DIMENSIONS = 24  # beyond that, the draws for one posterior say too little about the next
+MAX_DIMENSIONS = 48  # beyond that, the draws for one posterior say too little about the next
 # The efficiency, or share of effective draws, at which the proposal is left alone after each number of refits.
 GOOD_ENOUGH = (0.35, 0.3, 0.25, 0.2, 0.15, 0.12, 0.1)
 USABLE = 0.04  # under this efficiency the sample's own error cannot be trusted

@@ -13,6 +13,7 @@ class Population:
     base: int
     dimension: int
     tapered: bool = False
+    may_be_transported: bool = True  # which saves moves, and biases the log evidence by a few hundredths
 
     def drawn(self, steps: int) -> int:
         """The number to draw from a proposal."""

@@ -142,7 +142,11 @@ def sweep(kernel: RejuvenationKernel, walkers: hmc.Walkers, position: Position, 
 
 def _transported(state: State, rng: np.random.Generator) -> State | None:
     kernel, old, now = state.kernel, state.particles, state.position
-    if state.since is None or old.theta.shape[1] < MIN_TRANSPORTED_DIMENSIONS:
+    if (
+        state.since is None
+        or not kernel.population.may_be_transported
+        or old.theta.shape[1] < MIN_TRANSPORTED_DIMENSIONS
+    ):
         return None
     if (found := transported(kernel.target, old, kernel.metric, state.since, now, rng)) is None:
         return None

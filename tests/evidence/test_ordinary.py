@@ -51,7 +51,7 @@ def test_a_regression_from_its_draws(columns):
     assert result.method == "bridge sampling"
 
 
-@pytest.mark.parametrize("columns, method", [(3, "importance sampling"), (26, "tempering from the prior")])
+@pytest.mark.parametrize("columns, method", [(3, "importance sampling"), (50, "tempering from the prior")])
 def test_a_regression_without_draws(columns, method):
     model, _, expected = regression(*simulated(columns), sd=0.3)
     result = pms.marginal_likelihood(model, **QUIET)
@@ -206,7 +206,8 @@ def test_a_selection_from_fits(tmp_path):
     pd.testing.assert_frame_equal(
         selection.table[columns], pms.compare(pairs, loo=True, **QUIET)[columns], check_names=False
     )
-    assert pms.average(selection.with_prior({1: 1, 3: 0}), pairs, var_names="beta").posterior["beta"].size >= 1000
+    mixed = pms.average(selection, {1: pairs[1]}, var_names="beta")
+    assert mixed.posterior["beta"].values.mean() == pytest.approx(pairs[1][1].posterior["beta"].values.mean(), abs=0.01)
 
     selection.to_datatree().to_netcdf(tmp_path / "selection.nc")
     opened = pms.Selection.from_datatree(xr.open_datatree(tmp_path / "selection.nc"))

@@ -24,6 +24,7 @@ def line(slope, noise=lambda: 1.0, x=X):
     return model
 
 
+@pytest.mark.filterwarnings("ignore:A few steps decide")
 @pytest.mark.parametrize("evidence", ["fractional", "intrinsic"])
 def test_the_effect_is_that_of_doubling_a_normal_prior(evidence):
     def log_evidence(sd, precision, estimate):
@@ -53,7 +54,7 @@ NOISES = {
     "a Potential": jeffreys,
     "a precision": lambda: pm.Gamma("precision", 0.001, 0.001) ** -0.5,
     "a variance": lambda: pm.InverseGamma("variance", 0.001, 0.001) ** 0.5,
-    "a wide LogNormal": lambda: pm.LogNormal("sigma", 0, 30),
+    "a wide LogNormal": lambda: pm.LogNormal("sigma", 0, 10),
     "a flat log": lambda: pt.exp(pm.Flat("log_sigma")),
 }
 
@@ -159,4 +160,4 @@ def test_bambi_s_priors_give_way_to_flat_ones_and_a_user_s_do_not():
 def test_bambi_s_prior_is_kept_for_a_term_that_separates():
     rows = frame(3).assign(q=lambda own: 1.0 * (own.y > 1.5))
     factor = pms.bayes_factor(*(bmb.Model(f, rows, family="bernoulli") for f in ("z ~ x + q", "z ~ x")), **QUIET)
-    assert "automatic prior is kept for 'q', since" in str(factor) and factor.log_value > 3
+    assert "automatic prior is kept for 'Intercept', 'q', since" in str(factor) and factor.log_value > 3

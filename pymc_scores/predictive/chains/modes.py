@@ -5,14 +5,16 @@ from functools import partial
 import numpy as np
 
 from pymc_scores.predictive.chains.posterior import Order, Posterior
+from pymc_scores.smc.funnel import section
 from pymc_scores.smc.laplace import Guess, coordinate_scales
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.mixture import MAX_DIMENSIONS, Multimodality, fit_mixture
-from pymc_scores.smc.modes import NEGLIGIBLE, are_separated, checkpoints, find_modes, rivals
+from pymc_scores.smc.modes import are_separated, checkpoints, find_modes, rivals
 from pymc_scores.smc.particles import Position
 
 MAX_SEARCHED = 100  # parameters
 WIDE_PRIOR = 10  # times the posterior: the tails of a proposal reach across a prior that is narrower
+LEVEL = 1.0  # the most that the log likelihood changes across a plateau
 SERIOUS = 0.05  # the share of the mass from which a mode that the particles lack gets a warning
 
 
@@ -58,25 +60,35 @@ def mode_warnings(found: Multimodality, held: list[dict[int, np.ndarray]], label
     return []
 
 
-def plateaus(
-    posterior: Posterior, position: Position, shape: LocationScale, prior: LocationScale
-) -> list[LocationScale]:
-    """A guess for each coordinate that can leave the peak at `shape` for its wide `prior` at little cost.
+def plateaus(posterior: Posterior, mode: LocationScale) -> list[tuple[int, np.ndarray, float]]:
+    """Each coordinate that can roam over its wide prior while the likelihood stays level.
 
-    The level after a switchpoint that may never come is one. Such a plateau is far lower than the peak and can hold
-    more mass, and a sampler that starts at the peak would seldom find it.
+    It comes with a point on that plateau, and the prior's standard deviation. The level after a switchpoint that may
+    never come is one. A plateau is far lower than the peak and can hold more mass, and a sampler that starts at the
+    peak would seldom find it.
     """
-    prior_sd, sd = np.diag(prior.root), np.linalg.norm(shape.root, axis=0)
+    prior = prior_shape(posterior)
+    prior_sd, sd = np.diag(prior.root), np.linalg.norm(mode.root, axis=0)
     found = []
     for j in np.flatnonzero((prior_sd > WIDE_PRIOR * sd) & (posterior.likelihood.roles != "latent")):
-        points = np.tile(shape.centre, (3, 1))
-        points[1:, j] = prior.centre[j] + np.array([-1, 1]) * prior_sd[j] / 2
-        peak, *sides = posterior.log_density(points, position)
-        gain = max(sides) - peak + np.log(prior_sd[j] / sd[j])
-        if gain > -NEGLIGIBLE:
-            scales = np.where(np.arange(len(sd)) == j, prior_sd, sd)
-            found.append(LocationScale.diagonal(points[1 + np.argmax(sides)], scales))
+        for sign in (-1, 1):
+            points = np.tile(mode.centre, (2, 1))
+            points[:, j] = prior.centre[j] + sign * prior_sd[j] * np.array([0.5, 1.0])
+            near, far = posterior.log_likelihood(points, posterior.schedule.n_steps)
+            if abs(near - far) < LEVEL:
+                found.append((int(j), points[0], prior_sd[j]))
+                break
     return found
+
+
+def on_plateau(posterior: Posterior, position: Position, j: int, point: np.ndarray, prior_sd: float) -> Guess:
+    """A guess at the part of the posterior in which coordinate `j` follows its prior."""
+    sd = np.full(len(point), prior_sd)
+    if len(point) == 1:
+        return LocationScale.diagonal(point, sd), posterior.log_density(point[None], position)[0] + np.log(prior_sd)
+    others, log_mass = section(posterior, position, point, j)
+    sd[np.arange(len(point)) != j] = np.linalg.norm(others.root, axis=0)
+    return LocationScale.diagonal(np.insert(others.centre, j, point[j]), sd), log_mass + np.log(prior_sd)
 
 
 def prior_shape(posterior: Posterior) -> LocationScale:

@@ -37,6 +37,9 @@ class Sampler:
         with self._reporting(order):
             return self._run(order, np.random.default_rng(seed))
 
+    def enlarged(self, times: int) -> "Sampler":
+        return replace(self, population=replace(self.population, base=times * self.population.base))
+
     def has_rival_modes(self, task: tuple[Order, np.random.SeedSequence]) -> bool:
         order, seed = task
         with self._reporting(order):

@@ -91,7 +91,7 @@ class Examiner:
                 is_out_of_rows = not finding.hopeless and max(finding.needed) + 1 >= check.posterior.schedule.n_steps
                 error = NoStart(text) if is_out_of_rows else ScoreError(text)
                 if finding.hopeless:
-                    error = Improper(text, finding.improper)
+                    error = Improper(text, finding.improper + finding.involved)
                 return max(finding.needed, default=0) + 1 if is_too_short or self.is_minimal else 0, error
         return None
 

@@ -21,6 +21,7 @@ WIDE = 25  # a prior that says this many times less than one step does would not
 UNSEEN = 1e-9  # a gradient's component that is this small a share of it is rounding
 RUNAWAY = 20  # on a log scale, a search that travels this far has left the data behind by a factor of 5·10⁸
 REPLICATE_WITHIN = 256  # steps after the start; by then some of even 10,000 groups have come twice
+INVOLVED = 0.1  # the share of the largest move along a ray from which a coordinate counts as moving too
 NO_MASS = 30  # a section this far below the largest, in log mass, is too faint for its Laplace mass to mean anything
 
 
@@ -34,6 +35,7 @@ class Finding:
     guesses: list[Guess] = field(default_factory=list)
     identified: int = 0  # the directions on which the data bear
     cause: str = ""  # if it is one that has a name
+    involved: list[str] = field(default_factory=list)  # the parameters that move along with the improper ones
 
 
 class ProprietyCheck:
@@ -237,6 +239,9 @@ class ProprietyCheck:
             return self.by_search(wide)
         finding.cause = "separation" * self.is_discrete
         finding.improper = list(dict.fromkeys(self.labels[escape.coordinate] for escape in found))
+        for escape in found:
+            moves = np.abs(escape.far - escape.near) / self.jitter
+            finding.involved += [self.labels[j] for j in np.flatnonzero(moves > INVOLVED * moves.max())]
         return finding
 
     def _collapse(self, mode: LocationScale, guesses: list[Guess]) -> Finding | None:
