@@ -55,7 +55,8 @@ def same_values(a: np.ndarray, b: np.ndarray) -> bool:
     """Whether two data sets differ by no more than rounding, that of float32 included."""
     if a.size != b.size:
         return False
-    a, b = a.ravel().astype(float), b.ravel().astype(float)
+    a = a.ravel().astype(float)
+    b = b.ravel().astype(float)
     scale = a.std() or np.abs(a).max()
     return bool((np.abs(a - b) <= np.minimum(1e-5 * scale + 2e-7 * np.abs(a), 1e-2 * scale)).all())
 

@@ -18,6 +18,8 @@ from scipy.linalg import lapack
 
 from pymc_scores.backend.elementwise import Kernel, memory_order
 
+SMALL_SYSTEM = 12  # equations, up to which a loop over the rows beats a LAPACK call for each member of a batch
+
 
 def batch_kernel(op: Blockwise | IncSubtensor, node: Apply) -> Kernel | None:
     core, batch_ndim = (op.core_op, op.batch_ndim(node)) if isinstance(op, Blockwise) else (op, 0)
@@ -110,9 +112,12 @@ def _solve(symmetric: bool, lower: bool, b_ndim: int, a: np.ndarray, b: np.ndarr
 def _solve_triangular(lower: bool, unit_diagonal: bool, b_ndim: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """As in PyTensor, a singular matrix gives NaN."""
     b = b[..., None] if b_ndim == 1 else b
-    size, batch = a.shape[-1], np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    size = a.shape[-1]
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     x = np.array(np.broadcast_to(b, batch + b.shape[-2:]), float)
-    if size <= 12 or np.prod(batch) > 4 * size * b.shape[-1]:  # substitute row by row, for the whole batch at once
+    if (
+        size <= SMALL_SYSTEM or np.prod(batch) > 4 * size * b.shape[-1]
+    ):  # substitute row by row, for the whole batch at once
         diagonal = np.diagonal(a, axis1=-2, axis2=-1)
         diagonal = np.where(diagonal.all(axis=-1, keepdims=True), diagonal, np.nan)
         for i in range(size) if lower else reversed(range(size)):

@@ -43,10 +43,13 @@ def is_isolated(product: Callable[[np.ndarray], np.ndarray], chosen: np.ndarray)
 def _grow_colours(product: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
     """Colour an irregular sparse graph: grow each colour from random batches until nothing more fits."""
     rng = np.random.default_rng(0)
-    colours, dense = np.full(shape, -1), np.arange(int(np.prod(shape))).reshape(shape)
+    colours = np.full(shape, -1)
+    dense = np.arange(int(np.prod(shape))).reshape(shape)
     first, second = rng.uniform(1, 2, (2, *shape))
     for colour in range(min(dense.size // 2, MAX_COLOURS)):
-        members, free, share = np.zeros(shape, bool), colours < 0, 0.25
+        members = np.zeros(shape, bool)
+        free = colours < 0
+        share = 0.25
         while free.any():
             batch = free & (rng.random(shape) < share)
             batch.flat[rng.choice(np.flatnonzero(free))] = True

@@ -33,6 +33,7 @@ type ArrayFunction = Callable[..., list[np.ndarray]]
 BACKENDS = ("numpy", "numba", "jax", "c")
 # These two examine all that a product depends on, and have had their chance before the graph was differentiated.
 FRUITLESS = ("dot_diag_to_elemwise", "selection_dot_to_indexing")
+LONGEST_CONSTANT = 16  # a longer array is taken for data, and not for a shape or a setting
 
 
 def check_backend(backend: str | None) -> None:
@@ -90,7 +91,10 @@ class LinkedFunction:
         data = [
             v
             for v in graph_inputs(outputs)
-            if isinstance(v, Constant) and isinstance(v.data, np.ndarray) and v.data.size > 16 and v.dtype != "bool"
+            if isinstance(v, Constant)
+            and isinstance(v.data, np.ndarray)
+            and v.data.size > LONGEST_CONSTANT
+            and v.dtype != "bool"
         ]
         placeholders = [v.type() for v in data]
         outputs = clone_replace(list(outputs), dict(zip(data, placeholders)))

@@ -13,6 +13,11 @@ from pytensor.tensor.elemwise import Elemwise
 from scipy import special
 
 _named = cache(resolve_name)  # which tries an import each time
+SHORT_AXIS = 6  # NumPy's inner loop is slow along an axis that is no longer
+SMALL_ARRAY = 4096  # elements, up to which filling an array is faster than making a view
+LARGE_ARRAY = 1024  # elements, from which it pays to look for a faster formula
+LARGEST_EXPONENT = 700  # exp overflows a little above this
+WORTH_MERGING = 2048  # elements, from which it pays to compute repeated ones only once
 
 type Kernel = Callable[..., Any]  # from a node's inputs to its output, or to a list of its outputs
 
@@ -30,7 +35,7 @@ def memory_order(var: Variable) -> Literal["C", "F"]:
     So an array with a short last axis, as for the components of a mixture, is best kept in column-major order.
     """
     shape = var.type.shape
-    return "F" if len(shape) > 2 and shape[0] != 1 != shape[1] and 1 < (shape[-1] or 0) <= 6 else "C"
+    return "F" if len(shape) > 2 and shape[0] != 1 != shape[1] and 1 < (shape[-1] or 0) <= SHORT_AXIS else "C"
 
 
 def _column_major(function: Kernel, *arguments: np.ndarray) -> np.ndarray:
@@ -38,7 +43,8 @@ def _column_major(function: Kernel, *arguments: np.ndarray) -> np.ndarray:
 
 
 def _elemwise(op: Elemwise, node: Apply) -> Kernel | None:
-    scalar_op, dtype = op.scalar_op, node.outputs[0].dtype
+    scalar_op = op.scalar_op
+    dtype = node.outputs[0].dtype
     if isinstance(scalar_op, ps.Cast) or (isinstance(scalar_op, ps.Add | ps.Mul) and len(node.inputs) == 1):
         return partial(np.asarray, dtype=dtype)
     exponent = node.inputs[-1].data if isinstance(node.inputs[-1], Constant) else np.nan
@@ -85,7 +91,7 @@ def broadcast(value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Filling a small array takes a third of the time that np.broadcast_to spends on its checks."""
     if value.shape == shape:
         return value
-    return np.full(shape, value) if prod(shape) <= 4096 else np.broadcast_to(value, shape)
+    return np.full(shape, value) if prod(shape) <= SMALL_ARRAY else np.broadcast_to(value, shape)
 
 
 def _switch(condition: np.ndarray, if_true: np.ndarray, if_false: np.ndarray) -> np.ndarray:
@@ -103,7 +109,7 @@ def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
 
 
 def _softplus(x: np.ndarray) -> np.ndarray:
-    if x.size > 1024 and x.max() < 700:  # exp cannot overflow
+    if x.size > LARGE_ARRAY and x.max() < LARGEST_EXPONENT:  # exp cannot overflow
         result = np.exp(x)
         return np.log1p(result, out=result)
     return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
@@ -123,7 +129,7 @@ def on_distinct_columns(function: Kernel, *arguments: np.ndarray) -> np.ndarray 
     The first particle suggests which columns are equal, and the others must bear that out.
     """
     varying = [a for a in arguments if a.ndim > 1 and a.shape[1] > 1 and a.size]
-    if not varying or np.broadcast(*arguments).size < 2048:
+    if not varying or np.broadcast(*arguments).size < WORTH_MERGING:
         return function(*arguments)
     key = sum(a[0].reshape(a.shape[1], -1)[:, 0] for a in varying)
     _, distinct, places = np.unique(key, return_index=True, return_inverse=True)

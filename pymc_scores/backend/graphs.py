@@ -28,7 +28,8 @@ def _is_one(var: Variable) -> bool:
 
 
 # PyMC computes the log probability of both outcomes in a logistic regression, and then picks one.
-_ONE, _P = {"pattern": "one", "constraint": _is_one}, (pt.sigmoid, "x")
+_ONE = {"pattern": "one", "constraint": _is_one}
+_P = (pt.sigmoid, "x")
 _ONE_LOGISTIC_TERM = PatternNodeRewriter(
     (pt.switch, "y", (pt.log, _P), (pt.log, (pt.sub, _ONE, _P))),
     (pt.neg, (pt.softplus, (pt.mul, "x", (pt.switch, "y", -1, 1)))),
@@ -106,7 +107,8 @@ def _chance_of_zero(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
 def _ifelse_as_switch(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
     """The members of a batch may take different branches, so both are computed."""
     condition, *branches = node.inputs
-    if_true, if_false = branches[: node.op.n_outs], branches[node.op.n_outs :]
+    if_true = branches[: node.op.n_outs]
+    if_false = branches[node.op.n_outs :]
     (known,) = constant_fold([condition], raise_not_constant=False)
     if not isinstance(known, Variable):
         return if_true if known else if_false

@@ -29,6 +29,8 @@ from pymc_scores.backend.graphs import vectorised
 from pymc_scores.backend.kernels import increment, kernel
 from pymc_scores.backend.loops import loop_body, run_loop, run_scan
 
+SHORTEST_DATA = 8  # a shorter constant may be a shape or an axis, which an Op needs to know
+
 
 class Call(NamedTuple):
     kernel: Kernel
@@ -57,14 +59,19 @@ class NumPyFunction:
                 self.initial[slots[table]] = np.ascontiguousarray(table.data)
         last_use = {v: node for node in nodes for v in node.inputs if v not in outputs}
         uses = Counter([*(v for node in nodes for v in node.inputs), *outputs])
-        self.calls, varying, fresh = list[Call](), set(inputs[:1]), set[Variable]()
+        self.calls = list[Call]()
+        varying = set(inputs[:1])
+        fresh = set[Variable]()
         for node in nodes:
-            reads, writes = [slots[v] for v in node.inputs], [slots[v] for v in node.outputs]
-            if varies := not varying.isdisjoint(node.inputs):
+            reads = [slots[v] for v in node.inputs]
+            writes = [slots[v] for v in node.outputs]
+            varies = not varying.isdisjoint(node.inputs)
+            if varies:
                 varying.update(node.outputs)
             function = _kernel_for(node)
             # A gradient is written piece by piece into one array, which need not be copied each time.
-            if is_scratch := varies and getattr(function, "func", None) is increment:
+            is_scratch = varies and getattr(function, "func", None) is increment
+            if is_scratch:
                 function = partial(function, in_place=node.inputs[0] in fresh and uses[node.inputs[0]] == 1)
                 fresh.update(node.outputs)
             frees = [slots[v] for v in node.inputs if last_use.get(v) is node]
@@ -75,7 +82,8 @@ class NumPyFunction:
 
     def pruned(self) -> "NumPyFunction":
         """The function of the first output alone."""
-        other, needed = self._without_calls(), {self.results[0]}
+        other = self._without_calls()
+        needed = {self.results[0]}
         other.results = self.results[:1]
         for call in reversed(self.calls):
             if needed.intersection(call.writes):
@@ -95,7 +103,9 @@ class NumPyFunction:
         return rest
 
     def _split(self, but: int) -> tuple["NumPyFunction", "NumPyFunction"]:
-        first, rest, varying = self._without_calls(), self._without_calls(), {but}
+        first = self._without_calls()
+        rest = self._without_calls()
+        varying = {but}
         for call in self.calls:
             if call.is_scratch or not varying.isdisjoint(call.reads):
                 rest.calls.append(call)
@@ -108,7 +118,8 @@ class NumPyFunction:
 
     def _without_calls(self) -> "NumPyFunction":
         other = copy.copy(self)
-        other.calls, other._halves = [], {}
+        other.calls = []
+        other._halves = {}
         vars(other).pop("_program", None)
         return other
 
@@ -126,7 +137,8 @@ class NumPyFunction:
     @cached_property
     def _program(self) -> tuple[str, list[Kernel]]:
         """The calls as straight-line Python. On small arrays, a loop over them would take a third as long again."""
-        names, lines = dict[int, str](), list[str]()
+        names = dict[int, str]()
+        lines = list[str]()
 
         def listed(slots: list[int]) -> str:
             return ", ".join(names.get(i, f"slots[{i}]") for i in slots)
@@ -149,12 +161,14 @@ def _compiled(source: str) -> Callable[..., list[np.ndarray]]:
 
 
 def _watched(kernel: Kernel, watch: Callable[[np.ndarray], None], *arguments: np.ndarray) -> np.ndarray:
-    watch(result := kernel(*arguments))
+    result = kernel(*arguments)
+    watch(result)
     return result
 
 
 def _kernel_for(node: Apply) -> Kernel:
-    op, is_batch = node.op, isinstance(node.op, Blockwise)
+    op = node.op
+    is_batch = isinstance(node.op, Blockwise)
     if isinstance(op.core_op if is_batch else op, OpFromGraph):
         fast: Kernel | None = _InnerGraph(node)
     elif isinstance(op, Elemwise) and isinstance(loop := op.scalar_op, ScalarLoop) and loop.is_while:
@@ -196,9 +210,11 @@ class _InnerGraph:
 
     def __init__(self, node: Apply) -> None:
         op = node.op.core_op if isinstance(node.op, Blockwise) else node.op
-        inputs, outputs = op.inner_inputs, op.inner_outputs
+        inputs = op.inner_inputs
+        outputs = op.inner_outputs
         if op is not node.op:
-            cores, inputs = [v.type() for v in inputs], [v.type() for v in node.inputs]
+            cores = [v.type() for v in inputs]
+            inputs = [v.type() for v in node.inputs]
             outputs = vectorised(op.fgraph.bind(dict(zip(op.fgraph.inputs, cores))), dict(zip(cores, inputs)))
             outputs = [pt.atleast_Nd(v, n=wanted.ndim) for v, wanted in zip(outputs, node.outputs)]
             outputs = rewrite_graph(
@@ -213,7 +229,8 @@ class _InnerGraph:
 
     def __call__(self, *arguments: np.ndarray) -> np.ndarray | list[np.ndarray]:
         results = self.function(*arguments)
-        if ndim := self.widened_ndim:
+        ndim = self.widened_ndim
+        if ndim:
             batch = np.broadcast_shapes(*(a.shape[:ndim] for a in arguments))
             results = [np.broadcast_to(r, batch + r.shape[ndim:]) for r in results]
         return results[0] if len(results) == 1 else results
@@ -223,7 +240,7 @@ class _Performed:
     """An Op's own Python implementation, detached from the graph so that it pickles quickly."""
 
     def __init__(self, node: Apply) -> None:
-        inputs = [v if isinstance(v, Constant) and np.size(v.data) < 8 else v.type() for v in node.inputs]
+        inputs = [v if isinstance(v, Constant) and np.size(v.data) < SHORTEST_DATA else v.type() for v in node.inputs]
         self.node = Apply(node.op, inputs, [v.type() for v in node.outputs])
         self.node.op.prepare_node(self.node, None, None, "py")
         self.is_array = [isinstance(v.type, pt.TensorType) for v in inputs]

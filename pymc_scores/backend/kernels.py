@@ -29,6 +29,8 @@ from scipy.sparse import csc_array
 
 from pymc_scores.backend.elementwise import Kernel, broadcast, elementwise_kernel
 
+SHORT_AXIS = 8  # up to this length, a Python loop over an axis beats a reduction along it
+
 
 @singledispatch
 def kernel(op: Op, node: Apply) -> Kernel | None:
@@ -65,7 +67,7 @@ def _reduction(op: CAReduce, node: Apply) -> Kernel | None:
 
 
 def _reduce(ufunc: np.ufunc, axis: tuple[int, ...] | None, x: np.ndarray) -> np.ndarray:
-    if x.ndim > 1 and axis == (x.ndim - 1,) and 1 < x.shape[-1] <= 8:  # NumPy is slow along a short last axis
+    if x.ndim > 1 and axis == (x.ndim - 1,) and 1 < x.shape[-1] <= SHORT_AXIS:  # NumPy is slow along a short last axis
         return reduce(ufunc, [x[..., k] for k in range(x.shape[-1])])
     return ufunc.reduce(x, axis=axis)
 
@@ -144,7 +146,9 @@ def _scatter(op: AdvancedIncSubtensor, node: Apply) -> Kernel | None:
 
 def _add_at(axis: int, x: np.ndarray, increments: np.ndarray, *indices: np.ndarray) -> np.ndarray:
     """np.add.at, as one product with a sparse matrix of ones, which serves the whole batch."""
-    before, indexed, after = x.shape[:axis], x.shape[axis : axis + len(indices)], x.shape[axis + len(indices) :]
+    before = x.shape[:axis]
+    indexed = x.shape[axis : axis + len(indices)]
+    after = x.shape[axis + len(indices) :]
     cells = np.arange(prod(indexed)).reshape(indexed)[indices]
     count = cells.size
     increments = broadcast(increments, before + cells.shape + after).reshape(prod(before), count, prod(after))

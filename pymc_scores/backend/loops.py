@@ -46,7 +46,8 @@ def run_loop(
         if gives_up_on_nan:
             finished |= np.isnan(outputs[0])
         if finished.any():
-            leaving, staying = np.flatnonzero(finished), np.flatnonzero(~finished)
+            leaving = np.flatnonzero(finished)
+            staying = np.flatnonzero(~finished)
             for result, output in zip(results, outputs):
                 result[active[leaving]] = output[leaving]
             active, limits, *inputs = (a[staying] for a in (active, limits, *inputs))
@@ -56,8 +57,11 @@ def run_loop(
 def run_scan(step: Callable[..., list[np.ndarray]], info: ScanInfo, count: int, *arguments: np.ndarray) -> object:
     """A plain Scan. Its own implementation would spend seconds compiling the step, in vain for one evaluation."""
     taps = [*info.mit_sot_in_slices, *info.sit_sot_in_slices]
-    sequences, rest = arguments[: info.n_seqs], arguments[info.n_seqs :]
-    states, constants, traces = [a.copy() for a in rest[: len(taps)]], rest[len(taps) + info.n_nit_sot :], []
+    sequences = arguments[: info.n_seqs]
+    rest = arguments[info.n_seqs :]
+    states = [a.copy() for a in rest[: len(taps)]]
+    constants = rest[len(taps) + info.n_nit_sot :]
+    traces = []
     for t in range(count):
         past = (state[t - min(own) + tap] for state, own in zip(states, taps) for tap in own)
         results = step(*(sequence[t] for sequence in sequences), *past, *constants)

@@ -35,7 +35,8 @@ class _Entries(NamedTuple):
 def without_sparse_products(log_density: TensorVariable, value: TensorVariable) -> TensorVariable:
     """The graph with `sparse_product_as_indexing` applied wherever it depends on `value`. The rest is not copied."""
     for node in toposort([log_density], blockers=[value]):
-        if (product := _product(node)) is not None and value in ancestors(node.inputs):
+        product = _product(node)
+        if product is not None and value in ancestors(node.inputs):
             return without_sparse_products(graph_replace(log_density, {node.outputs[0]: product}), value)
     return log_density
 
@@ -49,7 +50,8 @@ def sparse_product_as_indexing(graph: FunctionGraph, node: Apply) -> list[Variab
 def _product(node: Apply) -> TensorVariable | None:
     if not isinstance(node.op, Dot | StructuredDot | DenseDot):
         return None
-    (left, right), (output,) = node.inputs, node.outputs
+    (left, right) = node.inputs
+    (output,) = node.outputs
     match _entries(left), _entries(right):
         case _Entries() as matrix, None:
             product = matrix.times(right)

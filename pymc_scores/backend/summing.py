@@ -64,7 +64,8 @@ def _is_shifted_square(x: Variable) -> bool:
 
 def _weighted(graph: FunctionGraph, x: Variable, weights: Variable | None) -> Variable:
     """x @ weights, where None stands for a column of ones."""
-    op, inputs = _scalar_op(x), x.owner.inputs if x.owner else []
+    op = _scalar_op(x)
+    inputs = x.owner.inputs if x.owner else []
     if _is_column(x) and weights is not None:
         return x * weights.sum(axis=0, keepdims=True)
     splits = weights is not None and len(graph.clients.get(x, ())) == 1 and _is_shifted_square(x)
@@ -75,7 +76,8 @@ def _weighted(graph: FunctionGraph, x: Variable, weights: Variable | None) -> Va
         return pt.switch(inputs[0], *(_weighted(graph, branch, weights) for branch in inputs[1:]))
 
     factors = _factors(x) if _is_full(x) else [x]
-    columns, full = [f for f in factors if _is_column(f)], [f for f in factors if _is_full(f)]
+    columns = [f for f in factors if _is_column(f)]
+    full = [f for f in factors if _is_full(f)]
     if len(factors) == 1 or not full or len(full) > 2:
         return x.sum(axis=1, keepdims=True) if weights is None else pt.dot(x, weights)
     for row in (f for f in factors if not _is_column(f) and not _is_full(f)):
@@ -88,7 +90,8 @@ def _weighted(graph: FunctionGraph, x: Variable, weights: Variable | None) -> Va
 
 def _factors(x: Variable) -> list[Variable]:
     """Variables whose product is x."""
-    op, inputs = _scalar_op(x), x.owner.inputs if x.owner else []
+    op = _scalar_op(x)
+    inputs = x.owner.inputs if x.owner else []
     if not _is_full(x):
         return [x.astype("float64")]
     if isinstance(op, ps.Mul):

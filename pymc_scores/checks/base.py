@@ -16,6 +16,8 @@ type Point = Sequence[np.ndarray]  # a value for each parameter
 
 NO_DERIVATIVE = (MethodNotDefined, NotImplementedError, NullTypeGradError)  # what asking for one may raise
 TRACED = 12  # values along which a density is traced
+WIDEST_TRACED = 1000  # coordinates of one observation; each further line through a wider one costs too much
+NEAR_AN_AXIS = 0.8  # a unit vector with a larger coordinate lies nearly along that axis
 
 
 class Density(Protocol):
@@ -54,22 +56,27 @@ class Lines:
     """
 
     def __init__(self, density: Density, space: Space) -> None:
-        self.density, self.rows, flat = density, by_observation(density, density.data), density.data.ravel()
+        self.density = density
+        self.rows = by_observation(density, density.data)
+        flat = density.data.ravel()
         _, first, counts = np.unique(flat, return_index=True, return_counts=True)
         # An atom shows at the commonest value, and an edge beside the extremes.
         chosen = [first[counts.argmax()], first[0], first[-1]]
-        if (width := self.rows.shape[1]) < 1000:
+        width = self.rows.shape[1]
+        if width < WIDEST_TRACED:
             some = np.linspace(0, len(self.rows) - 1, TRACED).astype(int)
             chosen += list(some * width + np.linspace(0, width - 1, TRACED).astype(int))
         if isinstance(space, Sphere):  # the line along an axis would pass through the origin
             width = density.data.shape[-1]
-            chosen = [i - i % width + (i + 1) % width if abs(flat[i]) > 0.8 else i for i in chosen]
+            chosen = [i - i % width + (i + 1) % width if abs(flat[i]) > NEAR_AN_AXIS else i for i in chosen]
         self.elements = np.unique(chosen)
         lower, upper = (by_observation(density, b).ravel()[self.elements] for b in (space.lower, space.upper))
         self.space = replace(space, lower=lower, upper=upper)
         z = flat.astype(float).reshape(density.data.shape)
         z = z if space.discrete else np.nan_to_num(on_scale(space.canonical(z), space.scale), posinf=30, neginf=-30)
-        self.centres, self.spread, self.ends = z.ravel()[self.elements], float(z.std()) or 1.0, (z.min(), z.max())
+        self.centres = z.ravel()[self.elements]
+        self.spread = float(z.std()) or 1.0
+        self.ends = (z.min(), z.max())
 
     def at_values(self, point: Point, y: np.ndarray, order: int = 0) -> np.ndarray:
         """log q and its first `order` derivatives, stacked, on a grid of the data's own scale."""

@@ -46,7 +46,8 @@ def check_density(
             obstacle = "has a density that ends where the weight w does not vanish"
         elif obstacle == MOVING:
             obstacle = f"has a density that ends inside {space}: pass its fixed bounds as support=, or it {MOVING}"
-    require_proper(name, obstacle, rule, _ON_A_SURFACE * (density is not None and obstacle == CONSTRAINED))
+    may_be_on_a_surface = density is not None and obstacle == CONSTRAINED
+    require_proper(name, obstacle, rule, _ON_A_SURFACE if may_be_on_a_surface else "")
 
     exactly = rule is not None and not rule.is_local
     if density is None or not (exactly or is_likelihood):

@@ -17,7 +17,8 @@ def reads_other_rows(
     own_rows: np.ndarray,
 ) -> bool:
     """`rows` numbers the leading entries of `data`, and `own_rows` those of the log density."""
-    before, moved = log_density(data), space.nudged(data)
+    before = log_density(data)
+    moved = space.nudged(data)
     # Any two rows differ in some bit of their number.
     for bit, side in np.ndindex(int(max(rows.max(), own_rows.max())).bit_length(), 2):
         after = log_density(np.where(((rows >> bit) % 2 == side).T, moved.T, data.T).T)

@@ -18,6 +18,7 @@ from pymc_scores.spaces.surface import Surface
 
 MAX_COORDINATES = 50  # of a multivariate density whose normaliser is checked
 MAX_STATES = 2**16  # likewise, of a discrete one
+FEW_COORDINATES = 10  # in more, an integral that does not settle seldom lacks a mode
 
 
 def check_normaliser(density: Density, points: Sequence[Point], space: Space, exactly: bool) -> str | None:
@@ -25,19 +26,22 @@ def check_normaliser(density: Density, points: Sequence[Point], space: Space, ex
 
     Returns why the check could not be made, if it could not.
     """
-    name, size = density.name, by_observation(density, 0.0).shape[1]
+    name = density.name
+    size = by_observation(density, 0.0).shape[1]
     if size > MAX_COORDINATES:
         return f"it has {size:,} coordinates, and the limit is {MAX_COORDINATES}"
     if isinstance(space, Surface) and size > density.data.shape[-1]:
         return f"one observation holds several points of {space}"
     if size == 1:
-        lines, slack = Lines(density, space), 1e-3
+        lines = Lines(density, space)
+        slack = 1e-3
         measures = (partial(lines.log_measure, point) for point in points)
         masses = np.array([log_mass(measure, lines.centres, lines.spread, space.discrete) for measure in measures])
     elif space.discrete:
         if not (np.max(space.upper) - np.min(space.lower) + 1) ** size <= MAX_STATES:
             return f"it has more than {MAX_STATES:,} states"
-        masses, slack = _summed(density, points, space), 1e-3
+        masses = _summed(density, points, space)
+        slack = 1e-3
     else:
         masses, slack = _sampled(density, points, space, exactly)
 
@@ -62,7 +66,8 @@ def check_normaliser(density: Density, points: Sequence[Point], space: Space, ex
 
 def _observations(density: Density, space: Space) -> Iterator[tuple[int, Space]]:
     """Two observations, each with its own bounds."""
-    lower, upper = by_observation(density, space.lower), by_observation(density, space.upper)
+    lower = by_observation(density, space.lower)
+    upper = by_observation(density, space.upper)
     return ((i, replace(space, lower=lower[i], upper=upper[i])) for i in sorted({len(lower) // 3, len(lower) - 1}))
 
 
@@ -95,15 +100,16 @@ def _sampled(density: Density, points: Sequence[Point], space: Space, exactly: b
     # A mode that was overlooked looks like a missing normaliser, so search harder before refusing.
     for searches in (6, 120):
         found = np.array([[find(searches) for find in line] for line in integrals])
-        masses, slack = found[..., 0], 0.01 + 6 * np.nan_to_num(found[..., 1]).max()
-        unsettled = np.isnan(masses).any() and rows.shape[1] <= 10  # with more, modes are seldom the cause
+        masses = found[..., 0]
+        slack = 0.01 + 6 * np.nan_to_num(found[..., 1]).max()
+        unsettled = np.isnan(masses).any() and rows.shape[1] <= FEW_COORDINATES  # with more, modes are seldom the cause
         if not (unsettled or _varies(masses, slack) or (exactly and _misses_one(masses, slack))):
             break
     return masses, slack
 
 
 def _varies(log_masses: np.ndarray, slack: float) -> bool:
-    return bool((np.ma.ptp(np.ma.masked_invalid(log_masses), axis=0) > slack).filled(False).any())
+    return bool((np.ma.ptp(np.ma.masked_invalid(log_masses), axis=0) > slack).filled(fill_value=False).any())
 
 
 def _misses_one(log_masses: np.ndarray, slack: float) -> bool:

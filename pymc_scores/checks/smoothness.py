@@ -13,6 +13,9 @@ from pymc_scores.spaces.circle import Circle
 from pymc_scores.spaces.scales import sinh_nodes
 from pymc_scores.spaces.surface import Surface
 
+FEWEST_TIED_ROWS = 5  # fewer rows may share a sum by chance
+SMALLEST_BREAK = 1e-5  # a relative miss that is still larger after zooming in is no error of the trapezoid rule
+
 type Curves = Callable[[np.ndarray], Sequence[np.ndarray]]  # from a grid to log q, u and u′
 
 
@@ -44,14 +47,16 @@ def require_periodic(density: Density, points: Sequence[Point], space: Circle) -
 
 def _has_tied_coordinates(density: Density) -> bool:
     """Whether every row has one sum or one length, as shares and directions do."""
-    if density.batch_ndim == density.data.ndim or len(density.data) < 5 or density.data[0].size < 2:
+    if density.batch_ndim == density.data.ndim or len(density.data) < FEWEST_TIED_ROWS or density.data[0].size < 2:
         return False
     rows = density.data.reshape(len(density.data), -1).astype(float)
     return any(np.ptp(part.sum(axis=1)) < 1e-5 * np.ptp(part) for part in (rows, rows**2))
 
 
 def _trace(lines: Lines, point: Point, weight: Weight | None) -> str | None:
-    curves, observed, spread = partial(lines.with_slopes, point), lines.centres, lines.spread
+    curves = partial(lines.with_slopes, point)
+    observed = lines.centres
+    spread = lines.spread
     nudge = 1e-9 * (spread + np.abs(observed))
     log_q, u, _ = curves(observed + nudge * np.array([[0.0], [1.0], [-1.0]]))
     gaps = np.abs(log_q[1:] - log_q[0]) - 10 * nudge * np.abs(u[1:])
@@ -62,7 +67,8 @@ def _trace(lines: Lines, point: Point, weight: Weight | None) -> str | None:
     grid = sinh_nodes(centres, unit, 4.5, 257)[0]
     if lines.space.scale.below.any() or lines.space.scale.above.any():
         # Far beyond the data, rounding would pin a value to the end of its support.
-        low, high = np.maximum(grid[0], lines.ends[0] - 6), np.minimum(grid[-1], lines.ends[1] + 6)
+        low = np.maximum(grid[0], lines.ends[0] - 6)
+        high = np.minimum(grid[-1], lines.ends[1] + 6)
         first, last = np.arcsinh((np.array([low, high]) - centres) / unit)
         grid = centres + unit * np.sinh(np.linspace(first, last, 257))
     log_q = curves(grid)[0]
@@ -83,8 +89,10 @@ def _vanishes_at(edges: np.ndarray, weight: Weight, lines: Lines, point: Point, 
         for _ in range(50):
             middle = (low + high) / 2
             later = np.isfinite(lines.at_values(point, middle[None])[0, 0]) == starts_inside
-            low, high = np.where(later, middle, low), np.where(later, high, middle)
-        inside, found = np.where(starts_inside, low, high), edges.any(axis=0)
+            low = np.where(later, middle, low)
+            high = np.where(later, high, middle)
+        inside = np.where(starts_inside, low, high)
+        found = edges.any(axis=0)
         if not all(map(weight.vanishes, lines.elements[found], inside[found])):
             return False
     return True
@@ -95,7 +103,9 @@ def _breaks(curves: Curves, grid: np.ndarray, order: int) -> bool:
     columns = np.arange(grid.shape[1])
     for zoom in range(4):
         evaluated = curves(grid)
-        level, slope, width = evaluated[order], evaluated[order + 1], np.diff(grid, axis=0)
+        level = evaluated[order]
+        slope = evaluated[order + 1]
+        width = np.diff(grid, axis=0)
         miss = np.abs(np.diff(level, axis=0) - width * (slope[1:] + slope[:-1]) / 2)
         size = np.abs(level[1:]) + np.abs(level[:-1]) + (order == 0)  # a log density's zero is arbitrary
         if zoom == 0:  # where the density is flat, it says nothing of a slope's size
@@ -105,6 +115,7 @@ def _breaks(curves: Curves, grid: np.ndarray, order: int) -> bool:
         padded = np.pad(np.nan_to_num(miss, posinf=0.0), ((2, 2), (0, 0)), mode="reflect")
         isolated = miss > 3 * np.minimum(padded[:-4], padded[4:])
         worst = np.argmax(relative * isolated + 1e-6 * relative, axis=0)
-        low, high = (grid[np.maximum(worst - 1, 0), columns], grid[np.minimum(worst + 2, len(grid) - 1), columns])
+        low = grid[np.maximum(worst - 1, 0), columns]
+        high = grid[np.minimum(worst + 2, len(grid) - 1), columns]
         grid = np.linspace(low, high, 129)
-    return bool((relative[worst, columns] * isolated[worst, columns] > 1e-5).any())
+    return bool((relative[worst, columns] * isolated[worst, columns] > SMALLEST_BREAK).any())

@@ -14,7 +14,8 @@ from pymc_scores.spaces.scales import on_scale
 
 def find_support(density: Density, points: Sequence[Point], space: Space) -> Space:
     """The usual support that the density keeps to. Any other edge is later found as an obstacle."""
-    lines, y = Lines(density, space), density.data
+    lines = Lines(density, space)
+    y = density.data
 
     def excludes(*values: float) -> bool:
         grid = np.tile(np.array(values)[:, None], len(lines.elements))

@@ -7,6 +7,8 @@ from scipy.special import gammaln, log_softmax, logsumexp, softmax
 
 from pymc_scores.checks.integrals import MAX_ERROR, log_normaliser
 
+LARGEST_EXPONENT = 700  # a share with a more negative log underflows
+
 type Row = Callable[[np.ndarray, int], Sequence[np.ndarray]]  # rows, order -> log densities[, gradients]
 
 
@@ -18,7 +20,10 @@ def over_simplex(log_density: Row, rows: np.ndarray, searches: int) -> tuple[flo
         shares = np.exp(logs)
         log_q, gradient = log_density(shares, 1)
         # The density is continued off the simplex so that this is already its slope along the simplex.
-        return [np.where(logs.min(axis=1) > -700, log_q + logs.sum(axis=1), -np.inf), (gradient * shares + 1)[:, :-1]]
+        return [
+            np.where(logs.min(axis=1) > -LARGEST_EXPONENT, log_q + logs.sum(axis=1), -np.inf),
+            (gradient * shares + 1)[:, :-1],
+        ]
 
     ratios = np.log(rows[:, :-1] / rows[:, -1:])
     return log_normaliser(in_log_ratios, ratios, np.where(ratios.std(axis=0) > 0, ratios.std(axis=0), 1.0), searches)
@@ -26,12 +31,14 @@ def over_simplex(log_density: Row, rows: np.ndarray, searches: int) -> tuple[flo
 
 def over_sphere(log_density: Row, rows: np.ndarray, searches: int) -> tuple[float, float]:
     """Likewise, from the directions of a centred Normal, whose shape can follow a cap, two poles or a girdle."""
-    rng, d = np.random.default_rng(0), rows.shape[1]
+    rng = np.random.default_rng(0)
+    d = rows.shape[1]
     log_area = np.log(2) + d / 2 * np.log(np.pi) - gammaln(d / 2)
 
     def sample(shape: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Directions, a tenth of them uniform; their squared lengths under `shape`; and their log weights."""
-        root, x = np.linalg.cholesky(shape), rng.normal(size=(count, d))
+        root = np.linalg.cholesky(shape)
+        x = rng.normal(size=(count, d))
         x[count // 10 :] = x[count // 10 :] @ root.T
         x /= np.linalg.norm(x, axis=1, keepdims=True)
         lengths = ((x @ np.linalg.inv(root).T) ** 2).sum(axis=1)

@@ -15,6 +15,7 @@ from pymc_scores.rules import Weighted
 from pymc_scores.spaces.base import Space
 
 NEGLIGIBLE = 1e-6  # of a typical weight
+MARGIN = 1e-3  # on the exponents at an end, which are found numerically
 
 type DataGradient = Callable[[np.ndarray], list[np.ndarray]]  # from data to the gradient of log q in them
 
@@ -23,7 +24,9 @@ class Weight:
     """A rule's weight as a function of arrays in the shape of the data. Building it makes the checks on w alone."""
 
     def __init__(self, name: str, rule: Weighted, data: np.ndarray, space: Space) -> None:
-        self.name, self.data, self.space = name, data.astype(float), space
+        self.name = name
+        self.data = data.astype(float)
+        self.space = space
         y = pt.tensor(dtype="float64", shape=data.shape)
         try:
             w = rule._weight(y)
@@ -72,12 +75,12 @@ class Weight:
             with np.errstate(all="ignore"):
                 k = np.broadcast_to(slopes(nearer)[0] * (nearer - end), moved.shape)
                 m = np.broadcast_to(np.log10(self(near) / self(nearer)), moved.shape)
-            steep = moved & (np.abs(k) > 1e-3)
+            steep = moved & (np.abs(k) > MARGIN)
             cause = f"vanishes too slowly at {end[moved][0]:g} for this density, whose log is unbounded there"
             remedy = "Use the square of the distance to the bound, or the default rule"
-            if not fitted and (steep & (k + m < 1.001)).any():
+            if not fitted and (steep & (k + m < 1 + MARGIN)).any():
                 raise self._refusal(f"{cause}, so the score is not proper", remedy)
-            if fitted and (steep & (k + 2 * m < 2.999)).any():
+            if fitted and (steep & (k + 2 * m < 3 - MARGIN)).any():
                 return [str(self._refusal(f"{cause}, so the result may be far off, whatever its error", remedy))]
         return []
 
@@ -94,7 +97,8 @@ class Weight:
         if not self.values.any():
             raise self._refusal("is zero at all the data", "Make it positive inside the support")
         probe = np.random.default_rng(0).uniform(1, 2, self.values.shape)
-        mixed, atol = self._pullback(self.data, probe)[0], 1e-9 * np.abs(self.slopes).max()
+        mixed = self._pullback(self.data, probe)[0]
+        atol = 1e-9 * np.abs(self.slopes).max()
         if not np.allclose(mixed, probe * self.slopes, rtol=1e-7, atol=atol):
             raise self._refusal(
                 "reads other values than its own",
@@ -109,12 +113,14 @@ class Weight:
         for bound, inward in ((self.space.lower, 1), (self.space.upper, -1)):
             finite = np.broadcast_to(np.isfinite(bound), shape)
             for place in np.unique(np.linspace(0, places.size - 1, 100).astype(int)):
-                if (moved := finite & (places == place)).any():
+                moved = finite & (places == place)
+                if moved.any():
                     yield np.where(finite, bound, 0.0), moved, inward
 
     def _require_zero_at_the_ends(self) -> None:
         for end, moved, _ in self._ends():
-            if (left := moved & (self(np.where(moved, end, self.data)) > self._negligible)).any():
+            left = moved & (self(np.where(moved, end, self.data)) > self._negligible)
+            if left.any():
                 raise self._refusal(
                     f"does not vanish at {end[left][0]:g}, where the support {self.space} ends, so the score would "
                     "not be proper",
@@ -132,14 +138,17 @@ class Weight:
         step = 3 * np.where(spread > 0, spread, 1 + np.abs(self.data)) * noise
         for sign in (-1, 1):
             span = np.clip(self.data + sign * step, self.space.lower, self.space.upper) - self.data
-            start, before, after = np.zeros(self.values.shape), self(self.data), self(self.data + span)
+            start = np.zeros(self.values.shape)
+            before = self(self.data)
+            after = self(self.data + span)
             for width in 0.5 ** np.arange(1, 46):
                 middle = self(self.data + (start + width) * span)
                 # An edge of the region comes first, since a steep rise elsewhere could hide it.
                 by_size = np.abs(after - middle) > np.abs(middle - before)
                 later = np.where((before > 0) & (after == 0), middle > 0, by_size)
                 start += width * later
-                before, after = np.where(later, middle, before), np.where(later, after, middle)
+                before = np.where(later, middle, before)
+                after = np.where(later, after, middle)
             if (np.abs(after - before) > 1e3 * self._negligible + 1e-6 * before).any():
                 raise self._refusal(
                     "has a jump, so the score would not be proper",

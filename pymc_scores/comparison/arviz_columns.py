@@ -17,7 +17,8 @@ from pymc_scores.results.score import ScoreResult
 
 
 def require_draws(entries: Mapping[Hashable, Entry]) -> None:
-    if lacking := [name for name, (_, idata) in entries.items() if idata is None]:
+    lacking = [name for name, (_, idata) in entries.items() if idata is None]
+    if lacking:
         raise ScoreError(f"loo=True needs draws, and {lacking} have none. Pass (model, idata) pairs.")
 
 

@@ -80,7 +80,8 @@ def average(
     data = {group: shared_data(group, groups[group], rows) for group in DATA if group in groups}
 
     variables = {group: _predictions(groups[group], group) for group in PREDICTIVE if group in groups}
-    if of_posterior := _posterior_variables(groups["posterior"], var_names):
+    of_posterior = _posterior_variables(groups["posterior"], var_names)
+    if of_posterior:
         variables["posterior"] = of_posterior
     if not variables:
         raise ScoreError(
@@ -140,7 +141,8 @@ def _in_all(datasets: Datasets) -> list[Hashable]:
 
 
 def _predictions(datasets: Datasets, group: str) -> list[Hashable]:
-    if not (names := _in_all(datasets)):
+    names = _in_all(datasets)
+    if not names:
         raise ScoreError(f"The fits have no variable of {group} in common. Give the response the same name in all.")
     return names
 

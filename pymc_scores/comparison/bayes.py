@@ -122,7 +122,8 @@ def _require_no_unused_options(method: str, kwargs: Mapping[str, Any]) -> None:
         "partial": {"shuffles"},
         "ordinary": {"order", "shuffles"},
     }
-    if unused := sorted(set(kwargs) & {"kind", "rule", "weights", "transform", *of_other_methods[method]}):
+    unused = sorted(set(kwargs) & {"kind", "rule", "weights", "transform", *of_other_methods[method]})
+    if unused:
         raise ScoreError(f"{unused} cannot be set for a Bayes factor with method={method!r}. Drop them.")
     if kwargs.get("shuffles") == 0:
         raise ScoreError(

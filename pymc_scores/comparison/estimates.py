@@ -45,7 +45,8 @@ def matching_units[K: Hashable](estimates: Mapping[K, ScoreEstimate]) -> dict[K,
 
 def _matching_units(first: Hashable, reference: ScoreEstimate, name: Hashable, other: ScoreEstimate) -> np.ndarray:
     """For each unit of the reference, the same unit of the other fit."""
-    ours, theirs = reference._pieces(), other._pieces()
+    ours = reference._pieces()
+    theirs = other._pieces()
     if sorted(p["name"] for p, _ in ours) == sorted(p["name"] for p, _ in theirs):
         ours, theirs = (sorted(pieces, key=lambda piece: piece[0]["name"]) for pieces in (ours, theirs))
 
@@ -55,7 +56,9 @@ def _matching_units(first: Hashable, reference: ScoreEstimate, name: Hashable, o
     if len(ours) != len(theirs):
         raise refuse("they score different data, in different numbers of pieces", "Use the same pieces in both")
     for (a, a_data), (b, b_data) in zip(ours, theirs):
-        variable, x, y = a["name"], a_data["data"].values, b_data["data"].values
+        variable = a["name"]
+        x = a_data["data"].values
+        y = b_data["data"].values
         if not _rules(a) & _rules(b):
             raise refuse(
                 f"'{variable}' has different rules, {a['rule']} and {b['rule']}",

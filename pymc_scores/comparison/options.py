@@ -34,7 +34,8 @@ def read_options(given: Mapping[str, Any], purpose: Purpose = "comparison") -> O
     of_reading = [own.name for own in fields(Reading) if own.name != "kept_priors"]
     of_compute = [own.name for own in fields(Compute)]
     known = [*of_reading, *REQUEST_DEFAULTS, *of_compute]
-    if unknown := sorted(set(given) - set(known)):
+    unknown = sorted(set(given) - set(known))
+    if unknown:
         close = [match for name in unknown for match in get_close_matches(name, known, 1)]
         hint = f" Did you mean {close}?" if close else ""
         raise ScoreError(f"{unknown} is not an option.{hint}")

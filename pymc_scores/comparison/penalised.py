@@ -43,7 +43,7 @@ def has_score_potential(model: Model) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted:
+class FittedModel:
     fit: Sandwich
     estimate: ScoreEstimate
 
@@ -84,7 +84,7 @@ def select_by_penalised_score(
 
 def _fit_alike(
     models: Mapping[Hashable, Model], groups: ByName[Groups], block_size: ByName[BlockSize] | None
-) -> dict[Hashable, Fitted]:
+) -> dict[Hashable, FittedModel]:
     """Fit every model under the rule, on the sample space and with the units of those that have a ScorePotential."""
     scored = {name: as_pymc_model(model) for name, model in models.items() if has_score_potential(model)}
     losses = for_each(scored, lambda _, model: read_losses(model))
@@ -92,16 +92,16 @@ def _fit_alike(
     has_own_units = [name for name, own in losses.items() if any(given is not None for given in own_units(own))]
     first = (has_own_units or list(scored))[0]
 
-    def fit(name: Hashable, model: Model, groups: ByName[Groups], block_size: ByName[BlockSize] | None) -> Fitted:
+    def fit(name: Hashable, model: Model, groups: ByName[Groups], block_size: ByName[BlockSize] | None) -> FittedModel:
         found = fit_sandwich(_with_rules_of(examples, model), groups, block_size, may_end_at_edge=True)
         if found.obstacle is not None:
             raise ScoreError(f"The cost of its parameters cannot be found: {found.obstacle}")
-        return Fitted(found, estimate_of(found))
+        return FittedModel(found, estimate_of(found))
 
     fits = for_each({first: models[first]}, partial(fit, groups=groups, block_size=block_size))
     reference = fits[first].fit
 
-    def fit_like_the_first(name: Hashable, model: Model) -> Fitted:
+    def fit_like_the_first(name: Hashable, model: Model) -> FittedModel:
         # An ordinary model sees a lattice as rows, so it would make other blocks of the same block_size=.
         if reference.clusters.chosen and len(reference.losses) == 1 and name not in has_own_units:
             return fit(name, model, groups=reference.clusters.index[0], block_size=None)
@@ -145,7 +145,7 @@ def _counterpart(name: str, data: np.ndarray | None, examples: list[Loss]) -> Lo
     return next((loss for loss in scores if loss.name == name), None)
 
 
-def _penalised_score(fitted: Fitted, units: np.ndarray, cost_of_a_parameter: float) -> ScoreResult:
+def _penalised_score(fitted: FittedModel, units: np.ndarray, cost_of_a_parameter: float) -> ScoreResult:
     """The criterion, shared out among the values scored. `units` lists the fit's units in the order of the first's."""
     fit = fitted.fit
     count = fit.clusters.count
@@ -153,7 +153,9 @@ def _penalised_score(fitted: Fitted, units: np.ndarray, cost_of_a_parameter: flo
     at_edge = fit.minimum.parameters - fit.whitened.shape[1]
     penalties = ((fit.whitened**2).sum(axis=1) + at_edge * cost_of_a_parameter / count) * np.log(count) / 2
 
-    variables, values, unit_of_value = [], [], []
+    variables = []
+    values = []
+    unit_of_value = []
     pieces = fitted.estimate._pieces()
     for loss, terms, (piece, stored) in zip(fit.losses, fit.minimum.objective.values(fit.minimum.theta), pieces):
         data = np.atleast_1d(loss.data)
@@ -181,7 +183,7 @@ def _penalised_score(fitted: Fitted, units: np.ndarray, cost_of_a_parameter: flo
     )
 
 
-def _summary(fits: Mapping[Hashable, Fitted]) -> PlanSummary:
+def _summary(fits: Mapping[Hashable, FittedModel]) -> PlanSummary:
     first = next(iter(fits.values()))
     scales = [getattr(loss.scoring.transform, "name", "") for loss in first.fit.losses]
     responses = [

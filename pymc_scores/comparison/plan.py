@@ -169,7 +169,9 @@ def _why_not_normalised(scoring: Scoring) -> str:
 
 def _announce_doubts(plan: Plan) -> None:
     """Raise the warnings that are known already, so that the user need not wait for the sampler to hear them."""
-    announce, scoring, evidence = plan.options.announce, plan.scoring, plan.evidence
+    announce = plan.options.announce
+    scoring = plan.scoring
+    evidence = plan.evidence
     if evidence:
         announce([*many_models(len(plan.candidates)), *evidence.cautions])
         for name, warnings in evidence.warnings.items():

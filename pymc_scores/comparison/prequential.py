@@ -25,14 +25,14 @@ from pymc_scores.workers.pool import Workers
 
 # The orders stop once the lowest score leads every other by this many Monte Carlo errors. With 8 orders, a true tie
 # passes the first once in 200 times. The second serves where the Bayes factors rank and the score is a second opinion.
-LEAD_TO_RANK, LEAD_TO_ADVISE = 4, 2
+LEAD_TO_RANK = 4
+LEAD_TO_ADVISE = 2
 # A Monte Carlo error of this share of the standard error adds 5% to the whole error. A gap that it leaves open is a
 # tie.
 MINOR_ERROR = 1 / 3
 # On the scale of a deviance, a gap under the second of these also needs a Monte Carlo error under the first.
-PRECISE, FAR_BEHIND = 1.0, 20.0
-
-type Results = dict[Hashable, ScoreResult]
+PRECISE = 1.0
+FAR_BEHIND = 20.0
 
 
 def prequential_scores(plan: Plan, evidence: Evidence | None, workers: Workers) -> Scores:
@@ -106,7 +106,9 @@ def _effort_to_rank(terms: Mapping[Hashable, Terms], plan: Plan) -> float:
     return max(map(effort, others))
 
 
-def _log_scores(runs: Runs, results: Results, plan: Plan, workers: Workers) -> tuple[Results, list[str]]:
+def _log_scores(
+    runs: Runs, results: dict[Hashable, ScoreResult], plan: Plan, workers: Workers
+) -> tuple[dict[Hashable, ScoreResult], list[str]]:
     """The log scores on the same orders and start, or a note on why there are none."""
     first = next(iter(runs.values()))
     if not first.inspection.estimators and not isinstance(first.protocol.weights, np.ndarray):

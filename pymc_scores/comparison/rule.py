@@ -26,6 +26,7 @@ def with_rule(request: Request, candidates: Candidates) -> Request:
     if has_categories and not has_censored_rows:
         return replace(request, rule="log", why_rule=", since for categories a local rule would add nothing")
     # A hand-written density may lack the constant that the log rule needs.
-    if (series := series_among(candidates)) and not any(model.densities for model in models):
+    series = series_among(candidates)
+    if series and not any(model.densities for model in models):
         return replace(request, rule="log", why_rule=series.why_log_rule)
     return request

@@ -174,7 +174,7 @@ def select(
             )
         selection = select_by_penalised_score(unpaired, groups, block_size)
         warn(selection.warnings)
-        return _beside_arviz(selection, entries, False, {})
+        return _beside_arviz(selection, entries, loo=False, potentials={})
     if block_size is not None:
         raise ScoreError("block_size= is for models with a ScorePotential. Here, label the blocks with groups=.")
     return _beside_arviz(_plan_run_and_decide(models, options), entries, loo, potentials or {})
@@ -218,7 +218,8 @@ def _require_no_sampling_options(options: Options) -> None:
         "potentials",
         *PREQUENTIAL_ONLY,
     )
-    if unused := [name for name in names if is_set(given.get(name))]:
+    unused = [name for name in names if is_set(given.get(name))]
+    if unused:
         raise ScoreError(
             f"{unused} cannot be set where a model has a ScorePotential. Drop them, and give the rule, the scale and "
             "the support to the ScorePotential itself."

@@ -73,10 +73,14 @@ def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> p
     announce = Announcer()
     results = _results(models, kwargs, announce)
     terms = dict(sorted(paired(results, kwargs.get("start")).items(), key=lambda item: item[1].total))
-    names, doubts = list(terms), _doubts(results, terms)
-    announce(all_doubts := list(dict.fromkeys(text for texts in doubts.values() for text in texts)))
+    names = list(terms)
+    doubts = _doubts(results, terms)
+    all_doubts = list(dict.fromkeys(text for texts in doubts.values() for text in texts))
+    announce(all_doubts)
     doubtful = {name for name in names if results[name].warnings or doubts[name]}
-    first, (start, steps) = results[names[0]], (terms[names[0]].start, terms[names[0]].by_step.shape[1])
+    first = results[names[0]]
+    start = terms[names[0]].start
+    steps = terms[names[0]].by_step.shape[1]
     columns = ranking_columns(terms, doubtful)
     columns |= arviz_columns({name: entries[name] for name in names}, results, loo, kwargs.get("potentials") or {})
     table = as_table(columns, names, first.rule, start, steps)
@@ -166,8 +170,10 @@ def score_factor(a: Any, b: Any, *, names: tuple[str, str] = ("a", "b"), **kwarg
     announce = Announcer()
     results = _results(dict(zip(names, (a, b))), kwargs, announce)
     terms = paired(results, kwargs.get("start"))
-    gap, ranked = Difference(*terms.values()), dict(sorted(terms.items(), key=lambda item: item[1].total))
-    announce(doubts := _doubts(results, ranked)[next(iter(ranked))])
+    gap = Difference(*terms.values())
+    ranked = dict(sorted(terms.items(), key=lambda item: item[1].total))
+    doubts = _doubts(results, ranked)[next(iter(ranked))]
+    announce(doubts)
     return ScoreFactor(
         value=gap.total,
         se=gap.se,
@@ -190,7 +196,8 @@ def _results(models: Mapping[Any, Any], given: dict[str, Any], announce: Announc
     latest = done[example]
     if not pending:
         repeated = {key for key in ("kind", "rule") if given.get(key) == getattr(latest, key)}
-        if unused := set(given) - repeated - HOW_TO_RUN - {"start"}:
+        unused = set(given) - repeated - HOW_TO_RUN - {"start"}
+        if unused:
             raise ScoreError(f"{sorted(unused)} cannot change results that are already scored. Pass the models.")
         return done
 

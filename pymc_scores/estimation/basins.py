@@ -10,12 +10,14 @@ from pymc_scores.estimation.optimiser import Objective, SearchResult, inverse_ro
 from pymc_scores.graph.parameters import Parameters, SmoothFunction
 
 # Each point costs one pass over the data, and each descent a few dozen. Long data get fewer of both.
-MOST_POINTS, FEWEST_POINTS = 192, 12
+MOST_POINTS = 192
+FEWEST_POINTS = 12
 SCREENING_BUDGET = 10**6  # the most that the points times the cost of a pass may come to
 POINTS_PER_DESCENT = 24
 PASSES_PER_DESCENT = 40
 # Points lie at these distances from the minimum, in units of the move that would double the size of the score.
-NEAREST, FURTHEST = 0.3, 30.0
+NEAREST = 0.3
+FURTHEST = 30.0
 LOG_REACH = 2.0  # how far a parameter on a log or logit scale is moved, since further out many scores are flat
 FIRST_GUESSES = 4
 ROUNDING = 1e-9  # two totals that differ by less than this share are equal
@@ -23,6 +25,7 @@ QUANTILE_SAMPLE = 10**4  # values, from which the quantiles of longer data are t
 # A scale that collapses onto a few close observations lowers a local score without limit, and means nothing. It shows
 # as a score that is pulled down by under this share of the terms that pull it down elsewhere.
 COLLAPSED = 0.2
+MOVED_SHARE = 0.5  # of the coordinates, on average
 
 
 def first_guesses(objective: Objective, parameters: Parameters, losses: list[Loss]) -> Iterator[np.ndarray]:
@@ -111,7 +114,7 @@ def _scattered(theta: np.ndarray, axes: np.ndarray, parameters: Parameters, rng:
     direction = rng.normal(size=theta.size)
     step = axes @ direction / np.linalg.norm(direction) * NEAREST * (FURTHEST / NEAREST) ** rng.uniform()
     step = np.where(parameters.transformed & ~parameters.circular, step.clip(-LOG_REACH, LOG_REACH), step)
-    moves = rng.uniform(size=theta.size) < 0.5
+    moves = rng.uniform(size=theta.size) < MOVED_SHARE
     moves[rng.integers(theta.size)] = True
     return theta + np.where(moves, step, 0)
 

@@ -66,14 +66,16 @@ def calibrated_terms(fit: Sandwich) -> tuple[list[TensorVariable], TensorVariabl
     """The log density's terms for each loss, and for the tails, as graphs of the model's variables."""
     if fit.obstacle is not None:
         raise ScoreError(f"There is no variance to calibrate to: {fit.obstacle}")
-    if names := fit.degenerate:
+    names = fit.degenerate
+    if names:
         raise ScoreError(
             f"There is no variance to calibrate {names} to: a single unit determines some of their values. "
             "Pool rare levels, and fit no separate effect for each group."
         )
     warn(fit.warnings())
 
-    parameters, estimate = fit.parameters, fit.minimum.theta
+    parameters = fit.parameters
+    estimate = fit.minimum.theta
     rate, linear_map, standardiser = _adjustment(fit)
     offset = parameters.unconstrained() - estimate
     if parameters.circular.any():

@@ -18,6 +18,7 @@ _HOW = (
     "Pass block_size= (blocks much longer than the range of dependence) or groups= (a label for each "
     "independent cluster)."
 )
+FEWEST_CHANGES = 20  # a column that changes less often could match a shifted one by chance
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,7 @@ def _overlapping(losses: list[Loss]) -> str | None:
         for loss in losses
         if loss.density.batch_ndim
         for column in loss.data.reshape(len(loss.data), -1).T[:6]
-        if np.count_nonzero(np.diff(column[:200])) > 20
+        if np.count_nonzero(np.diff(column[:200])) > FEWEST_CHANGES
     ]
     for (name, a), (other, b) in product(columns[:24], repeat=2):
         for lag in range(1, 11):

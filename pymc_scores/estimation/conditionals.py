@@ -36,8 +36,11 @@ class SymbolicDensity:
     def __init__(
         self, name: str, value: TensorVariable, log_density: TensorVariable, support: Space, data: np.ndarray | None
     ) -> None:
-        self.name, self.value, self.log_density = name, value, log_density
-        self.support, self.data = support, data
+        self.name = name
+        self.value = value
+        self.log_density = log_density
+        self.support = support
+        self.data = data
         self.batch_ndim = log_density.ndim
         self.event_axes = tuple(range(log_density.ndim, value.ndim))
         self.local = LocalTerms(log_density, value)
@@ -113,7 +116,8 @@ class SymbolicDensity:
 
     def _hessian_product(self) -> Callable[[np.ndarray], np.ndarray]:
         """Multiply a vector over one observation's coordinates by the Hessian at each point of the probe."""
-        probe, direction = self.probe, self.value.type()
+        probe = self.probe
+        direction = self.value.type()
         function = probe.compile([self.hessian_times(direction)], direction)
 
         def products(vector: np.ndarray) -> np.ndarray:
@@ -146,7 +150,8 @@ class SymbolicDensity:
         return pt.eye(size, dtype="bool").reshape([size, *shape])
 
     def _derivatives_by_colour(self) -> tuple[TensorVariable, TensorVariable]:
-        size, indicators = self._event_size, self._unit_vectors
+        size = self._event_size
+        indicators = self._unit_vectors
         count = size
         if size is not None and size > SMALL_EVENT:
             # The inverse of a matrix of parameters is dense for some of their values, however it looks here.
@@ -155,7 +160,8 @@ class SymbolicDensity:
             found = int(colours.max()) + 1
             self.dense = found == size
             if not self.dense and not solves:
-                self.colours, count = colours, found
+                self.colours = colours
+                count = found
                 indicators = pt.constant(np.equal.outer(np.arange(count), colours))
         else:
             self.dense = size is not None

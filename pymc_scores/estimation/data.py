@@ -44,7 +44,8 @@ def read_support(
         )
     elif own.declared and (own.bounded or not isinstance(space, Circle)):
         space = narrowest([own, space])
-    lower, upper = _collapsed(space.lower), _collapsed(space.upper)
+    lower = _collapsed(space.lower)
+    upper = _collapsed(space.upper)
     return replace(space, lower=lower, upper=upper, obstacle=own.obstacle, sources=own.sources), not own.declared
 
 

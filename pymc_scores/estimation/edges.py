@@ -15,7 +15,8 @@ from pymc_scores.graph.parameters import Parameters, SmoothFunction
 # These two are shares of the size of the score. The search goes on until it finds only rounding error, which is large
 # far out. So we go back to its first point from which under the first share is left to gain. That point must also be
 # within the second share of where the search ended.
-LEFT_TO_GAIN, NEAR_THE_END = 1e-6, 1e-4
+LEFT_TO_GAIN = 1e-6
+NEAR_THE_END = 1e-4
 FLAT = 1e-9  # an eigenvalue this small, of a Hessian with a unit diagonal, is rounding
 # Near a minimum a Newton step leaves the curvature as it is. On the way to a limit it takes off about two thirds.
 STEADY = 0.2

@@ -20,6 +20,9 @@ from pymc_scores.graph.parameters import Parameters, SmoothFunction
 from pymc_scores.graph.probing import Probe, unknowns
 from pymc_scores.rules import Tsallis, Weighted
 
+FEWEST_IN_TAIL = 5  # values, below which Hill's estimate says nothing
+NO_VARIANCE = 0.5  # the shape of a Pareto tail from which it has no variance
+
 
 @dataclass(frozen=True)
 class Minimum:
@@ -83,7 +86,8 @@ def _lowest_minimum(
 
 def require_smooth(minimum: Minimum, step: np.ndarray, parameters: Parameters, losses: list[Loss]) -> None:
     """Refuse a score that breaks near the estimate, where its derivatives miss part of its change."""
-    objective, theta = minimum.objective, minimum.theta
+    objective = minimum.objective
+    theta = minimum.theta
     ends = np.array([_level_and_slope(objective, theta + t * step, step) for t in (0, 1)])
     total, gradient = ends[1] - ends[0]
     rounding = 1e-11 * abs(ends[0, 0])
@@ -115,7 +119,8 @@ def _listed(losses: list[Loss]) -> str:
 def _inspect(parameters: Parameters, losses: list[Loss], theta: np.ndarray) -> Iterator[str]:
     """The checks made when the model was built saw only typical parameters; these are the real ones."""
     for loss in losses:
-        density, scoring = loss.density, loss.scoring
+        density = loss.density
+        scoring = loss.scoring
         yield from scoring.warnings
         if isinstance(scoring.rule, Tsallis) and not scoring.conditional:
             yield from _unbounded_density(parameters, loss, scoring.rule, theta)
@@ -147,7 +152,7 @@ def _unbounded_density(parameters: Parameters, loss: Loss, rule: Tsallis, theta:
     """The terms q(y)^α have no variance if q rises steeply enough towards an edge. Hill's estimate shows that."""
     (log_q,) = compile_function([parameters.theta], parameters.in_theta([loss.density.log_density]))(theta)
     largest = np.sort(log_q.ravel())[-int(min(3 * np.sqrt(log_q.size), log_q.size / 3)) - 1 :]
-    if len(largest) > 5 and rule.power * (largest[1:] - largest[0]).mean() > 0.5:
+    if len(largest) > FEWEST_IN_TAIL and rule.power * (largest[1:] - largest[0]).mean() > NO_VARIANCE:
         yield (
             f"The density of '{loss.name}' is so steep near the edge of its support that a few observations carry the "
             f"{type(rule).__name__} score. The estimate may be far off, whatever its standard error. Use a smaller "
@@ -156,7 +161,8 @@ def _unbounded_density(parameters: Parameters, loss: Loss, rule: Tsallis, theta:
 
 
 def _failure(search: SearchResult, parameters: Parameters, losses: list[Loss]) -> ScoreError:
-    names, scored = parameters.names(search.involved), _listed(losses)
+    names = parameters.names(search.involved)
+    scored = _listed(losses)
     if search.status == "not finite":
         return ScoreError(
             f"The score of {scored} or its gradient is not finite at or near the initial values of {names}. "

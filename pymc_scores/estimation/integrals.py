@@ -21,12 +21,14 @@ from pymc_scores.spaces.base import Space
 from pymc_scores.spaces.scales import sinh_nodes
 from pymc_scores.spaces.surface import Surface
 
-type LogDensity = Callable[[TensorVariable], TensorVariable]
+type DensityOfValue = Callable[[TensorVariable], TensorVariable]
 
 CONDITIONAL_NODES = 257
 POWER_NODES = 1025
 _REACH = 11.0  # the nodes span ±sinh(11), or 30,000 widths
 _FEWER = "Use a local rule, such as the default, which needs no sum or integral."
+SETTLED = 1e-3  # the most by which halving the nodes may change a log integral
+MOST_LISTED = 2000  # outcomes, up to which a finite support is summed whole
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Grid:
     usable: TensorVariable
 
     @classmethod
-    def of(cls, log_density: LogDensity, nodes: TensorVariable, log_weight: TensorVariable) -> "Grid":
+    def of(cls, log_density: DensityOfValue, nodes: TensorVariable, log_weight: TensorVariable) -> "Grid":
         # Nodes that carry no mass are swapped for one that does, or their gradient would be 0 × inf.
         mass = disconnected_grad(_or_minus_infinity(log_density(nodes) + log_weight))
         peak = mass.max(axis=0)
@@ -61,7 +63,7 @@ class Grid:
         return pt.where(outermost, terms, -np.inf).max(axis=0) < self.log_integral(power) - 9
 
 
-def quadrature(log_density: LogDensity, support: Space, start: TensorVariable, count: int) -> Grid:
+def quadrature(log_density: DensityOfValue, support: Space, start: TensorVariable, count: int) -> Grid:
     """The trapezoid rule on nodes that find the density's bulk, from a `start` inside the support."""
     if support.kind == "circular":
         angles = ((np.arange(count - 1) + 0.5) * 2 * np.pi / (count - 1) - np.pi).reshape(-1, *[1] * start.ndim)
@@ -80,7 +82,8 @@ def quadrature(log_density: LogDensity, support: Space, start: TensorVariable, c
         share = pt.special.softmax(_or_minus_infinity(log_density(scale.backward(z)) + log_weight), axis=0)
         centre = (share * z).sum(axis=0)
         width = pt.maximum((share * pt.abs(z - centre)).sum(axis=0), 0.05 * (share * spacing).sum(axis=0))
-        centre, width = disconnected_grad(centre), disconnected_grad(width)
+        centre = disconnected_grad(centre)
+        width = disconnected_grad(width)
     z, _, log_weight = lay_out(count)
     return Grid.of(log_density, scale.backward(z), log_weight)
 
@@ -104,7 +107,7 @@ def normalised_conditionals(
         grid = Grid.of(density.conditionals, nodes, penalty)
     else:
         grid = quadrature(density.conditionals, density.support, density.value, count)
-        settled = pt.abs(grid.log_integral() - grid.log_integral(step=2)) < 1e-3
+        settled = pt.abs(grid.log_integral() - grid.log_integral(step=2)) < SETTLED
         if density.support.kind != "circular":
             settled &= grid.tails_vanish(1) & grid.tails_vanish(1 + power)
         penalty = infinite_unless(
@@ -119,7 +122,9 @@ def normalised_conditionals(
 
 def power_integral(rv: TensorVariable, density: SymbolicDensity, rule: Tsallis) -> TensorVariable:
     """∫q^(1+α), or that sum, of a PyMC distribution."""
-    support, value, title = density.support, density.value, type(rule).__name__
+    support = density.support
+    value = density.value
+    title = type(rule).__name__
     if family(rv) in CLOSED_FORMS:
         inputs = (pt.cast(p, "float64") for p in (np.array(rule.power), *parameters(rv)))
         return CLOSED_FORMS[family(rv)](*inputs)
@@ -142,7 +147,8 @@ def power_integral(rv: TensorVariable, density: SymbolicDensity, rule: Tsallis) 
         nodes, count = _summation_window(density, start, rule)
         grid = Grid.of(log_density, pt.shape_padright(nodes, value.ndim), pt.constant(0.0))
     else:
-        grid, count = quadrature(log_density, support, start, POWER_NODES), POWER_NODES
+        grid = quadrature(log_density, support, start, POWER_NODES)
+        count = POWER_NODES
     if not all(grid.usable.type.broadcastable[1:]):
         density.require_room(3 * count, f"The {title} score, with parameters that vary between them,", _FEWER)
     settled = pt.abs(grid.log_integral()) < (1e-4 if support.discrete else 1e-3)
@@ -154,8 +160,9 @@ def power_integral(rv: TensorVariable, density: SymbolicDensity, rule: Tsallis) 
 
 def _summation_window(density: SymbolicDensity, start: TensorVariable, rule: Tsallis) -> tuple[TensorVariable, int]:
     """The counts that hold all but a trace of the probability, and about how many they are."""
-    lower, upper = float(np.min(density.support.lower)), float(np.max(density.support.upper))
-    if upper - lower < 2000 and not density.support.sources:
+    lower = float(np.min(density.support.lower))
+    upper = float(np.max(density.support.upper))
+    if upper - lower < MOST_LISTED and not density.support.sources:
         return pt.constant(np.arange(lower, upper + 1)), int(upper - lower + 1)
     largest = 0 if density.data is None else np.abs(density.data).max()
     farthest = pt.abs(density.value).max()

@@ -15,8 +15,10 @@ from pymc_scores.estimation.fitting import Minimum
 
 # Each refit takes a few passes over the data. So their number grows with the parameters, as the cost of the fit does,
 # and is cut for long data, where single units matter little.
-REFITS, REFITS_PER_PARAMETER = 128, 3
-FEWEST_REFITS, MOST_REFITS = 16, 512
+REFITS = 128
+REFITS_PER_PARAMETER = 3
+FEWEST_REFITS = 16
+MOST_REFITS = 512
 REFITTING_BUDGET = 2 * 10**6  # the most that the refits times the cost of a pass may come to
 TOLERANCE = 1e-4  # a refit ends when a step is this share of the whole move
 MOST_STEPS = 25

@@ -34,7 +34,8 @@ class LocalTerms:
     """A log density, split into elementwise terms where its graph allows."""
 
     def __init__(self, log_density: TensorVariable, value: TensorVariable) -> None:
-        self.value, self.moving = value, dependents(log_density, value)
+        self.value = value
+        self.moving = dependents(log_density, value)
         self.identity = pt.arange(value.size).reshape(value.shape)
         self.identity = pt.specify_shape(self.identity, value.type.shape) if value.ndim else self.identity
         self.reads: dict[Variable, TensorVariable] = {value: self.identity}  # -1 where a slot is padded
@@ -107,7 +108,8 @@ class LocalTerms:
                 return None
             unchanged = self._moving_inputs(node)[0].type.broadcastable == output.type.broadcastable
             return indices.pop() if unchanged else pt.broadcast_to(indices.pop(), output.shape)
-        if not (moved := self._moved_inputs(node)):
+        moved = self._moved_inputs(node)
+        if not moved:
             return None
         inputs = list(node.inputs)
         for i in moved:
@@ -118,7 +120,8 @@ class LocalTerms:
         return pt.stack(inputs) if isinstance(node.op, MakeVector) else node.op(*inputs)
 
     def _is_linear(self, node: Apply) -> bool:
-        op, moving = operation(node), self._moving_inputs(node)
+        op = operation(node)
+        moving = self._moving_inputs(node)
         if isinstance(op, ps.Mul | Dot):
             return len(moving) == 1
         if isinstance(op, ps.TrueDiv):
@@ -149,7 +152,8 @@ class LocalTerms:
         elif isinstance(operation(node), Dot) and all(var.type.broadcastable[-2:]):
             product = node.inputs[0] * node.inputs[1].mT
             self.moving.update([product, product.owner.inputs[1]])
-            if (index := self._coordinates_read(product.owner.inputs[1].owner)) is not None:
+            index = self._coordinates_read(product.owner.inputs[1].owner)
+            if index is not None:
                 self.reads[product.owner.inputs[1]] = index
             yield product, weight
         else:
@@ -168,7 +172,8 @@ class LocalTerms:
     def _rebuild(self, var: Variable, changed: dict[Variable, Variable]) -> TensorVariable:
         """`var` with some of its ancestors changed. Shapes and checks keep reading the data."""
         if var in self.moving and var not in changed:
-            node, moving = var.owner, self._moving_inputs(var.owner)
+            node = var.owner
+            moving = self._moving_inputs(var.owner)
             inputs = [self._rebuild(v, changed) if v in moving else v for v in node.inputs]
             changed[var] = inputs[0] if isinstance(node.op, CheckAndRaise) else node.op(*inputs)
         return changed.get(var, var)

@@ -20,12 +20,13 @@ from pytensor.tensor import TensorVariable
 from pymc_scores.errors import ScoreError
 from pymc_scores.estimation.conditionals import SymbolicDensity
 from pymc_scores.estimation.data import require_scorable
-from pymc_scores.estimation.scoring import Scoring, SymbolicScore, symbolic_score
+from pymc_scores.estimation.scoring import ScoreSettings, SymbolicScore, symbolic_score
 from pymc_scores.graph.potentials import may_hold_data
 from pymc_scores.graph.probing import concrete
 from pymc_scores.validation import as_numbers
 
 CALIBRATED = "calibrated"
+TAGGED_PARTS = 4  # of the graph of a score, all of which a rewrite must have left in place
 
 
 class NeedsCalibration(Op):
@@ -68,7 +69,7 @@ class Loss:
     weight: np.ndarray
     density: SymbolicDensity
     data: np.ndarray
-    scoring: Scoring
+    scoring: ScoreSettings
     dims: tuple[str | None, ...]
 
     @property
@@ -85,7 +86,8 @@ def register_score(
     model: BaseModel, score: SymbolicScore, weight: TensorVariable, learning_rate: float | str, dims: tuple | None
 ) -> TensorVariable:
     """Add −learning_rate × weight × score to the model's log density."""
-    density, name = score.density, score.scoring.name
+    density = score.density
+    name = score.scoring.name
     weight = weight.copy()
     padded = (
         weight if weight.ndim > density.batch_ndim else pt.shape_padright(weight, score.terms.ndim - density.batch_ndim)
@@ -163,7 +165,7 @@ def _from_potential(model: BaseModel, potential: Variable) -> Loss:
         name, role = getattr(var.tag, "score_part", (None, ""))
         if name == scoring.name:
             parts.setdefault(role, var)
-    if len(parts) < 4:
+    if len(parts) < TAGGED_PARTS:
         raise _rewritten(potential)
     data = as_numbers(concrete(parts["value"]), f"'{potential.name}'")
     if not scoring.live_bounds:

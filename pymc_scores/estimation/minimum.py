@@ -63,7 +63,8 @@ def minimum_score(
 
 
 def estimate_of(fit: Sandwich) -> ScoreEstimate:
-    parameters, theta = fit.parameters, fit.minimum.theta
+    parameters = fit.parameters
+    theta = fit.minimum.theta
     values = parameters.own_scale.values(theta) if theta.size else []
     covariance = _covariance(fit) if theta.size else np.empty((0, 0))
     errors = np.split(np.sqrt(np.maximum(np.diag(covariance), 0)), np.cumsum([np.size(v) for v in values], dtype=int))
@@ -92,7 +93,8 @@ def estimate_of(fit: Sandwich) -> ScoreEstimate:
 
 def _covariance(fit: Sandwich) -> np.ndarray:
     """On the parameters' own scale. It is NaN for the values that depend on a coordinate at an edge."""
-    theta, own_scale = fit.minimum.theta, fit.parameters.own_scale
+    theta = fit.minimum.theta
+    own_scale = fit.parameters.own_scale
     columns = [np.concatenate([np.ravel(s) for s in own_scale.slopes(theta, e)]) for e in np.eye(theta.size)]
     jacobian = np.column_stack(columns)
     to_own_scale = jacobian @ fit.root

@@ -7,7 +7,13 @@ import numpy as np
 from scipy import optimize
 
 SINGULAR = 1e-12  # the smallest eigenvalue of a Hessian with a unit diagonal that rounding leaves usable
-_ROUNDS, _STEPS_PER_ROUND, _NEWTON_STEPS = 25, 8, 6
+_ROUNDS = 25
+_STEPS_PER_ROUND = 8
+_NEWTON_STEPS = 6
+TINY = 1e-150  # the square of a smaller scale would underflow
+HUGE = 1e100  # stands in for an infinite score, which SciPy's optimisers cannot take
+NO_CURVATURE = 1e-9  # an eigenvalue of the equilibrated Hessian that marks a direction as at fault
+ROUNDING = 1e-6  # a negative eigenvalue that is smaller in size is taken for zero
 
 
 class Objective(Protocol):
@@ -31,18 +37,22 @@ class SearchResult:
 def minimise(objective: Objective, start: np.ndarray, transformed: np.ndarray) -> SearchResult:
     """Alternate trust-region steps with a change to coordinates in which the Hessian is the identity."""
     path = [start]
-    theta, everything = start, np.ones(start.size, bool)
+    theta = start
+    everything = np.ones(start.size, bool)
     total, gradient = objective.total_and_gradient(theta)
     if not (np.isfinite(total) and np.isfinite(gradient).all()):
         return SearchResult("not finite", theta, np.inf, np.empty(0), everything)
-    hessian, previous = objective.hessian(theta), theta
+    hessian = objective.hessian(theta)
+    previous = theta
     for _ in range(_ROUNDS):
         if not np.isfinite(hessian).all():
             break
-        previous, before = theta, total
+        previous = theta
+        before = total
         size = sum(np.abs(terms).sum() for terms in objective.values(theta)) or 1.0
         theta, settled = _descend(objective, theta, hessian, size, transformed, path)
-        total, hessian = objective.total_and_gradient(theta)[0], objective.hessian(theta)
+        total = objective.total_and_gradient(theta)[0]
+        hessian = objective.hessian(theta)
         stalled = not before - total > 1e-13 * size
         if settled or stalled:
             search = _polish(objective, theta, hessian, size)
@@ -55,7 +65,7 @@ def minimise(objective: Objective, start: np.ndarray, transformed: np.ndarray) -
 def equilibrated(hessian: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The scales that give a Hessian a unit diagonal, and its eigenvalues and vectors after that."""
     scale = np.sqrt(np.abs(np.diag(hessian)))
-    scale = np.where(scale > 1e-150, scale, 1.0)
+    scale = np.where(scale > TINY, scale, 1.0)
     return scale, *np.linalg.eigh(hessian / np.outer(scale, scale))
 
 
@@ -83,12 +93,13 @@ def _descend(
 
     def value_and_slope(x: np.ndarray) -> tuple[float, np.ndarray]:
         total, gradient = objective.total_and_gradient(origin + basis @ x)
-        value, slope = (total - at_origin) / size, basis.T @ gradient / size
-        return (value, slope) if np.abs([value, *slope]).max() < 1e100 else (1e100, np.ones_like(x))
+        value = (total - at_origin) / size
+        slope = basis.T @ gradient / size
+        return (value, slope) if np.abs([value, *slope]).max() < HUGE else (HUGE, np.ones_like(x))
 
     def bend(x: np.ndarray) -> np.ndarray:
         matrix = basis.T @ (objective.hessian(origin + basis @ x) if x.any() else hessian) @ basis / size
-        return matrix if np.abs(matrix).max() < 1e100 else np.eye(x.size)
+        return matrix if np.abs(matrix).max() < HUGE else np.eye(x.size)
 
     options = {"maxiter": _STEPS_PER_ROUND, "gtol": 1e-7}
     for method in ("trust-exact", "trust-ncg"):
@@ -114,15 +125,16 @@ def _descend(
 
 def _polish(objective: Objective, theta: np.ndarray, hessian: np.ndarray, size: float) -> SearchResult:
     """Take Newton steps. At a minimum they vanish; where a slope only flattens, the Hessian drifts."""
-    origin, involved = theta, np.ones(theta.size, bool)
+    origin = theta
+    involved = np.ones(theta.size, bool)
     at_origin, gradient = objective.total_and_gradient(theta)
     for _ in range(_NEWTON_STEPS):
         if not np.isfinite(hessian).all():
             break
         values, vectors = equilibrated(hessian)[1:]
         if values[0] < SINGULAR:
-            blamed = loaded_on(vectors[:, values < 1e-9])
-            if values[0] > -1e-6:
+            blamed = loaded_on(vectors[:, values < NO_CURVATURE])
+            if values[0] > -ROUNDING:
                 return SearchResult("singular", origin, float(at_origin), hessian, blamed)
             return SearchResult("no minimum", origin, float(at_origin), hessian, blamed)
         root = inverse_root(hessian)

@@ -217,7 +217,8 @@ def replace_likelihood(
         own: dict[str, Any] = {
             key: for_variable(given, name, None if key == "support" else "auto") for key, given in options.items()
         }
-        dist, data = copies[observed[name]], copies[observed_data(model, observed[name])]
+        dist = copies[observed[name]]
+        data = copies[observed_data(model, observed[name])]
         dims = model.named_vars_to_dims.get(name)
         own |= {"learning_rate": learning_rate, "groups": groups, "block_size": block_size}
         ScorePotential(name, dist, data, dims=dims, model=new, **own)

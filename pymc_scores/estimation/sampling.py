@@ -60,7 +60,8 @@ class CalibrateOnUse:
 def _calibrated_potentials(model: BaseModel) -> dict[Variable, Variable]:
     """For each score, the graph that takes its place. Together they give the log density of `calibrate`'s copy."""
     scores = [p for p in model.potentials if getattr(p.tag, "score_potential", None)]
-    if plain := [p.name for p in scores if not needs_calibration(p)]:
+    plain = [p.name for p in scores if not needs_calibration(p)]
+    if plain:
         raise ScoreError(
             f"The scores of one model are calibrated together, but {plain} have a number as learning_rate= and the "
             'others have "auto". Give all of them the one or the other.'

@@ -80,7 +80,8 @@ class Sandwich:
                 "themselves uncertain. A unit is one row, block or group: use more of them if the dependence "
                 "allows."
             )
-        if names := self.degenerate:
+        names = self.degenerate
+        if names:
             yield (
                 f"The standard errors of {names} are too small: a single unit determines some of their "
                 "values, so nothing shows how they vary. Pool rare levels, and fit no separate effect for "
@@ -103,7 +104,8 @@ class Sandwich:
 
 def serially_correlated(gradients: np.ndarray) -> bool:
     """Whether any column's neighbouring entries are correlated beyond chance, and enough to matter."""
-    products, squares = gradients[1:] * gradients[:-1], gradients**2
+    products = gradients[1:] * gradients[:-1]
+    squares = gradients**2
     # Each product is judged against the rows around it, or a few large ones would hide the rest.
     nearby = convolve1d(squares, np.r_[np.ones(5), 0, 0, np.ones(5)] / 10, axis=0)[:-1]
     weights = 1 / (nearby + 0.01 * squares.mean(axis=0) + np.finfo(float).tiny)
@@ -157,7 +159,8 @@ def _fit(pymc_model: BaseModel, losses: list[Loss], clusters: Clusters, may_end_
     require_priors_only(pymc_model, shapes | {loss.source: loss.data.shape for loss in losses})
 
     minimum = find_minimum(parameters, losses, may_end_at_edge)
-    size, obstacle = minimum.root.shape[1], clusters.obstacle
+    size = minimum.root.shape[1]
+    obstacle = clusters.obstacle
     if obstacle is None and clusters.count <= size:
         obstacle = (
             f"{clusters.count} independent units are too few for {size} parameters. A unit is one index of the "

@@ -41,7 +41,7 @@ type Dist = TensorVariable | Callable[[TensorVariable], TensorVariable]
 
 
 @dataclass(frozen=True, eq=False)
-class Scoring:
+class ScoreSettings:
     """How one variable is scored. It holds no graph, so it stays true when a model is copied."""
 
     name: str
@@ -70,7 +70,7 @@ class SymbolicScore:
 
     terms: TensorVariable
     density: SymbolicDensity
-    scoring: Scoring
+    scoring: ScoreSettings
 
     @property
     def by_observation(self) -> TensorVariable:
@@ -102,11 +102,13 @@ def symbolic_score(
     if isinstance(dist, XTensorVariable) and isinstance(value, XTensorVariable):
         value = value.transpose(*dist.dims, missing_dims="ignore")
     space, hand_written = read_support(name, rv, for_variable(support, name, None), states)
-    given, (value, data, rounding) = value, as_outcomes(name, value, space, states)
+    given = value
+    (value, data, rounding) = as_outcomes(name, value, space, states)
     density = _density(name, dist if rv is None else rv, value, data, space)
     if hand_written:
         _require_one_for_each(density)
-    if guessed := not space.declared and data is not None:
+    guessed = not space.declared and data is not None
+    if guessed:
         density.support = space = find_support(density.graph, density.probe.points[:2], space)
 
     binary = space.binary or (states is not None and len(states) == 2)
@@ -133,7 +135,7 @@ def symbolic_score(
         )
     if joint_rule and family(rv) == "Uniform":  # its ∫q² is known wherever its ends are
         space = replace(space, obstacle=None)
-    scoring = Scoring(
+    scoring = ScoreSettings(
         name=name,
         rule=chosen,
         conditional=not chosen.is_local and conditional,
@@ -174,7 +176,7 @@ def symbolic_score(
     return SymbolicScore(terms, density, scoring)
 
 
-def pilot_terms(density: SymbolicDensity, scoring: Scoring) -> TensorVariable | None:
+def pilot_terms(density: SymbolicDensity, scoring: ScoreSettings) -> TensorVariable | None:
     """A score that is easier to minimise from afar, and has its minimum nearby, if there is one."""
     if scoring.normalised:
         return None if isinstance(scoring.rule, Log) else -density.log_density
@@ -183,7 +185,7 @@ def pilot_terms(density: SymbolicDensity, scoring: Scoring) -> TensorVariable | 
     return _derivative_terms(density, Hyvarinen(), choose_transform("auto", scoring.support, scoring.name, Hyvarinen()))
 
 
-def check_scoring(density: SymbolicDensity, scoring: Scoring, points: Sequence[Point]) -> list[str]:
+def check_scoring(density: SymbolicDensity, scoring: ScoreSettings, points: Sequence[Point]) -> list[str]:
     """Refuse a density that does not suit its rule at these `points`. Returns notes on what went unchecked."""
     graph = density.graph if scoring.hand_written else None
     if graph and not density.local.elementwise and is_coupled(graph, points[0], scoring.support):
@@ -217,7 +219,8 @@ def _require_one_for_each(density: SymbolicDensity) -> None:
 
 def _density(name: str, dist: Dist, value: TensorVariable, data: np.ndarray | None, space: Space) -> SymbolicDensity:
     if isinstance(dist, Variable):
-        given, value = value, _broadcast_like_logp(dist, value)
+        given = value
+        value = _broadcast_like_logp(dist, value)
         data = data if data is None or value is given else concrete(value)
     # Copies give the graph nodes of its own, apart from any use of the same data as a predictor.
     value = value.copy()
@@ -257,7 +260,8 @@ def _broadcast_like_logp(rv: TensorVariable, value: TensorVariable) -> TensorVar
 
 
 def _states(name: str, space: Space) -> np.ndarray:
-    lower, upper = np.min(space.lower), np.max(space.upper)
+    lower = np.min(space.lower)
+    upper = np.max(space.upper)
     if not np.isfinite(upper - lower):
         raise ScoreError(
             f"The log, Brier and Tsallis scores of '{name}' need a sum over infinitely many counts. Use "
@@ -298,18 +302,22 @@ def _normalised_terms(
 
 
 def _ratio_terms(density: SymbolicDensity, rule: RatioRule, states: np.ndarray | None) -> TensorVariable:
-    y, support = density.value, density.support
+    y = density.value
+    support = density.support
     here = density.conditional(y)
-    ratio, inside = {}, {}
+    ratio = {}
+    inside = {}
     for k in rule.offsets:
         if states is not None:
             position = pt.searchsorted(pt.constant(states), y.ravel()).reshape(y.shape) + k
             inside[k] = (position >= 0) & (position < len(states))
             other = pt.constant(states)[pt.clip(position, 0, len(states) - 1)]
         elif support.sources:  # bounds that follow pm.Data
-            other, inside[k] = y + k, pt.isfinite(disconnected_grad(density.conditional(y + k)))
+            other = y + k
+            inside[k] = pt.isfinite(disconnected_grad(density.conditional(y + k)))
         else:
-            other, inside[k] = y + k, (y + k >= support.lower) & (y + k <= support.upper)
+            other = y + k
+            inside[k] = (y + k >= support.lower) & (y + k <= support.upper)
         ratio[k] = pt.exp(density.conditional(pt.where(inside[k], other, y)) - here)
     if states is not None and isinstance(rule, Root):  # it counts along the states
         places = pt.searchsorted(pt.constant(states), y.ravel()).reshape(y.shape)
@@ -317,9 +325,12 @@ def _ratio_terms(density: SymbolicDensity, rule: RatioRule, states: np.ndarray |
     return rule.between(support.lower, support.upper).score(y, ratio, inside)
 
 
-def _guarded(terms: TensorVariable, density: SymbolicDensity, scoring: Scoring, joint_rule: bool) -> TensorVariable:
+def _guarded(
+    terms: TensorVariable, density: SymbolicDensity, scoring: ScoreSettings, joint_rule: bool
+) -> TensorVariable:
     """Derivatives forget a density's checks, so restore them: invalid parameters or data cost infinity."""
-    y, support = density.value, density.support
+    y = density.value
+    support = density.support
     if terms.ndim not in (y.ndim, density.batch_ndim):
         raise ScoreError(f"The rule {scoring.rule.name} must return one score for each value of '{scoring.name}'.")
     if joint_rule:

@@ -89,7 +89,8 @@ class EvidencePlanner:
 
     def _automatic(self) -> EvidencePlan:
         """The fractional factor, unless it would be unfair to a hierarchy or does not exist."""
-        if found := rivalries(self.candidates):
+        found = rivalries(self.candidates)
+        if found:
             return self._hierarchy_against_fixed_effects(found[0])
         try:
             return EvidencePlan(self._fractional())

@@ -78,7 +78,9 @@ def _orders(powers: list[float], name: Hashable, model: Tempered) -> list[Order]
 
 def fractional_evidence(plan: FractionalPlan, workers: Workers) -> Evidence:
     """Each m(b) comes from one importance sample where that will do, and otherwise from particles taken from b to 1."""
-    models, powers, compute = plan.models, plan.powers, plan.compute
+    models = plan.models
+    powers = plan.powers
+    compute = plan.compute
     orders = with_modes(plan.samplers, plan.orders, plan.has_rival_modes, compute, workers)
     log_masses = _importance_samples(plan, orders, workers)
     left = {name: sampler for name, sampler in plan.samplers.items() if name not in log_masses}

@@ -23,7 +23,8 @@ from pymc_scores.predictive.read.candidate import Candidate, Candidates
 
 # Fixed effects stand in for latents if they number half of those, within these limits. One is only a predictor that is
 # constant within groups, and eight gain four units of log evidence, however many latents there are.
-FEWEST_EFFECTS, ENOUGH_EFFECTS = 2, 8
+FEWEST_EFFECTS = 2
+ENOUGH_EFFECTS = 8
 MOST_DIRECTIONS = 600  # each costs one gradient, so larger models are judged by their numbers of variables
 NEW_DIRECTION = 1e-7  # the least singular value, among columns of length 1, that is not rounding
 
@@ -59,7 +60,8 @@ def rivalries(candidates: Candidates) -> list[Rivalry]:
 
     found = []
     for name, rival_name in permutations(candidates, 2):
-        model, rival = candidates[name], candidates[rival_name]
+        model = candidates[name]
+        rival = candidates[rival_name]
         if not _latents(model):
             continue
         needed = np.clip(min(p.size for p in _latents(model)) // 2, FEWEST_EFFECTS, ENOUGH_EFFECTS)
@@ -124,7 +126,8 @@ def _size(variables: list[Parameter]) -> int:
 
 def _directions(candidate: Candidate, count: int) -> Directions | None:
     """The directions where all the unconstrained variables are zero, or None if they are not defined there."""
-    parameters, latents = _parameters(candidate), _latents(candidate)
+    parameters = _parameters(candidate)
+    latents = _latents(candidate)
     point = candidate.point_at(np.zeros(candidate.vector.size))
     found = directions_of([*parameters, *latents], candidate.scored, point, count)
     if found is None:

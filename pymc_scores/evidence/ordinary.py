@@ -49,7 +49,8 @@ from pymc_scores.workers.pool import Workers
 
 WHOLE = Position(1)  # the posterior under the whole likelihood
 MINOR_MODE = 5.0  # a mode whose log mass is this far below the main one's adds under 1%
-SEARCH_DRAWS, COSTLY_SEARCH_DRAWS = 384, 32
+SEARCH_DRAWS = 384
+COSTLY_SEARCH_DRAWS = 32
 FEWEST_USED, USED_PER_DIMENSION = 2000, 200  # more draws than these are thinned, since they would add only time
 FEWEST_PER_DIMENSION = 4  # with fewer draws no proposal can be fitted
 LARGE_ERROR = 0.25  # past this, an error is itself too uncertain to go by
@@ -58,7 +59,7 @@ EFFORT = 3  # of an importance sample, as a multiple of the fractional factor's
 
 
 @dataclass(frozen=True, eq=False)
-class Prepared:
+class PreparedModel:
     """One model, with what is known before any integral is taken."""
 
     model: Sequential
@@ -75,7 +76,7 @@ class Prepared:
 
     @property
     def posterior(self) -> Posterior:
-        return self.powers.posterior([1.0]).with_centring(False)
+        return self.powers.posterior([1.0]).with_centring(centred=False)
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Integral:
 
 @dataclass(frozen=True, eq=False)
 class OrdinaryPlan:
-    models: dict[Hashable, Prepared]
+    models: dict[Hashable, PreparedModel]
     compute: Compute
     notes: list[str]
 
@@ -111,7 +112,7 @@ def plan_ordinary(
     masses = for_each(candidates, lambda name, own: prior_mass(own.factors, np.random.default_rng(seeds[name])))
     notes = _on_improper_priors(masses)
 
-    def prepared(name: Hashable, candidate: Candidate) -> Prepared:
+    def prepared(name: Hashable, candidate: Candidate) -> PreparedModel:
         if len(candidate.scored) < len(candidate.observed):
             raise ScoreError("A marginal likelihood is that of all the data. Leave out var_names=.")
         model = whole_likelihood(candidate, scored.get(name), protocol, compute.backend)
@@ -141,10 +142,12 @@ def _on_improper_priors(masses: Mapping[Hashable, PriorMass]) -> list[str]:
     return [f"All the models have the same improper prior on {listed(shared)}, whose height is taken to cancel."]
 
 
-def _prepared(name: Hashable, model: Sequential, prior: PriorMass, fit: xr.DataTree | None) -> Prepared:
-    powers, vector = Powers(model, head=0), model.model.graph.vector
-    posterior = powers.posterior([1.0]).with_centring(False)
-    draws, warnings = None, []
+def _prepared(name: Hashable, model: Sequential, prior: PriorMass, fit: xr.DataTree | None) -> PreparedModel:
+    powers = Powers(model, head=0)
+    vector = model.model.graph.vector
+    posterior = powers.posterior([1.0]).with_centring(centred=False)
+    draws = None
+    warnings = []
     if fit is not None and vector.size:
         draws = Draws(model.candidate, vector, fit)
         written = posterior.as_written()
@@ -163,9 +166,10 @@ def _prepared(name: Hashable, model: Sequential, prior: PriorMass, fit: xr.DataT
     notes = list(inspection.notes)
     if prior.measured:
         notes.append(f"The prior of {listed(prior.measured)} was divided by its own mass, which was measured.")
-    if unlabelled := model.log_priors.unlabelled:
+    unlabelled = model.log_priors.unlabelled
+    if unlabelled:
         notes.append(f"The Potential {listed(unlabelled)} was taken as a part of the prior.")
-    return Prepared(model, powers, prior, draws, guesses, warnings + inspection.warnings, notes)
+    return PreparedModel(model, powers, prior, draws, guesses, warnings + inspection.warnings, notes)
 
 
 def _require_enough(draws: Draws) -> None:
@@ -182,14 +186,14 @@ def _require_enough(draws: Draws) -> None:
 def ordinary_evidence(plan: OrdinaryPlan, workers: Workers) -> Evidence:
     integrals = marginal_likelihoods(plan, workers)
 
-    def effects(name: Hashable, own: Prepared) -> dict[str, float]:
+    def effects(name: Hashable, own: PreparedModel) -> dict[str, float]:
         after = dict(zip(own.powers.log_priors.names, integrals[name].log_priors))
         before = means_under_prior(
             own.model, own.posterior.as_written().converted(own.guesses[0][0].centre[None], own.posterior)[0]
         )
         return {variable: float(PER_DOUBLING * (mean - after[variable])) for variable, mean in before.items()}
 
-    def notes(name: Hashable, own: Prepared) -> list[str]:
+    def notes(name: Hashable, own: PreparedModel) -> list[str]:
         at_odds = conflict(own.posterior, own.powers.log_priors, own.guesses[0][0].centre)
         return at_odds.notes + integrals[name].notes
 
@@ -224,7 +228,7 @@ def marginal_likelihoods(plan: OrdinaryPlan, workers: Workers) -> dict[Hashable,
     return found
 
 
-def _integral(name: Hashable, own: Prepared, compute: Compute, workers: Workers) -> Integral:
+def _integral(name: Hashable, own: PreparedModel, compute: Compute, workers: Workers) -> Integral:
     dimension = len(own.guesses[0][0].centre)
     seed, search_seed = compute.seeds(1)
     if dimension == 0:
@@ -249,7 +253,7 @@ def _integral(name: Hashable, own: Prepared, compute: Compute, workers: Workers)
     return replace(found, log_value=found.log_value - own.prior.log_value, mcse=hypot(found.mcse, own.prior.mcse))
 
 
-def _has_several_modes(own: Prepared, rng: np.random.Generator) -> bool:
+def _has_several_modes(own: PreparedModel, rng: np.random.Generator) -> bool:
     """Draws may miss a mode, and chains that do visit several seldom do so in proportion."""
     if len(own.guesses[0][0].centre) > MAX_SEARCHED:
         return False
@@ -263,11 +267,12 @@ def _has_several_modes(own: Prepared, rng: np.random.Generator) -> bool:
     return rival[1] > mass - MINOR_MODE and are_separated(posterior, Modes(WHOLE.steps, [(main, mass), rival]), rng)
 
 
-def _by_bridge(own: Prepared, draws: Draws, rng: np.random.Generator) -> Integral:
+def _by_bridge(own: PreparedModel, draws: Draws, rng: np.random.Generator) -> Integral:
     count, dimension = draws.theta.shape
     every = max(count // max(FEWEST_USED, USED_PER_DIMENSION * dimension), 1)
     chains = draws.theta.reshape(draws.n_chains, -1, dimension)[:, ::every]
-    written, theta = own.posterior.as_written(), chains.reshape(-1, dimension)
+    written = own.posterior.as_written()
+    theta = chains.reshape(-1, dimension)
     # Each latent is taken centred or not, whichever leaves its posterior nearer to a Normal.
     some = draws.spread_out(FEWEST_USED // 10)
     posterior = written.reparametrised(some, written.gradient(some, WHOLE)[1])
@@ -276,7 +281,9 @@ def _by_bridge(own: Prepared, draws: Draws, rng: np.random.Generator) -> Integra
     return Integral(log_mass, mcse, "bridge sampling", log_priors)
 
 
-def _by_importance(own: Prepared, parts: list[list[LocationScale]], seed: np.random.SeedSequence) -> Integral | None:
+def _by_importance(
+    own: PreparedModel, parts: list[list[LocationScale]], seed: np.random.SeedSequence
+) -> Integral | None:
     sampler = own.powers.sampler([1.0], particles=None)
     order = Order(sampler.posterior.schedule, 1, own.guesses, parts=parts)
     masses = sampler.log_masses((order, 1, [0], EFFORT, own.powers.log_priors, seed))
@@ -285,7 +292,7 @@ def _by_importance(own: Prepared, parts: list[list[LocationScale]], seed: np.ran
     return Integral(*_mean_and_error(masses.logs[:, 0]), "importance sampling", masses.statistics[0])
 
 
-def _from_the_prior(name: Hashable, own: Prepared, compute: Compute, workers: Workers) -> Integral:
+def _from_the_prior(name: Hashable, own: PreparedModel, compute: Compute, workers: Workers) -> Integral:
     """The ratio m(1)/m(0), in which the prior's own mass cancels."""
     if own.prior.improper:
         raise ScoreError(

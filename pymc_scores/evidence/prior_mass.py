@@ -81,7 +81,8 @@ class GroupPrior:
 
 def prior_mass(factors: Factors, rng: np.random.Generator) -> PriorMass:
     log_value = variance = 0.0
-    measured, improper = [], []
+    measured = []
+    improper = []
     for group in _groups(factors):
         names = [p.name for p in group.parameters]
         if sum(p.size for p in group.parameters) > MOST_MEASURED and not _is_flat(group):

@@ -18,7 +18,8 @@ FEWEST_POSSIBLE = 100  # a transform, such as an ordering, rejects the draws tha
 
 def means_under_prior(model: Sequential, centre: np.ndarray) -> dict[str, float]:
     """Each variable is drawn with all the others held at `centre`. One that cannot be drawn is left out."""
-    vector, log_priors = model.model.graph.vector, model.log_priors
+    vector = model.model.graph.vector
+    log_priors = model.log_priors
     as_written = np.ones(vector.size, bool)
     point = {vector.theta: centre, vector.as_written: as_written} | {o.value: o.data for o in model.model.observed}
     values = evaluate(vector.bind([p.value for p in vector.parameters]), point)

@@ -15,7 +15,7 @@ from pymc_scores.predictive.chains.posterior import Order, TemperedPosterior
 from pymc_scores.predictive.chains.sampler import Sampler
 from pymc_scores.predictive.integrate.marginalised import Marginalised, for_marginal_likelihood, for_tempering
 from pymc_scores.predictive.integrate.sequential import Inspection, Sequential, Sequentials
-from pymc_scores.predictive.observers.base import Chain, Evidence
+from pymc_scores.predictive.observers.base import Chain, LogPredictives
 from pymc_scores.predictive.observers.health import Health
 from pymc_scores.predictive.observers.integrands import Means
 from pymc_scores.predictive.observers.priors import PriorMeans, conflict
@@ -31,6 +31,7 @@ from pymc_scores.smc.laplace import laplace_mass
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.particles import Position
 from pymc_scores.smc.population import Population
+from pymc_scores.smc.start import WINDOWS
 from pymc_scores.workers.pool import Task, Workers
 
 PARTICLES = 512
@@ -38,7 +39,9 @@ MAX_CHAINS = 32
 FAINT_PLATEAU = 6.0  # one whose log mass seems this far below the peak's adds under 1%
 MARGINAL_PARTICLES = 256  # where latents are integrated out, which makes each particle costly
 PARTICLES_PER_PARAMETER = 8  # at the least
-BURN_IN = 85  # a small power has long tails, into which the particles spread too slowly for a short window to show it
+# A small power has long tails, into which the particles spread too slowly for a short window of moves to show it. So
+# they go through all the windows but the last, whether or not they seem to have settled.
+BURN_IN = sum(WINDOWS[:-1])
 
 
 class LatentsLeft(NoFraction):
@@ -74,7 +77,7 @@ class Powers:
     def inspect(self, name: Hashable, model: Sequential, mode: LocationScale) -> Inspection:
         """Check the model where its posterior is. This must come before any `sampler`."""
         inspection = model.inspected(mode)
-        observers = [Evidence(), Health(), Means([]), PriorMeans(self.log_priors, every_step=True)]
+        observers = [LogPredictives(), Health(), Means([]), PriorMeans(self.log_priors, every_step=True)]
         self._sampler = replace(model.sampler(name, inspection, particles=None), observers=observers)
         return inspection
 
@@ -83,7 +86,7 @@ class Powers:
         default = max(MARGINAL_PARTICLES if self.is_costly else PARTICLES, PARTICLES_PER_PARAMETER * dimension)
         sampler = replace(
             self._sampler,
-            posterior=self.posterior(powers).with_centring(False),
+            posterior=self.posterior(powers).with_centring(centred=False),
             population=Population(particles or default, dimension, may_be_transported=False),
         )
         return sampler if self.is_costly else replace(sampler, burn_in=BURN_IN)
@@ -92,7 +95,8 @@ class Powers:
         """Guesses at the parts of the posterior under each power. There are none unless some power has a plateau."""
         if self.log_priors.are_flat:
             return []
-        posterior, dimension = self.posterior(powers).with_centring(False), len(mode.centre)
+        posterior = self.posterior(powers).with_centring(centred=False)
+        dimension = len(mode.centre)
         parts = []
         with np.errstate(all="ignore"):
             found = plateaus(posterior, mode)
@@ -141,7 +145,8 @@ class Tempered(Powers):
         return parameters
 
     def order(self, powers: list[float]) -> Order:
-        check, parts = self._check(powers[0]), self.peak_and_plateaus(self.mode, powers)
+        check = self._check(powers[0])
+        parts = self.peak_and_plateaus(self.mode, powers)
         return Order(self.posterior(powers).schedule, 1, check.search.guesses, check.straightened, parts=parts)
 
 

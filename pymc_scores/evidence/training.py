@@ -49,7 +49,8 @@ def training_evidence(scoring: Scoring, workers: Workers) -> Evidence:
 
 def _training_rows(scoring: Scoring) -> np.ndarray:
     """A row of indices for each training sample. Groups may differ in size, so the rows are padded with −1."""
-    timeline, start = scoring.protocol.timeline, scoring.start
+    timeline = scoring.protocol.timeline
+    start = scoring.start
     samples = [order[(timeline.steps(order)[order] < start.length) & timeline.present[order]] for order in start.orders]
     rows = np.full((len(samples), max(map(len, samples))), -1)
     for row, sample in zip(rows, samples):

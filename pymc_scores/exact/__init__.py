@@ -1,4 +1,8 @@
-"""Closed forms on arrays, with no model and no sampling."""
+"""Closed forms for Normal models. They take arrays, and need no PyMC model and no sampling.
+
+Start with `design.py`, which reads one linear model, and `recursion.py`, which gives its predictive distributions.
+`selection.py` and `bayes.py` are the twins of `select` and `bayes_factor`.
+"""
 
 from pymc_scores.exact.bayes import bayes_factor
 from pymc_scores.exact.gaussian import gaussian_score

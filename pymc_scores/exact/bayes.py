@@ -103,7 +103,8 @@ def _arithmetic(trained: Trained, size_a: int, size_b: int) -> BayesFactor:
 
 def _zellner_siow(a: Design, b: Design) -> float:
     small, large = sorted((a, b), key=lambda design: design.size)
-    (n, kept), k = small.X.shape, large.size - small.size
+    (n, kept) = small.X.shape
+    k = large.size - small.size
     both = np.column_stack([np.linalg.qr(design.X)[0] for design in (small, large)])
     if len(independent(both)) > kept + k:
         raise ScoreError('The Zellner–Siow factor needs one design to be nested in the other. Use method="fractional".')

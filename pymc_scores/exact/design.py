@@ -22,6 +22,8 @@ from pymc_scores.results.terms import Terms
 from pymc_scores.validation import RandomSeed, as_numbers, generator
 
 TOLERANCE = 1e-11  # of a direction's size, relative to the row, with all columns on one scale
+LARGEST_SIZE = 1e75  # of the response, whose fourth power must neither overflow nor underflow
+FEW_DEGREES = 4  # of freedom, up to which the joint score −ν(ν − 4)/RSS has the wrong sign
 
 
 class Design:
@@ -45,15 +47,19 @@ class Design:
             raise ScoreError(f"sigma={sigma!r} must be one positive number, or None if it is unknown.")
         self.sigma = None if sigma is None else float(sigma)
         # Scores have the units of 1/y², and their errors are found from their squares.
-        if (size := self.sigma or np.abs(self.y).max()) and not 1e-75 < size < 1e75:
+        size = self.sigma or np.abs(self.y).max()
+        if size and not 1 / LARGEST_SIZE < size < LARGEST_SIZE:
             raise ScoreError(f"The response is of size {size:.0e}, so its score would overflow. Change its units.")
         self.index = labelled[0] if labelled else pd.RangeIndex(len(self.y))
         self.columns = list(X.columns if isinstance(X, pd.DataFrame) else range(self.X.shape[1]))
-        self.kind, self._start, self._order = kind, start, order
+        self.kind = kind
+        self._start = start
+        self._order = order
 
     def training_sample(self, flat: bool) -> tuple[np.ndarray, int]:
         """The order and the start, chosen as for a PyMC model. `flat` is whether the coefficients' prior is."""
-        (n, p), protocol = self.X.shape, self.protocol(Request(start=self._start, order=self._order))
+        (n, p) = self.X.shape
+        protocol = self.protocol(Request(start=self._start, order=self._order))
         if len(protocol.orders) > 1:
             raise ScoreError("order= must be one permutation of the rows. Call this once for each order.")
 
@@ -61,7 +67,8 @@ class Design:
             return self._informative_rows(order) if flat else []
 
         def fault(k: int, order: np.ndarray, start: int) -> tuple[int, ScoreError] | None:
-            return None if (last := max(needs(k, order, start), default=-1)) < start else (0, ScoreError(
+            last = max(needs(k, order, start), default=-1)
+            return None if last < start else (0, ScoreError(
                 f"The first {start} rows do not identify the coefficients of {self._loose(self.X[order[:start]])}. Use "
                 f"start={last + 1} or later. Without start= and order=, the rows needed are moved for you."
             ))  # fmt: skip
@@ -69,7 +76,7 @@ class Design:
         if self.kind == "joint":
             needs(0, protocol.orders[0], 0)  # refuses collinear columns
             return protocol.orders[0], 0
-        default = default_start(p + (self.sigma is None), n)
+        default = default_start(p + 1 if self.sigma is None else p, n)
         default = default if default > p * flat else start_after(p * flat, n)
         orders, start = find_start(protocol, first_start(protocol, default), needs, fault)
         return orders[0], start
@@ -79,7 +86,8 @@ class Design:
 
     def require_residual(self, rows: np.ndarray) -> None:
         """With σ unknown, the posterior is improper until some row departs from the fit."""
-        q, y = np.linalg.qr(rows[:, :-1])[0], rows[:, -1]
+        q = np.linalg.qr(rows[:, :-1])[0]
+        y = rows[:, -1]
         if self.sigma is None and np.abs(y - q @ (q.T @ y)).max() <= 1e-13 * np.abs(y).max():
             raise ScoreError(
                 "The rows up to the first one scored are fitted exactly, so sigma is unidentified. Use more rows, a "
@@ -89,7 +97,7 @@ class Design:
     def warnings(self, residual_degrees: int) -> list[str]:
         if self.kind == "prequential":
             return sorted_warnings("y", self.y) if self._order is None else []
-        if self.sigma is None and residual_degrees <= 4:
+        if self.sigma is None and residual_degrees <= FEW_DEGREES:
             return [
                 f"With sigma unknown and {residual_degrees} residual degrees of freedom, the joint score does not "
                 "reward a good fit. It needs at least 5: use more rows or fewer predictors, or give sigma=."
@@ -103,12 +111,14 @@ class Design:
 
     @property
     def size(self) -> int:
-        return self.X.shape[1] + (self.sigma is None)
+        return self.X.shape[1] + 1 if self.sigma is None else self.X.shape[1]
 
     @property
     def layout(self) -> xr.DataArray:
-        labels, n = pd.Index(self.index.to_flat_index(), tupleize_cols=False).rename(None), len(self.y)
-        dim = name if isinstance(name := self.index.name, str) and name != "y" else "y_dim_0"
+        labels = pd.Index(self.index.to_flat_index(), tupleize_cols=False).rename(None)
+        n = len(self.y)
+        name = self.index.name
+        dim = name if isinstance(name, str) and name != "y" else "y_dim_0"
         return xr.DataArray(np.full(n, np.nan), {dim: (dim, labels)}, [dim], name="y")
 
     def result(self, terms: Terms, orders: np.ndarray, rule: str, **details: Any) -> ScoreResult:
@@ -128,12 +138,13 @@ class Design:
 
     def gain(self, fraction: float) -> float:
         """log m(1) − log m(b), for m(b) = ∫ likelihood^b under flat priors on the coefficients and on log σ."""
-        (n, p), b = self.X.shape, np.array([1.0, fraction or 1.0])
+        (n, p) = self.X.shape
+        b = np.array([1.0, fraction or 1.0])
         if self.sigma:
             levels = -(b * self.rss / self.sigma**2 + b * n * np.log(2 * np.pi * self.sigma**2) + p * np.log(b)) / 2
         else:
             levels = gammaln((b * n - p) / 2) - ((b * n - p) * np.log(np.pi * b * self.rss) + p * np.log(b)) / 2
-        return float(levels[0] - levels[1] * (fraction > 0))  # a fraction of 0 is for models without parameters
+        return float(levels[0] - levels[1] if fraction else levels[0])  # models without parameters need no fraction
 
     def improper(self, fraction: float) -> list[str]:
         """The parameters whose posterior this fraction of the likelihood leaves improper."""
@@ -142,8 +153,10 @@ class Design:
 
     def by_rank(self) -> Self:
         """The design without its aliased columns, whose coefficients change no prediction."""
-        other, kept = copy.copy(self), independent(self._scaled(self.X))
-        other.X, other.columns = self.X[:, kept], [self.columns[j] for j in kept]
+        other = copy.copy(self)
+        kept = independent(self._scaled(self.X))
+        other.X = self.X[:, kept]
+        other.columns = [self.columns[j] for j in kept]
         if len(kept) >= len(self.y):
             raise ScoreError(
                 f"X has {self.X.shape[1]} columns and only {len(self.y)} rows, which it fits exactly. Use fewer "
@@ -181,11 +194,13 @@ class Design:
         return self._rising_rank(self._scaled(self.X[order]))
 
     def _rising_rank(self, rows: np.ndarray) -> list[int]:
-        needed, sizes = list[int](), np.linalg.norm(rows, axis=1)
+        needed = list[int]()
+        sizes = np.linalg.norm(rows, axis=1)
         for _ in range(rows.shape[1]):  # Gram-Schmidt on the rows, always with the earliest that has something new
             is_new = np.linalg.norm(rows, axis=1) > TOLERANCE * sizes
             if not is_new.any():
-                (n, p), empty = self.X.shape, [c for c, used in zip(self.columns, self.X.any(axis=0)) if not used]
+                (n, p) = self.X.shape
+                empty = [c for c, used in zip(self.columns, self.X.any(axis=0)) if not used]
                 cause = (
                     f"The columns {empty} of X are empty"
                     if empty
@@ -207,14 +222,16 @@ def proper_orders(designs: Sequence[Design], protocol: Protocol) -> tuple[np.nda
         return {place for design in designs for place in design.rows_needed(order)}
 
     def fault(k: int, order: np.ndarray, start: int) -> tuple[int, ScoreError] | None:
-        if max(needed := needs(k, order, start), default=-1) < start:
+        needed = needs(k, order, start)
+        if max(needed, default=-1) < start:
             return None
         least = len(needed) if protocol.may_move_rows else max(needed) + 1
         return least, ScoreError(
             f"A start of {start} rows leaves some model improper. Use start={least} or more, or fewer predictors."
         )
 
-    largest, spare = max(design.size for design in designs), protocol.request.spare_steps
+    largest = max(design.size for design in designs)
+    spare = protocol.request.spare_steps
     start = first_start(protocol, start_after(largest, protocol.timeline.n_steps, spare))
     is_proper = np.all([design.is_proper(protocol.orders[:, :start]) for design in designs], axis=0)
     return find_start(protocol, start, needs, fault, np.flatnonzero(~is_proper).tolist())

@@ -34,7 +34,8 @@ def gaussian_score(
     >>> gaussian_score([1.0, 2.0], 0, [[2.0, 0.0], [0.0, 1.0]])
     2.0
     """
-    values, centre = np.atleast_1d(as_numbers(y, "y")), as_numbers(mean, "mean")
+    values = np.atleast_1d(as_numbers(y, "y"))
+    centre = as_numbers(mean, "mean")
     if sparse.issparse(precision):
         precision = sparse.csr_array(precision, dtype=float)
         as_numbers(np.append(precision.data, 0), "precision")

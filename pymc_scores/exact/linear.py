@@ -55,14 +55,16 @@ def linear_score(
     design = Design(X, y, kind, sigma, start, order)
     prior = _prior_rows(design, prior_mean, prior_cov)
     rows, first = design.training_sample(flat=prior_cov is None)
-    data, n = np.vstack([prior, np.column_stack([design.X, design.y])[rows]]), len(rows)
+    data = np.vstack([prior, np.column_stack([design.X, design.y])[rows]])
+    n = len(rows)
     design.require_residual(data if kind == "joint" else data[: len(prior) + first + 1])
     values = np.zeros(n)
     if kind == "joint":
         values[rows] = joint_terms(data[None], design.sigma)[0, len(prior) :]
     else:
         values[rows[first:]] = prequential_terms(data[None], len(prior) + first, design.sigma)[0]
-    warn(warnings := design.warnings(len(data) - design.X.shape[1]))
+    warnings = design.warnings(len(data) - design.X.shape[1])
+    warn(warnings)
     terms = Terms(values[None, None], np.argsort(rows)[None], first)
     return design.result(terms, rows[None], "hyvarinen", warnings=warnings, sorted_by_predictor=design.is_sorted)
 
@@ -74,7 +76,8 @@ def _prior_rows(design: Design, mean: ArrayLike | None, covariance: ArrayLike | 
         if mean is not None:
             raise ScoreError("prior_mean= has no effect under a flat prior. Give prior_cov= too.")
         return np.empty((0, p + 1))
-    mean, covariance = (as_numbers(0 if mean is None else mean, "prior_mean"), as_numbers(covariance, "prior_cov"))
+    mean = as_numbers(0 if mean is None else mean, "prior_mean")
+    covariance = as_numbers(covariance, "prior_cov")
     if mean.shape not in ((), (p,)) or covariance.shape not in ((), (p,), (p, p)):
         raise ScoreError(f"X has {p} columns, so prior_mean needs {p} values and prior_cov {p} × {p}.")
     covariance = covariance if covariance.ndim == 2 else covariance * np.eye(p)

@@ -6,6 +6,8 @@ from numpy.typing import ArrayLike
 from pymc_scores.errors import ScoreError, warn
 from pymc_scores.validation import as_numbers
 
+SINGULAR = 1e-13  # the least eigenvalue of a correlation matrix that is more than rounding
+
 
 def tridiagonal_precision(y: ArrayLike) -> tuple[float, float]:
     """Estimate (α, β) from a series y ~ N(0, Φ⁻¹), without det Φ.
@@ -69,7 +71,7 @@ def wishart_precision(S: ArrayLike, nu: float) -> tuple[float, float]:
         )
     scale = np.sqrt(np.abs(np.diag(matrix))) + np.finfo(float).tiny ** 0.5
     correlation = matrix / np.outer(scale, scale)
-    if not np.allclose(correlation, correlation.T, atol=1e-6) or np.linalg.eigvalsh(correlation)[0] < 1e-13:
+    if not np.allclose(correlation, correlation.T, atol=1e-6) or np.linalg.eigvalsh(correlation)[0] < SINGULAR:
         raise ScoreError("S is not symmetric and positive definite. Pass Y.T @ Y, with a series in each row of Y.")
     inverse = (nu - size - 1) * np.linalg.inv((matrix + matrix.T) / 2)
     return _checked(np.diag(inverse).mean(), np.diag(inverse, 1).mean(), size)

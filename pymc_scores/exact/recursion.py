@@ -15,7 +15,8 @@ BLOCK = 24  # rows taken in at once
 
 def joint_terms(data: np.ndarray, sigma: float | None) -> np.ndarray:
     """Each row's score given all the others."""
-    q, y = np.linalg.qr(data[..., :-1])[0], data[..., -1]
+    q = np.linalg.qr(data[..., :-1])[0]
+    y = data[..., -1]
     residuals = y - np.einsum("bnp,bp->bn", q, np.einsum("bnp,bn->bp", q, y))
     rss = (residuals**2).sum(axis=1, keepdims=True)
     return _terms(residuals**2, 1 - (q**2).sum(axis=2), rss, q.shape[1] - q.shape[2], sigma)
@@ -65,33 +66,42 @@ class Predictives:
 
     def start_fit(self, start: int) -> np.ndarray:
         """The posterior mean log likelihood of the start, up to a constant that all designs share."""
-        rss, nu = self.rss[:, 0], self.nu[0]
+        rss = self.rss[:, 0]
+        nu = self.nu[0]
         return -(rss / self.sigma**2 + start - nu) / 2 if self.sigma else -start / 2 * (np.log(rss) - digamma(nu / 2))
 
 
 def log_evidence(data: np.ndarray, sigma: float | None) -> np.ndarray:
     """The log marginal likelihood, under flat priors on the coefficients and on log σ."""
-    p, padding = data.shape[2] - 1, np.zeros((len(data), data.shape[2], data.shape[2]))
+    p = data.shape[2] - 1
+    padding = np.zeros((len(data), data.shape[2], data.shape[2]))
     squares = np.linalg.qr(np.concatenate([data, padding], axis=1), "r").diagonal(0, 1, 2) ** 2
-    volume, rss, nu = -np.log(squares[:, :p]).sum(axis=1) / 2, squares[:, p], data.shape[1] - p
+    volume = -np.log(squares[:, :p]).sum(axis=1) / 2
+    rss = squares[:, p]
+    nu = data.shape[1] - p
     if sigma is not None:
         return volume - rss / (2 * sigma**2) - nu / 2 * np.log(2 * np.pi * sigma**2)
     return volume + gammaln(nu / 2) - nu / 2 * np.log(np.pi * rss)
 
 
 def predictives(data: np.ndarray, start: int, sigma: float | None) -> Predictives:
-    designs, n, p = data.shape[0], data.shape[1], data.shape[2] - 1
+    designs = data.shape[0]
+    n = data.shape[1]
+    p = data.shape[2] - 1
     factor = np.linalg.qr(np.concatenate([np.zeros((designs, p + 1, p + 1)), data[:, :start]], axis=1), "r")
-    rss, length = factor[:, p, p, None] ** 2, max(BLOCK if designs == 1 else BLOCK // 2, p)
+    rss = factor[:, p, p, None] ** 2
+    length = max(BLOCK if designs == 1 else BLOCK // 2, p)
     residuals, widths = np.empty((2, designs, n - start))
     for first in range(start, n, length):
-        block, place = data[:, first : first + length], slice(first - start, first - start + length)
+        block = data[:, first : first + length]
+        place = slice(first - start, first - start + length)
         loadings = _forward_solve(factor[:, :p, :p].mT, block[..., :p].mT)
         errors = block[..., p:] - loadings.mT @ factor[:, :p, p:]
         # The block's predictive covariance is I + loadings′·loadings, and `root` is its Cholesky factor.
         noise = np.broadcast_to(np.eye(block.shape[1]), (designs, block.shape[1], block.shape[1]))
         root = np.linalg.qr(np.concatenate([loadings, noise], axis=1), "r").mT
-        residuals[:, place], widths[:, place] = _forward_solve(root, errors)[..., 0], root.diagonal(0, 1, 2)
+        residuals[:, place] = _forward_solve(root, errors)[..., 0]
+        widths[:, place] = root.diagonal(0, 1, 2)
         factor = np.linalg.qr(np.concatenate([factor, block], axis=1), "r")
     before = np.column_stack([rss, residuals[:, :-1] ** 2]).cumsum(axis=1)
     return Predictives(residuals * np.sign(widths), widths**2, before, np.arange(start, n) - p, sigma)

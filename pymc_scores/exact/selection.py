@@ -98,7 +98,8 @@ def _protocol(designs: Designs, request: Request, random_seed: RandomSeed) -> Pr
 
 
 def _scores(designs: Designs, protocol: Protocol) -> Scores:
-    first, rule = next(iter(designs.values())), protocol.request.rule
+    first = next(iter(designs.values()))
+    rule = protocol.request.rule
     orders, start = proper_orders(list(designs.values()), protocol)
     steps = np.argsort(orders)
 

@@ -68,7 +68,8 @@ def compare_subsets(
     """
     design = Design(X, y, kind, sigma, start, order)
     always = [always] if isinstance(always, str) else list(always)
-    if unknown := [name for name in always if name not in design.columns]:
+    unknown = [name for name in always if name not in design.columns]
+    if unknown:
         raise ScoreError(f"always= names {unknown}, but the columns of X are {design.columns}.")
     constant = [int(j) for j in np.flatnonzero((np.ptp(design.X, axis=0) == 0) & (design.X[0] != 0) & intercept)]
     if intercept and not constant:
@@ -83,7 +84,8 @@ def compare_subsets(
         )
     whole = design.by_rank()
     rows, first = whole.training_sample(flat=True)
-    data, is_aliased = np.column_stack([design.X, design.y])[rows], whole.size < design.size
+    data = np.column_stack([design.X, design.y])[rows]
+    is_aliased = whole.size < design.size
     whole.require_residual(np.column_stack([whole.X, whole.y])[rows if kind == "joint" else rows[: first + 1]])
     factor = np.linalg.qr(design.X / np.maximum(np.abs(design.X).max(axis=0), 1e-300), "r")
     warn(
@@ -94,7 +96,8 @@ def compare_subsets(
     def terms(subsets: Sequence[tuple[int, ...]]) -> np.ndarray:
         columns = [[*kept, *subset] for subset in subsets]
         columns = [[own[j] for j in independent(factor[:, own])] for own in columns] if is_aliased else columns
-        ranks, found = np.array(list(map(len, columns))), np.empty((len(columns), len(data) - first))
+        ranks = np.array(list(map(len, columns)))
+        found = np.empty((len(columns), len(data) - first))
         for alike in (np.flatnonzero(ranks == rank) for rank in np.unique(ranks)):
             batch = data.T[np.array([[*columns[i], -1] for i in alike])].mT
             found[alike] = (

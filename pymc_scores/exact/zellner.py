@@ -17,7 +17,9 @@ def over_g(
     largest = np.max(k, initial=0) + 1
     step = min(0.4, np.sqrt(1.5 / largest))
     g = np.exp(np.arange(np.log(n / largest) - 4, np.log(n + signal) + 16, step))
-    k, fit, shrinkage = np.asarray(k)[:, None], np.asarray(fit)[:, None], g / (1 + g)
+    k = np.asarray(k)[:, None]
+    fit = np.asarray(fit)[:, None]
+    shrinkage = g / (1 + g)
     if residual_degrees is None:
         levels = (fit * shrinkage - k * np.log1p(g)) / 2
     else:

@@ -32,7 +32,8 @@ def with_optional_centring(factors: Factors) -> Factors:
     values = [p.value for p in factors.parameters]
 
     def rewritten(p: Parameter) -> Parameter:
-        if (found := location_scale(p)) and family(p.dist) != "Normal":
+        found = location_scale(p)
+        if found and family(p.dist) != "Normal":
             location, scale, standard = found
             if p.role != "latent" or not depends_on([scale], *values):
                 return p
@@ -51,7 +52,8 @@ def with_optional_centring(factors: Factors) -> Factors:
             return replace(p, logp=pt.constant(0.0), location=location, scale=scale)
         later = np.arange(p.initial.size) > 0
         steps = pt.concatenate([p.value[:1], pt.diff(p.value)])
-        location, scale = later * location.ravel()[0], pt.where(later, scale.ravel()[0], 1.0)
+        location = later * location.ravel()[0]
+        scale = pt.where(later, scale.ravel()[0], 1.0)
         logp = pm.logp(p.dist.owner.inputs[0], p.value[:1], warn_rvs=False).sum()
         return replace(
             p,
@@ -87,14 +89,17 @@ def _multiplier(p: Parameter, factors: Factors) -> Variable | None:
 
     moved = {p.value: True}  # its rearrangements and sums, and whether each has the same elements in the same order
     for node in toposort([o.logp for o in factors.observed]):
-        if (z := next((v for v in node.inputs if v in moved), None)) is None:
+        z = next((v for v in node.inputs if v in moved), None)
+        if z is None:
             continue
-        if isinstance(op := operation(node), _LINEAR):
+        op = operation(node)
+        if isinstance(op, _LINEAR):
             moved[node.outputs[0]] = moved[z] and isinstance(op, DimShuffle) and list(op.shuffle) == sorted(op.shuffle)
         elif isinstance(op, ps.Mul):
             shape = z.type.shape if moved[z] and None not in z.type.shape else (1,) * z.ndim
             scales = [v for v in node.inputs if depends_on([v], *values) and not depends_on([v], *barred)]
-            if scales := [v for v in scales if all(one or n > 1 for one, n in zip(v.type.broadcastable, shape))]:
+            scales = [v for v in scales if all(one or n > 1 for one, n in zip(v.type.broadcastable, shape))]
+            if scales:
                 scale = reduce(pt.mul, scales)
                 is_scalar = all(scale.type.broadcastable)
                 return scale.squeeze() if is_scalar else pt.broadcast_to(scale, shape).reshape(p.initial.shape)

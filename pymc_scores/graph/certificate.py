@@ -22,8 +22,8 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.graph.factors import Factors, Observed, Parameter
 from pymc_scores.graph.operations import by_row, depends_on
 
-type Point = dict[Variable, np.ndarray]
-type Smooth = Callable[[np.ndarray], list[np.ndarray]]  # from points in rows to values and gradients
+type Assignment = dict[Variable, np.ndarray]
+type Differentiable = Callable[[np.ndarray], list[np.ndarray]]  # from points in rows to values and gradients
 
 NEGLIGIBLE = 1e-3  # in a log density: far below the Monte Carlo error of any score
 WHOLE, PIECE = 500, 100  # of more rows than the first, a Gaussian integral is checked on the second
@@ -50,7 +50,7 @@ def rewritten(
     return replace(factors.without(latents, replaced), passes=[*factors.passes, text]) if holds else factors
 
 
-def same_density(ours: Variable, theirs: Variable, points: Sequence[Point], are_stable: bool = False) -> bool:
+def same_density(ours: Variable, theirs: Variable, points: Sequence[Assignment], are_stable: bool = False) -> bool:
     """Whether two log densities agree wherever the second is a number."""
     function = NumPyFunction(list(points[0]), simplified_together([ours, theirs], are_stable))
     found = ((function(*point.values()), point) for point in points)
@@ -64,11 +64,12 @@ def misread(name: str) -> ScoreError:
     )
 
 
-def random_points(factors: Factors, count: int = 2) -> list[Point]:
+def random_points(factors: Factors, count: int = 2) -> list[Assignment]:
     """The data, and values of the parameters near their initial ones."""
     initial = {p.value: p.initial for p in factors.parameters} | {o.value: o.data for o in factors.observed}
     continuous = [p for p in factors.parameters if p.initial.dtype.kind == "f"]
-    origins, rng = evaluate([p.forward for p in continuous], initial), np.random.default_rng(0)
+    origins = evaluate([p.forward for p in continuous], initial)
+    rng = np.random.default_rng(0)
     points = [dict(initial) for _ in range(count)]
     for p, origin in zip(continuous, origins):
         for point in points:  # in the model's order, since a bound may read an earlier parameter
@@ -77,7 +78,7 @@ def random_points(factors: Factors, count: int = 2) -> list[Point]:
     return points
 
 
-def _is_close(ours: np.ndarray | float, theirs: np.ndarray | float, point: Point) -> bool:
+def _is_close(ours: np.ndarray | float, theirs: np.ndarray | float, point: Assignment) -> bool:
     is_single = any(v.dtype == "float32" for v in point)
     return bool(np.isclose(ours, theirs, rtol=1e-3 if is_single else 1e-6, atol=NEGLIGIBLE).all())
 
@@ -102,21 +103,18 @@ def gaussian_integral_holds(factors: Factors, latents: list[Parameter], replaced
         return pt.add(0.0, *(term.sum() for term in terms))
 
     ends = np.cumsum([0, *(p.initial.size for p in latents)])
-    z, batch = (
-        pt.tensor(shape=(int(ends[-1]),), dtype="float64"),
-        pt.tensor(shape=(None, int(ends[-1])), dtype="float64"),
-    )
+    z = pt.tensor(shape=(int(ends[-1]),), dtype="float64")
+    batch = pt.tensor(shape=(None, int(ends[-1])), dtype="float64")
     in_z = {p.value: z[a:b].reshape(p.initial.shape).astype(p.value.dtype) for p, a, b in zip(latents, ends, ends[1:])}
     parts = simplified_together(clone_replace([pt.add(0.0, *(p.logp for p in latents)), likelihood(before)], in_z))
-    points, verdicts = random_points(factors.without(latents)), []
+    points = random_points(factors.without(latents))
+    verdicts = []
     graphs = ([part, pt.grad(part, z, disconnected_inputs="ignore")] for part in parts)
     functions = [NumPyFunction([batch, *points[0]], vectorised(pair, {z: batch})) for pair in graphs]
-    claim, chunk = (
-        NumPyFunction(list(points[0]), [likelihood(replaced)]),
-        1 + 2**20 // max(ends[-1], before[0].data.size),
-    )
+    claim = NumPyFunction(list(points[0]), [likelihood(replaced)])
+    chunk = 1 + 2**20 // max(ends[-1], before[0].data.size)
 
-    def smooth(function: NumPyFunction, point: Point, at: np.ndarray) -> list[np.ndarray]:
+    def smooth(function: NumPyFunction, point: Assignment, at: np.ndarray) -> list[np.ndarray]:
         found = [(function(some, *point.values()), some) for some in np.array_split(at, -(-len(at) // chunk))]
         return [np.concatenate([np.broadcast_to(own[i], some.shape[: i + 1]) for own, some in found]) for i in (0, 1)]
 
@@ -128,7 +126,7 @@ def gaussian_integral_holds(factors: Factors, latents: list[Parameter], replaced
     return bool(verdicts) and all(verdicts)
 
 
-def _log_integral(parts: Sequence[Smooth], size: int, point: Point) -> float:
+def _log_integral(parts: Sequence[Differentiable], size: int, point: Assignment) -> float:
     """Of the exponential of a sum of quadratic functions. NaN if one of them is not quadratic."""
     precisions = [next(_precisions(part, size, point), None) for part in parts]
     if any(precision is None for precision in precisions):
@@ -143,15 +141,18 @@ def _log_integral(parts: Sequence[Smooth], size: int, point: Point) -> float:
     return sum(part(mode)[0][0] for part in parts) - np.log(np.abs(factor.U.diagonal()) / (2 * np.pi)).sum() / 2
 
 
-def _precisions(part: Smooth, size: int, point: Point) -> Iterator[sparse.coo_array]:
+def _precisions(part: Differentiable, size: int, point: Assignment) -> Iterator[sparse.coo_array]:
     """Minus the Hessian, from each set of probes with which it predicts the function both near and far."""
     tests = np.random.default_rng(0).normal(size=(3, size)) * [[0.1], [3.0], [100.0]]
     (level, *levels), (slope, *slopes) = part(np.vstack([np.zeros(size), tests]))
     active = np.flatnonzero(np.any(slopes != slope, axis=0))
-    places, count = np.arange(len(active)), len(active)
-    for period in dict.fromkeys([min(count, BAND), count][: 1 + (count <= MAX_DENSE)]):
+    places = np.arange(len(active))
+    count = len(active)
+    periods = [min(count, BAND), count] if count <= MAX_DENSE else [BAND]
+    for period in dict.fromkeys(periods):
         # Coordinates a period apart share a probe, and each entry is put down to the nearest of them.
-        probes, colours = np.zeros((max(period, 1), size)), np.arange(period)[:, None]
+        probes = np.zeros((max(period, 1), size))
+        colours = np.arange(period)[:, None]
         probes[places % max(period, 1), active] = 1
         changes = (slope - part(probes)[1])[:period, active]
         columns = (

@@ -48,7 +48,8 @@ def dense_curvature(dense: DenseNormal, value: Variable, length: int) -> Variabl
     """The diagonal of the log density's Hessian in `value`, whose last axis has this length."""
     whitener = solve_triangular(cholesky(dense.scale, lower=True), np.eye(length), lower=True, b_ndim=2)
     innovations = pt.matvec(whitener, (pt.log(value) if dense.logged else value) - dense.mean)
-    pull, curvature = pt.vecmat(innovations, whitener), -(whitener**2).sum(axis=-2)
+    pull = pt.vecmat(innovations, whitener)
+    curvature = -(whitener**2).sum(axis=-2)
     if dense.logged:
         return (curvature + pull + 1) / value**2
     if dense.nu is None:

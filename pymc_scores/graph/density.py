@@ -20,8 +20,11 @@ class DensityGraph:
     def __init__(
         self, name: str, log_density: Variable, value: Variable, data: np.ndarray, parameters: list[Variable]
     ) -> None:
-        self.name, self.data, self.batch_ndim = name, data, log_density.ndim
-        self._value, self._parameters = pt.tensor(dtype=value.dtype, shape=data.shape), [p.type() for p in parameters]
+        self.name = name
+        self.data = data
+        self.batch_ndim = log_density.ndim
+        self._value = pt.tensor(dtype=value.dtype, shape=data.shape)
+        self._parameters = [p.type() for p in parameters]
         stand_ins = dict(zip([value, *parameters], [self._value, *self._parameters]))
         self._log_density = frozen([clone_replace(log_density, stand_ins)])[0]
         self._by_order: dict[int, ArrayFunction] = {}
@@ -47,8 +50,11 @@ class DensityGraph:
         return [np.broadcast_to(log_q, len(values)), *(np.broadcast_to(slope, values.shape) for slope in slopes)]
 
     def _compiled(self, order: int) -> ArrayFunction:
-        size, dtype = int(np.prod(self.data.shape[self.batch_ndim :])), self._value.dtype
-        index, coordinate, y = pt.lscalar(), pt.lscalar(), pt.tensor(dtype=dtype, shape=(size,))
+        size = int(np.prod(self.data.shape[self.batch_ndim :]))
+        dtype = self._value.dtype
+        index = pt.lscalar()
+        coordinate = pt.lscalar()
+        y = pt.tensor(dtype=dtype, shape=(size,))
         outputs = [simplified(self._of_one(index, y))]
         if order > 0:
             outputs.append(pt.grad(outputs[0], y, disconnected_inputs="ignore"))
@@ -59,11 +65,13 @@ class DensityGraph:
 
     def _of_one(self, index: Variable, y: Variable) -> Variable:
         """The log density of observation `index` at `y`, at the cost of one row."""
-        data, log_density = self.data.astype(y.dtype), simplified(self._log_density)
+        data = self.data.astype(y.dtype)
+        log_density = simplified(self._log_density)
         if self.batch_ndim == 0:
             return clone_replace(log_density, {self._value: y.reshape(data.shape)})
         table = data.reshape(len(data), -1, y.type.shape[0])
-        row, within = index // table.shape[1], index % table.shape[1]
+        row = index // table.shape[1]
+        within = index % table.shape[1]
         values = pt.where(pt.eq(np.arange(table.shape[1])[:, None], within), y, pt.constant(table)[row])
         values = values.reshape((1, *data.shape[1:]))
         sliced = Slicer(row[None], len(data), {self._value: values}).take(log_density)

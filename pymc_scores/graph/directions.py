@@ -7,12 +7,12 @@ import pytensor.tensor as pt
 
 from pymc_scores.backend.compiled import compile_function
 from pymc_scores.checks.base import NO_DERIVATIVE
-from pymc_scores.graph.certificate import Point
+from pymc_scores.graph.certificate import Assignment
 from pymc_scores.graph.factors import Observed, Parameter
 
 
 def directions_of(
-    variables: Sequence[Parameter], observed: Sequence[Observed], point: Point, count: int
+    variables: Sequence[Parameter], observed: Sequence[Observed], point: Assignment, count: int
 ) -> tuple[np.ndarray, list[np.ndarray]] | None:
     """The rows' log densities at the point, and for each variable their derivatives, with a column for each element.
 

@@ -223,13 +223,15 @@ class ParameterVector:
         self.can_centre = np.repeat([p.multiplier is not None for p in self.parameters], np.diff(ends)).astype(bool)
         self.hierarchy_terms = pt.constant(0.0, dtype="float64")  # of the log prior, which depend on that form
         self._in_theta: dict[Variable, Variable] = {}
-        values, places = [p.value for p in self.parameters], zip(self.parameters, shapes, ends, ends[1:])
+        values = [p.value for p in self.parameters]
+        places = zip(self.parameters, shapes, ends, ends[1:])
         for p, shape, start, stop in sorted(places, key=lambda place: not place[0].stands_alone(values)):
             piece, written = (_piece(vector, start, stop, shape) for vector in (self.theta, self.as_written))
             if p.scale is not None:
                 location, scale = self.bind([p.location, p.scale])
                 # An uncentred coordinate is used as it is: recovering it from a tiny scale would round it to zero.
-                z, log_scale = pt.where(written, (piece - location) / scale, piece), pt.log(scale)
+                z = pt.where(written, (piece - location) / scale, piece)
+                log_scale = pt.log(scale)
                 standard = -(z**2 + np.log(2 * np.pi)) / 2
                 if p.standard is not None:
                     (standard,) = self.bind([p.standard])

@@ -94,10 +94,12 @@ def parameters(rv: Variable) -> list[Variable]:
 def support_of(rv: Variable, name: str) -> Space:
     """Classify a distribution. Bounds that depend on anything but constants and data count as moving."""
     rv = unwrap(rv)
-    if isinstance(op := rv.owner.op, DimShuffle):  # pymc.dims transposes a variable, and not its parameters
+    op = rv.owner.op
+    if isinstance(op, DimShuffle):  # pymc.dims transposes a variable, and not its parameters
         space = support_of(rv.owner.inputs[0], name)
         return replace(space, lower=_shuffled(space.lower, op), upper=_shuffled(space.upper, op))
-    kind, inputs = family(rv), rv.owner.inputs
+    kind = family(rv)
+    inputs = rv.owner.inputs
     discrete = not rv.dtype.startswith("float")
     base = Integers() if discrete else REAL
     if kind in _NO_DENSITY:
@@ -206,7 +208,8 @@ def _last_length(var: Variable) -> float:
 
 
 def _between(support: Space, lower: Variable | float, upper: Variable | float) -> Space:
-    low, high = _fixed_value(lower), _fixed_value(upper)
+    low = _fixed_value(lower)
+    high = _fixed_value(upper)
     if low is None or high is None:
         return replace(support, obstacle=MOVING)
     support = REAL if isinstance(support, Circle) else support
@@ -217,10 +220,12 @@ def _between(support: Space, lower: Variable | float, upper: Variable | float) -
 
 
 def _mixture(parts: list[Space], discrete: bool, shared_axis: bool) -> Space:
-    lows, highs = [np.asarray(p.lower) for p in parts], [np.asarray(p.upper) for p in parts]
+    lows = [np.asarray(p.lower) for p in parts]
+    highs = [np.asarray(p.upper) for p in parts]
     if shared_axis:  # one distribution whose last axis runs over the components
         lows, highs = (list(np.moveaxis(np.atleast_1d(b[0]), -1, 0)) for b in (lows, highs))
-    lower, upper = reduce(np.minimum, lows), reduce(np.maximum, highs)
+    lower = reduce(np.minimum, lows)
+    upper = reduce(np.maximum, highs)
     obstacle = next((p.obstacle for p in parts if p.obstacle), None)
     kinds = {type(p) for p in parts}
     if not discrete and obstacle is None:

@@ -16,7 +16,8 @@ from pymc_scores.graph.operations import operation
 
 def frequencies_of(factors: Factors) -> tuple[list[Observed], dict[str, np.ndarray]]:
     """The variables that have weights, each without them, and their weights by name."""
-    unweighted, frequencies = [], {}
+    unweighted = []
+    frequencies = {}
     for o in factors.observed:
         product = o.logp.owner
         if o.support.declared or product is None or not isinstance(operation(product), ps.Mul):

@@ -21,7 +21,8 @@ def with_own_intercepts(model: Model) -> BaseModel:
     """
     if not is_bambi(model):
         return as_pymc_model(model)
-    backend = (built := built_bambi(model)).backend
+    built = built_bambi(model)
+    backend = built.backend
     centred = [c for c in backend.distributional_components.values() if c.design_matrix_without_intercept is not None]
     names = [_name(component.component.intercept_term) for component in centred]
     new, copies = copy_without(backend.model, [], renamed={name: f"{name}_centered" for name in names})

@@ -41,13 +41,15 @@ _LINEAR = (
 
 def with_roles(factors: Factors) -> Factors:
     """A variable is a latent if the spread of its prior is free, or if the whole likelihood cannot identify it."""
-    free, logps = factors.parameters, [o.logp for o in factors.observed]
+    free = factors.parameters
+    logps = [o.logp for o in factors.observed]
     latents = {p for p in free if _is_unidentified(p, factors)}
     fixed = {p for p in latents if p.initial.dtype.kind == "f" and not p.name.endswith("_unobserved")}
     others = {p: [q for q in free if q not in latents and q is not p] for p in free}
     spreads = {p: [v for v in _spread(p) if depends_on([v], *(q.value for q in others[p]))] for p in free}
     products = {p: _products(p, logps, others[p]) for p in free if not spreads[p] and _is_standard(p)}
-    ends, hyper = [v for own in products.values() for v in own], set[Parameter]()
+    ends = [v for own in products.values() for v in own]
+    hyper = set[Parameter]()
     direct = set(ancestors(logps, blockers=ends))
     for p in free:
         graphs = spreads[p] or [u for v in products.get(p, ()) for u in v.owner.inputs if not depends_on([u], p.value)]
@@ -68,12 +70,16 @@ def _is_unidentified(p: Parameter, factors: Factors) -> bool:
     if family(p.dist) in ("Flat", "HalfFlat") or p.size <= 2:
         return False
     for o in (o for o in factors.observed if depends_on([o.logp], p.value)):
-        sums = [v for v in ancestors([o.logp]) if v.owner and isinstance(v.owner.op, CumOp)]
         # Alone, a value for each row is a saturated model, which the data do identify.
-        is_alone = len(factors.parameters) == 1 and p.size == o.data.size
-        if p.size >= len(o.data) - 2 if depends_on(sums, p.value) else p.size >= o.data.size and not is_alone:
-            return True
-        if p.initial.shape[:1] == (o.n_rows,) and o.n_rows > SHORT and not is_alone:
+        is_saturated = len(factors.parameters) == 1 and p.size == o.data.size
+        sums = [v for v in ancestors([o.logp]) if v.owner and isinstance(v.owner.op, CumOp)]
+        if depends_on(sums, p.value):
+            # The steps of a random walk that is written as a cumulative sum are one or two fewer than its values.
+            fills_the_rows = p.size >= len(o.data) - 2
+        else:
+            fills_the_rows = p.size >= o.data.size and not is_saturated
+        runs_along_the_rows = p.initial.shape[:1] == (o.n_rows,) and o.n_rows > SHORT
+        if fills_the_rows or (runs_along_the_rows and not is_saturated):
             return True
     return False
 
@@ -87,14 +93,16 @@ def _is_multiple(graphs: list[Variable], setters: list[Parameter]) -> bool:
 
 def _spread(p: Parameter) -> list[Variable]:
     """The graphs that set more of the prior than its location."""
-    if (kind := family(p.dist)) not in _LOCATION:
+    kind = family(p.dist)
+    if kind not in _LOCATION:
         return [p.logp]
     return [v for i, v in enumerate(parameters(p.dist)) if i != _LOCATION[kind]]
 
 
 def _is_standard(p: Parameter) -> bool:
     """Whether its prior is centred on zero, so that a factor can give it its spread."""
-    if (kind := family(p.dist)) not in _LOCATION:
+    kind = family(p.dist)
+    if kind not in _LOCATION:
         return kind in ("ZeroSumNormal", *SERIES)
     (location,) = constant_fold([parameters(p.dist)[_LOCATION[kind]]], raise_not_constant=False)
     return not isinstance(location, Variable) and not location.any()
@@ -108,7 +116,9 @@ def _products(p: Parameter, logps: list[Variable], others: list[Parameter]) -> l
     )
     # A coefficient may multiply any curve. Only a single positive factor makes it a latent, unless its scale is 1.
     values = [q.value for q in others if has_unit_scale or q.transformed]
-    moving, moved, found = {v for logp in logps for v in dependents(logp, *values)}, {p.value}, []
+    moving = {v for logp in logps for v in dependents(logp, *values)}
+    moved = {p.value}
+    found = []
     for node in toposort(logps):
         if moved.isdisjoint(node.inputs) or not isinstance(op := operation(node), _LINEAR):
             continue

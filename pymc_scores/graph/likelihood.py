@@ -19,7 +19,7 @@ from pymc_scores.graph.repeats import representatives
 from pymc_scores.graph.rounding import without_cancellation
 from pymc_scores.graph.rows import RowGraph
 
-type Density = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # values, and gradients if asked for
+type BatchDensity = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # values, and gradients if asked for
 
 TILE_ELEMENTS = 2**17  # 1 MB an array: smaller ones waste time in Python, and larger ones miss the cache
 TILE_ROWS = 1024
@@ -65,14 +65,20 @@ class Likelihood:
         gradient: Literal["always", "if possible", "never"],
         profiled: Sequence[int] = (),
     ) -> None:
-        self.labels, self.roles, self.initial = graph.vector.labels, graph.vector.roles, graph.vector.initial
-        self.as_written, self.transformed = np.ones(graph.vector.size, bool), graph.vector.transformed
-        self.can_uncentre, self.can_centre = graph.vector.can_uncentre, graph.vector.can_centre
+        self.labels = graph.vector.labels
+        self.roles = graph.vector.roles
+        self.initial = graph.vector.initial
+        self.as_written = np.ones(graph.vector.size, bool)
+        self.transformed = graph.vector.transformed
+        self.can_uncentre = graph.vector.can_uncentre
+        self.can_centre = graph.vector.can_centre
         self.data = [term.observed.data for term in graph.terms]
         self.needs_history = [term.needs_history for term in graph.terms]
         self._like = None if backend == "jax" else representatives(graph, graph.terms[0])
-        self.whole, self.fixed_shapes = graph.whole, backend == "jax"
-        theta, exact = graph.vector.theta, simplified_together([graph.prior, *(t.logp for t in graph.terms)])
+        self.whole = graph.whole
+        self.fixed_shapes = backend == "jax"
+        theta = graph.vector.theta
+        exact = simplified_together([graph.prior, *(t.logp for t in graph.terms)])
         prior, *logps = (without_cancellation(g, theta) for g in exact)
         self.is_cut_off = [prior, *logps] != exact  # whether huge parameters are given no density
 
@@ -98,7 +104,8 @@ class Likelihood:
         # The prior rides with the first tile, since the two share the transforms of the parameters.
         with_prior = pt.scalar(dtype="bool")
         total += pt.where(with_prior, prior, 0)
-        self.has_gradient, outputs = gradient != "never", [[prior], [total]]
+        self.has_gradient = gradient != "never"
+        outputs = [[prior], [total]]
         if self.has_gradient:
             try:
                 failure = "The model's log density has no gradient in its parameters"
@@ -124,14 +131,16 @@ class Likelihood:
         }
         self._fixed_size, self._row_size = self._footprint()
         is_short = isinstance(self._total[1], NumPyFunction) and len(self._total[1].calls) <= SHORT_GRAPH
-        self._tile_elements = TILE_ELEMENTS * (1 + is_short)
+        self._tile_elements = 2 * TILE_ELEMENTS if is_short else TILE_ELEMENTS
 
     def _footprint(self) -> tuple[int, float]:
         """The largest intermediate array for one particle: its size for any rows, and for each further row."""
         longest = max(len(y) for y in self.data)
         if not isinstance(self._pointwise, NumPyFunction):
             return (longest**2 if any(self.needs_history) else len(self.initial)), max(y[0].size for y in self.data)
-        function, particles, sizes = self._pointwise, np.tile(self.initial, (3, 1)), list[int]()
+        function = self._pointwise
+        particles = np.tile(self.initial, (3, 1))
+        sizes = list[int]()
 
         def largest(count: int) -> int:
             sizes.clear()
@@ -144,7 +153,8 @@ class Likelihood:
         if self.whole or any(self.needs_history):
             return largest(longest), 1.0
         count = min(longest, TILE_ROWS)
-        fixed, for_count = largest(min(longest, 2)), largest(count)
+        fixed = largest(min(longest, 2))
+        for_count = largest(count)
         return fixed, for_count / count if for_count > fixed else 1.0
 
     def arguments(self, rows: slice = slice(None)) -> list[np.ndarray]:
@@ -152,9 +162,12 @@ class Likelihood:
         return [a for y in self.data for a in (np.arange(*rows.indices(len(y))), y[rows])]
 
     def tile(self, schedule: Schedule, start: int, stop: int) -> Tile:
-        rows, steps, own = [], [], []
+        rows = []
+        steps = []
+        own = []
         for i, (order, bounds) in enumerate(zip(schedule.rows, schedule.bounds)):
-            first, last = bounds[start], bounds[stop]
+            first = bounds[start]
+            last = bounds[stop]
             taken = slice(0 if self.needs_history[i] else first, last) if last > first else slice(0, 1)
             rows.append(order[taken])  # never empty, since some Ops cannot cope with that
             own.append(slice(first - taken.start, last - taken.start) if last > first else slice(0, 0))
@@ -218,7 +231,7 @@ class Likelihood:
 
     def density(
         self, schedule: Schedule, stop: int, fraction: float = 0.0, *, gradient: bool = False, start: int | None = None
-    ) -> Density:
+    ) -> BatchDensity:
         """The log posterior given the steps before `stop`, and `fraction` of the next.
 
         With `start`, it is the log likelihood of the steps from there, without the prior.
@@ -227,17 +240,22 @@ class Likelihood:
         def parts() -> Iterator[tuple[ArrayFunction, Tile]]:
             if start is None and end == 0:
                 tile = self.tile(schedule, 0, int(self.whole))
-                yield self._on(self._prior[gradient], tile, [np.zeros(len(rows)) for rows in tile.rows], True), tile
+                yield (
+                    self._on(self._prior[gradient], tile, [np.zeros(len(rows)) for rows in tile.rows], with_prior=True),
+                    tile,
+                )
             tiles = self._weighted_tiles(schedule, first, stop, fraction) if first < end else ()
             for k, (tile, weights) in enumerate(tiles):
                 yield self._on(self._total[gradient], tile, weights, start is None and k == 0), tile
 
-        first, end = start or 0, stop + (fraction > 0)
+        first = start or 0
+        end = stop + 1 if fraction > 0 else stop
         # Past a few tiles, what they share would save little time and take much memory.
         kept = list(parts()) if sum(b[end] - b[first] for b in schedule.bounds) <= 4 * TILE_ROWS else None
 
         def density(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            total, slope = np.zeros(len(theta)), np.zeros(theta.shape if gradient else 0)
+            total = np.zeros(len(theta))
+            slope = np.zeros(theta.shape if gradient else 0)
             with np.errstate(all="ignore"):
                 for function, tile in kept or parts():
                     for batch in tile.batches(len(theta)):
@@ -257,7 +275,7 @@ class Likelihood:
         self, schedule: Schedule, start: int, stop: int, fraction: float
     ) -> Iterator[tuple[Tile, list[np.ndarray]]]:
         """The rows with their powers. One row stands for all that repeat it."""
-        end = stop + (fraction > 0)
+        end = stop + 1 if fraction > 0 else stop
         if self._like is None or schedule.bounds[0][start] == schedule.bounds[0][end]:
             for tile in self.tiles(schedule, start, end):
                 weights = [np.zeros(len(rows)) for rows in tile.rows]
@@ -330,7 +348,8 @@ def _gradient(cost: Variable, wrt: Variable, failure: str) -> Variable:
 
 def _profile(graph: RowGraph, index: int, logp: Variable, backend: str | None) -> ArrayFunction:
     """Batched over the particles and the grid apart, so that what depends on the parameters alone is done once."""
-    value, batch = graph.terms[index].value, pt.tensor(shape=(None, graph.vector.size), dtype="float64")
+    value = graph.terms[index].value
+    batch = pt.tensor(shape=(None, graph.vector.size), dtype="float64")
     grid = pt.tensor(dtype=value.dtype, shape=(None, *value.type.shape))
     (batched,) = vectorised([logp], {graph.vector.theta: batch[:, None], value: grid[None]})
     return compile_function([batch, graph.vector.as_written, *graph.inputs, grid], [batched], backend)
@@ -338,7 +357,8 @@ def _profile(graph: RowGraph, index: int, logp: Variable, backend: str | None) -
 
 def _slopes(graph: RowGraph, factors: list[Variable], index: int, probe: Variable) -> list[Variable]:
     term = graph.terms[index]
-    value, failure = term.value, f"The log density has no second derivative in '{term.observed.name}'"
+    value = term.value
+    failure = f"The log density has no second derivative in '{term.observed.name}'"
     parts = {i - 1: _gradient(f.sum(), value, failure) for i, f in enumerate(factors) if depends_on([f], value)}
     slope = sum(parts.values(), pt.zeros_like(value)) if len(parts) != 1 else next(iter(parts.values()))
     probed = [part for i, part in parts.items() if i != index or term.curvature is None]

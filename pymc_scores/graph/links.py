@@ -13,6 +13,7 @@ from pytensor.scalar.math import Erf, Erfc
 
 from pymc_scores.graph.operations import operation
 
+HALF = 0.5
 NUDGE = 1e-12  # a guard moves a value by less than this
 
 
@@ -41,7 +42,7 @@ def _number(var: Variable) -> float:
 def _half_of(var: Variable, function: type) -> list[Variable]:
     """The x in ½·function(x), as a list that is empty if the variable has another form."""
     factors = _inputs_of(var, ps.Mul)
-    return _inputs_of(factors[1], function) if len(factors) == 2 and _number(factors[0]) == 0.5 else []
+    return _inputs_of(factors[1], function) if len(factors) == 2 and _number(factors[0]) == HALF else []
 
 
 def _unguarded(node: Apply) -> list[Variable]:
@@ -58,7 +59,7 @@ def _normal_cdf(node: Apply) -> list[Variable]:
     """From ½ + ½ erf(x) to ½ erfc(−x)."""
     if not isinstance(operation(node), ps.Add) or len(node.inputs) != 2:
         return []
-    return [0.5 * pt.erfc(-x) for x in _half_of(node.inputs[1], Erf) if _number(node.inputs[0]) == 0.5]
+    return [0.5 * pt.erfc(-x) for x in _half_of(node.inputs[1], Erf) if _number(node.inputs[0]) == HALF]
 
 
 def _normal_complement(node: Apply) -> list[Variable]:

@@ -46,7 +46,8 @@ def as_pymc_model(model: Model) -> BaseModel:
 
 def free_variables(model: Model) -> list[Variable]:
     """In the model's order, but by name for those, such as a Student t's σ and ν, that Bambi orders by their hash."""
-    free, hashed = as_pymc_model(model).free_RVs, set[str]()
+    free = as_pymc_model(model).free_RVs
+    hashed = set[str]()
     if model is not None and is_bambi(model):
         hashed = {component.alias or name for name, component in model.marginal_parameters.items()}
     ordered = iter(sorted((rv for rv in free if rv.name in hashed), key=lambda rv: rv.name, reverse=True))

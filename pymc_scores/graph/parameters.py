@@ -35,7 +35,8 @@ class Parameters:
     """The free variables of a model, laid end to end in the vector `theta`."""
 
     def __init__(self, model: BaseModel) -> None:
-        self.model, self.variables = model, list(model.free_RVs)
+        self.model = model
+        self.variables = list(model.free_RVs)
         self.reported = [model[getattr(rv.tag, "reported_as", rv.name)] for rv in self.variables]
         starts = make_initial_point_expression(
             free_rvs=self.variables,
@@ -94,7 +95,8 @@ class Parameters:
 
     def labelled(self, arrays: Sequence[np.ndarray]) -> xr.Dataset:
         """One array for each variable, under the model's dims and coords."""
-        variables, coords = {}, {}
+        variables = {}
+        coords = {}
         for rv, array in zip(self.reported, arrays):
             named = self.model.named_vars_to_dims.get(rv.name, [None] * np.ndim(array))
             dims = [
@@ -111,7 +113,8 @@ class SmoothFunction:
     """Arrays that depend on a vector, with the derivatives of their sum and of each entry."""
 
     def __init__(self, theta: TensorVariable, arrays: Sequence[TensorVariable]) -> None:
-        self.theta, self.arrays = theta, stabilised(frozen(arrays), theta)
+        self.theta = theta
+        self.arrays = stabilised(frozen(arrays), theta)
         self.values = compile_function([theta], self.arrays, stable=True)
         self._total = pt.add(*(array.sum() for array in self.arrays), 0.0)
 
@@ -180,7 +183,8 @@ def _in_double(graphs: list[TensorVariable]) -> list[TensorVariable]:
     """Undo floatX="float32", under which rounding hides the last steps to a minimum."""
     new: dict[Variable, Variable] = {}
     for node in toposort(graphs):
-        op, inputs = node.op, [new.get(v, v) for v in node.inputs]
+        op = node.op
+        inputs = [new.get(v, v) for v in node.inputs]
         if isinstance(operation(node), ps.Cast) and node.outputs[0].dtype == "float32":
             outputs = [pt.cast(inputs[0], "float64")]
         elif isinstance(op, Sum) and inputs[0].dtype == "float64":

@@ -12,7 +12,8 @@ from pytensor.scalar import math
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.operations import depends_on, operation
 
-PRIOR, CENSORED = "prior", "censored"
+PRIOR = "prior"
+CENSORED = "censored"
 _TAIL_PROBABILITIES = (math.Erf, math.Erfc, math.Erfcx, math.Log1mexp, math.GammaInc, math.GammaIncC, math.BetaInc)
 _LIKELIHOOD_WORDS = {"cens", "censor", "censored", "censoring", "survival", "likelihood", "loglikelihood"}
 _PRIOR_WORDS = {"prior", "penalty"}
@@ -25,7 +26,8 @@ def potential_roles(
     labels = {} if labels is None else labels
     if not isinstance(labels, Mapping) or not all(isinstance(label, str) for label in labels.values()):
         raise ScoreError(f'potentials={labels!r} must be a dict such as {{"name": "prior"}} or {{"name": "y"}}.')
-    if unknown := set(labels) - {p.name for p in model.potentials}:
+    unknown = set(labels) - {p.name for p in model.potentials}
+    if unknown:
         raise ScoreError(
             f"potentials= names {sorted(unknown)}, but the model's Potentials are {[p.name for p in model.potentials]}."
         )

@@ -62,7 +62,7 @@ class LogPriors:
         # A flat scalar may be the log of a scale. It is one for the priors that are a power law on one side only.
         may_be_log = np.repeat([family(p.dist) == "Flat" and p.size == 1 for p in vector.parameters], sizes)
         powers = np.zeros((vector.size, len(self.names)))
-        for j in np.flatnonzero((is_logged | may_be_log) & (vector.roles != "latent")):
+        for j in np.flatnonzero((is_logged | may_be_log) & (vector.roles != "latent")).tolist():
             below, above = (self._tail_slopes(vector, j, sign) for sign in (-1, 1))
             slopes = np.where(np.isnan(below), above, below)
             if is_logged[j]:

@@ -96,7 +96,8 @@ def find_probe(
         y = _typical_data(value, length, support) if data is None else data
         for seed, jitter in enumerate(_JITTERS):
             if is_finite(y, point := draw(seed, jitter, length)):
-                wide = (draw(len(_JITTERS) + (abs(j) > 1), j, length) for j in _WIDE_JITTERS)
+                # The far points share one seed, so that they lie along one line, to either side.
+                wide = (draw(len(_JITTERS) + 1 if abs(j) > 1 else len(_JITTERS), j, length) for j in _WIDE_JITTERS)
                 others = [other for other in wide if parameters and is_finite(y, other)]
                 return Probe(value, y, parameters, [point, *others])
     if failure is not None:
@@ -134,7 +135,8 @@ def _parameter_sampler(parameters: list[Variable]) -> Callable[[int, float, int]
     transforms = getattr(model, "rvs_to_transforms", {})
     initial = getattr(model, "rvs_to_initial_values", {})
     observed = {rv: model.rvs_to_values[rv] for rv in getattr(model, "observed_RVs", [])}
-    seed, jitter = pt.dscalar(), pt.dscalar()
+    seed = pt.dscalar()
+    jitter = pt.dscalar()
     symbolic = [v for v in ancestors(parameters) if v.owner is None and v in unknowns([v])]
     chosen: dict[Variable, Variable] = {}
     random = [v for node in toposort(parameters) for v in node.outputs if is_random(v)]
@@ -144,6 +146,8 @@ def _parameter_sampler(parameters: list[Variable]) -> Callable[[int, float, int]
         if rv not in observed and rv.dtype.startswith("float") and isinstance(rv, TensorVariable):
             transform = transforms[rv] if rv in transforms else _default_transform(rv.owner.op, rv)
             free = guess if transform is None else transform.forward(guess, *rv.owner.inputs)
+            # The sine of a large and irregular phase serves as noise. It differs by element, variable and seed, and
+            # unlike a random variable it needs neither a known shape nor a generator.
             phase = 78.233 * (1 + pt.arange(free.size)) ** 2 + 12.9898 * seed + 3.7 * position
             free += jitter * pt.sin(phase).reshape(free.shape)
             guess = free if transform is None else transform.backward(free, *rv.owner.inputs)

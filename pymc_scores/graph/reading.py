@@ -43,7 +43,8 @@ NUDGE = 1e-3
 def read_model(given: Model, potentials: Mapping[str, str] | None, longest_dense: int) -> Factors:
     """The model's parameters, data and priors, as they stand now."""
     given = built_bambi(given) if is_bambi(given) else given
-    _refuse_minibatches(model := as_pymc_model(given))
+    model = as_pymc_model(given)
+    _refuse_minibatches(model)
     _require_short(model, longest_dense)
     return _Reader(model, potentials).factors(free_variables(given))
 
@@ -109,7 +110,8 @@ class _Reader:
             (o,) = (o for o in factors.observed if o.name == name)
             missing = [p for p in factors.parameters if p.value is self.values.get(self._missing_part(source))]
             if not missing and (new := _as_one_normal(o)) is not None:
-                factors, o = factors.without([], [new]), new
+                factors = factors.without([], [new])
+                o = new
             total = self.totals.get(name)  # where it is −inf, it may have underflowed where ours does not
             if total is not None and not same_density(o.logp.sum(), pt.where(pt.isinf(total), np.nan, total), points):
                 raise misread(name)
@@ -133,7 +135,8 @@ class _Reader:
         return source.name if self._missing_part(source) is None else source.name.removesuffix("_observed")
 
     def _parameter(self, rv: Variable) -> Parameter:
-        transform, value = self.model.rvs_to_transforms[rv], self.values[rv]
+        transform = self.model.rvs_to_transforms[rv]
+        value = self.values[rv]
         if transform is not None and transform.name == "circular":
             # PyMC's own leaves the density periodic, and so improper.
             transform = (DimsInterval if isinstance(rv.type, XTensorType) else Interval)(-np.pi, np.pi)
@@ -141,12 +144,14 @@ class _Reader:
         if transform is not None:
             (forward,) = _plain([transform.forward(self.random[rv], *rv.owner.inputs)], self.random)
         unconstrained = pt.tensor(dtype=value.dtype, shape=np.shape(evaluate([forward], self.point)[0]))
-        backward, log_jacobian = unconstrained, pt.constant(0.0)
+        backward = unconstrained
+        log_jacobian = pt.constant(0.0)
         if transform is not None:
             typed = _as_type_of(self.model.rvs_to_values[rv], unconstrained)
             graphs = [method(typed, *rv.owner.inputs) for method in (transform.backward, transform.log_jac_det)]
             backward, log_jacobian = _plain([_in_order_of(rv, graphs[0]), graphs[1]], self.random)
-        logp, dist = self.logps[rv].sum(), self.dists[rv]
+        logp = self.logps[rv].sum()
+        dist = self.dists[rv]
         return Parameter(
             rv.name, value, self.arrays[rv], logp, dist, unconstrained, forward, backward, log_jacobian.sum(),
             transformed=transform is not None, layout=layout_of(self.model, rv.name, self.arrays[rv].shape),
@@ -163,12 +168,17 @@ class _Reader:
         (expected,) = _plain([usual.forward(self.random[rv], *rv.owner.inputs)], self.random)
         # The middle of one interval may be that of another, so a point beside the initial one is tried.
         beside = self.point | {self.values[rv]: self.arrays[rv] + np.asarray(NUDGE, rv.dtype)}
-        return np.array_equal(*evaluate([forward, expected], beside), equal_nan=True)
+        ours, theirs = evaluate([forward, expected], beside)
+        return np.array_equal(ours, theirs, equal_nan=True)
 
     def _observed(self, source: Variable) -> Observed:
-        name, value, is_random = self._user_name(source), self.values[source], source in self.random
-        data, missing = self.point[value], self._missing_part(source)
-        shape, positions = self.arrays[source].shape, np.arange(data.size)
+        name = self._user_name(source)
+        value = self.values[source]
+        is_random = source in self.random
+        data = self.point[value]
+        missing = self._missing_part(source)
+        shape = self.arrays[source].shape
+        positions = np.arange(data.size)
         if is_random and (read := STATE_SPACES.get(family(self.dists[source]))):
             system, rows = read(self.dists[source], name, data)
             layout = layout_of(self.model, name, shape).squeeze(axis=1, drop=True)
@@ -178,7 +188,8 @@ class _Reader:
         if missing is not None:
             marks = {value: np.ones_like(data), self.values[missing]: np.zeros_like(self.arrays[missing])}
             (present,) = evaluate(_plain([self.model[name]], self.random), self.point | marks)
-            shape, positions = present.shape, np.flatnonzero(present)
+            shape = present.shape
+            positions = np.flatnonzero(present)
 
         held = self.model.rvs_to_values[source] if is_random else source
         stand_ins = self.random | ({held: self.stand_ins[source]} if held in self.model.data_vars else {})
@@ -186,7 +197,8 @@ class _Reader:
         partial = is_random and family(self.dists[source]) == "PartialObserved"
         gaps = partial and self._whole(source).owner.op.ndim_supp > 0
         own = [self.logps[source].sum() + 0 if gaps else self.logps[source]] if is_random else []
-        logp, self.totals[name] = self._pointwise(name, own + extra, data), sum(term.sum() for term in own + extra)
+        logp = self._pointwise(name, own + extra, data)
+        self.totals[name] = sum(term.sum() for term in own + extra)
         if not depends_on([logp], value):
             raise ScoreError(
                 f"The log density of '{name}' ignores the value that it is given, so it cannot be scored. "
@@ -218,9 +230,11 @@ class _Reader:
                 if shape == data.shape[: len(shape)]:
                     break
             if data.size == 1 == np.prod(shape):
-                inner, shape = inner.reshape(data.shape), data.shape
+                inner = inner.reshape(data.shape)
+                shape = data.shape
             elif np.prod(shape) == 1 < len(data):
-                inner, shape = inner.sum(), ()
+                inner = inner.sum()
+                shape = ()
             if shape != data.shape[: len(shape)] or (pointwise and inner.ndim != pointwise[0].ndim):
                 raise ScoreError(
                     f"The log density of '{name}' has shape {shape}, and its data have shape {data.shape}. It "
@@ -238,7 +252,8 @@ def _as_one_normal(o: Observed) -> Observed | None:
         return with_gaps(replace(o, gaps=False))
     *nu, mean, scale = parameters(o.dist)
     if o.gaps:  # leaving out rows and columns integrates the missing values out
-        mean, scale = mean[o.positions], scale[o.positions][:, o.positions]
+        mean = mean[o.positions]
+        scale = scale[o.positions][:, o.positions]
     return with_dense(replace(o, gaps=False), DenseNormal(mean, scale, *nu))
 
 
@@ -248,7 +263,8 @@ def _without_missing(factors: Factors, o: Observed, missing: Parameter) -> Facto
     if depends_on([*rest.prior_terms, *(other.logp for other in rest.observed if other is not o)], missing.value):
         return factors
     if o.gaps:
-        if (new := _as_one_normal(o)) is None:
+        new = _as_one_normal(o)
+        if new is None:
             return factors
         # No quadratic form gives the integral of a Student t. It shares all but its last step with the Normal.
         if family(o.dist) == "MvNormal" and not gaussian_integral_holds(factors, [missing], [new]):
@@ -260,7 +276,8 @@ def _without_missing(factors: Factors, o: Observed, missing: Parameter) -> Facto
 def with_imputed_coordinates(factors: Factors) -> Factors:
     """Missing coordinates that another variable reads stay with the sampler, under their prior given their own rows."""
     for o in (o for o in factors.observed if o.gaps and o.layout.ndim == 2):
-        if (new := _as_one_normal(o)) is not None:
+        new = _as_one_normal(o)
+        if new is not None:
             (missing,) = (p for p in factors.parameters if p.name == f"{o.name}_unobserved")
             prior = missing.logp + clone_replace(o.logp - new.logp.sum(), {o.value: pt.constant(o.data)})
             new = replace(new, support=replace(new.support, obstacle="has missing values that another variable reads"))

@@ -7,10 +7,10 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
-from pymc_scores.graph.rows import RowGraph, Term
+from pymc_scores.graph.rows import RowGraph, RowTerm
 
 
-def representatives(graph: RowGraph, term: Term) -> np.ndarray | None:
+def representatives(graph: RowGraph, term: RowTerm) -> np.ndarray | None:
     """For each row, the first one like it. None if few repeat, or a row's place matters beyond the tables it picks."""
     data = term.observed.data
     if graph.whole or len(graph.terms) > 1 or term.needs_history or term.total is not None:

@@ -24,7 +24,7 @@ from pymc_scores.graph.slicing import Slicer
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
+class RowTerm:
     """One observed variable's part of the likelihood, as a function of `theta`, `rows` and `value`."""
 
     observed: Observed
@@ -48,7 +48,7 @@ class Term:
 @dataclass(frozen=True, eq=False)
 class RowGraph:
     vector: ParameterVector
-    terms: list[Term]
+    terms: list[RowTerm]
     prior: Variable
     whole: bool = False  # whether the rows depend on each other, and are only ever taken all at once
 
@@ -68,7 +68,7 @@ def joint_graph(factors: Factors) -> RowGraph:
         return _certified(_sliced(factors, curvatures), factors)
     vector = ParameterVector(factors)
     terms = [
-        Term(o, pt.lvector(), o.value, vector.bind([o.logp.sum()])[0], c if c is None else vector.bind([c])[0])
+        RowTerm(o, pt.lvector(), o.value, vector.bind([o.logp.sum()])[0], c if c is None else vector.bind([c])[0])
         for o, c in zip(factors.observed, curvatures)
     ]
     return RowGraph(vector, terms, _prior(factors, vector), whole=True)
@@ -147,7 +147,8 @@ def _obstruction(factors: Factors) -> tuple[Observed, str] | None:
                 f"A prior depends on the observed variable '{o.name}', so all its rows are seen before the "
                 "first is predicted. Leave it out of var_names, or use the joint score."
             )
-    if (pair := _entangled(factors)) is None:
+    pair = _entangled(factors)
+    if pair is None:
         return None
     parent, child = pair
     return parent, unknown.format(parent.name) if parent is child else (
@@ -158,7 +159,8 @@ def _obstruction(factors: Factors) -> tuple[Observed, str] | None:
 
 def _entangled(factors: Factors) -> tuple[Observed, Observed] | None:
     """A pair (parent, child), possibly twice the same, in which a row's density reads another row's value."""
-    dimensions, rng = dimensions_of(factors.observed), np.random.default_rng(0)
+    dimensions = dimensions_of(factors.observed)
+    rng = np.random.default_rng(0)
     vector = ParameterVector(factors)
     for child, child_dimension in zip(factors.observed, dimensions):
         for parent, parent_dimension in zip(factors.observed, dimensions):
@@ -194,7 +196,8 @@ def _needs_no_probe(o: Observed) -> bool:
 
 def _certified(graph: RowGraph, factors: Factors) -> RowGraph:
     """A marginal is left out: it was a graph of any rows when its own certificate was made."""
-    vector, plain = graph.vector, [term for term in graph.terms if term.observed.marginal is None]
+    vector = graph.vector
+    plain = [term for term in graph.terms if term.observed.marginal is None]
     ours = sum((term.logp.sum() for term in plain), graph.prior)
     theirs = pt.add(0.0, *vector.bind([*factors.prior_terms, *(term.observed.logp.sum() for term in plain)]))
     point = {vector.as_written: np.ones(vector.size, bool)} | {o.value: o.data for o in factors.observed}
@@ -207,14 +210,17 @@ def _certified(graph: RowGraph, factors: Factors) -> RowGraph:
 
 
 def _sliced(factors: Factors, curvatures: list[Variable | None], together: bool = True) -> RowGraph:
-    vector, observed = ParameterVector(factors), factors.observed
+    vector = ParameterVector(factors)
+    observed = factors.observed
     dimensions = dimensions_of(observed)
     rows, values = zip(*((o.marginal.rows, o.marginal.value) if o.marginal else o.new_rows() for o in observed))
     # Where slicing stops short of a value, its rows are put back among the data.
     refilled = {o.value: pt.constant(o.data)[r].set(v) for o, r, v in zip(observed, rows, values)}
-    fixed, terms = {o.value: pt.constant(o.data) for o in observed}, []
+    fixed = {o.value: pt.constant(o.data) for o in observed}
+    terms = []
     for o, own_rows, value, dimension, curvature in zip(observed, rows, values, dimensions, curvatures):
-        if (m := o.marginal) is not None:
+        m = o.marginal
+        if m is not None:
             graphs = {"logp": m.logp, "total": m.total, "alone": m.alone}
         else:
             in_step = {
@@ -234,7 +240,7 @@ def _sliced(factors: Factors, curvatures: list[Variable | None], together: bool 
         bound = clone_replace(
             vector.bind(list(graphs.values())), refilled if together else fixed | {o.value: refilled[o.value]}
         )
-        terms.append(Term(o, own_rows, value, **dict(zip(graphs, bound))))
+        terms.append(RowTerm(o, own_rows, value, **dict(zip(graphs, bound))))
     return RowGraph(vector, terms, _prior(factors, vector))
 
 

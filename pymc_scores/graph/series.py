@@ -51,10 +51,12 @@ def register_conditionals(distribution: Variable | type, conditionals: Condition
 
 def one_step_conditionals(observed: Observed) -> Variable | None:
     """log p(value[t] | data[:t]) for each row t, if the distribution is a known series."""
-    dist, history = observed.dist, pt.constant(observed.data)
+    dist = observed.dist
+    history = pt.constant(observed.data)
     if dist is None or observed.gaps:
         return None
-    if custom := next((_REGISTERED[cls] for cls in type(dist.owner.op).__mro__ if cls in _REGISTERED), None):
+    custom = next((_REGISTERED[cls] for cls in type(dist.owner.op).__mro__ if cls in _REGISTERED), None)
+    if custom:
         return pt.as_tensor(custom(observed.value, history, *parameters(dist)))
     build = _SERIES.get(family(dist))
     if build is None or dist.ndim != dist.owner.op.ndim_supp:  # a batch of series is a batch of rows
@@ -77,7 +79,8 @@ def initial_rows(observed: Observed) -> int:
 def _autoregression(
     op: Op, value: Variable, history: Variable, rho: Variable, sigma: Variable, first: Variable, *_: Variable
 ) -> Variable:
-    order, data = op.ar_order, history.data
+    order = op.ar_order
+    data = history.data
     lags = [data[order - k : -k] for k in range(1, order + 1)]
     design = np.column_stack([np.ones(len(data) - order)] * op.constant_term + lags)
     design = np.vstack([np.zeros((order, design.shape[1])), design])
@@ -121,7 +124,8 @@ def _garch(op: Op, value: Variable, history: Variable, *inputs: Variable) -> Var
 def _markov_chain(
     op: Op, value: Variable, history: Variable, P: Variable, _: Variable, first: Variable, *rest: Variable
 ) -> Variable:
-    order, data = op.n_lags, history.data
+    order = op.n_lags
+    data = history.data
     later = pt.log(P[(*(np.roll(data, k) for k in range(order, 0, -1)), value)])
     initial = pm.logp(change_dist_size(first, (order,)), value[:order], warn_rvs=False)
     return pt.concatenate([initial, later[order:]])
@@ -146,13 +150,16 @@ def _discounted_sums(x: Variable, discount: Variable, length: int) -> Variable:
     shift = 1
     while shift < length:
         x = pt.concatenate([x[:shift], x[shift:] + discount * x[:-shift]])
-        shift, discount = 2 * shift, discount**2
+        shift = 2 * shift
+        discount = discount**2
     return x
 
 
 def whole_density(observed: Observed) -> tuple[Variable, Variable | None]:
     """The log density, and the diagonal of its Hessian in the value where that has a closed form."""
-    dist, y, length = observed.dist, observed.value, observed.data.shape[-1]
+    dist = observed.dist
+    y = observed.value
+    length = observed.data.shape[-1]
     if observed.dense is not None:
         return observed.logp, dense_curvature(observed.dense, y, length)
     if dist is None or observed.gaps:
@@ -162,7 +169,8 @@ def whole_density(observed: Observed) -> tuple[Variable, Variable | None]:
         *nu, mean, scale = parameters(dist)
         return observed.logp, dense_curvature(DenseNormal(mean, scale, *nu), y, length)
     if kind == "CAR":
-        (*_, alpha, tau, _), neighbours = parameters(dist), adjacency(dist)
+        (*_, alpha, tau, _) = parameters(dist)
+        neighbours = adjacency(dist)
         degrees = neighbours.sum(axis=-1) - alpha[..., None] * pt.diagonal(neighbours, axis1=-2, axis2=-1)
         return observed.logp, pt.broadcast_to(-tau[..., None] * degrees, y.shape)
     if kind == "GARCH11" and y.ndim == 1:
@@ -172,7 +180,8 @@ def whole_density(observed: Observed) -> tuple[Variable, Variable | None]:
         def after(x: Variable, discount: Variable) -> Variable:
             return pt.concatenate([_discounted_sums(x[::-1], discount, length)[::-1][1:], np.zeros(1)])
 
-        slope, bend = (y**2 / variance - 1) / (2 * variance), (0.5 - y**2 / variance) / variance**2
+        slope = (y**2 / variance - 1) / (2 * variance)
+        bend = (0.5 - y**2 / variance) / variance**2
         curvature = -1 / variance + 2 * alpha * after(slope, beta) + (2 * alpha * y) ** 2 * after(bend, beta**2)
         return pm.logp(pm.Normal.dist(0, pt.sqrt(variance)), y).sum(), curvature
     return observed.logp, None

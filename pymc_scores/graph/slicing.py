@@ -34,7 +34,9 @@ class Slicer:
         known: dict[Variable, Variable] | None = None,
         through: Sequence[Variable] = (),
     ) -> None:
-        self.rows, self.length, self.through = rows, length, through
+        self.rows = rows
+        self.length = length
+        self.through = through
         self.taken = {(whole, 0): part for whole, part in (known or {}).items()}
 
     def take(self, var: Variable, axis: int = 0) -> Variable:
@@ -48,7 +50,8 @@ class Slicer:
         return var if axis < 0 or var.type.broadcastable[axis] else self.take(var, axis)
 
     def _push(self, var: Variable, axis: int) -> Variable | None:
-        op, inputs = var.owner.op, var.owner.inputs
+        op = var.owner.op
+        inputs = var.owner.inputs
         match op:
             case Elemwise() | XLogY() | XLog1PY() | LogAddExp():
                 parts = [self._unless_broadcast(v, axis - var.ndim + v.ndim) for v in inputs]
@@ -89,7 +92,8 @@ class Slicer:
         return None
 
     def _lookup(self, var: Variable) -> Variable | None:
-        op, (table, *indices) = var.owner.op, var.owner.inputs
+        op = var.owner.op
+        (table, *indices) = var.owner.inputs
         if op.idx_list == (0,) and indices[0].dtype == "bool" and indices[0].ndim == 1:
             indices = [pt.constant(indices[0].data.nonzero()[0])] if isinstance(indices[0], Constant) else []
         leading = op.idx_list[: len(indices)] == tuple(range(len(indices)))
@@ -111,7 +115,8 @@ class Slicer:
 
     def _scatter(self, var: Variable, axis: int) -> Variable | None:
         """Rows of ``x[index].inc(y)``, which is also the form that a sparse product takes."""
-        op, (x, y, index) = var.owner.op, var.owner.inputs
+        op = var.owner.op
+        (x, y, index) = var.owner.inputs
         if axis > 0:
             return op(self.take(x, axis), self._unless_broadcast(y, axis - x.ndim + y.ndim), index)
         if not isinstance(index, Constant) or op.set_instead_of_inc or op.ignore_duplicates:

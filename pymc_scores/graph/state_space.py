@@ -63,7 +63,8 @@ def _read_filter(dist: Variable, name: str, data: np.ndarray) -> tuple[StateSpac
     x0, P0 = (v.owner.inputs[1][0] for v in loop.op.outer_sitsot(loop.inputs))
     tests = (v for v in inner if v.owner and isinstance(getattr(v.owner.op, "scalar_op", None), ps.EQ) and v.ndim == 1)
     fills = [evaluate([v.owner.inputs[1]])[0].item() for v in tests if v.owner.inputs[0] is loop.op.inner_inputs[0]]
-    size, W = simplified(x0).type.shape[0], R @ Q @ R.mT
+    size = simplified(x0).type.shape[0]
+    W = R @ Q @ R.mT
     if W.ndim > 2 or size is None:
         raise ScoreError(f"The state's noise in '{name}' changes with time, which is not covered. Keep it constant.")
     T, c, W = [pt.stack(pair) for pair in ((pt.zeros_like(T), T), (x0, c), (P0, W))]
@@ -76,14 +77,18 @@ def _read_autoregression(dist: Variable, name: str, data: np.ndarray) -> tuple[S
     if data.shape[1:] != (1,):
         raise _not_covered(name)
     slopes, effects, noise, regressors = dist.owner.inputs[:4]
-    size, rows = slopes.type.shape[1], np.arange(len(data))
-    lags, first = np.arange(size + 1), np.eye(size)[0]
+    size = slopes.type.shape[1]
+    rows = np.arange(len(data))
+    lags = np.arange(size + 1)
+    first = np.eye(size)[0]
     apart = np.abs(lags[:, None] - lags)
     # The Yule–Walker equations give the covariances of the first state.
     equations = np.eye(size + 1) - pt.tensordot(slopes[0], 1.0 * (apart[1:, :, None] == lags), 1)
     P0 = pt.linalg.solve(equations, noise[0, 0] * (lags == 0), b_ndim=1)[apart[1:, 1:]]
-    T, W = first[:, None] * slopes + np.eye(size, k=-1), noise * np.outer(first, first)
-    offset, zero = (regressors * effects).sum(axis=1), pt.zeros((2, size))
+    T = first[:, None] * slopes + np.eye(size, k=-1)
+    W = noise * np.outer(first, first)
+    offset = (regressors * effects).sum(axis=1)
+    zero = pt.zeros((2, size))
     matrices = pt.stack([pt.zeros_like(T), T]), zero, pt.stack([P0, W])
     return StateSpace(offset, pt.constant(first), pt.constant(0.0, dtype="float64"), *matrices, rows, size), rows
 

@@ -1,1 +1,5 @@
-"""Passes from factors to factors that integrate latent variables out, and leave the score as it is."""
+"""Integrate latent variables out of a model.
+
+Start with `passes.py`, which tries each method in turn. A pass takes a model's factors and returns them without some
+latents, or unchanged if it does not apply. It must satisfy `graph/certificate.py` that the density is the same.
+"""

@@ -12,6 +12,7 @@ from pymc_scores.backend.graphs import simplified
 from pymc_scores.graph.certificate import rewritten
 from pymc_scores.graph.factors import Factors, Observed, Parameter
 from pymc_scores.graph.families import family, parameters, variance_of
+from pymc_scores.graph.latents import SHORT
 from pymc_scores.graph.operations import depends_on
 from pymc_scores.marginalise.states import NotLinear, linear_terms
 from pymc_scores.marginalise.units import readers
@@ -21,7 +22,7 @@ def without_row_effects(factors: Factors, scored: list[str]) -> Factors:
     """Each variable that measures the latent is Normal given those before it."""
     for name in [p.name for p in reversed(factors.parameters)]:
         (p,) = (p for p in factors.parameters if p.name == name)
-        if p.role != "latent" or family(p.dist) != "Normal" or p.transformed or p.initial.ndim != 1 or p.size <= 8:
+        if p.role != "latent" or family(p.dist) != "Normal" or p.transformed or p.initial.ndim != 1 or p.size <= SHORT:
             continue
         observed = readers(factors, [p], scored)
         try:
@@ -32,7 +33,8 @@ def without_row_effects(factors: Factors, scored: list[str]) -> Factors:
 
 
 def _updated(p: Parameter, observed: list[Observed]) -> list[Observed]:
-    (mean, sd), updated = (v.astype("float64") for v in parameters(p.dist)), []
+    (mean, sd) = (v.astype("float64") for v in parameters(p.dist))
+    updated = []
     variance = sd**2
     for o in observed:
         if o.dist is None or family(o.dist) not in ("Normal", "LogNormal") or o.layout.shape != p.initial.shape:
@@ -40,25 +42,25 @@ def _updated(p: Parameter, observed: list[Observed]) -> list[Observed]:
         location, noise = map(o.for_all_rows, parameters(o.dist))
         if depends_on([noise], p.value):
             raise NotLinear
-        slope, expected = (
-            _slope(location, p.value),
-            clone_replace(location, {p.value: pt.broadcast_to(mean, p.initial.shape).astype(p.value.dtype)}),
-        )
-        total, logged = slope**2 * variance + variance_of(noise), family(o.dist) == "LogNormal"
-        kind, whole = pm.LogNormal if logged else pm.Normal, [expected, pt.sqrt(total)]
+        slope = _slope(location, p.value)
+        expected = clone_replace(location, {p.value: pt.broadcast_to(mean, p.initial.shape).astype(p.value.dtype)})
+        total = slope**2 * variance + variance_of(noise)
+        logged = family(o.dist) == "LogNormal"
+        kind = pm.LogNormal if logged else pm.Normal
+        whole = [expected, pt.sqrt(total)]
         is_complete = len(o.data) == o.n_rows
         seen = whole if is_complete else [pt.broadcast_to(v, p.initial.shape)[o.rows] for v in whole]
         logp = simplified(pm.logp(kind.dist(*seen), o.value))
         updated.append(replace(o, logp=logp, dist=kind.dist(*whole, shape=p.initial.shape)))
 
-        value, gain = pt.log(o.value) if logged else o.value, slope * variance / total
+        value = pt.log(o.value) if logged else o.value
+        gain = slope * variance / total
         if not is_complete:
             places = np.searchsorted(o.rows, np.arange(o.n_rows)).clip(max=len(o.data) - 1)
-            value, gain = value[places], gain * (o.rows[places] == np.arange(o.n_rows))
-        mean, variance = (
-            mean + gain * (value - expected),
-            variance * (variance_of(noise) / total if is_complete else 1 - gain * slope),
-        )
+            value = value[places]
+            gain = gain * (o.rows[places] == np.arange(o.n_rows))
+        mean = mean + gain * (value - expected)
+        variance = variance * (variance_of(noise) / total if is_complete else 1 - gain * slope)
     return updated
 
 

@@ -51,7 +51,8 @@ def without_labels(factors: Factors, scored: list[str], steps: np.ndarray | None
             continue
         states, is_cut = _states(factors, labels, len(view.units), per_element=False)
         built = [_labelled(observed, labels, view, prior, kept, steps) for kept in _with_fewer(states, is_cut)]
-        if found := [marginals for marginals in built if marginals]:
+        found = [marginals for marginals in built if marginals]
+        if found:
             replaced = [
                 o.with_marginal(_with_error(o, *pair), labels[0].name) for o, pair in zip(observed, zip(*found))
             ]
@@ -68,11 +69,14 @@ def without_missing_labels(factors: Factors) -> Factors:
         children = readers(factors, [p], []) if p.name == f"{parent.name}_unobserved" else []
         if len(children) != 1 or children[0].logp.ndim != 1 or parent.layout.shape != (children[0].n_rows,):
             continue
-        (o,), ((states,), is_cut) = children, _states(factors, [p], parent.n_rows, per_element=False)
-        missing, whole = np.setdiff1d(np.arange(parent.n_rows), parent.rows), [np.outer(states, np.ones(p.size, int))]
+        (o,) = children
+        ((states,), is_cut) = _states(factors, [p], parent.n_rows, per_element=False)
+        missing = np.setdiff1d(np.arange(parent.n_rows), parent.rows)
+        whole = [np.outer(states, np.ones(p.size, int))]
         if is_cut or o.marginal or unsummed(p.logp).ndim != 1:
             continue
-        prior, is_open = _stacked(unsummed(p.logp), [p.value], whole), np.isin(o.rows, missing)
+        prior = _stacked(unsummed(p.logp), [p.value], whole)
+        is_open = np.isin(o.rows, missing)
         places = np.searchsorted(missing, o.rows).clip(max=p.size - 1)
         joint = _stacked(o.logp, [p.value], whole) + pt.where(is_open, prior[:, places], -np.log(len(states)))
         k = np.random.default_rng(0).integers(len(states), size=p.size)
@@ -92,10 +96,12 @@ def _labelled(
     if arrive_together(view, o := observed[0], steps):
         return [within_groups(o, view, prior, lambda *_: (states, 0.0))]
     # Each group's first row brings the prior of its label, which may differ from group to group.
-    units, count = pt.constant(view.units)[view.rows], view.rows.shape[0]
+    units = pt.constant(view.units)[view.rows]
+    count = view.rows.shape[0]
     _, firsts = pt.unique(units, return_index=True)
     start = over(prior.at(units, prior.value, view.z), view.z, states, count) * pt.zeros(count)[firsts].set(1)
-    start, now = pt.where(pt.isnan(start), 0, start).T, over(view.logp, view.z, states, count).T
+    start = pt.where(pt.isnan(start), 0, start).T
+    now = over(view.logp, view.z, states, count).T
     classes = np.broadcast_to(np.arange(len(states[0])), (len(view.units), len(states[0])))
     integers = [view.rows, units, pt.argsort(units, kind="stable"), pt.constant(classes)]
     return [_filtered("mixture", o, view.rows, view.value, now + start, [np.zeros(len(states[0]))], integers, firsts)]
@@ -116,7 +122,8 @@ def _without_chain(factors: Factors, p: Parameter, scored: list[str]) -> Factors
     times = [pt.constant(view.units)[view.rows]]
     marginal = _filtered("markov", observed[0], view.rows, view.value, now, [initial, P], times)
     replaced = replace(observed[0].with_marginal(marginal, p.name), in_time_order=True)
-    path, n = np.random.default_rng(0).choice(states, p.size), len(view.units)
+    path = np.random.default_rng(0).choice(states, p.size)
+    n = len(view.units)
     total = clone_replace(now, {view.rows: pt.arange(n), view.value: observed[0].value})[
         np.arange(n), path[view.units]
     ].sum()
@@ -130,18 +137,23 @@ def _filtered(
 ) -> Marginal:  # fmt: skip
     """`now` is the log density of `value` in each class of states, with shape (rows, classes)."""
     past = clone_replace(now, {value: pt.constant(o.data)[rows], o.value: pt.constant(o.data)})
-    weights, floats = pt.dvector(), [past, *(simplified(pt.as_tensor(v).astype("float64")) for v in floats)]
+    weights = pt.dvector()
+    floats = [past, *(simplified(pt.as_tensor(v).astype("float64")) for v in floats)]
     (predicted,) = Filter(recursion).predict(floats, *integers)
     predicted = predicted if firsts is None else predicted[firsts].set(0)
     total = Filter(recursion).total(floats, weights, *integers)
-    return Marginal(rows, value, pt.logsumexp(predicted + now, axis=1), True, weights, total)
+    return Marginal(
+        rows, value, pt.logsumexp(predicted + now, axis=1), needs_history=True, weights=weights, total=total
+    )
 
 
 def without_shared(factors: Factors) -> Factors:
     """Sum over the joint states of all discrete parameters that are left."""
-    if not (latents := discrete(factors)):
+    latents = discrete(factors)
+    if not latents:
         return factors
-    values, names = [p.value for p in latents], [p.name for p in latents]
+    values = [p.value for p in latents]
+    names = [p.name for p in latents]
     observed = [o for o in factors.observed if depends_on([o.logp], *values)]
     rest = factors.without(latents)
     is_plain = all(o.logp.ndim and not (o.marginal and o.marginal.total is not None) for o in observed)
@@ -155,7 +167,8 @@ def without_shared(factors: Factors) -> Factors:
     potentials = [v for v in rest.potentials if depends_on([v], *values)]
     joint = pt.add(0.0, *(p.logp for p in [*latents, *children]), *potentials)
     priors = [_stacked(joint, values, kept) for kept in _with_fewer(states, is_cut)]
-    replaced, chosen = [], len(states[0]) // 3
+    replaced = []
+    chosen = len(states[0]) // 3
     total = priors[0][chosen]
     for o in observed:
         built = [
@@ -165,7 +178,8 @@ def without_shared(factors: Factors) -> Factors:
         replaced.append(o.with_marginal(_with_error(o, *(m for m, _ in built)), names[0]))
         total += built[0][1]
     pieces = Pieces(total, {value: x[chosen] for value, x in zip(values, states)})
-    if (rest := rewritten(factors, latents, replaced, f"by a sum over {len(states[0]):,} states", pieces)) is factors:
+    rest = rewritten(factors, latents, replaced, f"by a sum over {len(states[0]):,} states", pieces)
+    if rest is factors:
         raise misread(names[0])
     # The priors that the states select become one mixture.
     flat = {p: replace(p, logp=pt.constant(0.0), dist=pm.Flat.dist(shape=p.initial.shape)) for p in children}
@@ -185,8 +199,11 @@ def _shared(
         rows, value = o.new_rows()
         logp = by_row(Slicer(rows, len(o.data), {o.value: value}).take(o.logp))
     else:
-        rows, value, logp = o.marginal.rows, o.marginal.value, by_row(o.marginal.logp)
-    n, count = len(o.data), len(states[0])
+        rows = o.marginal.rows
+        value = o.marginal.value
+        logp = by_row(o.marginal.logp)
+    n = len(o.data)
+    count = len(states[0])
     # A switchpoint has a state for each row, yet each row sees two cases only: before it, and after.
     seen = _seen_of(logp, latents, rows)
     is_by_row = all(v.ndim == 1 and depends_on([v], rows) for v in seen)
@@ -196,22 +213,27 @@ def _shared(
         levels, codes = zip(*(np.unique(table, return_inverse=True) for table in tables))
         cases = np.prod([len(level) for level in levels], dtype=float)
     if cases < count:
-        sizes, z = [len(level) for level in levels], [v.type() for v in seen]
+        sizes = [len(level) for level in levels]
+        z = [v.type() for v in seen]
         used, classes = np.unique(np.ravel_multi_index(codes, sizes), return_inverse=True)
         nodes = [level[index] for level, index in zip(levels, np.unravel_index(used, sizes))]
         logp = clone_replace(logp, dict(zip(seen, z)))
-        now, classes = over(logp, z, nodes, rows.shape[0]), np.ascontiguousarray(classes.reshape(count, n).T)
+        now = over(logp, z, nodes, rows.shape[0])
+        classes = np.ascontiguousarray(classes.reshape(count, n).T)
     else:
-        now, classes = _stacked(logp, latents, states), np.tile(np.arange(count), (n, 1))
+        now = _stacked(logp, latents, states)
+        classes = np.tile(np.arange(count), (n, 1))
     total = clone_replace(now, {rows: pt.arange(n), value: o.value})[classes[:, chosen], np.arange(n)].sum()
     moves = np.diff(classes, axis=0)
     changes = (moves != 0).sum(axis=0).max(initial=0)
     if classes.max() == 1 and changes == 1 and ((moves >= 0).all() or (moves <= 0).all()):
         early = int(moves.sum() < 0)
-        recursion, integers = "switchpoint", [pt.constant((classes == early).sum(axis=0))]
+        recursion = "switchpoint"
+        integers = [pt.constant((classes == early).sum(axis=0))]
         now = now[::-1] if early else now
     else:
-        recursion, integers = "mixture", [pt.zeros_like(rows), pt.arange(rows.shape[0]), pt.constant(classes)]
+        recursion = "mixture"
+        integers = [pt.zeros_like(rows), pt.arange(rows.shape[0]), pt.constant(classes)]
     return _filtered(recursion, o, rows, value, now.T, [prior], [rows, *integers]), total
 
 
@@ -220,8 +242,10 @@ def switchpoint_of(o: Observed, factors: Factors) -> str | None:
     latents = [p for p in discrete(factors) if p.size <= UNROLLED and depends_on([o.logp], p.value)]
     if not latents or not o.logp.ndim:
         return None
-    seen, spaces = _seen_of(o.logp, [p.value for p in latents]), [support_of(p.dist, p.name) for p in latents]
-    cuts, n = set(), len(o.data)
+    seen = _seen_of(o.logp, [p.value for p in latents])
+    spaces = [support_of(p.dist, p.name) for p in latents]
+    cuts = set()
+    n = len(o.data)
     for shift in (0, -1, 1, -n // 4, n // 4):
         point = {p.value: np.clip(p.initial + shift, s.lower, s.upper) for p, s in zip(latents, spaces)}
         tables = [t.reshape(n, -1) for t in evaluate(seen, point) if np.shape(t)[:1] == (n,)]
@@ -257,21 +281,25 @@ def _states(
 
     Unless `per_element`, all elements of a latent take the same value.
     """
-    spaces, names = [support_of(p.dist, p.name) for p in latents], [p.name for p in latents]
+    spaces = [support_of(p.dist, p.name) for p in latents]
+    names = [p.name for p in latents]
     largest = max([0, *(o.data.max() for o in factors.observed if o.support.discrete)])
     prior = pt.add(0.0, *(p.logp if per_element else unsummed(p.logp) for p in latents))
     reach = 16
     while True:
-        ranges, is_cut = [], False
+        ranges = []
+        is_cut = False
         for p, space in zip(latents, spaces):
-            low, high = np.min(space.lower), np.max(space.upper)
+            low = np.min(space.lower)
+            high = np.max(space.upper)
             is_cut |= not np.isfinite(high) and not space.obstacle
             far = max(p.initial.max() + reach, 0 if space.obstacle else 4 * largest + 16)
             span = range(
                 int(low if np.isfinite(low) else p.initial.min() - reach), int(high if np.isfinite(high) else far) + 1
             )
             ranges += [span] * (p.initial.size if per_element else 1)
-        if (digits := sum(np.log10(len(span)) for span in ranges)) > np.log10(8 * MAX_STATES):
+        digits = sum(np.log10(len(span)) for span in ranges)
+        if digits > np.log10(8 * MAX_STATES):
             raise _too_many(names, f"about 10^{digits:.0f}", n_rows)
         grid = np.array(list(product(*ranges)))
         grid = grid[np.argsort(grid.max(axis=1), kind="stable")]
@@ -313,7 +341,7 @@ def _at_start(factors: Factors, graphs: list[Variable]) -> list[np.ndarray]:
 
 def _with_fewer(states: list[np.ndarray], is_cut: bool) -> list[list[np.ndarray]]:
     """The states, and for a range that was cut off, a shorter one by which to judge the cut."""
-    return [states, [x[: 3 * len(x) // 4] for x in states]][: 1 + is_cut]
+    return [states, [x[: 3 * len(x) // 4] for x in states]] if is_cut else [states]
 
 
 def _with_error(o: Observed, marginal: Marginal, shorter: Marginal | None = None) -> Marginal:

@@ -46,7 +46,8 @@ type Links = tuple[
 
 def without_group_effects(factors: Factors) -> Factors:
     """The marginal model, where most parameters are effects that enter the mean of one group each, linearly."""
-    if (observed := sole_normal(factors)) is None or discrete(factors):  # whose sums need independent rows
+    observed = sole_normal(factors)
+    if observed is None or discrete(factors):  # whose sums need independent rows
         return factors
     lookups = [v for v in ancestors([observed.logp]) if v.owner and isinstance(v.owner.op, AdvancedSubtensor)]
     candidates = [
@@ -60,17 +61,22 @@ def without_group_effects(factors: Factors) -> Factors:
     ]
     if not candidates:
         return factors
-    (mean, noise), links, grouping = mean_and_noise(observed), dict[Parameter, Links](), None
+    (mean, noise) = mean_and_noise(observed)
+    links = dict[Parameter, Links]()
+    grouping = None
     # Of crossed effects, the more numerous are taken.
     for p in sorted(candidates, key=lambda p: -p.size):
         if depends_on([noise], p.value) or not _is_linear(mean, p, factors):
             continue
-        if (own := _links(p, mean, factors)) and (found := _groups([*links.values(), own])):
-            links[p], grouping = own, found
+        own = _links(p, mean, factors)
+        if own and (found := _groups([*links.values(), own])):
+            links[p] = own
+            grouping = found
     latents = list(links)
     if grouping is None or 2 * sum(p.size for p in latents) < sum(p.size for p in factors.parameters):
         return factors
-    if (system := _system(latents, mean, noise, *grouping)) is None:
+    system = _system(latents, mean, noise, *grouping)
+    if system is None:
         return factors
     n = len(observed.data)
     marginal = filtered(observed, system, latents[0].name, np.arange(n), n)
@@ -94,7 +100,8 @@ def _links(latent: Parameter, mean: Variable, factors: Factors) -> Links | None:
     others |= {o.value: o.data for o in factors.observed}
     pull = pt.grad(simplified(latent.logp), latent.value)
     function = NumPyFunction([latent.value, *others], [pt.concatenate([pull.ravel(), mean])])
-    function, found = function.given(latent.initial, *others.values()), []
+    function = function.given(latent.initial, *others.values())
+    found = []
     for j in range(latent.size):
         (levels,) = function(np.where(np.arange(latent.size) == j, np.nan, 0).reshape(latent.initial.shape))
         if np.isnan(levels[latent.size :]).all() or np.isnan(levels[: latent.size]).sum() > MAX_EFFECTS:
@@ -123,13 +130,16 @@ def _system(
     latents: list[Parameter], mean: Variable, noise: Variable, groups: np.ndarray, table: np.ndarray
 ) -> StateSpace | None:
     """None unless the effects enter linearly."""
-    ends, (width, is_used) = np.cumsum([0, *(p.size for p in latents)]), (table.shape[1], table >= 0)
+    ends = np.cumsum([0, *(p.size for p in latents)])
+    width = table.shape[1]
+    is_used = table >= 0
 
     def split(vector: Variable | np.ndarray) -> list[Variable]:
         pieces = (vector[a:b].reshape(p.initial.shape) for p, a, b in zip(latents, ends, ends[1:]))
         return [pt.as_tensor(piece).astype(p.value.dtype) for p, piece in zip(latents, pieces)]
 
-    values, priors = [p.value for p in latents], simplified_together([p.logp for p in latents])
+    values = [p.value for p in latents]
+    priors = simplified_together([p.logp for p in latents])
     pull = pt.concatenate([pt.grad(logp, value).ravel() for logp, value in zip(priors, values)])
     # Each probe marks one latent of every group. A derivative, unlike a difference, leaves the fixed effects out.
     probes = [split(1.0 * np.isin(np.arange(ends[-1]), column)) for column in table.T]
@@ -138,10 +148,8 @@ def _system(
     offset, shift, Z, bend = simplified_together([*clone_replace([mean, pull], at_zero), Z, bend])
     if depends_on([Z, bend], *values):
         return None
-    shift, precision = (
-        shift[table] * is_used,
-        pt.where(is_used[..., None] & is_used[:, None], -bend[table], np.eye(width)),
-    )
+    shift = shift[table] * is_used
+    precision = pt.where(is_used[..., None] & is_used[:, None], -bend[table], np.eye(width))
     if all(family(p.dist) == "Normal" for p in latents):
         W = np.eye(width) / precision.sum(axis=-1, keepdims=True)
     else:

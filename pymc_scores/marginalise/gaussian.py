@@ -14,6 +14,7 @@ from pymc_scores.graph.certificate import rewritten
 from pymc_scores.graph.dense import with_dense
 from pymc_scores.graph.factors import DenseNormal, Factors, Marginal, Observed, Parameter
 from pymc_scores.graph.families import family, parameters, variance_of
+from pymc_scores.graph.latents import SHORT
 from pymc_scores.graph.operations import depends_on, has_break
 
 MAX_MARGINAL = 500  # its cost is cubic in the length
@@ -27,10 +28,13 @@ def without_gaussian_latents(factors: Factors, grouped: bool = False) -> Factors
     their posterior mean may not exist. The marginal model has the same score and no such trouble. It takes the
     rows one at a time, so if they are `grouped` it is kept for where the latents are as many as the rows.
     """
-    if (observed := sole_normal(factors)) is None or (n := observed.data.size) > MAX_MARGINAL:
+    observed = sole_normal(factors)
+    if observed is None or (n := observed.data.size) > MAX_MARGINAL:
         return factors
-    latents = [p for p in factors.parameters if (2 - grouped) * p.size >= n > 8]
-    if (found := _linear_model(latents, observed, factors)) is None:
+    least_size = n if grouped else n / 2
+    latents = [p for p in factors.parameters if p.size >= least_size and n > SHORT]
+    found = _linear_model(latents, observed, factors)
+    if found is None:
         return factors
     latents, mean, loadings, variance = found
     dense = DenseNormal(
@@ -41,12 +45,17 @@ def without_gaussian_latents(factors: Factors, grouped: bool = False) -> Factors
 
 def without_few_gaussians(factors: Factors) -> Factors:
     """The same for any number of latents, crossed effects included, by Woodbury's identity. It has no single rows."""
-    if (o := sole_normal(factors)) is None or (found := _linear_model(factors.parameters, o, factors)) is None:
+    o = sole_normal(factors)
+    if o is None or (found := _linear_model(factors.parameters, o, factors)) is None:
         return factors
-    (latents, mean, loadings, variance), n, logged = found, len(o.data), family(o.dist) == "LogNormal"
-    if (size := sum(p.size for p in latents)) ** 2 * n > MAX_MARGINAL**3:
+    (latents, mean, loadings, variance) = found
+    n = len(o.data)
+    logged = family(o.dist) == "LogNormal"
+    size = sum(p.size for p in latents)
+    if size**2 * n > MAX_MARGINAL**3:
         return factors
-    y, scaled = np.log(o.data) if logged else o.data, loadings / variance
+    y = np.log(o.data) if logged else o.data
+    scaled = loadings / variance
     factor = cholesky(scaled @ loadings.T + np.eye(size), lower=True)
     half = solve_triangular(factor, scaled @ (y - mean), lower=True, b_ndim=1)
     effects = solve_triangular(factor.T, half, lower=False, b_ndim=1)
@@ -64,12 +73,14 @@ def _linear_model(
     latents: list[Parameter], observed: Observed, factors: Factors
 ) -> tuple[list[Parameter], Variable, Variable, Variable] | None:
     """Those of the latents that will do; the mean; the loadings of standard Normals; and the variance of the noise."""
-    if not (latents := [p for p in latents if p.role == "latent" and is_gaussian(p)]):
+    latents = [p for p in latents if p.role == "latent" and is_gaussian(p)]
+    if not latents:
         return None
     mean, noise = mean_and_noise(observed)
     latents = [p for p in latents if depends_on([mean], p.value) and not depends_on([noise], p.value)]
     latents = [p for p in latents if not has_break([mean], p.value)]  # which the certificate's probes may not reach
-    size, rest = sum(p.initial.size for p in latents), factors.without(latents)
+    size = sum(p.initial.size for p in latents)
+    rest = factors.without(latents)
     if not latents or size > MAX_LATENTS or depends_on(rest.prior_terms, *(p.value for p in latents)):
         return None
 
@@ -83,11 +94,13 @@ def _linear_model(
     }
     mean, prior = map(simplified, clone_replace([mean, pt.add(0.0, *(p.logp for p in latents))], in_state))
     pull = pt.grad(prior, state)
-    (level, loadings), (shift, precision) = _affine(mean, state), _affine(pull, state)
+    (level, loadings) = _affine(mean, state)
+    (shift, precision) = _affine(pull, state)
     independent = not depends_on([q for p in latents for q in p.dist.owner.inputs], *in_state)
     if independent and all(family(p.dist) == "Normal" or p in walks for p in latents):
         root = pt.sqrt(shift - clone_replace(pull, {state: pt.ones(size)}))
-        loadings_white, shift_white = loadings / root[:, None], shift / root
+        loadings_white = loadings / root[:, None]
+        shift_white = shift / root
     else:
         root = cholesky(-precision, lower=True)
         loadings_white = solve_triangular(root, loadings, lower=True, b_ndim=2)

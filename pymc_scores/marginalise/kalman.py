@@ -13,9 +13,10 @@ from pytensor.tensor.extra_ops import CumOp
 from pymc_scores.backend.graphs import simplified
 from pymc_scores.errors import ScoreError
 from pymc_scores.graph.centring import is_gaussian
-from pymc_scores.graph.certificate import Point, random_points, rewritten, same_density
+from pymc_scores.graph.certificate import Assignment, random_points, rewritten, same_density
 from pymc_scores.graph.factors import Factors, Marginal, Observed, Parameter
 from pymc_scores.graph.families import family, parameters, variance_of
+from pymc_scores.graph.latents import SHORT
 from pymc_scores.graph.operations import depends_on
 from pymc_scores.graph.slicing import Slicer
 from pymc_scores.graph.state_space import StateSpace
@@ -47,7 +48,7 @@ def with_given_states(factors: Factors) -> Factors:
     return factors
 
 
-def require_same_filter(ours: Observed, theirs: Observed, points: list[Point]) -> None:
+def require_same_filter(ours: Observed, theirs: Observed, points: list[Assignment]) -> None:
     if not same_density(ours.logp.sum(), theirs.logp, points):
         raise ScoreError(
             f"The state-space model of '{ours.name}' does not give the likelihood of the standard Kalman filter. Build "
@@ -85,7 +86,11 @@ def _series_behind(mean: Variable, factors: Factors) -> list[Parameter]:
     return [
         p
         for p in factors.parameters
-        if p.role == "latent" and is_gaussian(p) and p.initial.ndim == 1 and p.size > 8 and depends_on([mean], p.value)
+        if p.role == "latent"
+        and is_gaussian(p)
+        and p.initial.ndim == 1
+        and p.size > SHORT
+        and depends_on([mean], p.value)
         if family(p.dist) in ("RandomWalk", "AutoRegressive") or depends_on(sums, p.value)
     ]
 
@@ -96,8 +101,10 @@ def _filtered(o: Observed, system: StateSpace, latent: str) -> Observed:
 
 def filtered(o: Observed, system: StateSpace, latent: str, places: np.ndarray, length: int) -> Observed:
     """The variable with the states integrated out. Its data lie at `places` among the `length` rows of `system`."""
-    (rows, value), times = o.new_rows(), pt.constant(system.times[places])
-    count, weights = rows.shape[0], pt.dvector()
+    (rows, value) = o.new_rows()
+    times = pt.constant(system.times[places])
+    count = rows.shape[0]
+    weights = pt.dvector()
     order = pt.argsort(times[rows] * count + pt.arange(count))  # by time, and then as they arrive
     own = rows[order]
     slicer = Slicer(pt.constant(places)[own], length)
@@ -106,8 +113,10 @@ def filtered(o: Observed, system: StateSpace, latent: str, places: np.ndarray, l
         graph = simplified(pt.atleast_Nd(graph, n=1 + len(core)).astype("float64"))
         return pt.alloc(graph if graph.type.broadcastable[0] else slicer.take(graph), count, *core)
 
-    logged, data = o.dist is not None and family(o.dist) == "LogNormal", o.data.ravel().astype(float)
-    offset, past = taken(system.offset), pt.constant(np.log(data) if logged else data)[own]
+    logged = o.dist is not None and family(o.dist) == "LogNormal"
+    data = o.data.ravel().astype(float)
+    offset = taken(system.offset)
+    past = pt.constant(np.log(data) if logged else data)[own]
     moves = [simplified(v.astype("float64")) for v in (system.T, system.c, system.W)]
     floats = [past - offset, taken(system.Z, system.size), taken(system.H), *moves]
     mean, variance = Filter("kalman").predict(floats, times[own])
@@ -116,4 +125,4 @@ def filtered(o: Observed, system: StateSpace, latent: str, places: np.ndarray, l
     logp = pm.logp((pm.LogNormal if logged else pm.Normal).dist(*shaped), value)
     total = Filter("kalman").total(floats, weights[order], times[own])
     total -= pt.dot(past, weights[order]) if logged else 0
-    return o.with_marginal(Marginal(rows, value, logp, True, weights, total), latent)
+    return o.with_marginal(Marginal(rows, value, logp, needs_history=True, weights=weights, total=total), latent)

@@ -29,7 +29,8 @@ def for_prequential_score(
 
     A `compiled` backend cannot run the filters, so it keeps the latents that the sampler can move.
     """
-    written, factors = factors, without_row_effects(factors, scored)
+    written = factors
+    factors = without_row_effects(factors, scored)
     if in_order and not compiled:
         factors = without_states(factors, scored)
     if steps is None and not compiled:

@@ -17,11 +17,16 @@ MAX_STEPS = 50
 PROBE = 1e-3  # the step of a difference, unless the peak is narrower
 FEW = 128  # elements, which take no longer to evaluate than fewer would
 DROP = 20.0  # of the log integrand, at the ends of the range
+NEAR_THE_TOP = 0.02  # the squared distance from the mode, in widths, at which a search stops
+SHORTEST_STEP = 1e-12  # a search that finds nothing higher this near has met rounding
+SLOW = 0.7  # the ratio of one of Newton's steps to the last from which it is lengthened
 
 
 def find_peak(log_integrand: Variable, z: Variable, start: Variable) -> list[Variable]:
     """For each element of `z`: the mode, its width, and the reach to the left and right. None has a gradient."""
-    graphs, moving, fixed = [simplified(log_integrand)], {z}, dict[Variable, Variable]()
+    graphs = [simplified(log_integrand)]
+    moving = {z}
+    fixed = dict[Variable, Variable]()
     for node in toposort(graphs):  # what does not depend on z is computed once, outside the search
         if not moving.isdisjoint(node.inputs):
             moving.update(node.outputs)
@@ -36,7 +41,9 @@ class Peak(Op):
 
     def __init__(self, inputs: list[Variable], outputs: list[Variable], batched: Sequence[int] = ()) -> None:
         self.batched = batched  # the inputs whose leading axis is that of a batch
-        self.inputs, self.outputs, self.functions = inputs, outputs, list[ArrayFunction]()
+        self.inputs = inputs
+        self.outputs = outputs
+        self.functions = list[ArrayFunction]()
 
     def make_node(self, *inputs: Variable) -> Apply:
         return Apply(self, list(inputs), [self.inputs[0].type() for _ in range(4)])
@@ -68,7 +75,7 @@ class Peak(Op):
     ) -> list[np.ndarray]:
         z, level, slope, bend, radius, boost = state
         for left in range(steps, 0, -1):
-            is_open = np.isfinite(level) & ~(slope * slope <= -0.02 * bend) & (radius > 1e-12)
+            is_open = np.isfinite(level) & ~(slope * slope <= -NEAR_THE_TOP * bend) & (radius > SHORTEST_STEP)
             if not is_open.any():
                 break
             # A few members of a batch take ten times as many steps as the rest.
@@ -84,7 +91,7 @@ class Peak(Op):
             tried = _measured(value, z + step, h)
             better = is_open & (tried[1] >= level)
             # Down the side of an exponential, Newton's steps never shorten, and so must be lengthened.
-            boost = np.where(better & (tried[2] / tried[3] / (slope / bend) > 0.7), 2 * boost, 1.0)
+            boost = np.where(better & (tried[2] / tried[3] / (slope / bend) > SLOW), 2 * boost, 1.0)
             z, level, slope, bend = (np.where(better, new, old) for new, old in zip(tried, (z, level, slope, bend)))
             radius = np.abs(step) * np.where(better, 4.0, 0.25)
         return [z, level, slope, bend, radius, boost]

@@ -31,7 +31,8 @@ from pymc_scores.marginalise.units import (
 )
 from pymc_scores.spaces.base import KINK, MOVING
 
-NODES, MORE_NODES = 21, 81
+NODES = 21
+MORE_NODES = 81
 STRETCH = 2.0  # in widths of the peak: beyond that the nodes thin out
 MIN_UNITS = 5
 _SMOOTH_PRIORS = (
@@ -59,13 +60,15 @@ def by_quadrature(factors: Factors, scored: list[str], steps: np.ndarray | None)
             continue
         rescaled, z, natural = _unconstrained(observed, p)
         grid = pt.dvector()  # one graph then serves both numbers of nodes, and finds the peaks once
-        if built := list(_marginals(rescaled, z, steps, grid)):
+        built = list(_marginals(rescaled, z, steps, grid))
+        if built:
             replaced = [_on_nodes(o, m, grid, p.name) for o, m in zip(observed, built)]
             state = np.random.default_rng(0).normal(0, 2, z.initial.shape).astype(z.value.dtype)
             stretch = pt.log(abs(pt.grad(natural.sum(), z.value))).sum()  # which holds if each element has its own
             stretch, natural = clone_replace([stretch, natural], {z.value: pt.constant(state)})
             pieces = Pieces(pieces_at(rescaled, [z], [state]) - stretch, {p.value: natural})
-            if (found := rewritten(factors, [p], replaced, "by quadrature", pieces)) is not factors:
+            found = rewritten(factors, [p], replaced, "by quadrature", pieces)
+            if found is not factors:
                 return found
     return factors
 
@@ -73,7 +76,8 @@ def by_quadrature(factors: Factors, scored: list[str], steps: np.ndarray | None)
 def _unconstrained(observed: list[Observed], p: Parameter) -> tuple[list[Observed], Parameter, Variable]:
     """On a scale where the integrand has no ends, and where a vanishing prior width does not round the nodes away."""
     if family(p.dist) in ("Normal", "LogNormal") and p.transformed == (family(p.dist) == "LogNormal"):
-        z, (location, scale) = p.value.type(), parameters(p.dist)
+        z = p.value.type()
+        (location, scale) = parameters(p.dist)
         natural = {p.value: (pt.exp if p.transformed else pt.as_tensor)(location + scale * z).astype(z.dtype)}
         p = replace(p, value=z, logp=(-(z**2) / 2 - np.log(2 * np.pi) / 2).sum(), log_jacobian=pt.constant(0.0))
     elif found := location_scale(p):
@@ -92,10 +96,12 @@ def _unconstrained(observed: list[Observed], p: Parameter) -> tuple[list[Observe
 
 def _marginals(observed: list[Observed], p: Parameter, steps: np.ndarray | None, grid: Variable) -> Iterator[Marginal]:
     rule = partial(_nodes, grid, p.initial)
-    if (marginals := in_turn(observed, [p], rule)) is not None:
+    marginals = in_turn(observed, [p], rule)
+    if marginals is not None:
         yield from marginals
     elif len(observed) == 1:
-        view, prior = row_view(observed[0], [p]), prior_view([p])
+        view = row_view(observed[0], [p])
+        prior = prior_view([p])
         if view and prior and arrive_together(view, observed[0], steps):
             yield within_groups(observed[0], view, prior, rule)
 
@@ -118,7 +124,8 @@ def _nodes(
         log_integrand, z[0], pt.alloc(float(np.median(initial)), units.shape[0], *initial.shape[1:]).astype("float64")
     )
     unit = STRETCH * width
-    low, high = -pt.arcsinh(left / unit), pt.arcsinh(right / unit)
+    low = -pt.arcsinh(left / unit)
+    high = pt.arcsinh(right / unit)
     growth = pt.exp(low + (high - low) * pt.shape_padright(grid, mode.ndim))
     spacing = unit * (high - low) * grid[1] / 2
     return [mode + unit / 2 * (growth - 1 / growth)], pt.log(spacing * (growth + 1 / growth))

@@ -25,7 +25,8 @@ def _gufunc(signature: str, integers: tuple[int, ...]) -> Callable:
 @njit(cache=True, error_model="numpy")
 def _softmax(level: Array, share: Array) -> float:
     """Fill `share`, and return the logarithm of its normaliser."""
-    top, total = -np.inf, 0.0
+    top = -np.inf
+    total = 0.0
     for k in range(len(level)):
         top = max(top, level[k])
     for k in range(len(level)):
@@ -45,9 +46,16 @@ def mixture(
 
     `order` brings each group's rows together.
     """
-    total[0], d_logp[:], d_prior[:], predicted[:] = 0.0, 0.0, 0.0, 0.0
-    (length, n_classes), n_states, summing = logp.shape, len(prior), weights.any()
-    level, share, factor = np.empty(n_states), np.empty(n_states), np.empty(n_classes)
+    total[0] = 0.0
+    d_logp[:] = 0.0
+    d_prior[:] = 0.0
+    predicted[:] = 0.0
+    (length, n_classes) = logp.shape
+    n_states = len(prior)
+    summing = weights.any()
+    level = np.empty(n_states)
+    share = np.empty(n_states)
+    factor = np.empty(n_classes)
     first = 0
     while first < length:
         last = first + 1
@@ -74,10 +82,12 @@ def mixture(
                         for k in range(n_states):
                             d_logp[order[i], earlier[k]] += share[k]
                 continue
-            top, bottom = -np.inf, np.inf
+            top = -np.inf
+            bottom = np.inf
             for c in range(n_classes):
                 if logp[t, c] > -np.inf:
-                    top, bottom = max(top, logp[t, c]), min(bottom, logp[t, c])
+                    top = max(top, logp[t, c])
+                    bottom = min(bottom, logp[t, c])
                 else:
                     drift = np.inf
             drift += top - bottom
@@ -110,7 +120,8 @@ def mixture(
 
 def switchpoint(logp: Array, prior: Array, weights: Array, rows: Array, firsts: Array) -> tuple[Array, ...]:
     """`mixture` for one group and two classes, where state k has class 1 from row ``firsts[k]`` on."""
-    rows, firsts = rows.ravel(), firsts.ravel()
+    rows = rows.ravel()
+    firsts = firsts.ravel()
     if (np.diff(rows) >= 0).all():
         return _switchpoint(logp, prior, weights, np.searchsorted(rows, firsts))
     classes = (np.arange(rows.max() + 1)[:, None] >= firsts).astype(int)
@@ -123,30 +134,43 @@ def _switchpoint(
     total: Array, d_logp: Array, d_prior: Array, predicted: Array,
 ) -> None:  # fmt: skip
     """In linear time: the states that have not switched share their past, and the others their future."""
-    total[0], d_logp[:], d_prior[:], predicted[:] = 0.0, 0.0, 0.0, 0.0
-    length, n_states = len(logp), len(prior)
+    total[0] = 0.0
+    d_logp[:] = 0.0
+    d_prior[:] = 0.0
+    predicted[:] = 0.0
+    length = len(logp)
+    n_states = len(prior)
     if not weights.any():
-        entering, staying = np.full(length + 1, -np.inf), np.full(length + 1, -np.inf)
+        entering = np.full(length + 1, -np.inf)
+        staying = np.full(length + 1, -np.inf)
         for k in range(n_states):
             entering[firsts[k]] = np.logaddexp(entering[firsts[k]], prior[k])
         for t in range(length - 1, -1, -1):
             staying[t] = np.logaddexp(staying[t + 1], entering[t + 1])
-        before, after = 0.0, -np.inf
+        before = 0.0
+        after = -np.inf
         for t in range(length):
             after = np.logaddexp(after, before + entering[t])
             evidence = np.logaddexp(after, before + staying[t])
-            predicted[t, 0], predicted[t, 1] = before + staying[t] - evidence, after - evidence
-            before, after = before - evidence + logp[t, 0], after - evidence + logp[t, 1]
+            predicted[t, 0] = before + staying[t] - evidence
+            predicted[t, 1] = after - evidence
+            before = before - evidence + logp[t, 0]
+            after = after - evidence + logp[t, 1]
         return
-    level, share = np.empty(n_states), np.empty(n_states)
+    level = np.empty(n_states)
+    share = np.empty(n_states)
     for end in range(1, length + 1):
         change = weights[end - 1] - (weights[end] if end < length else 0.0)
         if change == 0:
             continue
         # By the row of the switch. Nothing is subtracted, since a log density may be huge or infinite.
-        fit, mass, early, late = np.zeros(end + 1), np.zeros(end + 1), 0.0, 0.0
+        fit = np.zeros(end + 1)
+        mass = np.zeros(end + 1)
+        early = 0.0
+        late = 0.0
         for t in range(end):
-            early, late = early + logp[t, 0], late + logp[end - 1 - t, 1]
+            early = early + logp[t, 0]
+            late = late + logp[end - 1 - t, 1]
             fit[t + 1] += early
             fit[end - 1 - t] += late
         for k in range(n_states):
@@ -155,9 +179,11 @@ def _switchpoint(
         for k in range(n_states):
             d_prior[k] += change * share[k]
             mass[min(firsts[k], end)] += change * share[k]
-        early, late = 0.0, 0.0
+        early = 0.0
+        late = 0.0
         for t in range(end):
-            early, late = early + mass[end - t], late + mass[t]
+            early = early + mass[end - t]
+            late = late + mass[t]
             d_logp[end - 1 - t, 0] += early
             d_logp[t, 1] += late
 
@@ -168,10 +194,18 @@ def markov(
     total: Array, d_logp: Array, d_initial: Array, d_P: Array, predicted: Array,
 ) -> None:  # fmt: skip
     """The forward recursion of a hidden Markov model, whose rows are seen at the ascending `times`."""
-    total[0], d_logp[:], d_P[:], predicted[:] = 0.0, 0.0, 0.0, 0.0
-    (length, size), summing = logp.shape, weights.any()
-    state, spare, now = initial.copy(), np.empty(size), 0
-    left, before, ratio = np.empty((times[-1] + 1, size)), np.empty((length, size)), np.empty((length, size))
+    total[0] = 0.0
+    d_logp[:] = 0.0
+    d_P[:] = 0.0
+    predicted[:] = 0.0
+    (length, size) = logp.shape
+    summing = weights.any()
+    state = initial.copy()
+    spare = np.empty(size)
+    now = 0
+    left = np.empty((times[-1] + 1, size))
+    before = np.empty((length, size))
+    ratio = np.empty((length, size))
     for t in range(length):
         while now < times[t]:
             for j in range(size):
@@ -181,7 +215,8 @@ def markov(
                 for i in range(size):
                     state[j] += left[now, i] * P[i, j]
             now += 1
-        top, density = -np.inf, 0.0
+        top = -np.inf
+        density = 0.0
         for k in range(size):
             top = max(top, logp[t, k]) if state[k] > 0 else top
         for k in range(size):
@@ -221,18 +256,32 @@ def kalman(
 
     T, c and W have a leading axis of time, whose last entry holds from there on.
     """
-    total[0], d_y[:], d_Z[:], d_H[:], d_T[:], d_c[:], d_W[:] = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
-    (length, m), summing, now = Z.shape, weights.any(), 0
-    a, P, TP = np.zeros(m), np.zeros((m, m)), np.empty((m, m))
-    a_left, P_left = np.empty((times[-1] + 1, m)), np.empty((times[-1] + 1, m, m))
-    a_seen, P_seen, M = np.empty((length, m)), np.empty((length, m, m)), np.empty((length, m))
+    total[0] = 0.0
+    d_y[:] = 0.0
+    d_Z[:] = 0.0
+    d_H[:] = 0.0
+    d_T[:] = 0.0
+    d_c[:] = 0.0
+    d_W[:] = 0.0
+    (length, m) = Z.shape
+    summing = weights.any()
+    now = 0
+    a = np.zeros(m)
+    P = np.zeros((m, m))
+    TP = np.empty((m, m))
+    a_left = np.empty((times[-1] + 1, m))
+    P_left = np.empty((times[-1] + 1, m, m))
+    a_seen = np.empty((length, m))
+    P_seen = np.empty((length, m, m))
+    M = np.empty((length, m))
     for t in range(length):
         while now <= times[t]:
             s = min(now, len(T) - 1)
             for i in range(m):
                 a_left[now, i] = a[i]
                 for j in range(m):
-                    P_left[now, i, j], TP[i, j] = P[i, j], 0.0
+                    P_left[now, i, j] = P[i, j]
+                    TP[i, j] = 0.0
             for i in range(m):
                 a[i] = c[s, i]
                 for k in range(m):
@@ -247,13 +296,16 @@ def kalman(
                         entry += TP[i, k] * T[s, j, k]
                     P[i, j] = P[j, i] = entry
             now += 1
-        level, F = 0.0, H[t]
+        level = 0.0
+        F = H[t]
         for i in range(m):
-            a_seen[t, i], M[t, i] = a[i], 0.0
+            a_seen[t, i] = a[i]
+            M[t, i] = 0.0
             for j in range(m):
                 P_seen[t, i, j] = P[i, j]
                 M[t, i] += P[i, j] * Z[t, j]
-            level, F = level + Z[t, i] * a[i], F + Z[t, i] * M[t, i]
+            level = level + Z[t, i] * a[i]
+            F = F + Z[t, i] * M[t, i]
         mean[t], variance[t], v = level, F, y[t] - level
         for i in range(m):
             gain = M[t, i] / F
@@ -263,18 +315,23 @@ def kalman(
         if weights[t] != 0:
             total[0] -= 0.5 * weights[t] * (np.log(2 * np.pi * F) + v * v / F)
 
-    da, dP, dM = np.zeros(m), np.zeros((m, m)), np.empty(m)
+    da = np.zeros(m)
+    dP = np.zeros((m, m))
+    dM = np.empty(m)
     for t in range(length - 1 if summing else -1, -1, -1):
         inverse = 1 / variance[t]
         pull = (y[t] - mean[t]) * inverse
-        dv, dF = -weights[t] * pull, 0.5 * weights[t] * (pull * pull - inverse)
+        dv = -weights[t] * pull
+        dF = 0.5 * weights[t] * (pull * pull - inverse)
         for i in range(m):
             bent = 0.0
             for j in range(m):
                 bent += dP[i, j] * M[t, j] * inverse
             dM[i] = da[i] * pull - 2 * bent
-            dv, dF = dv + da[i] * M[t, i] * inverse, dF + (bent - da[i] * pull) * M[t, i] * inverse
-        d_y[t], d_H[t] = dv, dF
+            dv = dv + da[i] * M[t, i] * inverse
+            dF = dF + (bent - da[i] * pull) * M[t, i] * inverse
+        d_y[t] = dv
+        d_H[t] = dF
         for i in range(m):
             dM[i] += dF * Z[t, i]
         for i in range(m):

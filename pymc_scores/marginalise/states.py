@@ -40,12 +40,13 @@ class _State:
 
 def state_space(mean: Variable, variance: Variable, latents: dict[Variable, Variable], n_rows: int) -> StateSpace:
     """`latents` maps each series to its distribution."""
-    reader = _Reader(latents)
+    reader = _StateReader(latents)
     loadings, times = reader.observed(mean)
     if len(times) != n_rows or (np.diff(times) < 0).any() or depends_on(loadings.values(), reader.time):
         raise NotLinear
     needed = set(loadings) | {j for state in reader.states for j in state.T}
-    kept, first = sorted(needed), min(reader.changes)
+    kept = sorted(needed)
+    first = min(reader.changes)
     phases = np.arange(first, max(reader.changes) + 1)
 
     def matrix(rows: list[Loadings], columns: list[int]) -> Variable:
@@ -53,7 +54,8 @@ def state_space(mean: Variable, variance: Variable, latents: dict[Variable, Vari
         return clone_replace(pt.stack(entries, axis=1), {reader.time: pt.constant(phases)}, rebuild_strict=False)
 
     states = [reader.states[i] for i in kept]
-    T, c = matrix([s.T for s in states], kept), matrix([{0: s.c} for s in states], [0])[..., 0]
+    T = matrix([s.T for s in states], kept)
+    c = matrix([{0: s.c} for s in states], [0])[..., 0]
     R = matrix([s.R for s in states], sorted({k for s in states for k in s.R}))
     columns = pt.broadcast_arrays(*(pt.atleast_1d(loadings.get(i, 0.0)) for i in kept))
     offset = clone_replace(mean, {v: pt.zeros(v.type.shape) for v in latents})
@@ -61,13 +63,15 @@ def state_space(mean: Variable, variance: Variable, latents: dict[Variable, Vari
     return StateSpace(offset, pt.stack(columns, axis=1), variance, T, c, W, times - first, len(kept))
 
 
-class _Reader:
+class _StateReader:
     """Walks from the mean to the latents. Element j of a graph read with some `delay` belongs to time j + delay."""
 
     def __init__(self, latents: dict[Variable, Variable]) -> None:
-        self.latents, self.unread = latents, set(latents)
+        self.latents = latents
+        self.unread = set(latents)
         self.states: list[_State] = []
-        self.time, self.changes = pt.lvector(), {0}
+        self.time = pt.lvector()
+        self.changes = {0}
 
     def observed(self, var: Variable) -> tuple[Loadings, np.ndarray]:
         """The loadings of each element, which may vary, and the time that it belongs to."""
@@ -96,7 +100,8 @@ class _Reader:
                 raise NotLinear
             self.unread.remove(var)
             return self._series(self.latents[var], delay)
-        op, inputs = var.owner.op, var.owner.inputs
+        op = var.owner.op
+        inputs = var.owner.inputs
         if isinstance(op, CumOp) and op.mode == "add":
             return self._summed(self.hidden(inputs[0], delay))
         if isinstance(op, Join) and not self._moves(*inputs[:-1]):
@@ -134,20 +139,27 @@ class _Reader:
 
     def _series(self, dist: Variable, delay: int) -> Loadings:
         """White noise, a random walk and an autoregression are all autoregressions after some first values."""
-        inputs, kind, own = dist.owner.inputs, family(dist), len(self.states)
+        inputs = dist.owner.inputs
+        kind = family(dist)
+        own = len(self.states)
         if kind == "Normal":
-            first, (constant, sigma), rho = None, (self._in_time(v, delay) for v in _normal(dist)), []
+            first = None
+            (constant, sigma) = (self._in_time(v, delay) for v in _normal(dist))
+            rho = []
         elif kind == "RandomWalk" and dist.ndim == 1:
-            first, (constant, sigma), rho = inputs[0], (self._in_time(v, delay + 1) for v in _normal(inputs[1])), [1.0]
+            first = inputs[0]
+            (constant, sigma) = (self._in_time(v, delay + 1) for v in _normal(inputs[1]))
+            rho = [1.0]
         elif kind == "AutoRegressive" and dist.ndim == 1:
-            op, first, sigma = dist.owner.op, inputs[2], self._in_time(inputs[1], delay)
-            constant, rho = (
-                inputs[0][0] * int(op.constant_term),
-                [inputs[0][op.constant_term + k] for k in range(op.ar_order)],
-            )
+            op = dist.owner.op
+            first = inputs[2]
+            sigma = self._in_time(inputs[1], delay)
+            constant = inputs[0][0] * int(op.constant_term)
+            rho = [inputs[0][op.constant_term + k] for k in range(op.ar_order)]
         else:
             raise NotLinear
-        age, order = self.time - delay, len(rho)
+        age = self.time - delay
+        order = len(rho)
         running = age >= order
         self.changes |= {delay, delay + order}
         state = _State({own + k: running * v for k, v in enumerate(rho)}, running * constant, {own: running * sigma})
@@ -164,8 +176,11 @@ class _Reader:
 
 def linear_terms(var: Variable, latents: Iterable[Variable]) -> list[tuple[Variable, Variable]]:
     """The factor of each input that depends on the latents, in a linear operation."""
-    op, inputs, one = var.owner.op, var.owner.inputs, pt.constant(1.0, dtype="float64")
-    scalar_op, moving = getattr(op, "scalar_op", None), [v for v in inputs if depends_on([v], *latents)]
+    op = var.owner.op
+    inputs = var.owner.inputs
+    one = pt.constant(1.0, dtype="float64")
+    scalar_op = getattr(op, "scalar_op", None)
+    moving = [v for v in inputs if depends_on([v], *latents)]
     if isinstance(op, SpecifyShape | ViewOp) or isinstance(scalar_op, ps.Add | ps.Identity):
         return [(one, v) for v in moving]
     if isinstance(scalar_op, ps.Sub | ps.Neg):
@@ -178,12 +193,14 @@ def linear_terms(var: Variable, latents: Iterable[Variable]) -> list[tuple[Varia
 
 
 def _normal(dist: Variable) -> list[Variable]:
-    if family(dist := unwrap(dist)) != "Normal":
+    dist = unwrap(dist)
+    if family(dist) != "Normal":
         raise NotLinear
     return parameters(dist)
 
 
 def _length(var: Variable) -> int:
-    if (length := simplified(var).type.shape[0]) is None:
+    length = simplified(var).type.shape[0]
+    if length is None:
         raise NotLinear
     return length

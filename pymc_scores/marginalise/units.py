@@ -93,14 +93,16 @@ def prior_view(latents: list[Parameter]) -> RowView | None:
     first = latents[0]
     if not terms or any(term.ndim != first.initial.ndim for term in terms):
         return None
-    logp, positions = simplified(pt.add(0.0, *terms)), np.arange(first.initial.size).reshape(first.initial.shape)
+    logp = simplified(pt.add(0.0, *terms))
+    positions = np.arange(first.initial.size).reshape(first.initial.shape)
     view = row_view(Observed("", first.value.type(), first.initial, logp, None, REAL, first.layout, positions), latents)
     return view if view is not None and np.array_equal(view.units, np.arange(len(first.initial))) else None
 
 
 def readers(factors: Factors, latents: list[Parameter], scored: list[str]) -> list[Observed]:
     """The observed variables that read the latents, those conditioned on first; none if a prior reads them too."""
-    values, rest = [p.value for p in latents], factors.without(latents)
+    values = [p.value for p in latents]
+    rest = factors.without(latents)
     found = [o for o in factors.observed if depends_on([o.logp], *values)]
     parents = [o.value for o in factors.observed if o.name in scored]
     found.sort(key=lambda o: o.name in scored or depends_on([o.logp], *parents))
@@ -128,7 +130,9 @@ def within_rows(view: RowView, prior: RowView, rule: Quadrature) -> Variable:
 
 def in_turn(observed: list[Observed], latents: list[Parameter], rule: Quadrature) -> list[Marginal] | None:
     """With a latent for each row: the marginal of each variable, given those before it."""
-    marginals, so_far, prior = [], list[Marginal](), prior_view(latents)
+    marginals = []
+    so_far = list[Marginal]()
+    prior = prior_view(latents)
     if prior is None or any(
         o.marginal or not o.logp.ndim or not np.array_equal(o.rows, observed[0].rows) for o in observed
     ):
@@ -148,12 +152,15 @@ def in_turn(observed: list[Observed], latents: list[Parameter], rule: Quadrature
 
 def within_groups(observed: Observed, view: RowView, prior: RowView, rule: Quadrature) -> Marginal:
     """The marginal of rows that share a latent, and that arrive in one step."""
-    rows, data, sizes = view.rows, pt.constant(observed.data), np.bincount(view.units)
+    rows = view.rows
+    data = pt.constant(observed.data)
+    sizes = np.bincount(view.units)
     units, place = pt.unique(pt.constant(view.units)[rows], return_inverse=True)
     members, owner = members_of(units, view.units)
 
     z = [v.type() for v in view.z]
-    each, start = view.at(members, data[members], [v[owner] for v in z]), prior.at(units, prior.value, z)
+    each = view.at(members, data[members], [v[owner] for v in z])
+    start = prior.at(units, prior.value, z)
     joint = start[owner].inc(each)
     nodes, log_weights = rule(joint, z, units)
     evidence = pt.logsumexp(over(joint, z, nodes, units.shape[0]) + log_weights, axis=0)[place]
@@ -164,7 +171,8 @@ def within_groups(observed: Observed, view: RowView, prior: RowView, rule: Quadr
     others = start[owner].inc(pt.where(pt.isinf(each), 0, each))[place] - pt.where(pt.isinf(seen), 0, seen)
     changed = over(pt.where(impossible > 0, -np.inf, others) + varied, z, nodes, units.shape[0])
     changed = pt.logsumexp(changed + (log_weights[:, place] if isinstance(log_weights, Variable) else 0), axis=0)
-    share, weights = evidence / pt.constant(sizes)[units][place], pt.dvector()
+    share = evidence / pt.constant(sizes)[units][place]
+    weights = pt.dvector()
     return Marginal(
         rows, view.value, share + changed - evidence,
         weights=weights, total=pt.dot(share, weights), alone=within_rows(view, prior, rule),
@@ -180,7 +188,8 @@ def arrive_together(view: RowView, observed: Observed, steps: np.ndarray | None)
 
 def pieces_at(observed: list[Observed], latents: list[Parameter], state: list[np.ndarray]) -> Variable:
     """The sum of the terms for each row and for each element of the latents, of which the marginals are built."""
-    total, z = pt.constant(0.0, dtype="float64"), [pt.constant(x.astype(p.value.dtype)) for p, x in zip(latents, state)]
+    total = pt.constant(0.0, dtype="float64")
+    z = [pt.constant(x.astype(p.value.dtype)) for p, x in zip(latents, state)]
     for view, value in [(prior_view(latents), z[0]), *((row_view(o, latents), o.value) for o in observed)]:
         total += view.at(pt.arange(len(view.units)), value, [x[view.units] for x in z]).sum() if view else np.nan
     return total

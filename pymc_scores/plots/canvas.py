@@ -42,7 +42,8 @@ def around(values: Any, margin: float = 0.05) -> tuple[float, float]:
 def shared_limits(values: Sequence[Any], margin: float = 0.05) -> list[tuple[float, float]]:
     """For each panel's values, the limits that it shares with the panels that neither dwarf it nor are dwarfed."""
     limits = np.array([[reduce(np.append(own, 0)) for reduce in (np.nanmin, np.nanmax)] for own in values])
-    spans, groups = np.ptp(limits, axis=1), list[list[int]]()
+    spans = np.ptp(limits, axis=1)
+    groups = list[list[int]]()
     for i in np.argsort(spans).tolist():
         if not groups or spans[i] > DWARFS * spans[groups[-1][0]]:
             groups.append([])
@@ -65,8 +66,10 @@ class Canvas:
         self, backend: str | None, visuals: Visuals, known: Sequence[str], heading: Sequence[str], ranking: list[str]
     ) -> None:
         self.colours = dict(zip(ranking, cycle(COLOURS)))
-        self.visuals, known = dict(visuals or {}), [*known, *_TEXT]
-        if unknown := [key for key in self.visuals if key not in known]:
+        self.visuals = dict(visuals or {})
+        known = [*known, *_TEXT]
+        unknown = [key for key in self.visuals if key not in known]
+        if unknown:
             raise ScoreError(f"visuals= has the unknown keys {unknown}. This plot's are {known}.")
         self.backend, self.primitives = _load(backend)
         self.heading, *self.legend = (line for line in heading if line)
@@ -88,10 +91,12 @@ class Canvas:
         """
         from arviz_plots import PlotCollection
 
-        if fixed := sorted({"rows", "cols"} & set(given)):
+        fixed = sorted({"rows", "cols"} & set(given))
+        if fixed:
             raise ScoreError(f"{fixed} cannot be set: this plot arranges its own panels.")
         self.legend = wrapped("\n".join(self.legend), int(size[0] / 7)).splitlines()
-        width, height = size[0], size[1] + LINE * (len(self.legend) + 5)
+        width = size[0]
+        height = size[1] + LINE * (len(self.legend) + 5)
         figure = defaults.get("figure_kwargs", {}) | given.get("figure_kwargs", {})
         if "figsize" not in figure and self.backend == "plotly":
             figure |= {"figsize": (1.15 * width, 1.15 * height), "figsize_units": "dots"}
@@ -117,7 +122,8 @@ class Canvas:
 
     def draw(self, visual: str, primitive: str, panel: Panel, *args: Any, **style: Any) -> None:
         """Call a primitive of arviz-plots, unless the user has switched this visual off. "C0" is the model's colour."""
-        if (given := self.visuals.get(visual, True)) is False:
+        given = self.visuals.get(visual, True)
+        if given is False:
             return
         if style.get("color") == "C0" and "color" in self.collection.aes_set:
             style |= self.collection.get_aes_kwargs(["color"], panel[0], _selection(panel))
@@ -158,15 +164,14 @@ class Canvas:
 
     def extents(self, panels: Sequence[Panel]) -> list[tuple[float, float]]:
         """Each panel's width and height in the unit of `font`, once all the text around them is written."""
-        figure, targets = self._headed_figure(), [self.target(panel) for panel in panels]
+        figure = self._headed_figure()
+        targets = [self.target(panel) for panel in panels]
         if self.backend == "matplotlib":
             figure.draw_without_rendering()
             return [tuple(target.get_window_extent().size * 72 / figure.dpi) for target in targets]
         # Long tick labels widen the margins in the browser, so these are on the small side.
-        width, height = (
-            self.width - 140,
-            (figure.layout.height or 450) - figure.layout.margin.t - figure.layout.margin.b - 70,
-        )
+        width = self.width - 140
+        height = (figure.layout.height or 450) - figure.layout.margin.t - figure.layout.margin.b - 70
         subplots = [figure.get_subplot(target.row, target.col) for target in targets]
         return [(width * np.ptp(own.xaxis.domain), height * np.ptp(own.yaxis.domain)) for own in subplots]
 
@@ -186,10 +191,13 @@ class Canvas:
         return 1.3 * points if self.backend == "plotly" else points
 
     def _headed_figure(self) -> Any:
-        figure, style = self.collection.get_viz("figure"), {"size": self.font(11)}
-        if (given := self.visuals.get("heading", True)) is not False:
+        figure = self.collection.get_viz("figure")
+        style = {"size": self.font(11)}
+        given = self.visuals.get("heading", True)
+        if given is not False:
             self.primitives.set_figure_title(figure, self.plain(self.heading), **style | _options(given))
-        given, legend = self.visuals.get("legend", given is not False), self.plain("\n".join(self.legend))
+        given = self.visuals.get("legend", given is not False)
+        legend = self.plain("\n".join(self.legend))
         if given is not False and legend and self.backend == "matplotlib":
             figure.supxlabel(legend, **{"size": 8.5, "color": "0.3", "x": 0.01, "ha": "left"} | _options(given))
         elif given is not False and legend and not any(figure.select_annotations({"name": "legend"})):
@@ -214,7 +222,8 @@ class Canvas:
 
     def finish(self) -> "PlotCollection":
         self._headed_figure()
-        collection, models = self.collection, np.ravel(self.collection.data.get("model", [])).tolist()
+        collection = self.collection
+        models = np.ravel(self.collection.data.get("model", [])).tolist()
         for visual, by_variable in self.artists.items():
             arrays = {variable: _boxed(by_model, models) for variable, by_model in by_variable.items()}
             collection.viz[visual] = xr.DataTree(xr.Dataset(arrays))

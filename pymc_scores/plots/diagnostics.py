@@ -66,7 +66,8 @@ def plot_diagnostics(
     >>> list(pms.plot_diagnostics({"level": result}).data)
     ['ess', 'moves', 'pareto_k']
     """
-    given, results = results, scores_in(results)
+    given = results
+    results = scores_in(results)
     # Paired one at a time, which checks what they are and does not ask that they be comparable.
     singles: list[Results]
     singles = [{name: results[name]} for name in results] if isinstance(results, Mapping) else []
@@ -79,16 +80,20 @@ def plot_diagnostics(
     sampled = {name: results[name] for name in ranking if results[name].diagnostics.data_vars}
     if not sampled:
         raise ScoreError("These results are exact: no sampler was run, so there is nothing to diagnose.")
-    if len(kinds := {result.kind for result in sampled.values()}) > 1:
+    kinds = {result.kind for result in sampled.values()}
+    if len(kinds) > 1:
         raise ScoreError("Joint and prequential scores have different diagnostics. Plot each kind by itself.")
-    models, own = as_text(sampled), [_pooled(result) for result in sampled.values()]
+    models = as_text(sampled)
+    own = [_pooled(result) for result in sampled.values()]
     labels = [flagged(name, bool(result.warnings)) for name, result in sampled.items()]
     exact = [f"'{name}'" for name in results if name not in sampled]
     heading = [
         "Diagnostics of the draws" if kinds == {"joint"} else "Diagnostics of the particles, by step",
-        "The worst of the orders at each step" * any("order" in d.dims for d in own),
-        f"Exact, and not shown: {', '.join(exact)}" * bool(exact),
-        f"{FLAG} has a warning: read it before you rely on the score" * any(r.warnings for r in sampled.values()),
+        "The worst of the orders at each step" if any("order" in d.dims for d in own) else "",
+        f"Exact, and not shown: {', '.join(exact)}" if exact else "",
+        f"{FLAG} has a warning: read it before you rely on the score"
+        if any(r.warnings for r in sampled.values())
+        else "",
     ]
     canvas = Canvas(backend, visuals, _VISUALS, heading, as_text(ranking))
     if kinds == {"joint"}:
@@ -122,7 +127,9 @@ def _by_step(
     computed: dict[str, list[Panel]] = {name: [] for name in _BY_STEP}
     for model, label, diagnostics in zip(models, labels, own):
         for name, meaning in _BY_STEP.items():
-            panel, steps, values = (name, model), diagnostics["step"].values, diagnostics[name].values
+            panel = (name, model)
+            steps = diagnostics["step"].values
+            values = diagnostics[name].values
             if np.isnan(values).all():
                 _absent(canvas, panel, steps.mean(), 0.5)
                 canvas.limits("y", panel, 0, 1)
@@ -152,7 +159,8 @@ def _of_draws(
     size = 1000, len(models) * LINE * (most_lines(labels) + 0.8) + LINE
     canvas.open(data, size, {"cols": ["__variable__"], "col_wrap": 4}, options)
     for name, meaning in _OF_DRAWS.items():
-        whole, values = (name, None), data[name].values
+        whole = (name, None)
+        values = data[name].values
         low, high = around([float(name == "r_hat"), _THRESHOLDS.get(name, 1), *values], 0.1)
         for model, row, value in zip(models, rows, values):
             if np.isfinite(value):

@@ -13,7 +13,8 @@ from pymc_scores.results.text import rounded
 if TYPE_CHECKING:
     from arviz_plots import PlotCollection
 
-MAX_TERMS, MAX_MODELS = 40, 10
+MAX_TERMS = 40
+MAX_MODELS = 10
 
 
 def plot_inclusion(
@@ -51,9 +52,11 @@ def plot_inclusion(
     """
     if not isinstance(search, Search):
         raise ScoreError(f"Expected the Search that pms.search returns, got {type(search).__name__}.")
-    table, leading = search.inclusion, search._table(slice(MAX_MODELS))
+    table = search.inclusion
+    leading = search._table(slice(MAX_MODELS))
     table = table[table["probability"].rank(method="first", ascending=False) <= MAX_TERMS]
-    holds, rows = np.array([[term in own for own in leading["terms"]] for term in table.index]), -np.arange(len(table))
+    holds = np.array([[term in own for own in leading["terms"]] for term in table.index])
+    rows = -np.arange(len(table))
     coords = {"term": list(table.index), "prior": ("term", table["prior"]), "rank": np.arange(len(leading))}
     data = xr.Dataset({"probability": ("term", table["probability"]), "holds": (("term", "rank"), holds)}, coords)
     heading = [
@@ -62,7 +65,8 @@ def plot_inclusion(
     ]
     canvas = Canvas(backend, visuals, ("posterior", "prior", "change", "holds", "ref_line"), heading, [])
     canvas.open(data, (860, LINE * (1.2 * len(rows) + 3)), {"cols": ["__variable__"]}, pc_kwargs)
-    left, right = ("probability", None), ("holds", None)
+    left = ("probability", None)
+    right = ("holds", None)
     for row, before, after in zip(rows, table["prior"], table["probability"]):
         canvas.draw("change", "line", left, [before, after], [row, row], color="B3", width=1)
     canvas.draw("prior", "scatter", left, table["prior"].values, rows, color="B3", facecolor="B0", size=30, width=1)

@@ -8,16 +8,17 @@ import numpy as np
 from pymc_scores.plots.canvas import Canvas, Panel
 
 SIZE = 8  # of the font, in points
+FIRST_WIDE = 0x2000  # characters beyond this code point, such as Chinese ones, are taken to be wide
 
 
-class Frame(NamedTuple):
+class PanelSize(NamedTuple):
     """A panel's limits along x and y, and its width and height in the unit of the font."""
 
     limits: tuple[tuple[float, float], tuple[float, float]]
     extent: tuple[float, float]
 
 
-def name_points(canvas: Canvas, panel: Panel, frame: Frame, points: np.ndarray, texts: Mapping[int, str]) -> None:
+def name_points(canvas: Canvas, panel: Panel, frame: PanelSize, points: np.ndarray, texts: Mapping[int, str]) -> None:
     """`texts` maps rows of `points` to their names, the most wanted first.
 
     Each goes to the left or right of its point, or some lines above or below with a leader: wherever it is nearest
@@ -26,9 +27,12 @@ def name_points(canvas: Canvas, panel: Panel, frame: Frame, points: np.ndarray, 
     given = canvas.visuals.get("labels")
     em = given.get("size") if isinstance(given, Mapping) else None
     em = em if isinstance(em, int | float) else canvas.font(SIZE)
-    extent, (low, high) = np.array(frame.extent), np.transpose(frame.limits)
-    scale, line = extent / (high - low), 1.35 * em
-    places, lines = (points - low) * scale, int(extent[1] / line)
+    extent = np.array(frame.extent)
+    (low, high) = np.transpose(frame.limits)
+    scale = extent / (high - low)
+    line = 1.35 * em
+    places = (points - low) * scale
+    lines = int(extent[1] / line)
     sides, shifts = (grid.ravel() for grid in np.meshgrid([1, -1], np.arange(-2 * lines, 2 * lines + 1) / 2))
     taken: list[tuple[np.ndarray, np.ndarray]] = []
     for i, text in texts.items():
@@ -43,7 +47,8 @@ def name_points(canvas: Canvas, panel: Panel, frame: Frame, points: np.ndarray, 
         for centre, other in taken:
             is_free &= (np.abs(centres - centre) >= half + other).any(axis=1)
             is_free &= (np.abs(leaders[0] - centre) >= leaders[1] + other).any(axis=1)
-        if not len(free := np.flatnonzero(is_free)):
+        free = np.flatnonzero(is_free)
+        if not len(free):
             continue
         hidden = np.array([(np.abs(places - centres[k]) < half + 0.25 * em).all(axis=1).sum() for k in free])
         k = free[np.argmin(np.abs(shifts[free]) + 6 * np.sqrt(hidden))]
@@ -60,4 +65,4 @@ def name_points(canvas: Canvas, panel: Panel, frame: Frame, points: np.ndarray, 
 
 def _width(text: str) -> float:
     """In ems, and on the generous side."""
-    return 0.3 + sum(1.05 if c in "MWmw@%" or ord(c) > 0x2000 else 0.8 if c.isupper() else 0.65 for c in text)
+    return 0.3 + sum(1.05 if c in "MWmw@%" or ord(c) > FIRST_WIDE else 0.8 if c.isupper() else 0.65 for c in text)

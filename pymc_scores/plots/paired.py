@@ -12,6 +12,7 @@ from pymc_scores.results.terms import Terms
 
 FLAG = "†"
 FLAG_KEY = f"{FLAG} has a warning: read it before you rely on this"
+SQUARE = 4  # panels, which look best in two columns
 
 
 def as_text(names: Iterable[Hashable]) -> list[str]:
@@ -32,7 +33,7 @@ def flagged(name: Hashable, doubtful: bool) -> str:
 
 def wrapping(panels: int, options: dict[str, Any], wide: bool = False) -> tuple[int, int]:
     """The numbers of rows and columns."""
-    columns = min(panels, max(1, options.get("col_wrap") or (2 if wide or panels == 4 else 3)))
+    columns = min(panels, max(1, options.get("col_wrap") or (2 if wide or panels == SQUARE else 3)))
     return -(-panels // columns), columns
 
 
@@ -83,7 +84,8 @@ class PairedComparison:
 
     def heading(self, *notes: str, against: bool = True) -> list[str]:
         after = f" after a start of {self.start}" if self.start else ""
-        lines = [f"{self.first._title()}{after}" + ": lower is better" * (self.alone or not against)]
+        reading = ": lower is better" if self.alone or not against else ""
+        lines = [f"{self.first._title()}{after}{reading}"]
         if against and not self.alone:
             flag = f" {FLAG}" if self.reference in self.doubtful else ""
             lines.append(f"Above zero favours the reference, '{self.reference}'{flag}")

@@ -69,11 +69,15 @@ def plot_score_path(
             f"A {comparison.first.kind} score takes all the observations at once, so it has no path. Use "
             "pms.plot_pointwise."
         )
-    shown, models = comparison.shown, as_text(comparison.shown)
+    shown = comparison.shown
+    models = as_text(comparison.shown)
     by_order = np.insert([own.by_step.cumsum(axis=1) for own in shown.values()], 0, 0, axis=2)
-    paths, errors = by_order.mean(axis=1), np.insert([own.mcse_path for own in shown.values()], 0, 0, axis=1)
-    seen, orders = comparison.start + np.arange(paths.shape[1]), by_order.shape[1]
-    steps, spreads = seen - 1, by_order.std(axis=1, ddof=1) if orders > 1 else np.full_like(paths, np.nan)
+    paths = by_order.mean(axis=1)
+    errors = np.insert([own.mcse_path for own in shown.values()], 0, 0, axis=1)
+    seen = comparison.start + np.arange(paths.shape[1])
+    orders = by_order.shape[1]
+    steps = seen - 1
+    spreads = by_order.std(axis=1, ddof=1) if orders > 1 else np.full_like(paths, np.nan)
     columns = {
         "path": (("model", "seen"), paths),
         "mcse": (("model", "seen"), errors),
@@ -82,11 +86,15 @@ def plot_score_path(
     }
     has_lines = orders > 1 and (visuals or {}).get("orders", orders <= MAX_THIN_LINES) is not False
     keys = [f"Pale band: ±2 sd over {orders} orders" if orders > 1 else "One order"]
-    keys += ["Thin lines: each order"] * has_lines + ["Dark band: ±2 Monte Carlo errors"] * bool(errors.any())
+    if has_lines:
+        keys.append("Thin lines: each order")
+    if errors.any():
+        keys.append("Dark band: ±2 Monte Carlo errors")
 
     canvas = Canvas(backend, visuals, _VISUALS, comparison.heading(". ".join(keys)), comparison.ranking)
     titles = [comparison.label(name) for name in shown]
-    (n_rows, n_columns), above = wrapping(len(models), pc_kwargs), LINE * most_lines(titles)
+    (n_rows, n_columns) = wrapping(len(models), pc_kwargs)
+    above = LINE * most_lines(titles)
     size = max(720, 340 * n_columns), n_rows * (210 + above)
     data = xr.Dataset(columns, {"model": models, "seen": seen, "step": ("seen", steps)})
     steps, xlabel = _axis(comparison.first, steps)
@@ -109,7 +117,7 @@ def plot_score_path(
         canvas.write(panel, title=titles[i], **texts)
     reach = 2 * np.fmax(errors, spreads)
     drawn = np.concatenate(
-        [np.stack([paths - reach, paths + reach], axis=1), by_order[:, : orders * has_lines]], axis=1
+        [np.stack([paths - reach, paths + reach], axis=1), by_order[:, : orders if has_lines else 0]], axis=1
     )
     for model, limits in zip(models, shared_limits(list(drawn))):
         canvas.share_y([("path", model)], limits)

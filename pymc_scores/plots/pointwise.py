@@ -13,7 +13,7 @@ from pandas.errors import InvalidIndexError
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.plots.canvas import LINE, Canvas, Panel, Visuals, around, most_lines, shared_limits, wrapped
-from pymc_scores.plots.labels import Frame, name_points
+from pymc_scores.plots.labels import PanelSize, name_points
 from pymc_scores.plots.paired import PairedComparison, as_text, is_unnamed, wrapping
 from pymc_scores.results.pairing import Results
 from pymc_scores.results.selection import Selection
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _VISUALS = ("points", "labels", "ref_line")
 MAX_LABEL = 24
+LONGEST_UPRIGHT = 4  # characters of a tick label
 
 
 def plot_pointwise(
@@ -88,7 +89,8 @@ def plot_pointwise(
     data, summed, chosen = _shares(comparison, var_names, dim, {} if coords is None else coords)
     axes = {str(name): _axis(data[name], x, chosen[name]) for name in data}
     orders = len(comparison.terms[comparison.reference].steps)
-    notes = [f"Summed over {', '.join(summed)}"] * bool(summed) + [f"Mean of {orders} orders"] * (orders > 1)
+    notes = [f"Summed over {', '.join(summed)}"] if summed else []
+    notes += [f"Mean of {orders} orders"] if orders > 1 else []
     notes += [f"Only part of {', '.join(map(str, coords))}"] if coords else []
 
     canvas = Canvas(backend, visuals, _VISUALS, comparison.heading(". ".join(notes)), comparison.ranking)
@@ -104,7 +106,8 @@ def plot_pointwise(
     for name, axis in axes.items():
         alike = shared_limits(list(data[name].values), 0.08)
         for model, title, values, limits in zip(as_text(comparison.shown), titles, data[name].values, alike):
-            panel, own = (name, model), values[axis.kept]
+            panel = (name, model)
+            own = values[axis.kept]
             style = {"size": 14, "alpha": 0.8, "width": 0} | canvas.hover(axis.names)
             canvas.draw("points", "scatter", panel, axis.x, own, color="C0", **style)
             canvas.draw("ref_line", "hline", panel, 0, color="B3", linestyle="C1", width=1)
@@ -119,7 +122,7 @@ def plot_pointwise(
         for (panel, axis, own, limits), extent in zip(drawn, canvas.extents([panel for panel, *_ in drawn])):
             largest = np.argsort(-np.abs(own), kind="stable")[:top]
             texts = {int(i): _short(axis.names[i]) for i in largest}
-            name_points(canvas, panel, Frame((axis.limits, limits), extent), np.column_stack([axis.x, own]), texts)
+            name_points(canvas, panel, PanelSize((axis.limits, limits), extent), np.column_stack([axis.x, own]), texts)
     return canvas.finish()
 
 
@@ -127,19 +130,22 @@ def _shares(
     comparison: PairedComparison, var_names: str | Sequence[str] | None, dim: str | None, wanted: Mapping[Hashable, Any]
 ) -> tuple[xr.Dataset, list[str], dict[Hashable, np.ndarray]]:
     """Each variable's points by model and one dimension, the dimensions summed away, and each axis's mask."""
-    first, base = comparison.first, 0 if comparison.alone else comparison.terms[comparison.reference].by_element
+    first = comparison.first
+    base = 0 if comparison.alone else comparison.terms[comparison.reference].by_element
     by_element = np.array([comparison.terms[name].by_element - base for name in comparison.shown])
     variables = {v["name"]: (v, elements) for v, elements in first._variables()}
     names = list(variables if var_names is None else [var_names] if isinstance(var_names, str) else var_names)
     if not names or set(names) - set(variables):
         raise ScoreError(f"var_names={var_names!r} must choose among the scored variables {list(variables)}.")
-    positions, layouts = first._datasets["terms"]["position"].values, first.pointwise
+    positions = first._datasets["terms"]["position"].values
+    layouts = first.pointwise
     dims = list(dict.fromkeys(own for name in names for own in layouts[name].dims))
     if not isinstance(wanted, Mapping) or set(wanted) - set(dims):
         raise ScoreError(f"coords={wanted!r} must be a dict of labels to keep, for some of the dims {dims}.")
     coords: dict[Hashable, Any] = {"model": as_text(comparison.shown)}
     chosen: dict[Hashable, np.ndarray] = {}
-    shares, summed = {}, []
+    shares = {}
+    summed = []
     for name in names:
         variable, elements = variables[name]
         layout = layouts[name] if layouts[name].ndim else layouts[name].expand_dims(f"{name}_dim_0")
@@ -158,13 +164,16 @@ def _shares(
         places = dict(zip(layout.dims, np.unravel_index(positions[elements], layout.shape)))
         masks = {own: _mask(layout.get_index(own), wanted.get(own, slice(None)), own) for own in layout.dims}
         inside = np.all([masks[own][places[own]] for own in layout.dims], axis=0)
-        index, values, length = places[along][inside], by_element[:, elements[inside]], layout.sizes[along]
+        index = places[along][inside]
+        values = by_element[:, elements[inside]]
+        length = layout.sizes[along]
         scored = np.bincount(index, ~np.isnan(values[0]), length) > 0
         totals = [np.bincount(index, np.where(np.isnan(own), 0, own), length) for own in values]
         # ArviZ keeps the name "model" for the panels.
         key, own_name = (f"{text}_" if text == "model" else text for text in (along, name))
         shares[own_name] = (("model", key), np.where(scored, totals, np.nan)[:, masks[along]])
-        coords[key], chosen[own_name] = _flat(layout.get_index(along))[masks[along]], masks[along]
+        coords[key] = _flat(layout.get_index(along))[masks[along]]
+        chosen[own_name] = masks[along]
         summed += [str(other) for other in layout.dims if other != along]
     data = xr.Dataset(shares, coords)
     if all(points.isnull().all() for points in data.values()):
@@ -192,7 +201,8 @@ def _flat(index: pd.Index) -> pd.Index:
 
 
 def _axis(points: xr.DataArray, x: ArrayLike | None, chosen: np.ndarray) -> "_Axis":
-    index, scored = points.get_index(points.dims[1]), points.notnull().values[0]
+    index = points.get_index(points.dims[1])
+    scored = points.notnull().values[0]
     if x is None:
         return _Axis("observation" if is_unnamed(points.dims[1]) else str(points.dims[1]), index, scored)
     if np.shape(x) != chosen.shape:
@@ -217,7 +227,10 @@ class _Axis:
 
     def __init__(self, title: str, index: pd.Index, kept: np.ndarray, covariate: pd.Index | None = None) -> None:
         along = index if covariate is None else covariate
-        self.title, self.kept, self.names, self.ticks = title, kept, _texts(index[kept]), _texts(along[kept])
+        self.title = title
+        self.kept = kept
+        self.names = _texts(index[kept])
+        self.ticks = _texts(along[kept])
         self.numeric = _is_numeric(along) and bool(np.isfinite(along[kept].to_numpy(float)).all())
         self.whole = along.dtype.kind in "iu"
         if isinstance(along, pd.DatetimeIndex) and not along[kept].hasnans:
@@ -238,7 +251,7 @@ class _Axis:
             if self.whole:
                 canvas.whole_ticks(panel)
             return
-        slanted = self.longest > 4
+        slanted = self.longest > LONGEST_UPRIGHT
         most = max(1, (ems - 7 - self.longest / 2) / 3 if slanted else (ems - 7) / (0.7 * self.longest + 0.8))
         at: list[int] = []
         for i in np.argsort(self.x):

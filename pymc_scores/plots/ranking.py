@@ -153,7 +153,8 @@ def _draw_gaps(canvas: Canvas, data: xr.Dataset, criterion: str) -> None:
     limits = around(np.append(drawn[is_shown], -least_reach), 0.05 if is_shown.all() else 0.15)
 
     for k, model in enumerate(data["model"].values.tolist()):
-        panel, row = (criterion, model), -k
+        panel = (criterion, model)
+        row = -k
         if is_contender[k]:
             shade = limits, [row - 0.5] * 2, [row + 0.5] * 2
             canvas.draw("contenders", "fill_between_y", panel, *shade, color="#e6c229", alpha=0.18)

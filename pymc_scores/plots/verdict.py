@@ -59,7 +59,8 @@ def plot_sensitivity(
     table = _required(selection).sensitivity
     if table.empty:
         raise ScoreError('This selection has no fractional Bayes factors. See its notes, or use evidence="fractional".')
-    (best, *models), at = as_text(table.columns), np.log2(table.index.to_numpy())
+    (best, *models) = as_text(table.columns)
+    at = np.log2(table.index.to_numpy())
     data = xr.Dataset({"log_bf": (("model", "times"), table.to_numpy().T[1:])}, {"model": models, "times": table.index})
     heading = ["Log fractional Bayes factors", f"Below zero favours the best model, '{best}'"]
     canvas = Canvas(backend, visuals, ("line", "points", "ref_line"), heading, [best, *models])
@@ -107,13 +108,16 @@ def plot_pit(
     >>> pms.plot_pit(selection).data["model"].values.tolist()
     ['line', 'level']
     """
-    table, pit = _required(selection).table, selection.pit
+    table = _required(selection).table
+    pit = selection.pit
     checked = {name: p for name, p in table["fit_p"].items() if np.isfinite(p)}
     if not checked:
         raise ScoreError(f"No model's fit was checked, which takes {MIN_VALUES} rows after the start. See the notes.")
     values = np.array([np.hstack([v.values.ravel() for v in pit[name].values()]) for name in checked])
-    values, models = np.sort(values[:, np.isfinite(values).all(axis=0)]), as_text(checked)
-    if (count := values.shape[1]) <= MAX_POINTS:
+    values = np.sort(values[:, np.isfinite(values).all(axis=0)])
+    models = as_text(checked)
+    count = values.shape[1]
+    if count <= MAX_POINTS:
         at, _, lower, upper = ecdf_pit(values[0], 0.95, 1000)
     else:
         at = np.linspace(0, 1, MAX_POINTS)
@@ -157,7 +161,8 @@ def _open(
 ) -> list[tuple[str, str | None]]:
     """A labelled panel for each model, with a line at zero."""
     titles, (n_rows, n_columns) = [wrapped(title) for title in titles], wrapping(len(titles), options)
-    above, panels = LINE * most_lines(titles), [(variable, model) for model in data["model"].values.tolist()]
+    above = LINE * most_lines(titles)
+    panels = [(variable, model) for model in data["model"].values.tolist()]
     size = max(720, 340 * n_columns), n_rows * (210 + above)
     canvas.open(data, size, {"cols": ["model"], "col_wrap": n_columns}, options, n_rows, above + 60)
     for i, (panel, title) in enumerate(zip(panels, titles)):

@@ -39,7 +39,10 @@ def joint_scores(models: Models, reading: Reading, rule: RuleLike, compute: Comp
 
 
 def _score(model: Marginalised, draws: Draws, compute: Compute, workers: Workers) -> ScoreResult:
-    candidate, outcomes, graph, timeline = model.candidate, model.outcomes, model.graph, model.candidate.timeline
+    candidate = model.candidate
+    outcomes = model.outcomes
+    graph = model.graph
+    timeline = model.candidate.timeline
     differentiated = [o.index for o in outcomes if o.rule.differentiates]
     likelihood = Likelihood(
         graph, differentiated, compute.backend, "never" if model.discrete_latents else "if possible"
@@ -85,7 +88,9 @@ def _average(
     integrands: list[Integrands], likelihood: Likelihood, schedule: Schedule, theta: np.ndarray
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each variable, the means over these draws, and each draw's statistic for the tail check."""
-    weights, steps, found = np.full(len(theta), 1 / len(theta)), range(schedule.n_steps), []
+    weights = np.full(len(theta), 1 / len(theta))
+    steps = range(schedule.n_steps)
+    found = []
     for own in integrands:
         means = own.empty_means(likelihood)
         with np.errstate(all="ignore"):

@@ -20,7 +20,8 @@ from pymc_scores.spaces.scales import ScaleLike
 from pymc_scores.validation import ByName, RandomSeed, generator, whole_number
 from pymc_scores.workers.pool import ProcessContext, Workers
 
-MAX_PARTICLES, MAX_CHAINS = 2**20, 10_000
+MAX_PARTICLES = 2**20
+MAX_CHAINS = 10_000
 DEFAULT_CORES = 4  # as in pm.sample
 
 type Names = str | Sequence[str] | None

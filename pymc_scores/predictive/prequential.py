@@ -121,8 +121,8 @@ def run_chains(scoring: Scoring, workers: Workers) -> Runs:
         return runs
     noisy = for_each(runs, lambda _, run: _is_noisy(run))
     larger = {name: run.sampler.enlarged(MORE_PARTICLES) for name, run in runs.items() if noisy[name]}
-    for name, own in sample(larger, orders, scoring.chains, scoring.compute.reseeded(1), workers).items():
-        runs[name] = replace(runs[name], sampler=larger[name], chains=own)
+    for name, again in sample(larger, orders, scoring.chains, scoring.compute.reseeded(1), workers).items():
+        runs[name] = replace(runs[name], sampler=larger[name], chains=again)
     return runs
 
 

@@ -14,7 +14,7 @@ from pymc_scores.validation import whole_number
 SELECT_KINDS = ("auto", "fractional", "intrinsic", "ordinary")
 
 # From a model's name and a power of its likelihood to the parameters whose posterior is then improper.
-type Improper = Callable[[Hashable, float], Sequence[str]]
+type ImproperUnder = Callable[[Hashable, float], Sequence[str]]
 
 
 class NoFraction(ScoreError):
@@ -55,7 +55,10 @@ class EvidenceRequest:
 
 
 def choose_fractions(
-    request: EvidenceRequest, sizes: Mapping[Hashable, int], observations: Mapping[Hashable, int], improper: Improper
+    request: EvidenceRequest,
+    sizes: Mapping[Hashable, int],
+    observations: Mapping[Hashable, int],
+    improper: ImproperUnder,
 ) -> Fractions:
     """The fraction for each pair of models. `sizes` counts each model's parameters.
 
@@ -94,7 +97,7 @@ def choose_fractions(
     return fractions
 
 
-def _least_observations(pair: tuple[Hashable, Hashable], d: int, n: int, improper: Improper) -> int:
+def _least_observations(pair: tuple[Hashable, Hashable], d: int, n: int, improper: ImproperUnder) -> int:
     def is_proper(m: int) -> bool:
         return not any(improper(name, m / n) for name in pair)
 
@@ -102,12 +105,13 @@ def _least_observations(pair: tuple[Hashable, Hashable], d: int, n: int, imprope
     for m in (d, d + 1):
         if m >= n or is_proper(m):
             return m
-    return bisect_left(range(n), True, lo=d + 2, key=is_proper)
+    return bisect_left(range(n), x=True, lo=d + 2, key=is_proper)
 
 
-def _require_proper(name: Hashable, fraction: float, improper: Improper) -> None:
+def _require_proper(name: Hashable, fraction: float, improper: ImproperUnder) -> None:
     with about(name):
-        if parameters := improper(name, fraction):
+        parameters = improper(name, fraction)
+        if parameters:
             raise ScoreError(
                 f"With a fraction {fraction:.3g} of the likelihood, the posterior of {listed(parameters)} is improper. "
                 "Leave out fraction=, to get the least fraction that is proper."

@@ -30,11 +30,13 @@ LEAST_CORRELATION = 0.3  # of ranks, which the lag of a panel exceeds even if ha
 LEAD_OF_PANEL = 2.5  # in units of √n: how many more rows must fit the lag than fit the present or the next response
 SLACK = 2  # a row fits if at most this many others would have to give way to it
 SPARSE = 20  # responses are told apart by value if they take under one in this many of the points of their grid
+ON_GRID = 0.01  # the share of a unit within which a value counts as a multiple of it
 
 
 def lag_order(table: np.ndarray, responses: np.ndarray) -> Precedence | None:
     """None unless some column holds responses of other rows."""
-    table, responses = _varying_columns(table), _varying_columns(responses)[:, :ENOUGH]
+    table = _varying_columns(table)
+    responses = _varying_columns(responses)[:, :ENOUGH]
     n = len(table)
     if n <= MIN_ROWS or not table.size or not responses.size:
         return None
@@ -44,9 +46,11 @@ def lag_order(table: np.ndarray, responses: np.ndarray) -> Precedence | None:
             return Precedence.along(rows, np.ones(n, bool))
     for y in responses.T[:MAX_PANEL_LAG]:
         for rows in directions:
-            if (follows := _follows_in_panel(table[rows], y[rows])) is not None:
+            follows = _follows_in_panel(table[rows], y[rows])
+            if follows is not None:
                 return Precedence.along(rows, follows)
-        if (found := _matched_by_value(table, y)) is not None:
+        found = _matched_by_value(table, y)
+        if found is not None:
             return found
     return None
 
@@ -129,7 +133,8 @@ def _standardised(design: np.ndarray) -> np.ndarray:
 
 def _misfit(table: np.ndarray, design: np.ndarray) -> np.ndarray:
     """The largest residual of each column, after a regression with an intercept."""
-    centred, design = table - table.mean(axis=0), _standardised(design)
+    centred = table - table.mean(axis=0)
+    design = _standardised(design)
     return np.abs(centred - design @ np.linalg.lstsq(design, centred)[0]).max(axis=0)
 
 
@@ -137,7 +142,7 @@ def _last_decimal(values: np.ndarray) -> float:
     """The unit to which the values were rounded, whatever was then added to them all. It is 0 if there is none."""
     for unit in 10.0 ** -np.arange(MOST_DECIMALS):
         multiples = (values - values[0]) / unit
-        if np.abs(multiples - multiples.round()).max() < 0.01:
+        if np.abs(multiples - multiples.round()).max() < ON_GRID:
             return unit
     return 0.0
 
@@ -153,7 +158,8 @@ def _follows_in_panel(table: np.ndarray, y: np.ndarray) -> np.ndarray | None:
     for lag in range(1, MAX_PANEL_LAG + 1):
         correlations = ranks[:-lag, -1] @ ranks[lag:, :-1]
         for column in table.T[correlations > LEAST_CORRELATION]:
-            x, own = column[:n], y[:n]
+            x = column[:n]
+            own = y[:n]
             by_chance = max(_longest_rise(x, own), _longest_rise(x[:-lag], own[lag:]))
             if _longest_rise(x[lag:], own[:-lag]) > by_chance + LEAD_OF_PANEL * np.sqrt(n):
                 fits = _is_on_longest_rise(column[lag:], y[:-lag])

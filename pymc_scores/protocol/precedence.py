@@ -35,7 +35,7 @@ class Precedence:
     @property
     def is_panel(self) -> bool:
         """Whether there are several units, whose rows can be interleaved in many ways."""
-        return np.count_nonzero(self.earlier == NO_ROW) > 1
+        return bool(np.count_nonzero(self.earlier == NO_ROW) > 1)
 
     def allows(self, order: np.ndarray) -> bool:
         places = np.argsort(order)

@@ -27,7 +27,8 @@ def start_after(needed: int, steps: int, spare: int = SPARE_STEPS["formula"]) ->
 
 
 def first_start(protocol: Protocol, default: int) -> int:
-    start, steps = default if protocol.request.start is None else protocol.request.start, protocol.timeline.n_steps
+    start = default if protocol.request.start is None else protocol.request.start
+    steps = protocol.timeline.n_steps
     if start >= steps:
         raise ScoreError(f"start={start} leaves none of the {steps} steps to score. Use a smaller start.")
     return int(start)
@@ -49,7 +50,9 @@ def find_start(
 
     Only the orders among the `suspects` are examined; by default all. `each` may examine several at once.
     """
-    timeline, orders, spare = protocol.timeline, protocol.orders.copy(), protocol.request.spare_steps
+    timeline = protocol.timeline
+    orders = protocol.orders.copy()
+    spare = protocol.request.spare_steps
 
     def grown(start: int, needed: int) -> int:
         """A longer start if this many steps would nearly fill it, provided that leaves something to score."""
@@ -57,13 +60,17 @@ def find_start(
         return max(start, start_after(needed, timeline.n_steps, spare)) if is_crowded else start
 
     def made_proper(k: int, start: int, order: np.ndarray | None = None) -> Examined:
-        order, moved = orders[k] if order is None else order, 0
-        for _ in range(MAX_REORDERINGS * protocol.may_move_rows):
+        order = orders[k] if order is None else order
+        moved = 0
+        for _ in range(MAX_REORDERINGS if protocol.may_move_rows else 0):
             needed = sorted({*range(moved), *needs(k, order, start)})
             if max(needed, default=-1) < start or len(needed) > grown(start, len(needed)):
                 break
-            order, moved, start = timeline.arranged(order, needed), len(needed), grown(start, len(needed))
-        if (found := fault(k, order, start)) is None:
+            order = timeline.arranged(order, needed)
+            moved = len(needed)
+            start = grown(start, len(needed))
+        found = fault(k, order, start)
+        if found is None:
             return order, start
         if grown(start, found[0]) == start:
             raise found[1]
@@ -72,10 +79,12 @@ def find_start(
     examined = list(range(len(orders)) if suspects is None else suspects)
     pending = examined.copy()
     while pending:
-        batch, pending = pending, []
+        batch = pending
+        pending = []
         for k, (order, needed) in zip(batch, each(made_proper, batch, start)):
             orders[k] = order
             if needed > start:  # all the orders share one start
-                start, pending = needed, [other for other in examined if other != k]
+                start = needed
+                pending = [other for other in examined if other != k]
                 break
     return orders, start

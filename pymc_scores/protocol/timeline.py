@@ -8,6 +8,9 @@ from numpy.typing import ArrayLike
 
 from pymc_scores.errors import ScoreError
 
+FEWEST_ROWS = 10  # fewer may be sorted by chance
+FEWEST_UNLIKE = 4  # so may a response in which fewer values differ from the commonest
+
 type Groups = str | ArrayLike | None  # a label for each row, or the name of such labels in the model
 
 
@@ -57,7 +60,9 @@ class Timeline:
 
     def given(self, order: ArrayLike) -> np.ndarray:
         """Read ``order=``: a permutation of the rows or of the groups, or a matrix of such permutations."""
-        orders, n_rows, n_groups = np.atleast_2d(np.asarray(order)), len(self.labels), self.labels.max() + 1
+        orders = np.atleast_2d(np.asarray(order))
+        n_rows = len(self.labels)
+        n_groups = self.labels.max() + 1
         length = orders.shape[-1]
         is_permutation = orders.dtype.kind in "iu" and (np.sort(orders) == np.arange(length)).all()
         if orders.ndim != 2 or length not in (n_rows, n_groups) or not is_permutation:
@@ -80,7 +85,7 @@ def sorted_warnings(name: str, y: np.ndarray) -> list[str]:
     """A warning if the response, in the order of its steps, rises or falls almost throughout."""
     changes = np.sign(np.diff(y.astype(float)))
     unlike_most = len(y) - np.unique(y, return_counts=True)[1].max()
-    if len(y) < 10 or unlike_most < 4 or abs(changes.sum()) < 0.9 * np.abs(changes).sum():
+    if len(y) < FEWEST_ROWS or unlike_most < FEWEST_UNLIKE or abs(changes.sum()) < 0.9 * np.abs(changes).sum():
         return []
     return [
         f"The rows are sorted by the response '{name}', so each is predicted from a biased sample. Pass a random "

@@ -23,7 +23,8 @@ def is_auto(weights: Weights) -> bool:
 
 def weights_by_row(weights: ArrayLike | None, timeline: Timeline) -> np.ndarray:
     """Read an array with a weight for each row, or for each step in the order of the rows as they stand."""
-    values, n_rows = as_numbers(weights, "weights"), len(timeline.labels)
+    values = as_numbers(weights, "weights")
+    n_rows = len(timeline.labels)
     if values.shape not in ((n_rows,), (timeline.n_steps,)) or (values < 0).any() or not values.any():
         raise ScoreError(
             f"weights= needs {timeline.n_steps} numbers, one for each step, the start's included. None may be "
@@ -44,7 +45,8 @@ def pooled_weights(information: np.ndarray, log_terms: Sequence[Terms], start_fi
     counts by its probability given the earlier steps, so that a poor one has no say. At the first step that
     probability comes from `start_fits`, the posterior mean log likelihood of the start by model and order.
     """
-    steps, start = log_terms[0].steps, log_terms[0].start
+    steps = log_terms[0].steps
+    start = log_terms[0].start
     losses = np.array([terms.by_step for terms in log_terms])
     past = start_fits[..., None] - (losses.cumsum(axis=2) - losses)
     past = np.take_along_axis(past, np.maximum(steps - start, 0)[None], axis=2)[:, :, None]

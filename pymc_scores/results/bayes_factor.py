@@ -10,7 +10,7 @@ import xarray as xr
 from pymc_scores.errors import by_model
 from pymc_scores.results.evidence import Evidence
 from pymc_scores.results.storage import decode, encode, pack, unpack
-from pymc_scores.results.text import as_html, remarks, rounded
+from pymc_scores.results.text import as_html, counted, remarks, rounded
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,17 +58,20 @@ class BayesFactor:
         return cls(training=training, **attrs)
 
     def _lines(self) -> list[str]:
-        (a, b), count, sizes = self.names, len(self.training), (self.training >= 0).sum(axis=1)
+        (a, b) = self.names
+        count = len(self.training)
+        sizes = (self.training >= 0).sum(axis=1)
         if count:
             size = " to ".join(map(str, dict.fromkeys([sizes.min(), sizes.max()])))
-            basis = f"{count:,} training sample{'s' * (count > 1)} of {size} row{'s' * (size != '1')}"
+            rows = "1 row" if size == "1" else f"{size} rows"
+            basis = f"{counted(count, 'training sample')} of {rows}"
         elif self.method == "ordinary":
             basis = "the marginal likelihoods"
         else:
             basis = "a Cauchy prior" if self.fraction is None else f"a fraction {self.fraction:.3g} of the likelihood"
         verdict = f"It favours '{a if self.log_value > 0 else b}', and the evidence is {strength(self.log_value)}"
         if abs(self.log_value) <= 2 * self.mcse + 1e-9:
-            verdict = "It favours neither" + " by more than its Monte Carlo error" * (self.mcse > 0)
+            verdict = "It favours neither by more than its Monte Carlo error" if self.mcse > 0 else "It favours neither"
         return [
             f"Log {self.method} Bayes factor of '{a}' against '{b}': {rounded(self.log_value, 4)} "
             f"(mcse {rounded(self.mcse, 2)}), from {basis}. {verdict}."

@@ -8,13 +8,15 @@ from pymc_scores.results.pairing import Difference
 from pymc_scores.results.terms import Terms
 
 FEW_STEPS = 10
-MANY_MODELS, MANY_CLOSE = 32, 6
+MANY_MODELS = 32
+MANY_CLOSE = 6
 RULED_OUT = 6.0  # the least gap that rules a model out, on the scale of a deviance
 
 SORTED = (
     "The rows are sorted by a predictor, so each is predicted by extrapolation, which penalises flexible models. "
     "Use shuffles=. If this is the order of time, pass it as order= to say so."
 )
+FEWEST_CHANGES = 9  # a sorted predictor with fewer is a factor, whose levels come one after another
 
 
 def before_scoring(models: int, steps: int, sorted_by_predictor: bool) -> list[str]:
@@ -74,4 +76,4 @@ def has_sorted_column(table: np.ndarray) -> bool:
     """Whether a predictor with many values rises or falls throughout."""
     changes = np.sign(np.diff(table.reshape(len(table), -1).astype(float), axis=0))
     count = np.abs(changes).sum(axis=0)
-    return bool(((count >= 9) & (np.abs(changes.sum(axis=0)) == count)).any())
+    return bool(((count >= FEWEST_CHANGES) & (np.abs(changes.sum(axis=0)) == count)).any())

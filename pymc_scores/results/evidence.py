@@ -75,7 +75,8 @@ def from_fractions(
     first, *others = sorted(sizes, key=sizes.__getitem__)
 
     def compared(times: int) -> tuple[dict[Hashable, float], list[Meeting]]:
-        values, meetings = {first: 0.0}, []
+        values = {first: 0.0}
+        meetings = []
         for name in others:
             smaller = [other for other in values if sizes[other] < sizes[name]]
             leader = max(smaller, key=values.__getitem__, default=first)
@@ -89,7 +90,9 @@ def from_fractions(
     shifts: dict[Hashable, Effects] = {first: {}}
     own_effects = {first: effects(first, meetings[0].fraction)}
     for meeting in meetings:
-        name, leader, b = meeting.model, meeting.leader, meeting.fraction
+        name = meeting.model
+        leader = meeting.leader
+        b = meeting.fraction
         parts[name] = parts[leader] | {name: gain(name, b), leader: parts[leader].get(leader, 0) - gain(leader, b)}
         own_effects[name] = effects(name, b)
         shifts[name] = difference(own_effects[name], difference(effects(leader, b), shifts[leader]))

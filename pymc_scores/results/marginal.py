@@ -45,7 +45,7 @@ class MarginalLikelihood:
     def from_datatree(cls, tree: xr.DataTree) -> Self:
         """The inverse of `to_datatree`. `tree` may also be a parent of one stored result."""
         _, attrs = unpack(tree, "MarginalLikelihood")
-        return cls(**attrs | {"warnings": tuple(attrs["warnings"]), "notes": tuple(attrs["notes"])})
+        return cls(attrs["log_value"], attrs["mcse"], attrs["method"], tuple(attrs["warnings"]), tuple(attrs["notes"]))
 
     def _headline(self) -> str:
         return f"Log marginal likelihood: {self.log_value:.3f} (mcse {rounded(self.mcse, 2)}), by {self.method}."

@@ -62,7 +62,8 @@ def paired(results: Results, start: int | None = None) -> dict[Hashable, Terms]:
     start = latest if start is None else start
     lined_up = {}
     for name, result in results.items():
-        elements, terms = _elements(first, reference, name, result), result._terms()
+        elements = _elements(first, reference, name, result)
+        terms = result._terms()
         own = terms.steps[:, elements]
         # The order within the start makes no difference to the posterior.
         if own.shape != steps.shape or (np.maximum(own, start - 1) != np.maximum(steps, start - 1)).any():
@@ -82,7 +83,8 @@ def paired(results: Results, start: int | None = None) -> dict[Hashable, Terms]:
 
 def with_weights_of(weighted: Hashable, name: Hashable, results: Results) -> ScoreResult:
     """The result `name`, which has no weights, with its terms under those of the result `weighted`."""
-    reference, result = results[weighted], results[name]
+    reference = results[weighted]
+    result = results[name]
     stored = result._datasets["terms"]
     if stored["rows"].shape != reference._datasets["terms"]["rows"].shape:
         raise incomparable(weighted, name, "they take the rows in different orders. Leave out order= and shuffles=.")
@@ -96,7 +98,8 @@ def _elements(first: Hashable, reference: ScoreResult, name: Hashable, other: Sc
     if other.kind != reference.kind:
         one, another = sorted([reference.kind, other.kind])
         raise incomparable(first, name, f"one score is {one} and the other {another}. Use one kind.")
-    ours, theirs = reference._variables(), other._variables()
+    ours = reference._variables()
+    theirs = other._variables()
     if len(ours) != len(theirs):
         raise incomparable(first, name, "they score different numbers of variables. Choose with var_names=.")
     theirs = [theirs[i] for i in matching(*([v["name"] for v, _ in side] for side in (ours, theirs)))]
@@ -145,7 +148,9 @@ class Difference:
     def mcse_path(self) -> np.ndarray:
         if self._paired:
             return self._paired.mcse_path
-        return np.hypot(self.one.mcse_path, self.other.mcse_path) * (self.one is not self.other)
+        if self.one is self.other:
+            return 0 * self.one.mcse_path
+        return np.hypot(self.one.mcse_path, self.other.mcse_path)
 
     @property
     def mcse(self) -> float:

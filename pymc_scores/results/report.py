@@ -22,6 +22,8 @@ CRITERIA = {
     "score": "the score",
     "score and allowance": "the score, with an allowance for each parameter",
 }
+NEARLY_SURE = 0.99  # a larger probability is not printed
+NEGLIGIBLE = 0.001  # nor is a smaller one
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ def sentences(verdict: Verdict) -> list[str]:
 
 
 def _winner(verdict: Verdict) -> Iterator[str]:
-    names, columns = verdict.names, verdict.columns
+    names = verdict.names
+    columns = verdict.columns
     criterion = "the penalised score" if verdict.plan.score == "penalised" else CRITERIA[verdict.ranked_by]
     place = f"the best of {len(names)} models by {criterion}"
     if len(verdict.tied) > 1:
@@ -84,9 +87,9 @@ def _probabilities(verdict: Verdict) -> Iterator[str]:
 
 
 def _probability(p: float) -> str:
-    if p > 0.99:
+    if p > NEARLY_SURE:
         return "over 0.99"
-    return "under 0.001" if p < 0.001 else rounded(p, 2)
+    return "under 0.001" if p < NEGLIGIBLE else rounded(p, 2)
 
 
 def _bayes_factor(verdict: Verdict) -> Iterator[str]:
@@ -113,7 +116,8 @@ def _bayes_factor(verdict: Verdict) -> Iterator[str]:
 
 
 def _score_factor(verdict: Verdict) -> Iterator[str]:
-    plan, columns = verdict.plan, verdict.columns
+    plan = verdict.plan
+    columns = verdict.columns
     if not plan.steps:
         yield "There is no score, since its start would take all the rows."
         return
@@ -144,7 +148,8 @@ def _disagreement(verdict: Verdict) -> Iterator[str]:
 
 
 def _contenders(verdict: Verdict) -> Iterator[str]:
-    names, columns = verdict.names, verdict.columns
+    names = verdict.names
+    columns = verdict.columns
     rivals = [k for k in range(1, len(names)) if columns["contender"][k]]
     subject = "The data" if verdict.ruled_out_by == "evidence" else "The scores"
     if not rivals:

@@ -128,7 +128,9 @@ class ScoreResult(Stored):
             )
         if self._terms().weights is not None:
             raise ScoreError("Weighted terms are no log densities. Score without weights=.")
-        terms, start, rows = self._terms(), self.start, self._datasets["terms"]
+        terms = self._terms()
+        start = self.start
+        rows = self._datasets["terms"]
         if self._attrs["shuffled"]:
             # Each order has its own sequence of steps, so a row or a group gets the mean of its terms over the orders.
             elpd_i = -np.bincount(terms.steps[0], np.nan_to_num(terms.by_element))
@@ -169,15 +171,16 @@ class ScoreResult(Stored):
         return [(v, np.arange(a, b)) for v, a, b in zip(variables, ends, ends[1:])]
 
     def _summary(self) -> tuple[str, dict[str, str]]:
-        terms, names = (
-            self._terms(),
-            ", ".join(v["name"] + f" (on the {v['scale']} scale)" * bool(v["scale"]) for v in self._attrs["variables"]),
+        terms = self._terms()
+        names = ", ".join(
+            f"{v['name']} (on the {v['scale']} scale)" if v["scale"] else v["name"] for v in self._attrs["variables"]
         )
+        after = f", after a start of {self.start}" if self.start else ""
         rows = {
             "score": f"{terms.total:.6g} (lower is better)",
             "se": f"{rounded(terms.se, 3)} (data)",
             "mcse": f"{rounded(terms.mcse, 2)} (Monte Carlo)",
-            "steps": f"{terms.by_step.shape[1]} scored" + f", after a start of {self.start}" * bool(self.start),
+            "steps": f"{terms.by_step.shape[1]} scored{after}",
         }
         if not self._attrs["shuffled"] and (np.diff(self.order) < 0).any():
             rows["order"] = "not that of the rows: see .order"
@@ -186,7 +189,7 @@ class ScoreResult(Stored):
         return f"{self._title()} of {names}", rows
 
     def _title(self) -> str:
-        weighted = " weighted" * ("weight" in self._datasets["terms"])
+        weighted = " weighted" if "weight" in self._datasets["terms"] else ""
         return f"{self.kind.capitalize()}{weighted} {self.rule} score"
 
     def __repr__(self) -> str:

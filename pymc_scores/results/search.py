@@ -62,7 +62,8 @@ class Search(Stored):
         return dict(zip(self._table(first).index, map(self._submodel, self._datasets["models"]["holds"].values[first])))
 
     def _table(self, rows: slice) -> pd.DataFrame:
-        models, labels = self._datasets["models"].isel(model=rows), list(self.inclusion.index)
+        models = self._datasets["models"].isel(model=rows)
+        labels = list(self.inclusion.index)
         terms = [tuple(compress(labels, mask)) for mask in models["holds"].values.tolist()]
         columns = {"terms": terms, "size": list(map(len, terms))} | {
             v: models[v].values.copy() for v in ("log_bf", "probability")
@@ -70,11 +71,12 @@ class Search(Stored):
         return pd.DataFrame(columns, [" + ".join(own) or "(none)" for own in terms])
 
     def _sentences(self) -> list[str]:
-        attrs, inclusion, first, selected = self._attrs, self.inclusion, self._table(slice(1)), self.selected
-        count, unsure = (
-            self._datasets["models"].sizes["model"],
-            list(inclusion.query("0.25 < probability < 0.75").index),
-        )
+        attrs = self._attrs
+        inclusion = self.inclusion
+        first = self._table(slice(1))
+        selected = self.selected
+        count = self._datasets["models"].sizes["model"]
+        unsure = list(inclusion.query("0.25 < probability < 0.75").index)
         prior = f"a {attrs['prior']} prior" if attrs["prior"] else "the prior probabilities given"
         heredity = ", and interactions only beside their main effects" * attrs["heredity"]
         how = f"All {count:,} sub-models were weighed" if attrs["is_listed"] else f"Chains visited {count:,} sub-models"
@@ -85,7 +87,7 @@ class Search(Stored):
             f"Of the {len(inclusion)} terms, these have a probability over ½: {listed(selected, 20)}."
             if selected
             else f"None of the {len(inclusion)} terms has a probability over ½.",
-            *[f"The data leave {listed(unsure, 10)} open, with a probability between ¼ and ¾."] * bool(unsure),
+            *([f"The data leave {listed(unsure, 10)} open, with a probability between ¼ and ¾."] if unsure else []),
             f"The most probable sub-model is '{first.index[0]}', with {rounded(first['probability'].iloc[0], 2)}.",
             f"{how}, under {prior}{heredity}.{error}",
             f"The Bayes factors are {attrs['method']}. The coefficients' own priors play no part.",

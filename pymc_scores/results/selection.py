@@ -124,7 +124,8 @@ class Selection:
     @property
     def pit(self) -> dict[Hashable, xr.Dataset]:
         """P(Y ≤ y | the earlier rows of the first order), shaped as ``pointwise``; NaN in the start, or if unknown."""
-        found, unknown = self._details.pit, {name: r.pointwise * np.nan for name, r in self._details.results.items()}
+        found = self._details.pit
+        unknown = {name: r.pointwise * np.nan for name, r in self._details.results.items()}
         return unknown | {name: own.copy(deep=True) for name, own in found.items()}
 
     @property
@@ -175,7 +176,8 @@ class Selection:
     def to_datatree(self) -> xr.DataTree:
         """The whole selection, in a form that xarray writes to NetCDF or Zarr."""
         details = self._details
-        given, groups = list(details.results or self._names), dict[str, xr.Dataset]()
+        given = list(details.results or self._names)
+        groups = dict[str, xr.Dataset]()
         parts = [[part[name] for name in given if name in part] for part in (details.results, details.log_results)]
         for kind, results in enumerate(parts):
             for i, result in enumerate(results):

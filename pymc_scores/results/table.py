@@ -14,7 +14,8 @@ def ranking_columns(terms: Mapping[Hashable, Terms], doubtful: Collection[Hashab
     """One entry for each model, in the order given, against the first."""
     own = list(terms.values())
     gaps = [Difference(t, own[0]) for t in own]
-    totals, errors = np.array([gap.total for gap in gaps]), np.array([gap.se for gap in gaps])
+    totals = np.array([gap.total for gap in gaps])
+    errors = np.array([gap.se for gap in gaps])
     return {
         "rank": list(range(len(own))),
         "score": [t.total for t in own],
@@ -38,6 +39,7 @@ def as_table(
 ) -> pd.DataFrame:
     """The corner of the table says what its scores are."""
     table = pd.DataFrame(columns, index_of(names))
-    table.columns.name = f"{rule}, {steps} {step}s" + f" after {start}" * bool(start) if steps else None
+    after = f" after {start}" if start else ""
+    table.columns.name = f"{rule}, {steps} {step}s{after}" if steps else None
     table.attrs = {"rule": rule, "start": start, "steps": steps}
     return table

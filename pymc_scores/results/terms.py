@@ -74,7 +74,8 @@ class Terms:
 
     def weighted(self, weights: np.ndarray) -> Self:
         """`weights` has the shape of `values`, or one replicate if they are exact."""
-        mean, noisy = weights.mean(axis=1, keepdims=True), weights.shape[1] > 1
+        mean = weights.mean(axis=1, keepdims=True)
+        noisy = weights.shape[1] > 1
         # To first order, so that the replicates' mean is the product of the means.
         values = mean * self.values + (weights - mean) * self.values.mean(axis=1, keepdims=True)
         return replace(

@@ -22,7 +22,8 @@ def as_html(lines: Sequence[str], table: str = "", warnings: Sequence[str] = (),
 
 
 def listed(names: Sequence[object], most: int = 6) -> str:
-    return ", ".join(f"'{name}'" for name in names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    shown = ", ".join(f"'{name}'" for name in names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def counted(count: int, noun: str) -> str:

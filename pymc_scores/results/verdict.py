@@ -130,7 +130,8 @@ def _contenders(plan: PlanSummary, columns: dict[str, list], scores: Scores, evi
         return (gaps < margins).tolist()
     # Where the start takes over half of the steps, the rest say too little about the spread of the log factor.
     log_terms = scores.log_terms if plan.start <= plan.steps else {}
-    best, favoured_by_score = plan.models[0], score_leader(columns)
+    best = plan.models[0]
+    favoured_by_score = score_leader(columns)
     return [
         k == favoured_by_score or not _is_ruled_out(name, best, evidence, log_terms)
         for k, name in enumerate(plan.models)

@@ -1,4 +1,8 @@
-"""Proper scoring rules. Pass an instance, or a rule's name, as ``rule=``."""
+"""Proper scoring rules. Pass an instance, or a rule's name, as ``rule=``.
+
+To read the code, start with `base.py`. `continuous.py` and `counts.py` hold the local rules, and `normalised.py` those
+that need a density's constant.
+"""
 
 from pymc_scores.rules.base import DerivativeRule, RatioRule, Rule
 from pymc_scores.rules.conditional import Conditional

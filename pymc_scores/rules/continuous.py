@@ -12,6 +12,8 @@ from pytensor.tensor import TensorVariable
 from pymc_scores.errors import ScoreError
 from pymc_scores.rules.base import DerivativeRule
 
+ROUNDING = 1e-9  # of a curvature that is zero
+
 
 class Hyvarinen(DerivativeRule):
     """The Hyvärinen score, 2u′ + u², with u = ∂ log q/∂y. Also written ``rule="hyvarinen"``.
@@ -22,7 +24,8 @@ class Hyvarinen(DerivativeRule):
     7.0
     """
 
-    name, has_information = "hyvarinen", True
+    name = "hyvarinen"
+    has_information = True
 
     def score(self, y: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
         return 2 * du + u**2
@@ -40,14 +43,16 @@ class LogCosh(DerivativeRule):
     -1.0
     """
 
-    name, _unit = "logcosh", 1.0
+    name = "logcosh"
+    _unit = 1.0
 
     def _in_units_of(self, unit: float) -> "LogCosh":
         self._unit = unit
         return self
 
     def score(self, y: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
-        u, du = u * np.float64(self._unit), du * np.float64(self._unit**2)
+        u = u * np.float64(self._unit)
+        du = du * np.float64(self._unit**2)
         near_zero = pt.log1p(2 * pt.sinh(pt.clip(u, -2, 2) / 2) ** 2)  # data in large units have a tiny u
         log_cosh = pt.where(pt.abs(u) < 1, near_zero, pt.softplus(2 * u) - u - np.log(2))
         return u * pt.tanh(u) - log_cosh + du * (1 - pt.tanh(u) ** 2)
@@ -73,7 +78,8 @@ class KeyLocal(DerivativeRule):
     @cached_property
     def name(self) -> str:  # type: ignore[override]
         # Two lambdas share a name, so tell rules apart by their values.
-        y, u = pt.constant([0.3, 0.7, 1.9]), pt.constant([-1.1, 0.4, 2.3])
+        y = pt.constant([0.3, 0.7, 1.9])
+        u = pt.constant([-1.1, 0.4, 2.3])
         values = pt.as_tensor(self.G(y, u)).eval(mode="FAST_COMPILE")
         return f"keylocal-{zlib.crc32(np.float32(values).tobytes()):08x}"
 
@@ -100,7 +106,7 @@ class KeyLocal(DerivativeRule):
     def _require_concave(self) -> None:
         y, u = np.meshgrid([0.1, 0.5, 0.9, 3.0], np.sinh(np.linspace(-4.1, 4, 28)))
         curvature = self._partials(pt.constant(y), pt.constant(u))[3].eval(mode="FAST_COMPILE")
-        if (curvature > 1e-9).any() or not (curvature < 0).any():
+        if (curvature > ROUNDING).any() or not (curvature < 0).any():
             raise ScoreError(
                 "KeyLocal needs a G(y, u) that is smooth and concave in u, and this one is not, so the rule "
                 "would not be proper. Check its sign: the Hyvärinen score is G = -u**2."

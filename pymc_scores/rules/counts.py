@@ -22,7 +22,8 @@ class ForwardDifference(RatioRule):
     (-1, 1)
     """
 
-    name, has_information = "hyvarinen", True
+    name = "hyvarinen"
+    has_information = True
     offsets = (-1, 1)
 
     def score(
@@ -76,20 +77,23 @@ class Root(RatioRule):
     array([4.])
     """
 
-    name, has_information = "root", True
+    name = "root"
+    has_information = True
     offsets = (-1, 1)
     _lower: ArrayLike | TensorVariable = 0.0
     _upper: ArrayLike | TensorVariable = np.inf
 
     def between(self, lower: ArrayLike | TensorVariable, upper: ArrayLike | TensorVariable) -> "Root":
         other = copy.copy(self)
-        other._lower, other._upper = lower, upper
+        other._lower = lower
+        other._upper = upper
         return other
 
     def score(
         self, y: TensorVariable, ratio: Mapping[int, TensorVariable], inside: Mapping[int, TensorVariable]
     ) -> TensorVariable:
-        k, n = y - self._lower, pt.as_tensor(self._upper) - self._lower
+        k = y - self._lower
+        n = pt.as_tensor(self._upper) - self._lower
         edges = {1: root_weight(k, n), -1: root_weight(k - 1, n)}
         return 4 * sum(pt.where(inside[j], edges[j] * (pt.sqrt(ratio[j]) - 1), 0) for j in self.offsets)
 

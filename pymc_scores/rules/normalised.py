@@ -75,7 +75,8 @@ class Brier(Tsallis):
     """
 
     name = "brier"
-    power, expects_outliers = 1.0, False
+    power = 1.0
+    expects_outliers = False
 
     def __init__(self) -> None:
         pass

@@ -1,1 +1,5 @@
-"""Data-tempered sequential Monte Carlo, on arrays and callables. It knows nothing of PyMC."""
+"""Monte Carlo methods for a sequence of posteriors. They work on arrays and functions, and know nothing of PyMC.
+
+Start with `particles.py` and then `ibis.py`, the particle sampler. `laplace.py` finds where a posterior lies, and
+`modes.py` looks for other modes. `masses.py` and `bridge.py` measure a posterior's total mass.
+"""

@@ -20,6 +20,7 @@ MIN_GROWTH = 0.2  # of the others' log volume over one standard deviation of a c
 REACH = 3.0  # on a log scale: the widths are fitted over the range that holds 95% of a tail exp(−δ)
 FAR = (10.0, 16.0)  # where any proper prior of a usable width has begun to tell
 LEVEL = 0.05  # a log mass that falls more slowly than this has no integral that could be sampled
+LEAST_WIDENING = 10  # of the other parameters between the two far points, if a coordinate is their scale
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,9 @@ class Funnel:
 
     def plain(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
         """The points, the log Jacobian, and what the gradient needs."""
-        delta, v, stages = z[:, self.scales], z[:, self.rest], []
+        delta = z[:, self.scales]
+        v = z[:, self.rest]
+        stages = []
         for j, (axes, rates) in enumerate(zip(self.axes, self.rates)):
             stages.append(v @ axes * np.exp(delta[:, [j]] * rates))
             v = stages[-1] @ axes.T
@@ -58,9 +61,11 @@ class Straightened:
         return self.target.log_density(theta, position) + log_jacobian
 
     def gradient(self, z: np.ndarray, position: Position) -> tuple[np.ndarray, np.ndarray]:
-        own, (theta, log_jacobian, stages) = self.funnel, self.funnel.plain(z)
+        own = self.funnel
+        (theta, log_jacobian, stages) = self.funnel.plain(z)
         level, slope = self.target.gradient(theta, position)
-        pull, slope = slope[:, own.rest], slope.copy()
+        pull = slope[:, own.rest]
+        slope = slope.copy()
         slope[:, own.scales] += pull @ own.shifts.T + own.rates.sum(axis=1)
         pull = pull @ own.root.T
         for j in reversed(range(len(stages))):
@@ -81,7 +86,8 @@ class Straightened:
 
 
 def in_plain_coordinates(state: State) -> State:
-    if not isinstance(own := state.kernel.target, Straightened):
+    own = state.kernel.target
+    if not isinstance(own, Straightened):
         return state
     particles = replace(state.particles, theta=own.funnel.plain(state.particles.theta)[0])
     return replace(state, particles=particles, kernel=replace(state.kernel, target=own.target))
@@ -106,7 +112,8 @@ def section(target: Target, position: Position, point: np.ndarray, held: np.ndar
 
 def widening(target: Target, position: Position, mode: LocationScale) -> dict[int, int]:
     """The coordinates along which the others widen most, and the sign of the way in which they do."""
-    d, sd = len(mode.centre), np.linalg.norm(mode.root, axis=0)
+    d = len(mode.centre)
+    sd = np.linalg.norm(mode.root, axis=0)
     if d < 2:
         return {}
     # The curvature along a few random directions among the others, here and one unit to each side.
@@ -136,7 +143,7 @@ def endless(target: Target, position: Position, mode: LocationScale, flat: np.nd
             section(target, position, _moved(mode.centre, j, sign * k), j) for k in (0, *FAR)
         )
         # Along a coefficient's heavy tail the others widen too, but in proportion and not exponentially.
-        is_scale = np.linalg.norm(np.nan_to_num(outer.root @ inner.inverse), 2) > 10
+        is_scale = np.linalg.norm(np.nan_to_num(outer.root @ inner.inverse), 2) > LEAST_WIDENING
         if is_scale and near > here - 15 and far > near - LEVEL * (FAR[1] - FAR[0]):  # or else too faint to matter
             found.append(j)
     return found
@@ -151,7 +158,8 @@ def straightened(target: Target, position: Position, mode: LocationScale) -> tup
             del found[idle[-1]]  # it widened the others only through another scale
             continue
         if funnel is not None:
-            other, rng = Straightened(target, funnel), np.random.default_rng(0)
+            other = Straightened(target, funnel)
+            rng = np.random.default_rng(0)
             guesses = approximations(
                 lambda z, other=other: other.log_density(z, position),  # type: ignore[misc]
                 lambda z, other=other: other.gradient(z, position),  # type: ignore[misc]
@@ -166,16 +174,22 @@ def straightened(target: Target, position: Position, mode: LocationScale) -> tup
 
 
 def _fitted(target: Target, position: Position, mode: LocationScale, signs: dict[int, int]) -> Funnel | None:
-    scales, centre = np.array(list(signs)), mode.centre.copy()
-    rest, (axis, _) = np.delete(np.arange(len(centre)), scales), section(target, position, centre, scales)
-    centre[rest], shifts, axes, rates = axis.centre, [], [], []
+    scales = np.array(list(signs))
+    centre = mode.centre.copy()
+    rest = np.delete(np.arange(len(centre)), scales)
+    (axis, _) = section(target, position, centre, scales)
+    centre[rest] = axis.centre
+    shifts = []
+    axes = []
+    rates = []
     for j, sign in signs.items():
         # How the others' mode moves with the scale is a matter of its neighbourhood, and how they widen of its tail.
         slopes = target.gradient(np.array([_moved(centre, j, h) for h in (0.01, -0.01)]), position)[1][:, rest]
         shifts.append((slopes[0] - slopes[1]) / 0.02 @ axis.root.T @ axis.root)
         far = _moved(centre, j, sign * REACH)
         far[rest] += sign * REACH * shifts[-1]
-        if not np.isfinite(ratio := section(target, position, far, scales)[0].root @ axis.inverse).all():
+        ratio = section(target, position, far, scales)[0].root @ axis.inverse
+        if not np.isfinite(ratio).all():
             return None
         _, widths, directions = np.linalg.svd(ratio)
         axes.append(directions.T)

@@ -12,6 +12,8 @@ type Gradient = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 TRAVEL_TIME = 1.7  # a little over the quarter period that makes a standard Normal draw independent
 MAX_LEAPFROGS = 24
 TARGET_ACCEPTANCE = 0.75
+SHORT_SHARE = 0.1  # of the trajectories take much smaller steps
+STUCK = 0.1  # the acceptance rate below which the step size is cut sharply
 
 
 class Walkers(NamedTuple):
@@ -31,7 +33,9 @@ def transition(
     """Move each particle once. Also returns which of them moved."""
     count = len(state.theta)
     # The occasional much smaller step lets a particle into and out of a narrow region.
-    steps = step_size * rng.uniform(0.7, 1.3, (count, 1)) * np.where(rng.uniform(size=(count, 1)) < 0.1, 0.25, 1)
+    steps = (
+        step_size * rng.uniform(0.7, 1.3, (count, 1)) * np.where(rng.uniform(size=(count, 1)) < SHORT_SHARE, 0.25, 1)
+    )
     momentum = rng.standard_normal(state.theta.shape)
     energy = 0.5 * (momentum**2).sum(axis=1) - state.log_density
     theta, log_density, slope = state
@@ -50,7 +54,7 @@ def transition(
 
 def tuned(step_size: float, acceptance: float) -> float:
     """The step size for the next move."""
-    factor = 0.3 if acceptance < 0.1 else np.exp(1.2 * (acceptance - TARGET_ACCEPTANCE))
+    factor = 0.3 if acceptance < STUCK else np.exp(1.2 * (acceptance - TARGET_ACCEPTANCE))
     return float(np.clip(step_size * factor, 1e-8, 1.0))
 
 

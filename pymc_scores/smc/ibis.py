@@ -1,6 +1,14 @@
-"""Iterated batch importance sampling (IBIS), with tempering inside a step that is too much for the particles.
+"""Follow a posterior as the data arrive, with one cloud of weighted particles.
 
-Chopin, N. (2002). A sequential particle filter method for static models. Biometrika 89, 539–552.
+Running MCMC after each of n steps would be slow. Instead:
+
+1. Each step multiplies the particles' weights by its likelihood.
+2. When the effective sample size has fallen too far, `rejuvenation.py` replaces the particles by fresh ones.
+3. A step that would be too much at once, such as an outlier, is tempered: the power of its likelihood is raised to 1 in
+   stages, with a rejuvenation at each.
+
+Rejuvenations grow rarer as the posterior settles, so the cost is roughly linear in the rows. This is the iterated batch
+importance sampling of Chopin (2002). A sequential particle filter method for static models. Biometrika 89, 539–552.
 """
 
 from collections.abc import Iterator
@@ -17,6 +25,7 @@ SHARE_KEPT_MOVED = 0.45  # of particles made by HMC, of which the next rejuvenat
 MAX_STAGES = 400  # of tempering within one step
 TRIAL_STAGES = 20  # after which their pace tells how many it would take
 MAX_BATCH = 256  # steps whose likelihood is evaluated at once; more late in a series, whose filter starts anew
+COLLAPSED = 10  # effective particles, from fewer than which the sampler must settle anew
 
 
 class ImpossibleStep(Exception):
@@ -62,14 +71,17 @@ def ibis(
     With a `share_kept` of zero the particles are only ever reweighted. Unless the sampler `looks_ahead`, not even
     their Monte Carlo error depends on later steps.
     """
-    rejuvenated, batch, floor = state.position.steps, 4, _share(state, share_kept) * state.particles.efficiency
+    rejuvenated = state.position.steps
+    batch = 4
+    floor = _share(state, share_kept) * state.particles.efficiency
     while (step := state.position.steps) < stop:
         # Reweight by the likelihood of the next steps, for as long as the effective sample size holds up.
         increments = state.kernel.target.increments(state.particles.theta, step, min(stop, step + batch))
         longest = min(max(MAX_BATCH, step // 4), max(4, 2**20 // len(increments)))
         state, before, after = reweight(state, increments, floor)
         yield before
-        if taken := len(after.steps):
+        taken = len(after.steps)
+        if taken:
             yield after
         if taken == increments.shape[1]:
             batch = min(2 * batch, longest)
@@ -79,7 +91,8 @@ def ibis(
         yield after
         # The next rejuvenation should be about as far off as the last one was.
         batch = min(4 + 2 * (step + taken - rejuvenated), longest)
-        rejuvenated, at_best = step + taken, state.particles.efficiency / state.handicap
+        rejuvenated = step + taken
+        at_best = state.particles.efficiency / state.handicap
         floor = _share(state, share_kept) * float(np.clip(at_best, 0.55, 1))
 
 
@@ -89,7 +102,9 @@ def _share(state: State, most: float) -> float:
 
 def reweight(state: State, increments: np.ndarray, floor: float) -> tuple[State, Before, After]:
     """Take in the leading columns of `increments` that leave the particles an efficiency of at least `floor`."""
-    particles, step, gains = state.particles, state.position.steps, np.cumsum(increments, axis=1)
+    particles = state.particles
+    step = state.position.steps
+    gains = np.cumsum(increments, axis=1)
     log_weights = particles.log_weights[:, None] + gains
     with np.errstate(invalid="ignore"):
         largest = log_weights.max(axis=0)
@@ -109,8 +124,12 @@ def temper(
     state: State, increment: np.ndarray, floor: float, rng: np.random.Generator, horizon: int
 ) -> tuple[State, After]:
     """Take in the next step by raising the power of its likelihood to 1, rejuvenating at each stage."""
-    (step, fraction), log_predictive, stages, collapsed = state.position, 0.0, 0, False
-    powers, correction = list[float](), 0.0
+    (step, fraction) = state.position
+    log_predictive = 0.0
+    stages = 0
+    collapsed = False
+    powers = list[float]()
+    correction = 0.0
     while fraction < 1:
         particles = state.particles
         if not np.isfinite(particles.log_weights + increment).any():
@@ -132,8 +151,9 @@ def temper(
         state = replace(state, particles=heavier, position=Position(step, fraction))
         if fraction == 1 and stages and heavier.efficiency > 0.75 * state.handicap:
             break
-        if heavier.efficiency * len(heavier.theta) < 10:
-            survivors, collapsed = state.kernel.walkers_from(heavier, state.position, rng), True
+        if heavier.efficiency * len(heavier.theta) < COLLAPSED:
+            survivors = state.kernel.walkers_from(heavier, state.position, rng)
+            collapsed = True
             kernel, walkers, _ = settle(state.kernel, survivors, state.position, rng)
             state = sweep(kernel, walkers, state.position, rng)
         else:
@@ -143,5 +163,6 @@ def temper(
         if fraction < 1:
             increment = state.kernel.target.increments(state.particles.theta, step, step + 1)[:, 0]
     state = replace(state, position=Position(step + 1))
-    weights, log_predictives = state.particles.weights[:, None], np.array([log_predictive + correction])
+    weights = state.particles.weights[:, None]
+    log_predictives = np.array([log_predictive + correction])
     return state, After(step, state, weights, log_predictives, stages, collapsed, correction)

@@ -13,21 +13,32 @@ from pymc_scores.smc.particles import log_total
 type Guess = tuple[LocationScale, float]  # a mode, and the log of its mass
 type LogDensity = Callable[[np.ndarray], np.ndarray]
 
+NO_DENSITY = -1e299  # a log mass below this stands for minus infinity
 TAILS = 30.0  # degrees of freedom of the guess
+WIDEST = 50  # the scales that are tried run from 2 to the minus this power, up to 2 to this power
+MANY_PARAMETERS = 100  # beyond which Newton's method gets fewer steps
+AT_THE_TOP = 1e-4  # the gain in log density below which a search may stop
+SETTLED_SHAPE = 0.5  # the largest change in a log curvature at which it does
+FEWEST_STEPS = 8  # before a search is given up
+RUNAWAY = 18  # the growth of the log volume over six steps, from which it is
+NO_FUNNEL = 0.5  # the last point of a path is taken if its Laplace mass is within this of the largest
 
 
 def coordinate_scales(log_density: LogDensity, point: np.ndarray, if_straight: float = 1.0) -> np.ndarray:
     """For each coordinate, about the step at which the log density bends by 1, or `if_straight` if it never does."""
-    (level,), d = log_density(point[None]), len(point)
-    low, high = np.full(d, -50.0), np.full(d, 50.0)
+    (level,) = log_density(point[None])
+    d = len(point)
+    low = np.full(d, -float(WIDEST))
+    high = np.full(d, float(WIDEST))
     for _ in range(8):
         middle = (low + high) / 2
         steps = np.diag(2**middle)
         sides = log_density(point + np.concatenate([steps, -steps]))
         rounding = 1e-9 * np.nan_to_num(np.maximum(np.abs(sides[:d]), abs(level)), posinf=0)
         straight = np.abs(sides[:d] + sides[d:] - 2 * level) < 1 + rounding
-        low, high = np.where(straight, middle, low), np.where(straight, high, middle)
-    return np.where(high == 50, if_straight, 2**low)
+        low = np.where(straight, middle, low)
+        high = np.where(straight, high, middle)
+    return np.where(high == WIDEST, if_straight, 2**low)
 
 
 def approximations(
@@ -53,7 +64,7 @@ def approximations(
         picks = np.unique(np.linspace(0, len(path) - 1, 12).round().astype(int))
         volumes = np.array([path[i].log_det for i in picks])
         laplace_masses = log_density(np.array([path[i].centre for i in picks])) + volumes
-        if laplace_masses[-1] >= laplace_masses.max() - 0.5:
+        if laplace_masses[-1] >= laplace_masses.max() - NO_FUNNEL:
             picks = picks[-1:]  # the path has not gone down a funnel
         z = student_draws(rng, 64, len(point), TAILS)
         evidence = _log_evidence(log_density, [path[i] for i in picks], z)
@@ -109,10 +120,12 @@ def curvature(gradient: Gradient, shape: LocationScale) -> tuple[np.ndarray, np.
 
 def _newton_path(log_density: LogDensity, gradient: Gradient, shape: LocationScale) -> list[LocationScale]:
     """Climb by Newton's method, measuring each Hessian in the coordinates that the last one whitened."""
-    d, lengths = len(shape.centre), np.concatenate([[0], 2.0 ** np.arange(-24, 7)])
+    d = len(shape.centre)
+    lengths = np.concatenate([[0], 2.0 ** np.arange(-24, 7)])
     path = [shape]
-    for _ in range(150 if d <= 100 else 40):
-        if (local := curvature(gradient, shape)) is None:
+    for _ in range(150 if d <= MANY_PARAMETERS else 40):
+        local = curvature(gradient, shape)
+        if local is None:
             break
         slope, curvatures, axes = local
         covariance = axes / curvatures @ axes.T
@@ -120,11 +133,13 @@ def _newton_path(log_density: LogDensity, gradient: Gradient, shape: LocationSca
         heights = log_density(shape.centre + lengths[:, None] * (step @ shape.root))
         shape = shape.reshaped(lengths[heights.argmax()] * step, covariance)
         path.append(shape)
-        if heights.max() - heights[0] < 1e-4 and (np.abs(np.log(curvatures)).max() < 0.5 or _runs_away(path)):
+        if heights.max() - heights[0] < AT_THE_TOP and (
+            np.abs(np.log(curvatures)).max() < SETTLED_SHAPE or _runs_away(path)
+        ):
             break
     return path
 
 
 def _runs_away(path: list[LocationScale]) -> bool:
     """Whether the scale keeps growing, as it does where the density has no curvature."""
-    return len(path) > 8 and path[-1].log_det - path[-7].log_det > 18
+    return len(path) > FEWEST_STEPS and path[-1].log_det - path[-7].log_det > RUNAWAY

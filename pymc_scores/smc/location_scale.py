@@ -53,7 +53,8 @@ class LocationScale:
         For a Normal target this is exact whichever points are given. So, unlike their sample covariance,
         it hardly depends on the particles that it is about to move, which would bias them.
         """
-        z, pull = self.standardise(theta), _trimmed(np.nan_to_num(gradient, posinf=0, neginf=0) @ self.root.T)
+        z = self.standardise(theta)
+        pull = _trimmed(np.nan_to_num(gradient, posinf=0, neginf=0) @ self.root.T)
         spread, steepness = (_covariance(x) for x in (z, pull))
         lower = np.linalg.cholesky(spread)
         values, vectors = np.linalg.eigh(lower.T @ steepness @ lower)
@@ -64,7 +65,9 @@ class LocationScale:
 
     def log_density(self, theta: np.ndarray, nu: np.ndarray | float) -> np.ndarray:
         """The log density of the Student t with this scale matrix; for an array of `nu`, one row each."""
-        z, d, nu = self.standardise(theta), len(self.centre), np.asarray(nu)[..., None]
+        z = self.standardise(theta)
+        d = len(self.centre)
+        nu = np.asarray(nu)[..., None]
         constant = special.gammaln((nu + d) / 2) - special.gammaln(nu / 2) - d / 2 * np.log(nu * np.pi)
         return constant - self.log_det - (nu + d) / 2 * np.log1p(np.einsum("ij,ij->i", z, z) / nu)
 

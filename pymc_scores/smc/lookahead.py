@@ -18,7 +18,8 @@ def shift_ahead(target: Target, shape: LocationScale, position: Position, horizo
 
     It is in the standardised coordinates of `shape`, and reads no step from `horizon` on.
     """
-    d, (step, fraction) = len(shape.centre), position
+    d = len(shape.centre)
+    (step, fraction) = position
     count = min(horizon - step, 4 + min(step, 3 * step // d), MAX_STEPS)
     if count < 2:
         return np.zeros(d)

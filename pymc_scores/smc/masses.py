@@ -79,12 +79,14 @@ def log_masses(
     The steps that must be `precise` get `effort` times the usual number of draws.
     """
     forecast = None
-    logs, statistics = [], []
+    logs = []
+    statistics = []
     for step in range(steps):
         position = Position(step + 1)
         if step < len(guesses):
             proposal = Proposal.around(guesses[step])
-        if (found := _fitted(target, position, proposal, step < len(guesses), rng)) is None:
+        found = _fitted(target, position, proposal, step < len(guesses), rng)
+        if found is None:
             return None
         proposal, sample = found
         wanted = PRECISE_ERROR if step in precise else ROUGH_ERROR

@@ -58,8 +58,11 @@ def fit_mixture(target: Target, found: list[Modes], prior: LocationScale, rng: n
         return None
     times = checkpoints(found[0].steps, found[-1].steps, 1.08)
     # The draws so far, their log posterior at each time, and the log of Σ each component's count × its density.
-    theta, log_posteriors, log_proposal = np.empty((0, len(prior.centre))), np.empty((0, len(times))), np.empty(0)
-    components, counts = list[LocationScale](), list[int]()
+    theta = np.empty((0, len(prior.centre)))
+    log_posteriors = np.empty((0, len(times)))
+    log_proposal = np.empty(0)
+    components = list[LocationScale]()
+    counts = list[int]()
     new = [
         shape
         for modes in found
@@ -68,13 +71,16 @@ def fit_mixture(target: Target, found: list[Modes], prior: LocationScale, rng: n
     ]
     new, sizes = [prior, *new], [8 * DRAWS_EACH] + [DRAWS_EACH] * len(new)
     while True:
-        fresh = (added := StudentMixture(new, sizes, TAILS)).draws(sizes, rng)
+        added = StudentMixture(new, sizes, TAILS)
+        fresh = added.draws(sizes, rng)
         gains = [target.log_density(fresh, Position(times[0]))]
         gains += [target.increments(fresh, a, b).sum(axis=1) for a, b in pairwise(times)]
-        theta, log_posteriors = np.vstack([theta, fresh]), np.vstack([log_posteriors, np.cumsum(gains, axis=0).T])
+        theta = np.vstack([theta, fresh])
+        log_posteriors = np.vstack([log_posteriors, np.cumsum(gains, axis=0).T])
         before = np.concatenate([log_proposal, StudentMixture(components, counts, TAILS).log_density(fresh)])
         log_proposal = np.logaddexp(before, added.log_density(theta))
-        components, counts = components + new, counts + sizes
+        components = components + new
+        counts = counts + sizes
         weights = normalised((log_posteriors - log_proposal[:, None]).T)
         ess = 1 / np.einsum("ti,ti->t", weights, weights)
         if ess.min() >= WANTED_ESS or len(components) >= MAX_COMPONENTS:

@@ -1,6 +1,9 @@
 """A search for the modes of a posterior, at several points on its way through the data.
 
-Chains that all miss a mode agree with each other, so no diagnostic of theirs can show it.
+Chains that all miss a mode agree with each other, so no diagnostic of theirs can show it. At the start, at the end and
+at times between, the search draws points from the prior and from far around the known mode, and climbs from those that
+lie beyond a valley. It drops the modes whose mass is negligible throughout, and those that only relabel another. Short
+Markov chains then tell a real gap from a funnel. If several modes are left, `mixture.py` covers them.
 """
 
 from dataclasses import dataclass
@@ -10,7 +13,7 @@ import numpy as np
 from scipy.special import softmax
 
 from pymc_scores.smc.hmc import Gradient
-from pymc_scores.smc.laplace import Guess, LogDensity, approximations
+from pymc_scores.smc.laplace import NO_DENSITY, Guess, LogDensity, approximations
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.particles import Position, Target
 from pymc_scores.smc.population import Population
@@ -18,6 +21,9 @@ from pymc_scores.smc.start import initialise
 
 NEGLIGIBLE = 7.0  # a mode whose log mass is this far below the largest changes no score
 VALLEY = 1.0  # the fall in log density that separates two modes
+ROUNDING = 1e-9  # of a log density
+NO_CURVATURE = 1e-12  # a step with less teaches BFGS nothing
+APART = 0.42  # how far from ½ the chance that one draw exceeds another is, for Normals 2 standard deviations apart
 
 
 @dataclass(frozen=True)
@@ -51,20 +57,22 @@ def find_modes(
     `prior` says how wide to look: about the prior where it is proper, and with a scale of 1 elsewhere. Where the
     mode that is followed jumps, the time of the jump is added.
     """
-    at_start, found = known[0][0], list[Modes]()
+    at_start = known[0][0]
+    found = list[Modes]()
 
     def laplace(steps: int, point: np.ndarray) -> Guess:
         return approximations(*_functions(target, steps), point[None], rng)[0]
 
     def modes_from(steps: int, main: Guess, points: list[np.ndarray]) -> Modes:
-        (log_density, gradient), tops = _functions(target, steps), np.vstack([main[0].centre, *points])
+        (log_density, gradient) = _functions(target, steps)
+        tops = np.vstack([main[0].centre, *points])
         tops = _distinct(log_density, _climbed(log_density, gradient, tops, main[0])) if len(tops) > 1 else tops
         heights = log_density(tops)
         tops = tops[~(heights < heights[0] - 1000 * (abs(heights[0]) + 100))]  # no later rows could make up for that
         others = (laplace(steps, top) for top in tops[1 : max(6, draws // 256)])  # each costs a Newton search
         # A search that stalls on a slope has far more mass about it than its height allows a mode.
         peaks = (
-            g for g in others if -1e299 < g[1] < log_density(g[0].centre[None])[0] + g[0].log_det + len(tops.T) + 20
+            g for g in others if NO_DENSITY < g[1] < log_density(g[0].centre[None])[0] + g[0].log_det + len(tops.T) + 20
         )
         return Modes(steps, [main, *peaks])
 
@@ -97,9 +105,11 @@ def _jump(target: Target, ends: np.ndarray, first: int, last: int) -> int | None
 
 def rivals(target: Target, found: list[Modes]) -> list[Modes]:
     """The same, without modes that never matter, or that only relabel another and so predict as it does."""
-    times, kept = [modes.steps for modes in found], []
+    times = [modes.steps for modes in found]
+    kept = []
     for i, modes in enumerate(found):
-        first, last = times[max(i - 1, 0)], times[min(i + 1, len(times) - 1)]
+        first = times[max(i - 1, 0)]
+        last = times[min(i + 1, len(times) - 1)]
         terms = target.increments(np.array([shape.centre for shape, _ in modes.guesses]), 0, last)
         masses = np.array([log_mass for _, log_mass in modes.guesses])
         # Each mode's mass between the neighbouring times, as if it stayed where it is.
@@ -123,7 +133,8 @@ def _dispersed(
     the fewest draws. The prior is widened a little, and given heavy tails, to reach modes at its edge.
     """
     d = len(centre)
-    sd, shape = np.linalg.norm(at_start.root, axis=0), (count, d)
+    sd = np.linalg.norm(at_start.root, axis=0)
+    shape = (count, d)
     fresh = [
         prior.centre + 1.2 * rng.standard_t(4, shape) @ prior.root,
         centre + sd * rng.choice([-1, 1], shape) * 10 ** (rng.uniform(0, 2.2, (count, 1)) + rng.uniform(0, 0.3, shape)),
@@ -155,7 +166,8 @@ def _beyond_a_valley(log_density: LogDensity, centre: np.ndarray, points: np.nda
 def _climbed(log_density: LogDensity, gradient: Gradient, points: np.ndarray, metric: LocationScale) -> np.ndarray:
     """Climb from all the points at once by BFGS, which SciPy would do with a call for each point and step."""
     points, d, lengths = points.copy(), points.shape[1], 4.0 ** np.arange(-5, 3)
-    inverse, active = np.tile(np.eye(d), (len(points), 1, 1)), np.arange(len(points))
+    inverse = np.tile(np.eye(d), (len(points), 1, 1))
+    active = np.arange(len(points))
     heights, slopes = gradient(points)
     slopes = np.nan_to_num(slopes @ metric.root.T, posinf=0, neginf=0)
     for _ in range(40 + 2 * d):  # BFGS needs about d steps to learn the curvature, and then converges fast
@@ -165,17 +177,19 @@ def _climbed(log_density: LogDensity, gradient: Gradient, points: np.ndarray, me
         direction /= np.maximum(1, np.linalg.norm(direction, axis=1, keepdims=True) / reach)
         steps = lengths[:, None, None] * direction
         levels = log_density((points[active] + steps @ metric.root).reshape(-1, d)).reshape(len(lengths), -1)
-        best = np.argmin(np.vstack([np.diff(levels, axis=0) > -1e-9, np.zeros(len(active))]), axis=0)
+        best = np.argmin(np.vstack([np.diff(levels, axis=0) > -ROUNDING, np.zeros(len(active))]), axis=0)
         rising = levels[best, np.arange(len(active))] > heights[active] + 1e-3  # Newton's method finishes the climb
-        step, active = steps[best, np.arange(len(active))][rising], active[rising]
+        step = steps[best, np.arange(len(active))][rising]
+        active = active[rising]
         if len(active) == 0:
             break
         points[active] += step @ metric.root
         heights[active], new = gradient(points[active])
         new = np.nan_to_num(new @ metric.root.T, posinf=0, neginf=0)
-        change, slopes[active] = slopes[active] - new, new
+        change = slopes[active] - new
+        slopes[active] = new
         curvature = np.einsum("ki,ki->k", step, change)[:, None, None]
-        rho = np.where(curvature > 1e-12, 1 / curvature, 0)
+        rho = np.where(curvature > NO_CURVATURE, 1 / curvature, 0)
         left = np.eye(d) - rho * step[:, :, None] * change[:, None]
         inverse[active] = left @ inverse[active] @ left.mT + rho * step[:, :, None] * step[:, None]
         inverse[active] *= np.where(rho > 0, 1, 8)  # where the slope does not flatten, go faster
@@ -185,9 +199,11 @@ def _climbed(log_density: LogDensity, gradient: Gradient, points: np.ndarray, me
 def _distinct(log_density: LogDensity, tops: np.ndarray) -> np.ndarray:
     """The first point, and then from the highest down each that a valley parts from all those before it."""
     heights = log_density(tops)
-    left, kept = np.concatenate([[0], 1 + np.argsort(-heights[1:])]), []
+    left = np.concatenate([[0], 1 + np.argsort(-heights[1:])])
+    kept = []
     while len(left):
-        first, left = left[0], left[1:][np.isfinite(heights[left[1:]])]
+        first = left[0]
+        left = left[1:][np.isfinite(heights[left[1:]])]
         kept.append(first)
         between = tops[first] + np.linspace(0, 1, 11)[1:-1, None, None] * (tops[left] - tops[first])
         lowest = log_density(between.reshape(-1, tops.shape[1])).reshape(9, -1).min(axis=0) if len(left) else 0
@@ -200,9 +216,10 @@ def are_separated(target: Target, modes: Modes, rng: np.random.Generator) -> boo
 
     A funnel has several peaks, parted by a valley on the straight line, that chains pass between with ease.
     """
-    population, samples = Population(192, len(modes.guesses[0][0].centre)), []
+    population = Population(192, len(modes.guesses[0][0].centre))
+    samples = []
     for guess in modes.guesses[:2]:
         state, _ = initialise(target, [guess], population, Position(modes.steps), rng)
         samples.append(target.converted(state.particles.resampled(population.base, rng), state.kernel.target))
     exceeds = (samples[0][:, None] > samples[1]).mean(axis=(0, 1))
-    return bool(np.abs(exceeds - 0.5).max() > 0.42)  # two Normals that are 2 standard deviations apart
+    return bool(np.abs(exceeds - 0.5).max() > APART)

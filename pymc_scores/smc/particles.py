@@ -6,6 +6,9 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
+MOST_HALVINGS = 256  # of a power
+PRECISION = 0.1  # in halvings
+
 
 def log_total(log_weights: np.ndarray) -> np.ndarray:
     """logsumexp along the last axis. SciPy's spends ten times as long on checks as on an array this small."""
@@ -76,7 +79,8 @@ def efficiency(weights: np.ndarray) -> np.ndarray:
 def tempering_step(log_weights: np.ndarray, increment: np.ndarray, most: float, share: float) -> float:
     """The largest power of `increment`, up to `most`, that keeps `share` of the effective sample size."""
     alive = np.isfinite(increment + log_weights)  # no power, however small, saves the others
-    log_weights, increment = log_weights[alive], increment[alive]
+    log_weights = log_weights[alive]
+    increment = increment[alive]
     floor = share * efficiency(normalised(log_weights))
 
     def bearable(power: float) -> bool:
@@ -85,9 +89,9 @@ def tempering_step(log_weights: np.ndarray, increment: np.ndarray, most: float, 
     if bearable(most):
         return most
     low, high = -1.0, 0.0  # in halvings of `most`
-    while low > -256 and not bearable(most * 2**low):
+    while low > -MOST_HALVINGS and not bearable(most * 2**low):
         low, high = 2 * low, low
-    while high - low > 0.1:
+    while high - low > PRECISION:
         middle = (low + high) / 2
         low, high = (middle, high) if bearable(most * 2**middle) else (low, middle)
     return most * 2**low

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+FIRST_STEPS = 4  # whose terms vary most, and which get four times the particles
+COSTLY = 500  # steps × parameters, from which HMC makes half as many particles
+
 
 @dataclass(frozen=True)
 class Population:
@@ -18,11 +21,13 @@ class Population:
     def drawn(self, steps: int) -> int:
         """The number to draw from a proposal."""
         halvings = sum(steps >= threshold for threshold in (500, 2000, 8000))
-        return self._scaled(4 if steps < 4 else 0.5**halvings)
+        return self._scaled(4 if steps < FIRST_STEPS else 0.5**halvings)
 
     def moved(self, steps: int) -> int:
         """The number to make by HMC, at some thirty times the cost each."""
-        return min(self.drawn(steps), self._scaled(4 if steps < 4 else 1 if steps * self.dimension < 500 else 0.5))
+        return min(
+            self.drawn(steps), self._scaled(4 if steps < FIRST_STEPS else 1 if steps * self.dimension < COSTLY else 0.5)
+        )
 
     def _scaled(self, factor: float) -> int:
         return max(int(self.base * factor), 128, 4 * self.dimension) if self.tapered else self.base

@@ -36,7 +36,7 @@ class Proposal:
 
     def sample(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Independent draws, and the proposal's log density at each."""
-        main = self.shapes[self.shares.argmax()]
+        main = self.shapes[int(self.shares.argmax())]
         dimension = len(main.centre)
         wide = main.reshaped(np.zeros(dimension), DEFENSIVE_WIDTH**2 * np.eye(dimension))
         shares = np.append((1 - DEFENSIVE_SHARE) * self.shares, DEFENSIVE_SHARE)
@@ -54,13 +54,14 @@ class Proposal:
 
     def refitted(self, theta: np.ndarray, log_weights: np.ndarray) -> Self:
         is_possible = np.isfinite(log_weights)
-        theta, weights = theta[is_possible], normalised(_flattened(log_weights[is_possible]))
+        theta = theta[is_possible]
+        weights = normalised(_flattened(log_weights[is_possible]))
         counts = weights * len(weights) * efficiency(weights)  # they add up to the effective sample size
         fitted = self
         for _ in range(EM_STEPS):
             memberships = softmax(fitted._log_parts(theta), axis=0) * counts
             sizes = memberships.sum(axis=1)
-            kept = np.flatnonzero(sizes >= min(FEWEST_DRAWS, sizes.max()))
+            kept = np.flatnonzero(sizes >= min(FEWEST_DRAWS, sizes.max())).tolist()
             shapes = [_em_step(fitted.shapes[k], theta, memberships[k]) for k in kept]
             shares = (1 - EVEN_SHARE) * sizes[kept] / sizes[kept].sum() + EVEN_SHARE / len(kept)
             fitted = type(self)(shapes, shares)

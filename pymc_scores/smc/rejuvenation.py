@@ -1,6 +1,11 @@
-"""Replace weighted particles by fresh ones for the same posterior.
+"""Replace weighted particles by fresh ones for the same posterior, in the cheapest way that will do.
 
-Each step takes a state and a generator, and returns a new state.
+1. If a fitted Student t is close to the posterior, draw afresh from it. It may be centred among the posteriors of the
+   next steps, so that its draws last longer. The importance weights allow for that.
+2. Otherwise resample, and move by Hamiltonian Monte Carlo (HMC). Several states of each Markov chain are kept.
+3. With many parameters, particles that HMC made are first shifted and scaled along the few directions on which the new
+   rows bear, and reweighted for that map: see `transport.py`. That also corrects the sum of the log terms at its own
+   step, so a single log term can carry a little of its neighbours' Monte Carlo error.
 """
 
 from dataclasses import dataclass, field, replace
@@ -24,6 +29,7 @@ MIN_TRANSPORTED_DIMENSIONS = 12  # with fewer, fresh draws soon serve, and are m
 MIN_PROPOSAL_EFFICIENCY = 0.55
 MAX_MISFIT_AHEAD = 0.15  # a divergence; a proposal that fits worse has no efficiency to spare
 TAILS = np.array([300.0, 60.0, 20.0, 8.0, 4.0])  # the degrees of freedom tried for a proposal
+MAX_MISFIT = 0.6  # a divergence, beyond which a proposal is not even tried
 
 
 @dataclass(frozen=True)
@@ -71,10 +77,13 @@ def rejuvenate(state: State, rng: np.random.Generator, horizon: int = 0) -> Stat
     An importance sample costs one evaluation for each particle, and no gradient. It may look ahead to step `horizon`.
     Particles that HMC made are dear, and are first transported for as long as that keeps them efficient.
     """
-    particles, position, (count, d) = state.particles, state.position, state.particles.theta.shape
+    particles = state.particles
+    position = state.position
+    (count, d) = state.particles.theta.shape
     if d == 0:
         return state
-    if moved := _transported(state, rng):
+    moved = _transported(state, rng)
+    if moved:
         return moved
     size = min(count, max(32, 8 * d))
     if d > MAX_PROPOSED_DIMENSIONS:  # then gradients take most of the time, and fewer serve to choose the coordinates
@@ -87,7 +96,8 @@ def rejuvenate(state: State, rng: np.random.Generator, horizon: int = 0) -> Stat
         particles = replace(particles, theta=kernel.target.converted(particles.theta, state.kernel.target))
         if kernel.target is not state.kernel.target:
             particles = replace(particles, log_density=kernel.target.log_density(particles.theta, position))
-        if fresh := _importance_sample(kernel, particles, position, horizon, rng):
+        fresh = _importance_sample(kernel, particles, position, horizon, rng)
+        if fresh:
             return fresh
     return sweep(kernel, kernel.walkers_from(particles, position, rng), position, rng)
 
@@ -96,13 +106,15 @@ def adapt(
     kernel: RejuvenationKernel, walkers: hmc.Walkers, position: Position
 ) -> tuple[RejuvenationKernel, hmc.Walkers]:
     """Fit the coordinates and the metric to draws from the posterior."""
-    if (better := _recentred(kernel, walkers)) is not kernel:
+    better = _recentred(kernel, walkers)
+    if better is not kernel:
         walkers = better.walkers_at(better.target.converted(walkers.theta, kernel.target), position)
     return replace(better, metric=better.metric.matching_gradients(walkers.theta, walkers.gradient)), walkers
 
 
 def _recentred(kernel: RejuvenationKernel, walkers: hmc.Walkers) -> RejuvenationKernel:
-    if (better := kernel.target.reparametrised(walkers.theta, walkers.gradient)) is kernel.target:
+    better = kernel.target.reparametrised(walkers.theta, walkers.gradient)
+    if better is kernel.target:
         return kernel
     theta = better.converted(walkers.theta, kernel.target)
     spread = theta.std(axis=0)
@@ -122,7 +134,9 @@ def move(
 
 def sweep(kernel: RejuvenationKernel, walkers: hmc.Walkers, position: Position, rng: np.random.Generator) -> State:
     """Keep several states of each walker as particles, as in waste-free SMC (Dau and Chopin 2022)."""
-    first, kept, moves = walkers, [], kernel.moves
+    first = walkers
+    kept = []
+    moves = kernel.moves
     for k in range(STATES_KEPT):
         for _ in range((moves + STATES_KEPT - 1 - k) // STATES_KEPT):
             kernel, walkers, _ = move(kernel, walkers, position, rng)
@@ -141,16 +155,20 @@ def sweep(kernel: RejuvenationKernel, walkers: hmc.Walkers, position: Position, 
 
 
 def _transported(state: State, rng: np.random.Generator) -> State | None:
-    kernel, old, now = state.kernel, state.particles, state.position
+    kernel = state.kernel
+    old = state.particles
+    now = state.position
     if (
         state.since is None
         or not kernel.population.may_be_transported
         or old.theta.shape[1] < MIN_TRANSPORTED_DIMENSIONS
     ):
         return None
-    if (found := transported(kernel.target, old, kernel.metric, state.since, now, rng)) is None:
+    found = transported(kernel.target, old, kernel.metric, state.since, now, rng)
+    if found is None:
         return None
-    (new, metric), mixing = found, state.mixing._replace(moves=0)
+    (new, metric) = found
+    mixing = state.mixing._replace(moves=0)
     correction = float(log_total(new.log_weights) - log_total(old.log_weights))
     return State(new, now, replace(kernel, metric=metric), mixing, since=now, correction=correction)
 
@@ -160,7 +178,9 @@ def _importance_sample(
 ) -> State | None:
     """Draws from the Student t that suits the old particles best, unless they would be inefficient."""
     alive = np.isfinite(old.log_weights)
-    theta, log_density, weights = old.theta[alive], old.log_density[alive], old.weights[alive]
+    theta = old.theta[alive]
+    log_density = old.log_density[alive]
+    weights = old.weights[alive]
     shapes = [kernel.metric, kernel.metric.matching_moments(theta, weights)]
     # The old particles say how each proposal would fare, and show any mass that it would miss.
     log_ratios = np.concatenate([log_density - shape.log_density(theta, TAILS) for shape in shapes])
@@ -168,12 +188,15 @@ def _importance_sample(
     with np.errstate(divide="ignore"):
         mean_weights = largest + np.log(np.exp(log_ratios - largest[:, None]) @ weights + 1e-300)
     best = int(mean_weights.argmin())
-    if (misfit := mean_weights[best] - log_ratios[best] @ weights) > 0.6:
+    misfit = mean_weights[best] - log_ratios[best] @ weights
+    if misfit > MAX_MISFIT:
         return None
 
-    shape, nu = shapes[best // len(TAILS)], TAILS[best % len(TAILS)]
+    shape = shapes[best // len(TAILS)]
+    nu = TAILS[best % len(TAILS)]
     shift = shift_ahead(kernel.target, shape, position, horizon if misfit < MAX_MISFIT_AHEAD else 0)
-    shape, handicap = replace(shape, centre=shape.centre + shift @ shape.root), np.exp(-shift @ shift)
+    shape = replace(shape, centre=shape.centre + shift @ shape.root)
+    handicap = np.exp(-shift @ shift)
     theta = (
         shape.centre + even_student_draws(kernel.population.drawn(position.steps), theta.shape[1], nu, rng) @ shape.root
     )

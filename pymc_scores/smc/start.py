@@ -12,6 +12,9 @@ from pymc_scores.smc.rejuvenation import RejuvenationKernel, State, adapt, move,
 
 WINDOWS = (3, 4, 6, 9, 13, 20, 30, 45)  # moves between two looks at whether the walkers have settled
 BURN_IN = 7  # two windows, since the first is too short to trust
+MOST_WALKERS = 0.5  # the share that must have moved before the metric is fitted to them
+SHORT_WINDOW = 4  # in which a walker may stay put by chance
+UNSETTLED = 1.75  # times the change that is allowed, from which the last window is reported
 
 
 def initialise(
@@ -27,14 +30,17 @@ def initialise(
     Also returns the coordinate that had not settled by the end, if there is one.
     """
     kernel = RejuvenationKernel(target, guesses[0][0], population)
-    count, d = population.drawn(position.steps), len(kernel.metric.centre)
+    count = population.drawn(position.steps)
+    d = len(kernel.metric.centre)
     shares = 0.5 * softmax([evidence for _, evidence in guesses]) + 0.5 / len(guesses)
     mixture = StudentMixture([shape for shape, _ in guesses], shares, TAILS)
     theta = mixture.draws(rng.multinomial(count, shares), rng)
-    log_density, proposal = target.log_density(theta, position), mixture.log_density(theta)
+    log_density = target.log_density(theta, position)
+    proposal = mixture.log_density(theta)
     if not np.isfinite(log_density).any():  # the guess is far too wide for a support with walls
         theta = np.tile(kernel.metric.centre, (count, 1))
-        log_density, proposal = target.log_density(theta, position), np.zeros(count)
+        log_density = target.log_density(theta, position)
+        proposal = np.zeros(count)
     log_weights = log_density - proposal
     if d == 0:
         return State(Particles(theta, log_density, log_weights), position, kernel), None
@@ -54,23 +60,25 @@ def settle(
     """Move in ever longer windows, until one both forgets where it began and leaves the spread as it was."""
     count = len(walkers.theta)
     for window, moves in zip(WINDOWS, np.cumsum(WINDOWS)):
-        before, source, has_moved = walkers, kernel.target, np.zeros(count, bool)
+        before = walkers
+        source = kernel.target
+        has_moved = np.zeros(count, bool)
         for i in range(window):
             kernel, walkers, moved = move(kernel, walkers, position, rng)
             has_moved |= moved
-            if i % 2 and has_moved.mean() > 0.5:
+            if i % 2 and has_moved.mean() > MOST_WALKERS:
                 kernel, walkers = adapt(kernel, walkers, position)
         if kernel.target is not source:
             before = kernel.walkers_at(kernel.target.converted(before.theta, source), position)
 
         change = np.maximum(hmc.persistence(before, walkers) / 0.4, _drift(before, walkers) / (3.0 / np.sqrt(count)))
         low, middle = np.quantile(walkers.log_density, [0.25, 0.5])
-        stranded = (walkers.log_density < middle - 10 - 10 * (middle - low)) | (~has_moved & (window > 4))
+        stranded = (walkers.log_density < middle - 10 - 10 * (middle - low)) | (~has_moved & (window > SHORT_WINDOW))
         if stranded.any() and not stranded.all():
             walkers = walkers.take(np.where(stranded, rng.choice(np.flatnonzero(~stranded), count), range(count)))
         if change.max() < 1 and moves >= burn_in:
             return kernel, walkers, None
-    return kernel, walkers, int(change[:-1].argmax()) if change.max() > 1.75 else None
+    return kernel, walkers, int(change[:-1].argmax()) if change.max() > UNSETTLED else None
 
 
 def _drift(before: hmc.Walkers, after: hmc.Walkers) -> np.ndarray:

@@ -35,15 +35,19 @@ def transported(
     axes = pull.T @ mixes[:, kept] / np.sqrt(PROBES * squares[kept])
 
     # Along those axes, the plain mean and covariance are taken to the weighted ones.
-    reading, writing, identity = metric.inverse @ axes, axes.T @ metric.root, np.eye(len(kept))
-    along, count = (particles.theta - metric.centre) @ reading, len(particles.theta)
-    (old, narrowing), (new, widening) = (
-        _moments(along, np.full(count, 1 / count), -0.5),
-        _moments(along, particles.weights, 0.5),
-    )
-    if not np.linalg.det(factor := narrowing @ widening) > 0:
+    reading = metric.inverse @ axes
+    writing = axes.T @ metric.root
+    identity = np.eye(len(kept))
+    along = (particles.theta - metric.centre) @ reading
+    count = len(particles.theta)
+    (old, narrowing) = _moments(along, np.full(count, 1 / count), -0.5)
+    (new, widening) = _moments(along, particles.weights, 0.5)
+    factor = narrowing @ widening
+    if not np.linalg.det(factor) > 0:
         return None
-    shift, inverse, log_det = new - old @ factor, np.linalg.inv(factor), np.linalg.slogdet(factor)[1]
+    shift = new - old @ factor
+    inverse = np.linalg.inv(factor)
+    log_det = np.linalg.slogdet(factor)[1]
     theta = particles.theta + (along @ (factor - identity) + shift) @ writing
 
     # No weight could make up for a gap that opens beside a wall, so look well behind where the particles come from.
@@ -53,7 +57,8 @@ def transported(
     if not np.isfinite(log_density).all():
         return None
     gain = log_density[:count] - particles.log_density + log_det
-    if not (moved := Particles(theta, log_density[:count], particles.log_weights + gain)).efficiency > MIN_EFFICIENCY:
+    moved = Particles(theta, log_density[:count], particles.log_weights + gain)
+    if not moved.efficiency > MIN_EFFICIENCY:
         return None
     return moved, LocationScale(
         metric.centre + shift @ writing,

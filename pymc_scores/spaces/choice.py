@@ -43,7 +43,8 @@ def parse_support(support: SupportLike) -> Space:
 
 def narrowest(spaces: Sequence[Space]) -> Space:
     """The sample space that several models of the same data have in common."""
-    if surface := next((s for s in spaces if isinstance(s, Surface)), None):
+    surface = next((s for s in spaces if isinstance(s, Surface)), None)
+    if surface:
         least = max(np.min(surface.lower), -1)
         for other in spaces:
             around = isinstance(other, Interval) and np.max(other.lower) <= least and np.min(other.upper) >= 1

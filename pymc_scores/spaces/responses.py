@@ -15,6 +15,7 @@ from pymc_scores.spaces.scales import ScaleLike, named_transform
 from pymc_scores.validation import same_values
 
 _SIZES = np.logspace(-30, 30, 2401)
+NEAR_ZERO = 1e-12  # a stretch that ends this near to zero is taken to reach it
 
 
 def named_response(response: ScaleLike) -> Transform | None:
@@ -30,7 +31,8 @@ class Monotone(Transform):
     name = "function"
 
     def __init__(self, function: Callable) -> None:
-        self.function, y = function, pt.dvector()
+        self.function = function
+        y = pt.dvector()
         try:
             value = pt.as_tensor(function(y))
             self.evaluate = NumPyFunction([y], [value, pt.grad(value.sum(), y)])
@@ -39,21 +41,25 @@ class Monotone(Transform):
                 f"The function in response= could not be differentiated ({type(error).__name__}: {error}). Write it "
                 "with arithmetic and pm.math, such as lambda y: (y**0.5 - 1) / 0.5."
             ) from error
-        self.grid, self.ends = np.empty(0), (-np.inf, np.inf)
+        self.grid = np.empty(0)
+        self.ends = (-np.inf, np.inf)
 
     def forward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         return self.function(value.ravel()).reshape(value.shape)
 
     def backward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         """For constants. A value that the function never takes goes to the nearer end of the stretch."""
-        (wanted,), levels = evaluate([value]), self.evaluate(self.grid)[0]
+        (wanted,) = evaluate([value])
+        levels = self.evaluate(self.grid)[0]
         sign = 1 if levels[-1] > levels[0] else -1
         target = sign * wanted.ravel()
         place = np.searchsorted(np.maximum.accumulate(sign * levels), target)
-        low, high = self.grid[(place - 1).clip(0)], self.grid[place.clip(max=len(levels) - 1)]
+        low = self.grid[(place - 1).clip(0)]
+        high = self.grid[place.clip(max=len(levels) - 1)]
         for _ in range(64):
             below = sign * self.evaluate(middle := (low + high) / 2)[0] < target
-            low, high = np.where(below, middle, low), np.where(below, high, middle)
+            low = np.where(below, middle, low)
+            high = np.where(below, high, middle)
         found = np.select([target <= sign * levels[0], target >= sign * levels[-1]], self.ends, high)
         return pt.constant(found.reshape(wanted.shape))
 
@@ -90,13 +96,13 @@ class Monotone(Transform):
                 against = signs[1:] * np.diff(levels) < -1e-9 * np.abs(levels[1:])
             breaks = np.flatnonzero((np.diff(signs) != 0) | against)
             inner = [np.linspace(grid[i], grid[i + 1], 200) for i in breaks[:50] if grid[i] * grid[i + 1] > 0]
-            pieces, grid = (
-                zip(np.split(grid, breaks + 1), np.split(signs, breaks + 1)),
-                np.unique(np.concatenate([grid, *inner])),
-            )
+            pieces = zip(np.split(grid, breaks + 1), np.split(signs, breaks + 1))
+            grid = np.unique(np.concatenate([grid, *inner]))
         stretches = []
         for piece in (piece for piece, own in pieces if own[0] and len(piece) > 1):
-            stretches.append(stretch := copy(self))
-            ends = [0.0 if abs(x) <= 1e-12 else np.inf * x if abs(x) >= _SIZES[-1] else x for x in piece[[0, -1]]]
-            stretch.grid, stretch.ends = piece, (ends[0], ends[1])
+            stretch = copy(self)
+            stretches.append(stretch)
+            ends = [0.0 if abs(x) <= NEAR_ZERO else np.inf * x if abs(x) >= _SIZES[-1] else x for x in piece[[0, -1]]]
+            stretch.grid = piece
+            stretch.ends = (ends[0], ends[1])
         return stretches

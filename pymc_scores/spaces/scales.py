@@ -21,12 +21,18 @@ class Unbounded(Transform):
     """Maps (lower, upper) onto the real line: the log of the distance to one bound, or a logit for two."""
 
     def __init__(self, lower: Bound = -np.inf, upper: Bound = np.inf) -> None:
-        self.below, self.above = np.isfinite(lower), np.isfinite(upper)
+        self.below = np.isfinite(lower)
+        self.above = np.isfinite(upper)
         self.name = "logit" if (self.below & self.above).any() else "log"
         self.lower, self.upper = np.where(self.below, lower, 0.0), np.where(self.above, upper, 1.0)
 
     def forward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
-        rise, fall = lambda: pt.log(value - self.lower), lambda: pt.log(self.upper - value)
+        def rise() -> TensorVariable:
+            return pt.log(value - self.lower)
+
+        def fall() -> TensorVariable:
+            return pt.log(self.upper - value)
+
         return self._by_case(lambda: rise() - fall(), rise, lambda: -fall(), lambda: value)
 
     def backward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
@@ -48,7 +54,10 @@ class Unbounded(Transform):
     def inverse(self, z: np.ndarray) -> np.ndarray:
         """`backward` on an array, stacked on its first two derivatives."""
         with np.errstate(over="ignore", invalid="ignore"):
-            rise, fall, s, width = np.exp(z), np.exp(-z), expit(z), self.upper - self.lower
+            rise = np.exp(z)
+            fall = np.exp(-z)
+            s = expit(z)
+            width = self.upper - self.lower
             slope = width * s * expit(-z)
             cases = [
                 [self.lower + width * s, slope, slope * (1 - 2 * s)],
@@ -59,7 +68,8 @@ class Unbounded(Transform):
 
     def _by_case(self, *formulas: Callable[[], TensorVariable]) -> TensorVariable:
         """Pick, for each element, the formula for two bounds, a lower, an upper, or none."""
-        below, above = self.below, self.above
+        below = self.below
+        above = self.above
         cases = [below & above, below & ~above, ~below & above, ~below & ~above]
         (_, result), *others = [(case, formula()) for case, formula in zip(cases, formulas) if case.any()]
         for case, value in others:

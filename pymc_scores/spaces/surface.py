@@ -55,7 +55,8 @@ class Surface(Space):
             )
         radii = self.radius(np.atleast_2d(y))
         slack = min(ROUNDING * self.radius(np.ones(y.shape[-1])).item(), 0.05) + EXACT
-        if (far := np.abs(radii - 1) > slack).any():
+        far = np.abs(radii - 1) > slack
+        if far.any():
             raise ScoreError(
                 f"'{name}' lives on {self}, but {far.sum()} of its rows do not have a {self.radii} of 1: that of row "
                 f"{first_row(far, rows)} is {radii[far][0]:.4g}. {self._remedy(y)}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_scores.graph.likelihood import Density
+from pymc_scores.graph.likelihood import BatchDensity
 
 # From the coordinates of some climbs, and the places of those climbs, to what is added to each height and each slope.
 type Penalty = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -20,10 +20,10 @@ LONGEST_TRANSFORMED_STEP = 2.0
 
 
 @dataclass(frozen=True, eq=False)
-class Surface:
+class LikelihoodSurface:
     """A log likelihood with its gradient, of points in rows."""
 
-    density: Density
+    density: BatchDensity
     is_transformed: np.ndarray  # for each parameter
 
     def heights(self, points: np.ndarray) -> np.ndarray:
@@ -48,7 +48,7 @@ class Ascent:
 
 
 def climb(
-    surface: Surface, origin: np.ndarray, axes: np.ndarray, starts: np.ndarray, penalty: Penalty | None = None
+    surface: LikelihoodSurface, origin: np.ndarray, axes: np.ndarray, starts: np.ndarray, penalty: Penalty | None = None
 ) -> Ascent:
     """Climb from each row of `starts` along its own `axes`, in which the curvature should be about the identity."""
 
@@ -106,7 +106,9 @@ def _updated(inverses: np.ndarray, steps: np.ndarray, changes: np.ndarray) -> np
     return inverses
 
 
-def curvatures(surface: Surface, origin: np.ndarray, axes: np.ndarray, z: np.ndarray, step: float) -> np.ndarray:
+def curvatures(
+    surface: LikelihoodSurface, origin: np.ndarray, axes: np.ndarray, z: np.ndarray, step: float
+) -> np.ndarray:
     """Minus the Hessian at each point, by central differences of the slope. Row j is from the step along axis j."""
     count, size, _ = axes.shape
     centres = origin + z[:, None] @ axes

@@ -19,10 +19,13 @@ FROM_FULL = 12  # of the chains, which come first
 # those chains ignore it in their first sweep.
 STAYING = 2
 FIRST_SIZE = 5  # the mean number of terms with which the other chains start
-WARM_UP, FEWEST_SWEEPS, MOST_SWEEPS = 4, 12, 200
+WARM_UP = 4
+FEWEST_SWEEPS = 12
+MOST_SWEEPS = 200
 JUMPS = 8  # after each sweep
 LEARNING_SWEEPS = (2, 3, 8, 16, 32, 64)  # after these the jumps are learnt, so that they stay fixed in the long run
 WANTED_ERROR = 0.01  # of each inclusion probability
+KEPT_SHARE = 0.5  # of the terms of a start that has no likelihood
 
 type LogFactor = Callable[[np.ndarray], np.ndarray]  # of each row of a matrix of masks
 
@@ -38,7 +41,7 @@ class _Chains:
         self.states[:FROM_FULL] = prior.largest
         # A start that has no weight, as with more columns than rows, loses half of its terms until it has some.
         while not np.isfinite(levels := self.log_weights(self.states)).all():
-            self.states &= np.isfinite(levels)[:, None] | (rng.random((CHAINS, p)) < 0.5)
+            self.states &= np.isfinite(levels)[:, None] | (rng.random((CHAINS, p)) < KEPT_SHARE)
         self.levels = levels
 
     def log_weights(self, masks: np.ndarray, prior_powers: np.ndarray | float = 1) -> np.ndarray:
@@ -86,7 +89,8 @@ def by_chains(prior: Prior, log_factor: LogFactor, rng: np.random.Generator, sho
     chains.set_prior_powers(np.ones(CHAINS))
 
     patterns = np.empty((0, len(prior.largest)), bool)
-    log_odds, visits = [], []
+    log_odds = []
+    visits = []
     for sweep in range(2, WARM_UP + MOST_SWEEPS + 1):
         latest = chains.sweep()
         if sweep in LEARNING_SWEEPS:

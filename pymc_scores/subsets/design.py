@@ -14,11 +14,12 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.subsets.terms import Element, Terms
+from pymc_scores.subsets.terms import Element, SearchedTerms
 
 # What is new in a column of length 1 is only rounding below these. A raw column, such as a Unix time, may lie very
 # close to the constant. Once the kept columns are taken out, those digits are lost, and the bound must be wider.
-ALIASED_WITH_KEPT, ALIASED = 1e-11, 1e-9
+ALIASED_WITH_KEPT = 1e-11
+ALIASED = 1e-9
 INVOLVED = 1e-6  # the least share of a direction of length 1 by which a parameter takes part in it
 
 
@@ -33,7 +34,7 @@ class Coordinates:
     kept: np.ndarray  # its rows are the directions in which every sub-model may move
 
 
-def coordinates_of(variables: dict[str, np.ndarray], terms: Terms) -> Coordinates:
+def coordinates_of(variables: dict[str, np.ndarray], terms: SearchedTerms) -> Coordinates:
     """Each variable has a matrix from its coordinates to its elements. It has no columns if it is not reported."""
     elements = [(name, i) for name, matrix in variables.items() for i in range(matrix.shape[1])]
     places = {element: k for k, element in enumerate(elements)}
@@ -55,7 +56,7 @@ def coordinates_of(variables: dict[str, np.ndarray], terms: Terms) -> Coordinate
 
 
 @dataclass(frozen=True, eq=False)
-class Design:
+class SearchDesign:
     """`kept` and `columns` have the rows of X.
 
     Each of their columns has a row of moves: its change in the parameters.
@@ -125,7 +126,7 @@ class Design:
         return np.hstack([kept, bases @ (target @ self.columns)])
 
 
-def design_of(X: np.ndarray, coordinates: Coordinates) -> Design:
+def design_of(X: np.ndarray, coordinates: Coordinates) -> SearchDesign:
     kept = X @ coordinates.kept.T
     sizes = _lengths(kept)
     # Rows of zeros make the decomposition show all the aliased directions, however few the rows are.
@@ -146,7 +147,7 @@ def design_of(X: np.ndarray, coordinates: Coordinates) -> Design:
     lengths = np.linalg.norm(columns, axis=0)
     scales = np.where(lengths > ALIASED_WITH_KEPT * _lengths(raw), 1 / _lengths(columns), 0)
     moves = np.eye(X.shape[1])[coordinates.searched] - shares.T @ kept_moves
-    return Design(coordinates, kept, kept_moves, columns * scales, moves * scales[:, None], is_unidentified)
+    return SearchDesign(coordinates, kept, kept_moves, columns * scales, moves * scales[:, None], is_unidentified)
 
 
 def _lengths(columns: np.ndarray) -> np.ndarray:

@@ -8,13 +8,13 @@ from typing import ClassVar
 import numpy as np
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.subsets.design import Design
+from pymc_scores.subsets.design import SearchDesign
 
 LARGEST_BATCH = 4096  # sub-models
 LARGEST_ARRAY = 2**22  # numbers, in the axes of one batch
 
 
-class Outcome(IntEnum):
+class Ending(IntEnum):
     MAXIMUM = 0
     NO_MAXIMUM = 1  # the likelihood has no bound, or its top could not be found
     SEPARATED = 2  # it only approaches its bound, as some coefficients grow
@@ -44,7 +44,7 @@ class Estimates:
 class Family(ABC):
     """The sub-models of one model. Each row of a matrix of `masks` says which terms a sub-model has."""
 
-    design: Design
+    design: SearchDesign
     origin: np.ndarray  # the parameters where all the coordinates of a sub-model are zero
     n: int  # in the prior of g
     method: str  # a clause for the report

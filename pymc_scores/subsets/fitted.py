@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pymc_scores.subsets.family import Family, Outcome
+from pymc_scores.subsets.family import Ending, Family
 from pymc_scores.subsets.smooth import Smooth
 
 WORSE = 0.01  # in log likelihood, which is well above the tolerance of a fit
@@ -12,7 +12,7 @@ WORSE = 0.01  # in log likelihood, which is well above the tolerance of a fit
 type Show = Callable[[float], None]  # takes the share that is done
 
 
-class Fitted:
+class FittedSubModels:
     """The log Bayes factors of sub-models, each fitted once."""
 
     def __init__(self, family: Family) -> None:
@@ -36,7 +36,7 @@ class Fitted:
             if show:
                 show(done / len(batches))
 
-    def count(self, outcome: Outcome | None = None) -> int:
+    def count(self, outcome: Ending | None = None) -> int:
         return sum(outcome is None or own == outcome for _, own, _ in self._known.values())
 
     def mend(self) -> bool:
@@ -62,7 +62,7 @@ class Fitted:
         p = int(self.family.design.coordinates.owners.max()) + 1
         if not isinstance(self.family, Smooth):  # least squares is exact
             return np.empty((0, p), bool), np.empty((0, p), bool)
-        fitted = {key: height for key, (_, outcome, height) in self._known.items() if outcome != Outcome.NO_MAXIMUM}
+        fitted = {key: height for key, (_, outcome, height) in self._known.items() if outcome != Ending.NO_MAXIMUM}
         packed = np.frombuffer(b"".join(fitted), np.uint8).reshape(len(fitted), -1)
         masks = np.unpackbits(packed, axis=1, count=p).astype(bool)
         heights = np.array(list(fitted.values()))

@@ -24,25 +24,25 @@ from pymc_scores.predictive.read.agreement import agree
 from pymc_scores.predictive.read.candidate import Candidate, read_candidate
 from pymc_scores.results.text import listed
 from pymc_scores.spaces.base import KINK, MOVING
-from pymc_scores.subsets.ascent import Surface
+from pymc_scores.subsets.ascent import LikelihoodSurface
 from pymc_scores.subsets.design import ALIASED_WITH_KEPT, coordinates_of
 from pymc_scores.subsets.family import Family, not_a_term
 from pymc_scores.subsets.linear import linear_model, to_elements
 from pymc_scores.subsets.smooth import Smooth, smooth_model
-from pymc_scores.subsets.terms import Terms
+from pymc_scores.subsets.terms import SearchedTerms
 
 NEAR_ZERO = 1e-9  # a coefficient's prior must hold this far on both sides of zero
 SEVERAL_MODES = "The likelihood has several modes. Each sub-model was started from several, and kept its highest."
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedFamily:
     family: Family
     warnings: list[str]
     notes: list[str]
 
 
-def family_of(model: Model, terms: Terms, potentials: Mapping[str, str] | None) -> Prepared:
+def family_of(model: Model, terms: SearchedTerms, potentials: Mapping[str, str] | None) -> PreparedFamily:
     reading = Reading(potentials={UNNAMED: potentials})
     candidate = read_candidate(UNNAMED, model, reading)
     with inside_graph(candidate.names):
@@ -55,17 +55,18 @@ def family_of(model: Model, terms: Terms, potentials: Mapping[str, str] | None) 
             factors=candidate.factors.without([], unweighted),
         )
         (candidate,) = agree({UNNAMED: candidate}, "log", reading).values()
-        for name, own in candidate.supports.items():
-            if own.obstacle and (KINK in own.obstacle or MOVING in own.obstacle):
-                raise ScoreError(f"'{name}' {own.obstacle}, and a search needs a smooth likelihood. Use pms.select.")
+        for name, space in candidate.supports.items():
+            if space.obstacle and (KINK in space.obstacle or MOVING in space.obstacle):
+                raise ScoreError(f"'{name}' {space.obstacle}, and a search needs a smooth likelihood. Use pms.select.")
 
         factors = _with_free_terms(candidate.factors, terms)
         needed, optional = _effects_of_known_scale(factors, terms)
         # Effects that leave the terms alone may as well be parameters, if they cannot be integrated out.
         for effects in ([*needed, *optional], needed) if optional else (needed,):
             own = _with_latents(factors, effects)
-            if (linear := linear_model(own, terms, frequencies)) is not None:
-                return Prepared(linear, candidate.warnings, candidate.notes)
+            linear = linear_model(own, terms, frequencies)
+            if linear is not None:
+                return PreparedFamily(linear, candidate.warnings, candidate.notes)
             whole = for_tempering(replace(candidate, factors=own.without([], weighted)), is_split=False)
             if not whole.latents_left:
                 return _prepared_smooth(whole, terms, frequencies)
@@ -75,20 +76,22 @@ def family_of(model: Model, terms: Terms, potentials: Mapping[str, str] | None) 
         )
 
 
-def _prepared_smooth(model: Marginalised, terms: Terms, frequencies: dict[str, np.ndarray]) -> Prepared:
+def _prepared_smooth(model: Marginalised, terms: SearchedTerms, frequencies: dict[str, np.ndarray]) -> PreparedFamily:
     candidate = model.candidate
     smooth = _smooth(model, terms, candidate, frequencies)
     notes = candidate.notes + [f"Integrated out: {text}." for text in model.factors.passes]
     if smooth.has_several_modes:
         notes.append(SEVERAL_MODES)
-    return Prepared(smooth, candidate.warnings + model.marginal_warnings(smooth.origin[None]), notes)
+    return PreparedFamily(smooth, candidate.warnings + model.marginal_warnings(smooth.origin[None]), notes)
 
 
-def _smooth(model: Marginalised, terms: Terms, candidate: Candidate, frequencies: dict[str, np.ndarray]) -> Smooth:
+def _smooth(
+    model: Marginalised, terms: SearchedTerms, candidate: Candidate, frequencies: dict[str, np.ndarray]
+) -> Smooth:
     vector = model.graph.vector
     likelihood = Likelihood(model.graph, [], None, "always")
     all_at_once = Schedule([np.zeros(len(y), int) for y in likelihood.data], 1)
-    surface = Surface(likelihood.density(all_at_once, 1, gradient=True, start=0), vector.transformed.copy())
+    surface = LikelihoodSurface(likelihood.density(all_at_once, 1, gradient=True, start=0), vector.transformed.copy())
     log_densities = [o.logp for o in candidate.factors.observed]
     log_densities += [p.logp for p in candidate.factors.parameters if p.role == "latent"]
     variables = {}
@@ -96,14 +99,14 @@ def _smooth(model: Marginalised, terms: Terms, candidate: Candidate, frequencies
         # The coordinates of a transformed variable are not its values, unless it only sums to zero.
         matrix = to_elements(p) if not p.transformed or p.size < p.initial.size else None
         surface.is_transformed[end - p.size : end] = matrix is None
-        is_reported = matrix is not None and (p.name in terms.variables or depends_on(log_densities, p.value))
-        variables[p.name] = matrix if is_reported else np.empty((p.size, 0))
+        is_reported = p.name in terms.variables or depends_on(log_densities, p.value)
+        variables[p.name] = matrix if matrix is not None and is_reported else np.empty((p.size, 0))
     n = max(count_observations(candidate, frequencies=frequencies), 1)
     n_values = max(candidate.n_values, sum(counts.sum() for counts in frequencies.values()))
     return smooth_model(surface, vector.initial, coordinates_of(variables, terms), n, n_values)
 
 
-def _with_free_terms(factors: Factors, terms: Terms) -> Factors:
+def _with_free_terms(factors: Factors, terms: SearchedTerms) -> Factors:
     """The coefficients' own priors play no part, so they are made flat."""
     free = [_flat(p, factors) if p.name in terms.variables else p for p in factors.parameters]
     return with_roles(replace(factors, parameters=free))
@@ -126,7 +129,7 @@ def _flat(p: Parameter, factors: Factors) -> Parameter:
     return replace(flat, unconstrained=unconstrained, forward=p.value, backward=unconstrained, transformed=False)
 
 
-def _effects_of_known_scale(factors: Factors, terms: Terms) -> tuple[list[Parameter], list[Parameter]]:
+def _effects_of_known_scale(factors: Factors, terms: SearchedTerms) -> tuple[list[Parameter], list[Parameter]]:
     """The variables with a fixed and proper prior that are latents, since the likelihood alone cannot identify them.
 
     The first list has those that would otherwise take over the work of a term. The second has other group effects,

@@ -8,13 +8,13 @@ from pytensor.graph.replace import clone_replace
 from pymc_scores.backend.compiled import evaluate
 from pymc_scores.backend.graphs import simplified, vectorised
 from pymc_scores.checks.base import NO_DERIVATIVE
-from pymc_scores.graph.certificate import Point, random_points, same_density
+from pymc_scores.graph.certificate import Assignment, random_points, same_density
 from pymc_scores.graph.factors import Factors, Observed, Parameter
 from pymc_scores.graph.families import family, parameters
 from pymc_scores.graph.operations import depends_on
 from pymc_scores.subsets.design import coordinates_of
 from pymc_scores.subsets.quadratic import Quadratic, least_squares
-from pymc_scores.subsets.terms import Terms
+from pymc_scores.subsets.terms import SearchedTerms
 
 # The mean is linear if it is as the design matrix predicts at random coefficients of these sizes, to within this share.
 TRIAL_SIZES = (1, 100)
@@ -22,7 +22,7 @@ LINEAR = 1e-6
 CANCELLED = 1e-14  # a relative change that is only rounding
 
 
-def linear_model(factors: Factors, terms: Terms, frequencies: dict[str, np.ndarray]) -> Quadratic | None:
+def linear_model(factors: Factors, terms: SearchedTerms, frequencies: dict[str, np.ndarray]) -> Quadratic | None:
     """None unless the mean is linear in its parameters, and the noise is known but for at most one factor."""
     if any(p.role == "latent" for p in factors.parameters):
         return None
@@ -46,7 +46,8 @@ def linear_model(factors: Factors, terms: Terms, frequencies: dict[str, np.ndarr
     trials = np.random.default_rng(0).normal(size=(len(TRIAL_SIZES), size)) * np.reshape(TRIAL_SIZES, (-1, 1))
     probes = np.vstack([np.zeros(size), np.eye(size), trials]) @ coordinates.to_elements
     means = _means_at(probes, mean, coefficients, points[0])
-    offset, at_trials = means[0], means[1 + size :]
+    offset = means[0]
+    at_trials = means[1 + size :]
     X = (means[1 : 1 + size] - offset).T
     misses = np.abs(trials @ X.T + offset - at_trials)
     if not (misses <= LINEAR * (np.abs(trials) @ np.abs(X.T) + np.abs(offset))).all():
@@ -75,7 +76,7 @@ def to_elements(p: Parameter) -> np.ndarray | None:
     return np.array(rows, float) if np.allclose(2 * np.sum(rows, axis=0), at_twos, atol=LINEAR) else None
 
 
-def _changes(graph: Variable, p: Parameter, points: list[Point]) -> bool:
+def _changes(graph: Variable, p: Parameter, points: list[Assignment]) -> bool:
     """Whether it changes with the parameter. A mean that is read from a density holds the scale too, which cancels."""
     if not depends_on([graph], p.value):
         return False
@@ -88,7 +89,7 @@ def _kind(o: Observed) -> str:
     return family(o.dist) if o.dist is not None else ""
 
 
-def _mean_and_noise(o: Observed, points: list[Point]) -> list[Variable] | None:
+def _mean_and_noise(o: Observed, points: list[Assignment]) -> list[Variable] | None:
     """Those of a Normal or a LogNormal. A density that is written by hand is tested for being Normal."""
     if _kind(o) in ("Normal", "LogNormal"):
         found = [pt.atleast_1d(own) for own in parameters(o.dist)]
@@ -107,7 +108,7 @@ def _mean_and_noise(o: Observed, points: list[Point]) -> list[Variable] | None:
     return [mean, precision**-0.5] if same_density(normal.sum(), o.logp.sum(), points) else None
 
 
-def _means_at(probes: np.ndarray, mean: Variable, coefficients: list[Parameter], point: Point) -> np.ndarray:
+def _means_at(probes: np.ndarray, mean: Variable, coefficients: list[Parameter], point: Assignment) -> np.ndarray:
     """The mean for each row of `probes`, which has the elements of the coefficients end to end."""
     pieces = np.split(probes, np.cumsum([p.initial.size for p in coefficients])[:-1], axis=1)
     batches = {

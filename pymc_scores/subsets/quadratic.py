@@ -10,8 +10,8 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.estimation.sandwich import Sandwich
 from pymc_scores.exact.zellner import over_g
 from pymc_scores.subsets.design import Coordinates, coordinates_of, design_of
-from pymc_scores.subsets.family import Estimates, Family, Fits, Outcome, not_a_term
-from pymc_scores.subsets.terms import Terms, sums_to_zero
+from pymc_scores.subsets.family import Ending, Estimates, Family, Fits, not_a_term
+from pymc_scores.subsets.terms import SearchedTerms, sums_to_zero
 
 EXACT = 1e-12  # residuals this small, beside the response, are only rounding
 
@@ -30,7 +30,8 @@ class Quadratic(Family):
         return np.linalg.qr(np.vstack([both, np.zeros((both.shape[1], both.shape[1]))]), "r")
 
     def _sums_of_squares(self, masks: np.ndarray) -> np.ndarray:
-        columns, target = self._triangular.T[:-1], self._triangular.T[-1]
+        columns = self._triangular.T[:-1]
+        target = self._triangular.T[-1]
         if not self.design.is_full_rank:
             orthonormal = self.design.bases(masks) @ columns
             fitted = ((orthonormal @ target)[:, None] @ orthonormal)[:, 0]
@@ -53,7 +54,7 @@ class Quadratic(Family):
         if self.residual_degrees is not None:
             is_exact = (ranks >= self.residual_degrees) | (rss < EXACT**2 * total)
         log_bf, _, _ = self._over_g(ranks, np.where(is_exact, total, rss))
-        outcomes = np.where(is_exact, Outcome.NO_MAXIMUM, Outcome.MAXIMUM)
+        outcomes = np.where(is_exact, Ending.NO_MAXIMUM, Ending.MAXIMUM)
         return Fits(np.where(is_exact, -np.inf, log_bf), outcomes, heights=-rss / 2)
 
     def estimates(self, masks: np.ndarray) -> Estimates:
@@ -82,12 +83,13 @@ def least_squares(
     return Quadratic(design, fitted @ design.kept_moves, n, method, residuals, degrees)
 
 
-def wald(fit: Sandwich, terms: Terms) -> Quadratic:
+def wald(fit: Sandwich, terms: SearchedTerms) -> Quadratic:
     """With the jackknife covariance V, the gain of a sub-model is W(all) − W(dropped), for W(A) = θ_A′(V_AA)⁻¹θ_A."""
     if fit.obstacle is not None or fit.degenerate:
         cause = fit.obstacle or f"a single unit determines some of {fit.degenerate}. Drop those terms."
         raise ScoreError(f"The estimate has no variance by which to judge the terms: {cause}")
-    parameters, theta = fit.parameters, fit.minimum.theta
+    parameters = fit.parameters
+    theta = fit.minimum.theta
     variables = {}
     unbounded: list[int] = []
     for k, (rv, size, end) in enumerate(zip(parameters.variables, parameters.sizes, np.cumsum(parameters.sizes))):

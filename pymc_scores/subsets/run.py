@@ -14,13 +14,13 @@ from pymc_scores.protocol.timeline import Groups
 from pymc_scores.results.search import Search, build_search
 from pymc_scores.results.text import listed
 from pymc_scores.subsets.chains import WANTED_ERROR, by_chains
-from pymc_scores.subsets.family import Outcome
-from pymc_scores.subsets.fitted import Fitted, Show
-from pymc_scores.subsets.likelihood import Prepared, family_of
+from pymc_scores.subsets.family import Ending
+from pymc_scores.subsets.fitted import FittedSubModels, Show
+from pymc_scores.subsets.likelihood import PreparedFamily, family_of
 from pymc_scores.subsets.quadratic import wald
 from pymc_scores.subsets.space import Explored, Prior, PriorLike, all_masks, by_listing, read_prior
 from pymc_scores.subsets.submodels import SubModels
-from pymc_scores.subsets.terms import Terms, TermsLike, read_terms, uncentred
+from pymc_scores.subsets.terms import SearchedTerms, TermsLike, read_terms, uncentred
 from pymc_scores.validation import RandomSeed, generator, whole_number
 from pymc_scores.workers.progress import progress_bar
 from pymc_scores.workers.settings import COMPUTING
@@ -104,7 +104,7 @@ def search(
     with COMPUTING, np.errstate(all="ignore"), progress_bar(progressbar, "Searching", 1) as show:
         prepared = _prepare(plain, searched, potentials, groups, block_size)
         family = replace(prepared.family, n=n_obs or prepared.family.n)
-        fitted = Fitted(family)
+        fitted = FittedSubModels(family)
         log_prior = Prior(given_log_odds, searched.needs, family.design)
         is_listed = 2 ** len(searched.labels) <= family.most_listed
         before, after = _list(log_prior, fitted, show) if is_listed else _sample(log_prior, fitted, rng, show)
@@ -137,17 +137,21 @@ def search(
 
 
 def _prepare(
-    model: Model, terms: Terms, potentials: Mapping[str, str] | None, groups: Groups, block_size: BlockSize | None
-) -> Prepared:
+    model: Model,
+    terms: SearchedTerms,
+    potentials: Mapping[str, str] | None,
+    groups: Groups,
+    block_size: BlockSize | None,
+) -> PreparedFamily:
     if has_scores(as_pymc_model(model)):
         fit = fit_sandwich(model, groups, block_size)
-        return Prepared(wald(fit, terms), list(fit.warnings()), notes=[])
+        return PreparedFamily(wald(fit, terms), list(fit.warnings()), notes=[])
     if groups is not None or block_size is not None:
         raise ScoreError("groups= and block_size= are for a ScorePotential. In a likelihood, give the groups effects.")
     return family_of(model, terms, potentials)
 
 
-def _list(prior: Prior, fitted: Fitted, show: Show) -> tuple[np.ndarray, Explored]:
+def _list(prior: Prior, fitted: FittedSubModels, show: Show) -> tuple[np.ndarray, Explored]:
     """The terms' prior log odds, and the posterior."""
     masks = all_masks(len(prior.needs))
     log_prior = prior(masks)
@@ -158,7 +162,7 @@ def _list(prior: Prior, fitted: Fitted, show: Show) -> tuple[np.ndarray, Explore
     return by_listing(masks, log_prior).log_odds, by_listing(masks, log_prior + fitted(masks))
 
 
-def _sample(prior: Prior, fitted: Fitted, rng: np.random.Generator, show: Show) -> tuple[np.ndarray, Explored]:
+def _sample(prior: Prior, fitted: FittedSubModels, rng: np.random.Generator, show: Show) -> tuple[np.ndarray, Explored]:
     """The terms' prior log odds, and the posterior."""
     for _ in range(MOST_RUNS):
         posterior = by_chains(prior, fitted, rng, show)
@@ -169,15 +173,17 @@ def _sample(prior: Prior, fitted: Fitted, rng: np.random.Generator, show: Show) 
     return by_chains(prior, lambda masks: np.zeros(len(masks)), rng, lambda _: None).log_odds, posterior
 
 
-def _warnings(fitted: Fitted, found: Explored) -> list[str]:
+def _warnings(fitted: FittedSubModels, found: Explored) -> list[str]:
     texts = []
     among = f"of the {fitted.count():,} sub-models fitted"
-    if count := fitted.count(Outcome.NO_MAXIMUM):
+    count = fitted.count(Ending.NO_MAXIMUM)
+    if count:
         texts.append(
             f"{count:,} {among} have no maximum that could be found, as with as many columns as rows. They "
             "got no probability. Drop some terms, or give them a smaller prior=."
         )
-    if count := len(fitted.worse_than_inner()[0]):
+    count = len(fitted.worse_than_inner()[0])
+    if count:
         texts.append(
             f"{count:,} {among} fit worse than one inside them, from every start. Their Bayes factors are too low. "
             "Compare a few models with pms.select."
@@ -187,17 +193,20 @@ def _warnings(fitted: Fitted, found: Explored) -> list[str]:
     return texts
 
 
-def _notes(terms: Terms, prior: Prior, fitted: Fitted, means: dict[str, float]) -> list[str]:
+def _notes(terms: SearchedTerms, prior: Prior, fitted: FittedSubModels, means: dict[str, float]) -> list[str]:
     texts = []
-    if idle := [label for label, adds_nothing in zip(terms.labels, prior.adds_nothing) if adds_nothing]:
+    idle = [label for label, adds_nothing in zip(terms.labels, prior.adds_nothing) if adds_nothing]
+    if idle:
         texts.append(f"What is in every sub-model already spans {listed(idle, 10)}, so the probability there is 0.")
     if terms.constants:
         texts.append("The terms span a constant, and every sub-model keeps it.")
-    if count := fitted.count(Outcome.SEPARATED):
+    count = fitted.count(Ending.SEPARATED)
+    if count:
         texts.append(
             f"{count:,} of the {fitted.count():,} sub-models fitted have no finite estimate, as under separation. Each "
             "was weighed at its posterior mode under Zellner and Siow's prior."
         )
-    if missing := [name for name, mean in means.items() if np.isnan(mean)]:
+    missing = [name for name, mean in means.items() if np.isnan(mean)]
+    if missing:
         texts.append(f"There is no finite and unique estimate of {listed(missing, 10)}, so the coefficients show NaN.")
     return texts

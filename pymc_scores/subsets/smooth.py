@@ -10,9 +10,9 @@ import numpy as np
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.exact.zellner import over_g
-from pymc_scores.subsets.ascent import Ascent, Surface, climb, curvatures
-from pymc_scores.subsets.design import Coordinates, Design, design_of
-from pymc_scores.subsets.family import Estimates, Family, Fits, Outcome
+from pymc_scores.subsets.ascent import Ascent, LikelihoodSurface, climb, curvatures
+from pymc_scores.subsets.design import Coordinates, SearchDesign, design_of
+from pymc_scores.subsets.family import Ending, Estimates, Family, Fits
 from pymc_scores.subsets.summit import NEGLIGIBLE, highest_summit, information_frame
 
 FADED = 1e4  # a variance that has grown this much since the smallest model shows a likelihood that only levels off
@@ -26,7 +26,7 @@ RIDGE = 1e-3
 class Smooth(Family):
     """The `origin` is at the smallest model's estimate."""
 
-    surface: Surface
+    surface: LikelihoodSurface
     floor: float  # the smallest model's greatest log likelihood
     starts: list[np.ndarray]  # the full model's estimate, then the smallest's, then other modes; with the rows of X
     tries_every_start: bool
@@ -48,7 +48,7 @@ class Smooth(Family):
         top, outcomes = self._maximised(masks, bases)
         _, gains = self._weighed(bases, top, outcomes)
         log_bf, _, _ = over_g(self.n, self.design.ranks(masks), gains)
-        return Fits(np.where(outcomes == Outcome.NO_MAXIMUM, -np.inf, log_bf), outcomes, top.heights)
+        return Fits(np.where(outcomes == Ending.NO_MAXIMUM, -np.inf, log_bf), outcomes, top.heights)
 
     def estimates(self, masks: np.ndarray) -> Estimates:
         bases = self.design.bases(masks)
@@ -60,7 +60,7 @@ class Smooth(Family):
 
         curvature = curvatures(self.surface, self.origin, axes, z, DIFFERENCE_STEP)
         is_term = np.arange(z.shape[1]) >= self.design.n_kept
-        is_separated = outcomes == Outcome.SEPARATED
+        is_separated = outcomes == Ending.SEPARATED
         of_prior = np.where(is_separated, self._prior_precision(z, ranks), 0)
         added = np.where(is_term, of_prior[:, None], RIDGE) + ~axes.any(axis=2)
         covariance = np.linalg.pinv((curvature + curvature.mT) / 2 + added[:, None] * np.eye(z.shape[1]))
@@ -77,7 +77,7 @@ class Smooth(Family):
         self.restarts.update(zip((mask.tobytes() for mask in masks), points))
 
     def _maximised(self, masks: np.ndarray, bases: np.ndarray) -> tuple[Ascent, np.ndarray]:
-        """Each sub-model's highest point, and its `Outcome`."""
+        """Each sub-model's highest point, and its `Ending`."""
         axes = self.design.axes(bases)
         starts = [self.design.projected(bases, start) for start in self.starts]
         if not self.tries_every_start:
@@ -103,11 +103,11 @@ class Smooth(Family):
             own = [self.design.projected(bases[[k]], self.restarts[masks[k].tobytes()])[0] for k in places]
             try_again(places, np.array(own))
 
-        outcomes = np.full(len(masks), Outcome.MAXIMUM)
+        outcomes = np.full(len(masks), Ending.MAXIMUM)
         if self.may_be_separated:
-            outcomes[best.variances[:, self.design.n_kept :].sum(axis=1) > FADED] = Outcome.SEPARATED
+            outcomes[best.variances[:, self.design.n_kept :].sum(axis=1) > FADED] = Ending.SEPARATED
         is_too_large = self.design.n_kept + self.design.ranks(masks) > self.most_directions
-        outcomes[~best.has_converged | is_too_large] = Outcome.NO_MAXIMUM
+        outcomes[~best.has_converged | is_too_large] = Ending.NO_MAXIMUM
         return best, outcomes
 
     def _weighed(self, bases: np.ndarray, top: Ascent, outcomes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -117,8 +117,8 @@ class Smooth(Family):
         coefficients z in these coordinates, that prior is the Cauchy density (1 + z′z/n)^(−(k + 1)/2).
         """
         z = top.z.copy()
-        heights = np.where(outcomes == Outcome.NO_MAXIMUM, self.floor, top.heights)
-        separated = np.flatnonzero(outcomes == Outcome.SEPARATED)
+        heights = np.where(outcomes == Ending.NO_MAXIMUM, self.floor, top.heights)
+        separated = np.flatnonzero(outcomes == Ending.SEPARATED)
         if separated.size:
             axes = self.design.axes(bases[separated])
             ranks = bases[separated].any(axis=2).sum(axis=1)
@@ -138,7 +138,9 @@ class Smooth(Family):
         return (ranks + 1) / (self.n + np.vecdot(terms, terms))
 
 
-def smooth_model(surface: Surface, initial: np.ndarray, coordinates: Coordinates, n: int, n_values: int) -> Smooth:
+def smooth_model(
+    surface: LikelihoodSurface, initial: np.ndarray, coordinates: Coordinates, n: int, n_values: int
+) -> Smooth:
     start = initial.copy()
     start[coordinates.searched] = 0
     if not np.isfinite(surface.heights(start[None])).all():
@@ -185,7 +187,7 @@ def smooth_model(surface: Surface, initial: np.ndarray, coordinates: Coordinates
     )
 
 
-def _share_of_terms(directions: np.ndarray, design: Design) -> np.ndarray:
+def _share_of_terms(directions: np.ndarray, design: SearchDesign) -> np.ndarray:
     """How much of each direction, given with the rows of X, the kept parameters cannot follow."""
     beyond = directions - directions @ design.kept @ design.kept.T
     return np.linalg.norm(beyond, axis=1) / np.linalg.norm(directions, axis=1)

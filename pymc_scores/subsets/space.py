@@ -10,8 +10,8 @@ from scipy.special import betaln, logit, logsumexp, softmax
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.exact.subsets import subsets_by_size
-from pymc_scores.subsets.design import Design
-from pymc_scores.subsets.terms import Terms
+from pymc_scores.subsets.design import SearchDesign
+from pymc_scores.subsets.terms import SearchedTerms
 
 # If more terms than this are aliased in the full model, it is because its columns outnumber the rows. The sub-models of
 # any weight are then far too small for that, and are not checked.
@@ -31,7 +31,7 @@ class Explored:
     mcse: np.ndarray
 
 
-def read_prior(prior: PriorLike, terms: Terms) -> np.ndarray | None:
+def read_prior(prior: PriorLike, terms: SearchedTerms) -> np.ndarray | None:
     """Each term's prior log odds if they are independent, and None for the beta-binomial prior."""
     if isinstance(prior, str) and prior in ("beta-binomial", "uniform"):
         return np.zeros(len(terms.labels)) if prior == "uniform" else None
@@ -50,7 +50,7 @@ class Prior:
 
     log_odds: np.ndarray | None  # as from `read_prior`
     needs: np.ndarray
-    design: Design
+    design: SearchDesign
 
     def __call__(self, masks: np.ndarray) -> np.ndarray:
         """The log prior of each sub-model, up to a constant."""
@@ -109,7 +109,7 @@ def all_masks(p: int) -> np.ndarray:
     batches = []
     for subsets in subsets_by_size(range(p), 2**p):
         batches.append(np.zeros((len(subsets), p), bool))
-        np.put_along_axis(batches[-1], np.array(subsets, int), True, axis=1)
+        np.put_along_axis(batches[-1], np.array(subsets, int), values=True, axis=1)
     return np.concatenate(batches)
 
 

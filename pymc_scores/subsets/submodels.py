@@ -21,13 +21,13 @@ from pymc_scores.graph.distributions import lowered
 from pymc_scores.graph.families import parameters, unwrap
 from pymc_scores.graph.intercepts import with_own_intercepts
 from pymc_scores.graph.model import Model
-from pymc_scores.subsets.terms import Element, Terms, shapes_of
+from pymc_scores.subsets.terms import Element, SearchedTerms, shapes_of
 
 
 class SubModels:
     """From a mask of terms to a copy of the model, as it stood at the search, that has only those."""
 
-    def __init__(self, model: Model, terms: Terms) -> None:
+    def __init__(self, model: Model, terms: SearchedTerms) -> None:
         self._model, _ = copy_without(with_own_intercepts(model), [])
         self._terms = terms
 
@@ -62,7 +62,8 @@ def _without(model: BaseModel, dropped: Iterable[Element], constants: dict[str, 
         shape = shapes[rv.name]
         size = np.prod(shape, dtype=int)
         whole = pt.zeros(size)
-        if len(kept := np.delete(np.arange(size), places[rv.name])):
+        kept = np.delete(np.arange(size), places[rv.name])
+        if len(kept):
             added[f"{rv.name}_kept"] = _part_of(rv, shape, kept)
             whole = whole[kept].set(added[f"{rv.name}_kept"])
         for name, weights in constants.items():

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from pymc_scores.smc.laplace import coordinate_scales
-from pymc_scores.subsets.ascent import Surface, climb, curvatures
+from pymc_scores.subsets.ascent import LikelihoodSurface, climb, curvatures
 from pymc_scores.subsets.design import ALIASED_WITH_KEPT
 
 FRAME_ROUNDS = 6  # each removes several digits of collinearity
@@ -22,7 +22,8 @@ NO_SLOPE = 1e-8
 CLIMBS = 12
 NEGLIGIBLE = 0.05  # a gain in log likelihood
 # The curvature at a point is taken over this share of an axis, and under this much the likelihood has levelled off.
-LOCAL_STEP, PLATEAU = 0.1, 0.03
+LOCAL_STEP = 0.1
+PLATEAU = 0.03
 PLATEAU_SCAN = np.linspace(-1.5, 1.5, 129)  # lengths of an axis
 EDGE_OF_PLATEAU = 0.5  # the fall in log likelihood that marks it
 MOST_PLATEAUS = 6  # that are left, one at a time. Many more are a sign of separation, which no start can cure
@@ -47,7 +48,7 @@ class Summit:
     rivals: list[np.ndarray] = field(default_factory=list)  # other local maxima
 
 
-def highest_summit(surface: Surface, start: np.ndarray, directions: np.ndarray, n: int) -> Summit:
+def highest_summit(surface: LikelihoodSurface, start: np.ndarray, directions: np.ndarray, n: int) -> Summit:
     """The highest maximum that is found in the span of the `directions`, from `start` and from random points."""
     best = _summit_from(surface, start, directions)
     rng = np.random.default_rng(0)
@@ -62,7 +63,8 @@ def highest_summit(surface: Surface, start: np.ndarray, directions: np.ndarray, 
         is_beaten = bool(order) and ends.heights[order[0]] > best.height + NEGLIGIBLE
         higher = _summit_from(surface, peaks[0], directions) if is_beaten else best
         if not higher.has_maximum:
-            higher, peaks = best, peaks[1:]
+            higher = best
+            peaks = peaks[1:]
         rivals = _apart(surface, higher.inner, [*peaks, best.inner, *best.rivals])
         is_last = higher is best
         best = replace(higher, rivals=rivals)
@@ -71,7 +73,7 @@ def highest_summit(surface: Surface, start: np.ndarray, directions: np.ndarray, 
     return best
 
 
-def information_frame(surface: Surface, point: np.ndarray, directions: np.ndarray) -> Frame:
+def information_frame(surface: LikelihoodSurface, point: np.ndarray, directions: np.ndarray) -> Frame:
     """A frame in which the observed information at the point is the identity, as far as it is positive."""
     frame = _frame(surface, point, directions)
     values, vectors = _local_curvature(surface, point, frame.axes)
@@ -79,7 +81,7 @@ def information_frame(surface: Surface, point: np.ndarray, directions: np.ndarra
     return Frame((vectors / roots).T @ frame.axes, frame.images @ (vectors * roots))
 
 
-def _frame(surface: Surface, point: np.ndarray, directions: np.ndarray) -> Frame:
+def _frame(surface: LikelihoodSurface, point: np.ndarray, directions: np.ndarray) -> Frame:
     """Scale the axes, turn them to those of the curvature, and repeat.
 
     An axis that never bends is aliased, and goes.
@@ -106,7 +108,7 @@ def _frame(surface: Surface, point: np.ndarray, directions: np.ndarray) -> Frame
     return Frame(axes, images)
 
 
-def _bending_lengths(surface: Surface, point: np.ndarray, axes: np.ndarray) -> np.ndarray:
+def _bending_lengths(surface: LikelihoodSurface, point: np.ndarray, axes: np.ndarray) -> np.ndarray:
     """For each axis, the multiple over which the likelihood bends by 1. It is 0 if the likelihood ignores the axis."""
     if not len(axes):
         return np.empty(0)
@@ -116,7 +118,7 @@ def _bending_lengths(surface: Surface, point: np.ndarray, axes: np.ndarray) -> n
     return np.where(np.isnan(lengths), np.where(np.abs(slopes) > NO_SLOPE, 1, 0), lengths)
 
 
-def _local_curvature(surface: Surface, point: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _local_curvature(surface: LikelihoodSurface, point: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Its eigenvalues and eigenvectors, in these axes."""
     if not len(axes):
         return np.empty(0), np.empty((0, 0))
@@ -124,12 +126,12 @@ def _local_curvature(surface: Surface, point: np.ndarray, axes: np.ndarray) -> t
     return np.linalg.eigh((curvature + curvature.T) / 2)
 
 
-def _plateaus(surface: Surface, point: np.ndarray, axes: np.ndarray) -> np.ndarray:
+def _plateaus(surface: LikelihoodSurface, point: np.ndarray, axes: np.ndarray) -> np.ndarray:
     values, vectors = _local_curvature(surface, point, axes)
     return vectors[:, values < PLATEAU].T @ axes
 
 
-def _summit_from(surface: Surface, start: np.ndarray, directions: np.ndarray) -> Summit:
+def _summit_from(surface: LikelihoodSurface, start: np.ndarray, directions: np.ndarray) -> Summit:
     point = start
     (height,) = surface.heights(point[None])
     plateaus = directions[:0]
@@ -147,11 +149,14 @@ def _summit_from(surface: Surface, start: np.ndarray, directions: np.ndarray) ->
         point = origin + end.z[0] @ axes
         height = end.heights[0]
         if end.has_converged[0] and gain < NEGLIGIBLE / 10:
-            return Summit(height, True, plateaus, _off_plateaus(surface, point, directions, plateaus))
+            inner = _off_plateaus(surface, point, directions, plateaus)
+            return Summit(height, has_maximum=True, plateaus=plateaus, inner=inner)
     return Summit(height, has_maximum=False, plateaus=plateaus, inner=start)
 
 
-def _off_plateaus(surface: Surface, point: np.ndarray, directions: np.ndarray, plateaus: np.ndarray) -> np.ndarray:
+def _off_plateaus(
+    surface: LikelihoodSurface, point: np.ndarray, directions: np.ndarray, plateaus: np.ndarray
+) -> np.ndarray:
     """The nearest point at the edge of each plateau in turn."""
     nearest_first = PLATEAU_SCAN[np.argsort(np.abs(PLATEAU_SCAN))]
     for _ in range(min(len(plateaus), MOST_PLATEAUS)):
@@ -165,7 +170,7 @@ def _off_plateaus(surface: Surface, point: np.ndarray, directions: np.ndarray, p
     return point
 
 
-def _apart(surface: Surface, top: np.ndarray, peaks: list[np.ndarray]) -> list[np.ndarray]:
+def _apart(surface: LikelihoodSurface, top: np.ndarray, peaks: list[np.ndarray]) -> list[np.ndarray]:
     """The first few peaks that a valley parts from the top, and from each other."""
     found = [top]
     for peak in peaks:

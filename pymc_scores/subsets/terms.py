@@ -31,7 +31,7 @@ type Element = tuple[str, int]  # a variable's name, and a place in it when it i
 
 
 @dataclass(frozen=True)
-class Terms:
+class SearchedTerms:
     """The terms that are searched."""
 
     labels: list[str]
@@ -65,7 +65,7 @@ def uncentred(model: Model) -> Model:
     return model
 
 
-def read_terms(model: Model, terms: TermsLike, keep: str | Iterable[str], heredity: bool) -> Terms:
+def read_terms(model: Model, terms: TermsLike, keep: str | Iterable[str], heredity: bool) -> SearchedTerms:
     variables = _Variables(as_pymc_model(model))
     is_formula = model is not None and is_bambi(model)
     asked, others = _of_formula(model, terms, variables) if is_formula else _of_variables(terms, variables)
@@ -88,7 +88,7 @@ def read_terms(model: Model, terms: TermsLike, keep: str | Iterable[str], heredi
     if not labels or len(set(elements)) < len(elements) or not all(term.elements for term in asked.values()):
         raise ScoreError("A search needs one term or more that is not kept, and each with coefficients of its own.")
     declared = every if is_formula else asked
-    return Terms(
+    return SearchedTerms(
         labels=labels,
         elements=[asked[label].elements for label in labels],
         needs=np.array([[other in needed[label] for other in labels] for label in labels]),
@@ -238,6 +238,7 @@ def _among(given: Any, labels: Iterable[str], argument: str) -> list[str]:
     known = {_short(label): label for label in labels} | {label: label for label in labels}
     several = given if is_list_like(given) and not isinstance(given, Variable) else [given]
     names = [str(getattr(one, "name", one)) for one in several]
-    if unknown := [name for name in names if name not in known]:
+    unknown = [name for name in names if name not in known]
+    if unknown:
         raise ScoreError(f"{argument}= names {unknown}, but the terms are {listed(list(labels), 40)}.")
     return [known[name] for name in names]

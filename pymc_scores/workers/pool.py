@@ -126,7 +126,7 @@ class Workers:
         return futures
 
     def _start_pool(self) -> Executor:
-        must_stop = self._context.RawValue("b", False)
+        must_stop = self._context.RawValue("b", 0)
         self._link = Link(must_stop, self._context.RawArray("d", PROGRESS_SLOTS), self._inherited)
         self._executor = pool = ProcessPoolExecutor(self._cores, self._context, start_worker, (self._link,))
 

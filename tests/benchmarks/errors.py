@@ -1,4 +1,4 @@
-"""Whether a Bayes factor scatters over seeds as its `mcse` says: `python tests/benchmarks/errors.py SEEDS [pair ...]`."""
+"""A Bayes factor's scatter over seeds, beside its `mcse`: `python tests/benchmarks/errors.py SEEDS [pair ...]`."""
 
 import logging
 import sys

@@ -97,7 +97,8 @@ def test_diagnostics_and_loo_stand_alongside_on_one_scale():
         loo = az.loo(pm.compute_log_likelihood(idata, model=model, progressbar=False), pointwise=True)
         r_hat, ess = (max(f(idata)[v].max() for v in ("beta", "log_sigma")) for f in (az.rhat, lambda i: -az.ess(i)))
         expected = [r_hat, -ess, 0, loo.elpd + jacobian, (loo.pareto_k > 0.7).sum()]
-        assert jacobian or table.loc[name, "loo_se"] == pytest.approx(float(loo.se))
+        # Only the total of a Jacobian is kept, so the error of a model on another scale is unknown.
+        assert table.loc[name, "loo_se"] == pytest.approx(np.nan if jacobian else float(loo.se), nan_ok=True)
         columns = ["r_hat", "ess_bulk", "divergences", "elpd_loo", "loo_bad_k"]
         np.testing.assert_allclose(table.loc[name, columns].astype(float), np.array(expected, float))
 

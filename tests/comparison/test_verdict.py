@@ -205,7 +205,8 @@ def test_the_verdict_ignores_the_units(options):
         for unit in (1e-3, 1e5)
     )
     assert small.contenders == large.contenders
-    assert small.table["score_diff"].max() == pytest.approx(large.table["score_diff"].max(), rel=0.1)
+    gaps = [own.table["score"][1] - own.table["score"][2] for own in (small, large)]
+    assert abs(gaps[0]) > 1 and gaps[0] == pytest.approx(gaps[1], rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,10 @@ def test_the_forms_differ_by_their_jacobian(name):
     likelihood = Likelihood(prepare(model).graph, [], None, "always")
     assert (likelihood.can_centre | likelihood.can_uncentre).sum() == count
     posterior, rng, end = Posterior(likelihood, Schedule([np.arange(24)], 24)), np.random.default_rng(0), Position(24)
-    one, other = posterior.with_centring(False), posterior.with_centring(np.arange(len(likelihood.initial)) % 3 > 0)
+    one, other = (
+        posterior.with_centring(centred=False),
+        posterior.with_centring(np.arange(len(likelihood.initial)) % 3 > 0),
+    )
     for point in rng.normal(0, 0.5, (3, len(likelihood.initial))):
         steps = 1e-6 * np.eye(len(point))
         jacobian = (other.converted(point + steps, one) - other.converted(point - steps, one)) / 2e-6

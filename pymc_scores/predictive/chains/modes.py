@@ -16,15 +16,18 @@ MAX_SEARCHED = 100  # parameters
 WIDE_PRIOR = 10  # times the posterior: the tails of a proposal reach across a prior that is narrower
 LEVEL = 1.0  # the most that the log likelihood changes across a plateau
 SERIOUS = 0.05  # the share of the mass from which a mode that the particles lack gets a warning
+MANY_STEPS = 2000  # beyond which the quick search tries fewer points
 
 
 def has_rival_modes(posterior: Posterior, order: Order, rng: np.random.Generator) -> bool:
     """A search that is quick enough for every model."""
-    start, guesses, stop = order.start, order.guesses, posterior.schedule.n_steps
+    start = order.start
+    guesses = order.guesses
+    stop = posterior.schedule.n_steps
     earliest = stop if order.straightened else start  # before that, the peaks of the funnel would pass for modes
     if not 0 < len(posterior.likelihood.initial) <= MAX_SEARCHED:
         return False
-    is_costly = stop > 2000 or any(posterior.likelihood.needs_history)
+    is_costly = stop > MANY_STEPS or any(posterior.likelihood.needs_history)
     with np.errstate(all="ignore"):
         found = find_modes(
             posterior, guesses, prior_shape(posterior), checkpoints(start, stop, 12), 96 if is_costly else 384, rng
@@ -37,7 +40,8 @@ def has_rival_modes(posterior: Posterior, order: Order, rng: np.random.Generator
 
 def cover_modes(posterior: Posterior, start: int, guesses: list[Guess], rng: np.random.Generator) -> Multimodality:
     """A thorough search, and a proposal that covers what it finds."""
-    times, prior = checkpoints(start, posterior.schedule.n_steps, 1.7), prior_shape(posterior)
+    times = checkpoints(start, posterior.schedule.n_steps, 1.7)
+    prior = prior_shape(posterior)
     with np.errstate(all="ignore"):
         found = find_modes(posterior, guesses, prior, times, 4096 if len(prior.centre) <= MAX_DIMENSIONS else 512, rng)
         several = [modes for modes in rivals(posterior, found) if len(modes.guesses) > 1]
@@ -47,7 +51,8 @@ def cover_modes(posterior: Posterior, start: int, guesses: list[Guess], rng: np.
 def mode_warnings(found: Multimodality, held: list[dict[int, np.ndarray]], labels: list[str]) -> list[str]:
     """`held` gives, for each chain and each time, the weight of its particles in each mode."""
     for k, modes in reversed(list(enumerate(found.modes if found.mixture is None else []))):
-        expected, actual = modes.shares, np.mean([chain[k] for chain in held], axis=0)
+        expected = modes.shares
+        actual = np.mean([chain[k] for chain in held], axis=0)
         lacking = (expected > SERIOUS) & ((actual < expected / 5) | (actual < expected - 0.25))
         if lacking.any():
             one, other = (modes.guesses[i][0] for i in (np.argmax(lacking * expected), np.argmax(actual - expected)))
@@ -68,7 +73,8 @@ def plateaus(posterior: Posterior, mode: LocationScale) -> list[tuple[int, np.nd
     peak would seldom find it.
     """
     prior = prior_shape(posterior)
-    prior_sd, sd = np.diag(prior.root), np.linalg.norm(mode.root, axis=0)
+    prior_sd = np.diag(prior.root)
+    sd = np.linalg.norm(mode.root, axis=0)
     found = []
     for j in np.flatnonzero((prior_sd > WIDE_PRIOR * sd) & (posterior.likelihood.roles != "latent")):
         for sign in (-1, 1):

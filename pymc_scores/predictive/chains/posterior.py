@@ -6,13 +6,15 @@ from typing import Self, cast
 
 import numpy as np
 
-from pymc_scores.graph.likelihood import Density, Likelihood, Schedule
+from pymc_scores.graph.likelihood import BatchDensity, Likelihood, Schedule
 from pymc_scores.smc.funnel import Funnel
 from pymc_scores.smc.laplace import Guess
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.mixture import Multimodality
 from pymc_scores.smc.particles import Position
 from pymc_scores.smc.rejuvenation import State
+
+DENSITIES_KEPT = 4  # with and without the gradient, for two positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +37,12 @@ class Posterior:
     likelihood: Likelihood
     schedule: Schedule
     # A search or a trajectory asks many times at one position.
-    _latest: dict[tuple[Position, bool], Density] = field(default_factory=dict, init=False)
+    _latest: dict[tuple[Position, bool], BatchDensity] = field(default_factory=dict, init=False)
 
-    def _density(self, position: Position, gradient: bool) -> Density:
-        if (key := (position, gradient)) not in self._latest:
-            if len(self._latest) == 4:  # enough for two positions
+    def _density(self, position: Position, gradient: bool) -> BatchDensity:
+        key = (position, gradient)
+        if key not in self._latest:
+            if len(self._latest) == DENSITIES_KEPT:
                 del self._latest[next(iter(self._latest))]
             self._latest[key] = self.likelihood.density(self.schedule, *position, gradient=gradient)
         return self._latest[key]
@@ -48,10 +51,10 @@ class Posterior:
         return vars(self) | {"_latest": {}}
 
     def log_density(self, theta: np.ndarray, position: Position) -> np.ndarray:
-        return self._density(position, False)(theta)[0]
+        return self._density(position, gradient=False)(theta)[0]
 
     def gradient(self, theta: np.ndarray, position: Position) -> tuple[np.ndarray, np.ndarray]:
-        return self._density(position, True)(theta)
+        return self._density(position, gradient=True)(theta)
 
     def increments(self, theta: np.ndarray, start: int, stop: int) -> np.ndarray:
         return self.likelihood.increments(self.schedule, theta, start, stop)
@@ -72,7 +75,8 @@ class Posterior:
         own = self.likelihood
         if not (own.can_uncentre | own.can_centre).any():
             return self
-        centred, factor = own.as_written != own.can_centre, own.standardisation(theta)[1]
+        centred = own.as_written != own.can_centre
+        factor = own.standardisation(theta)[1]
         with np.errstate(all="ignore"):
             pull = gradient * np.where(centred, np.where(own.can_centre, 1 / factor, factor), 1)
             low, high = np.sort(np.nan_to_num(pull), axis=0)[[len(pull) // 4, 3 * len(pull) // 4]]
@@ -81,7 +85,8 @@ class Posterior:
         return self if np.array_equal(other.likelihood.as_written, own.as_written) else other
 
     def converted(self, theta: np.ndarray, source: Self) -> np.ndarray:
-        old, new = source.likelihood.as_written, self.likelihood.as_written
+        old = source.likelihood.as_written
+        new = self.likelihood.as_written
         if np.array_equal(old, new):
             return theta
         location, scale = source.likelihood.standardisation(theta)
@@ -135,9 +140,11 @@ class TemperedPosterior(Posterior):
         return super().gradient(theta, self._power(position))
 
     def log_likelihood(self, theta: np.ndarray, steps: int) -> np.ndarray:
-        if (key := (len(theta), theta.tobytes())) not in self._known:
+        key = (len(theta), theta.tobytes())
+        if key not in self._known:
             self._known.clear()
-            density = self.likelihood.density(self.schedule, 1 + self.has_head, start=int(self.has_head))
+            tempered_step = 1 if self.has_head else 0
+            density = self.likelihood.density(self.schedule, tempered_step + 1, start=tempered_step)
             self._known[key] = density(theta)[0]
         return self._known[key]
 

@@ -28,6 +28,8 @@ from pymc_scores.results.text import listed
 from pymc_scores.rules import Log
 from pymc_scores.spaces.scales import on_scale
 
+ROUNDING = 1e-3  # the most by which a log probability may exceed zero
+
 
 @dataclass(frozen=True, eq=False)
 class Run:
@@ -48,7 +50,8 @@ class Run:
     @cached_property
     def _ticks(self) -> tuple[np.ndarray, list[np.ndarray]]:
         """The tick of each element scored, by order; and for each order the user's step of each tick."""
-        pairs, outcomes = [self.model.ticks(order) for order in self.start.orders], self.model.outcomes
+        pairs = [self.model.ticks(order) for order in self.start.orders]
+        outcomes = self.model.outcomes
         ticks = [np.concatenate([np.repeat(own[o.index], o.z[0].size) for o in outcomes]) for own, _ in pairs]
         return np.array(ticks), [steps for _, steps in pairs]
 
@@ -79,7 +82,8 @@ class Run:
                 for ticks, own in zip(self._ticks[0], self.chains)
             ]
         )
-        scored, errors = (self.steps >= self.start.length)[:, None], self.protocol.errors
+        scored = (self.steps >= self.start.length)[:, None]
+        errors = self.protocol.errors
         values = np.where(scored, values - self.log_slopes, 0)
         return Terms(values, self.steps, self.start.length, errors, is_series=self.protocol.is_one_series)
 
@@ -116,8 +120,9 @@ class Run:
         # A transport puts the earlier steps' errors right at its own step, which may take that past 1.
         slack = np.take_along_axis(self.kept("correction"), self._ticks[0][:, None], axis=2).clip(0)
         for outcome, values in zip(self.model.outcomes, np.split(self.log_terms.values + slack, ends[:-1], axis=2)):
-            if outcome.support.discrete and (excess := (values < -1e-3).all(axis=1).any(axis=0)).any():
-                row, name = outcome.observed.rows[excess.argmax() // outcome.z[0].size], outcome.observed.name
+            if outcome.support.discrete and (excess := (values < -ROUNDING).all(axis=1).any(axis=0)).any():
+                row = outcome.observed.rows[excess.argmax() // outcome.z[0].size]
+                name = outcome.observed.name
                 raise ScoreError(
                     f"In row {row}, '{name}' gets a probability above 1. Its log density lacks a normaliser, or is "
                     "rounding error at these parameters: use firmer priors."
@@ -173,7 +178,8 @@ class Run:
             variables = {}
             for k, o in enumerate(outcome.observed for outcome in self.model.outcomes):
                 sides = np.mean([chain["sides"][k] for chain in chains], axis=0)
-                if (values := transforms(sides, uniforms[k])) is not None:
+                values = transforms(sides, uniforms[k])
+                if values is not None:
                     variables[o.name] = laid_out(o.layout, o.positions, values)
             if len(variables) == len(uniforms):
                 found.append(xr.Dataset(variables))
@@ -182,7 +188,9 @@ class Run:
         return found
 
     def result(self, terms: Terms, variables: list[Scored] | None = None) -> ScoreResult:
-        model, start, shuffled = self.model, self.start, self.protocol.shuffled
+        model = self.model
+        start = self.start
+        shuffled = self.protocol.shuffled
         return build_result(
             "prequential",
             variables or [o.scored(model.atoms(o)) for o in model.outcomes],
@@ -203,10 +211,13 @@ type Runs = dict[Hashable, Run]
 
 def results_of(runs: Runs) -> dict[Hashable, ScoreResult]:
     """Each model's score, under the weights that they all share."""
-    terms, own = for_each(runs, lambda _, run: run.terms), list(runs.values())
-    model, weights = own[0].model, own[0].protocol.weights
+    terms = for_each(runs, lambda _, run: run.terms)
+    own = list(runs.values())
+    model = own[0].model
+    weights = own[0].protocol.weights
     if model.informed:
-        information, fits = np.array([r.information for r in own]), np.array([r.start_fits for r in own])
+        information = np.array([r.information for r in own])
+        fits = np.array([r.start_fits for r in own])
         terms = weighted(terms, pooled_weights(information, [r.log_terms for r in own], fits))
     elif isinstance(weights, np.ndarray):
         offsets = (model.timeline.offsets[model.candidate.dimensions[o.observed.name]] for o in model.outcomes)

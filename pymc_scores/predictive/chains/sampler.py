@@ -103,10 +103,13 @@ class Sampler:
                 ) from error
 
     def _run(self, order: Order, rng: np.random.Generator) -> Chain:
-        posterior, first = self._on(order), Position(order.start)
-        modes, mixture = order.multimodality.modes, order.multimodality.mixture
+        posterior = self._on(order)
+        first = Position(order.start)
+        modes = order.multimodality.modes
+        mixture = order.multimodality.mixture
         if mixture is not None:
-            state, unsettled = mixture.state(posterior, first, self.population.base // 2, rng), None
+            state = mixture.state(posterior, first, self.population.base // 2, rng)
+            unsettled = None
         else:
             target: Target = posterior
             guesses = modes[0].guesses if modes and modes[0].steps == order.start else order.guesses
@@ -118,7 +121,8 @@ class Sampler:
         watchers = [observer.watch(chain, order, in_plain_coordinates(state), rng) for observer in self.observers]
         # With few parameters, looking ahead adds error and saves little.
         looks_ahead = not any(observer.is_predictive for observer in self.observers) and self.population.dimension > 2
-        for block in ibis(state, order.schedule.n_steps, rng, self.share_kept * (mixture is None), looks_ahead):
+        share_kept = self.share_kept if mixture is None else 0.0  # a mixture covers every step, and is never moved
+        for block in ibis(state, order.schedule.n_steps, rng, share_kept, looks_ahead):
             shown = replace(block, state=in_plain_coordinates(block.state))
             for see in watchers:
                 see(shown)

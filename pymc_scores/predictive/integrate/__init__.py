@@ -1,1 +1,4 @@
-"""Stage 2: integrate latents out as the protocol allows, and compile what is left."""
+"""The second stage of a score: integrate out what latents the protocol allows, and compile what is left.
+
+Start with `marginalised.py`, and then `sequential.py`.
+"""

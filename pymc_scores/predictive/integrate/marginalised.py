@@ -26,7 +26,10 @@ MAX_MARGINAL_ERROR = 0.05
 
 class Marginalised:
     def __init__(self, candidate: Candidate, factors: Factors, graph: RowGraph) -> None:
-        self.candidate, self.factors, self.graph, self.names = candidate, factors, graph, candidate.names
+        self.candidate = candidate
+        self.factors = factors
+        self.graph = graph
+        self.names = candidate.names
         self.observed = [term.observed for term in graph.terms]
         self.scored = [i for i, o in enumerate(self.observed) if o.name in self.names]
         self.discrete_latents = [p.name for p in discrete(factors)]
@@ -50,19 +53,24 @@ class Marginalised:
 
     def with_latents(self, thetas: np.ndarray) -> np.ndarray:
         """The same points among the candidate's parameters, with the latents that are gone at their initial values."""
-        vector, whole = self.graph.vector, self.candidate.vector
-        graphs, names = vector.bind([p.value for p in vector.parameters]), [p.name for p in vector.parameters]
+        vector = self.graph.vector
+        whole = self.candidate.vector
+        graphs = vector.bind([p.value for p in vector.parameters])
+        names = [p.name for p in vector.parameters]
         values = [dict(zip(names, evaluate(graphs, {vector.theta: theta} | self._data))) for theta in thetas]
         draws = [np.array([own.get(p.name, p.initial) for own in values]) for p in whole.parameters]
         return whole.unconstrain(draws, len(thetas))
 
     def marginal_warnings(self, thetas: np.ndarray) -> list[str]:
         """Whether the sums and integrals over latents hold at these parameters."""
-        vector, texts, point = self.graph.vector, [], self._data
+        vector = self.graph.vector
+        texts = []
+        point = self._data
         for m in (o.marginal for o in self.observed if o.marginal and o.marginal.error is not None):
             function = compile_function([vector.theta, *point], vector.bind([m.error]), stable=True)
             errors = np.abs([function(theta, *point.values())[0] for theta in thetas])
-            if not (error := np.fmax.reduce(errors)) < MAX_MARGINAL_ERROR:
+            error = np.fmax.reduce(errors)
+            if not error < MAX_MARGINAL_ERROR:
                 texts.append(
                     f"The sum over '{m.latent}' is off by about {error:.2g} in the log likelihood, since its "
                     "distribution is too wide or has several peaks, and the score may be off too. Narrow its prior."
@@ -97,7 +105,8 @@ def for_particles(candidate: Candidate, protocol: Protocol, backend: str | None)
 
 def for_tempering(candidate: Candidate, is_split: bool, keeps_latents: bool = False) -> Marginalised:
     """`is_split` is whether the first rows of a series are taken apart from the rest."""
-    factors, names = candidate.factors, candidate.names
+    factors = candidate.factors
+    names = candidate.names
     factors = with_latents_kept(factors, names) if keeps_latents else for_whole_likelihood(factors, names, is_split)
     return _sequential(candidate, factors, together=False)
 
@@ -108,7 +117,8 @@ def for_marginal_likelihood(candidate: Candidate) -> Marginalised:
 
 
 def _sequential(candidate: Candidate, factors: Factors, together: bool) -> Marginalised:
-    if (size := sum(p.initial.size for p in factors.parameters)) > MAX_PARAMETERS:
+    size = sum(p.initial.size for p in factors.parameters)
+    if size > MAX_PARAMETERS:
         raise ScoreError(
             f"The model has {size:,} parameters, and the prequential score takes up to {MAX_PARAMETERS:,}. "
             "Marginalise the latent variables, or use the joint score."

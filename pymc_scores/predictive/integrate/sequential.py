@@ -17,7 +17,7 @@ from pymc_scores.marginalise.kalman import require_same_filter
 from pymc_scores.predictive.chains.posterior import Order, Posteriors
 from pymc_scores.predictive.chains.sampler import Sampler
 from pymc_scores.predictive.integrate.marginalised import Marginalised
-from pymc_scores.predictive.observers.base import Evidence
+from pymc_scores.predictive.observers.base import LogPredictives
 from pymc_scores.predictive.observers.estimators import Estimator, estimators_for
 from pymc_scores.predictive.observers.health import Health
 from pymc_scores.predictive.observers.information import PredictiveInformation
@@ -36,7 +36,8 @@ from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.population import Population
 from pymc_scores.spaces.base import MOVING
 
-PARTICLES, MARGINAL_PARTICLES = 1024, 256
+PARTICLES = 1024
+MARGINAL_PARTICLES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +52,10 @@ class Inspection:
 
 class Sequential:
     def __init__(self, model: Marginalised, protocol: Protocol, backend: str | None) -> None:
-        self.model, self.candidate, self.outcomes, self.names = model, model.candidate, model.outcomes, model.names
+        self.model = model
+        self.candidate = model.candidate
+        self.outcomes = model.outcomes
+        self.names = model.names
         self.timeline, self.supports = protocol.timeline, [self.candidate.supports[o.name] for o in model.observed]
         self.by_rows = not any(o.rule.is_local for o in self.outcomes)  # see `ticks`
         self.informed = [o for o in self.outcomes if is_auto(protocol.weights) and o.rule.has_information]
@@ -131,10 +135,12 @@ class Sequential:
 
         They differ under a normalised rule, which takes the rows and variables of a step one at a time.
         """
-        steps, observed = [self.candidate.steps_of(o)(order) for o in self.model.observed], self.model.observed
+        steps = [self.candidate.steps_of(o)(order) for o in self.model.observed]
+        observed = self.model.observed
         if not self.by_rows:
             return steps, np.arange(self.timeline.n_steps)
-        given, later = [], [observed[i].value for i in self.model.scored]
+        given = []
+        later = [observed[i].value for i in self.model.scored]
         for i, o in enumerate(observed):  # in the model's order, so that parents come first
             given.append(i not in self.model.scored and not depends_on([o.logp], *later))
             later += [] if given[-1] else [o.value]
@@ -150,9 +156,10 @@ class Sequential:
 
     def inspected(self, guess: LocationScale) -> Inspection:
         """Check the model again where its posterior is: the first checks saw only the initial point."""
-        z, model = np.random.default_rng(0).uniform(-1, 1, (3, len(guess.centre))), self.model
+        z = np.random.default_rng(0).uniform(-1, 1, (3, len(guess.centre)))
+        model = self.model
         written = self.posteriors.in_order(self.timeline.natural)
-        thetas = written.converted(guess.centre + z @ guess.root, written.with_centring(False))
+        thetas = written.converted(guess.centre + z @ guess.root, written.with_centring(centred=False))
         given = [o for o in self.candidate.written.observed if o.state_space]
         typical = model.with_latents(thetas) if self.candidate.densities or given else None
         for o in given:  # a jitter shows only where the noise is as small as the data make it
@@ -162,7 +169,8 @@ class Sequential:
         for outcome in self.outcomes:
             warnings += vanishing_noise(model.graph.vector.parameters, outcome, self.likelihood, thetas[0])
         notes += [f"Integrated out: {text}." for text in model.factors.passes]
-        if fixed := [p.name for p in self.candidate.factors.parameters if p.is_fixed]:
+        fixed = [p.name for p in self.candidate.factors.parameters if p.is_fixed]
+        if fixed:
             notes.append(f"The latents {listed(fixed)} have a fixed prior, whose width bears on the result in full.")
         return Inspection(estimators_for(self.outcomes, model, self.likelihood, thetas), warnings, notes, typical)
 
@@ -172,7 +180,7 @@ class Sequential:
         """By default, the particles of eight chains are `shared_by` this many times as many."""
         default = (MARGINAL_PARTICLES if any(o.marginal for o in self.model.observed) else PARTICLES) // shared_by
         population = Population(particles or default, len(self.likelihood.initial), tapered=particles is None)
-        observers = [Evidence(), Health(), Means([e.integrands for e in inspection.estimators])]
+        observers = [LogPredictives(), Health(), Means([e.integrands for e in inspection.estimators])]
         observers.append(PriorMeans(self.log_priors))
         if self.informed:
             observers.append(PredictiveInformation(self.informed, self.candidate.responses, population.base))
@@ -182,7 +190,7 @@ class Sequential:
         rows = [(o.name, o.rows) for o in self.model.observed]
         # Where the orders vary more than the particles do, rejuvenating less often costs little accuracy.
         share = SHARE_KEPT if shared_by == 1 else 0.4
-        return Sampler(name, posterior.with_centring(False), observers, population, rows, share)
+        return Sampler(name, posterior.with_centring(centred=False), observers, population, rows, share)
 
     def order(self, rows: np.ndarray, start: int, launch: Launch) -> Order:
         ticks, steps = self.ticks(rows)
@@ -191,16 +199,19 @@ class Sequential:
 
     def under_log_rule(self) -> "Sequential":
         other = copy.copy(self)
-        other.outcomes, other.informed = [replace(o, rule=Log()) for o in self.outcomes], []
+        other.outcomes = [replace(o, rule=Log()) for o in self.outcomes]
+        other.informed = []
         other.why_no_pit = "it was not asked for"
         return other
 
     def atoms(self, outcome: Outcome) -> str:
         """Which values have a probability and not a density. Log scores compare only if these agree."""
-        o, i = outcome.observed, outcome.index
+        o = outcome.observed
+        i = outcome.index
         if outcome.support.discrete or not outcome.is_unit_free or (o.support.declared and not o.support.obstacle):
             return ""
-        arguments, levels = self.likelihood.arguments(), []
+        arguments = self.likelihood.arguments()
+        levels = []
         for side in (0, -1, 1):
             arguments[2 * i + 1] = o.data + side * 1e-11 * (np.abs(o.data) + o.data.std())
             levels.append(self.likelihood.pointwise(self.model.graph.vector.probes[:1], arguments)[i + 1][0])

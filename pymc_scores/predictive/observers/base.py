@@ -24,7 +24,7 @@ class Observer(ABC):
         """Make room in `chain`, and return the function that is shown the particles before and after each step."""
 
 
-class Evidence(Observer):
+class LogPredictives(Observer):
     """Keeps each step's ``log_predictive``, and the start's mean log likelihood."""
 
     def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
@@ -45,7 +45,8 @@ def picked(block: Before, order: Order, count: int, offset: float) -> Iterator[t
     # Only a run's first weights pick them, since the others depend on its outcomes. A mixture's change fast.
     length = 1 if order.multimodality.mixture is not None else len(block.steps)
     for k in range(0, len(block.steps), length):
-        first, quantiles = block.weights[:, k], (np.arange(count) + offset) / count * (1 - 1e-12)
+        first = block.weights[:, k]
+        quantiles = (np.arange(count) + offset) / count * (1 - 1e-12)
         picks = np.searchsorted(first.cumsum(), quantiles * first.sum())
         weights = block.weights[picks, k : k + length] / first[picks, None]
         yield block.steps[k : k + length], block.state.particles.theta[picks], weights

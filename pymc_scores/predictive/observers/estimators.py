@@ -26,6 +26,8 @@ MAX_ALTERNATIVES = 2 * 10**7  # outcomes × observations of a Brier or Tsallis s
 MAX_COUPLED = 2000  # values that can only be varied one at a time
 QUADRATURE_NODES = 401
 SLAB = 2**15  # observations to which a rule is applied at once
+MOST_MISSED = 0.01  # of a predictive's mass, by the grid of outcomes
+STEEPEST = 1e87  # a node whose cell is wider lies where the density has underflowed
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +57,8 @@ class Estimator:
         Their mean is the score of the pooled integrands, less the bias that a nonlinear rule would add.
         `log_weights` weight each replicate's mean for each observation in the pool.
         """
-        count, size = len(means), self.outcome.z.size
+        count = len(means)
+        size = self.outcome.z.size
         means = means.reshape(count, -1, size)
         constants = [c.reshape(-1, size) for c in self.constants]
         terms = np.zeros((count, size))
@@ -67,7 +70,8 @@ class Estimator:
             left_out = np.concatenate([pooled, (pooled - w * own) / (1 - w) if count > 1 else own], axis=1)
             (scores,) = self._function(left_out, *(c[:, slab] for c in constants))
             terms[:, slab] = count * scores[0] - (count - 1) * scores[1:]
-        if not (finite := np.isfinite(terms).all(axis=0)).all():
+        finite = np.isfinite(terms).all(axis=0)
+        if not finite.all():
             o = self.outcome.observed
             raise ScoreError(
                 f"The score of '{o.name}' is not finite in row {o.rows[finite.argmin() // o.data[0].size]}: the "
@@ -82,7 +86,7 @@ class Estimator:
             return self.doubts
         pooled = means.mean(axis=0).reshape(self.integrands.count, -1)
         miss = np.abs((pooled[1:] * self.constants[0].reshape(len(pooled) - 1, -1)).sum(axis=0) - 1)[scored].max()
-        if miss < 0.01:
+        if miss < MOST_MISSED:
             return []
         return [
             f"The {type(self.outcome.rule).__name__} score of '{self.outcome.observed.name}' sums over a grid that "
@@ -114,8 +118,10 @@ def _from_ratios(rule: RatioRule, outcome: Outcome, model: Marginalised, *_: obj
         ratio, within = ({k: v[i] for i, k in enumerate(rule.offsets)} for v in (means, inside))
         return rule.between(ends[0], ends[1]).score(y, ratio, within)
 
-    z, others = outcome.z, np.array([outcome.z + k for k in rule.offsets])
-    inside, ends = outcome.support.contains(others), np.array([outcome.support.lower, outcome.support.upper], float)
+    z = outcome.z
+    others = np.array([outcome.z + k for k in rule.offsets])
+    inside = outcome.support.contains(others)
+    ends = np.array([outcome.support.lower, outcome.support.upper], float)
     return Estimator(outcome, _ratios(model, outcome, np.where(inside, others, z)), formula, [z, inside, ends])
 
 
@@ -127,7 +133,8 @@ def _from_all_outcomes(rule: Tsallis, outcome: Outcome, model: Marginalised, *_:
         total = (means * widths[:, None]).sum(axis=0)
         return rule.score(-pt.log(total), ((means / total) ** (1 + rule.power) * widths[:, None]).sum(axis=0))
 
-    term, is_sequential = model.graph.terms[outcome.index], model.candidate.kind == "prequential"
+    term = model.graph.terms[outcome.index]
+    is_sequential = model.candidate.kind == "prequential"
     if term.alone is not None or (is_sequential and term.logp.ndim < outcome.z.ndim):
         raise ScoreError(
             f"The {type(rule).__name__} score takes one number at a time, and '{term.observed.name}' is multivariate. "
@@ -144,7 +151,8 @@ def _from_weighted_slopes(
     rule: Weighted, outcome: Outcome, model: Marginalised, likelihood: Likelihood, thetas: np.ndarray
 ) -> Estimator:
     """A weight may read a whole row, so it is worked out beforehand."""
-    weight, index = Weight(outcome.observed.name, rule, outcome.z, outcome.support), outcome.index
+    weight = Weight(outcome.observed.name, rule, outcome.z, outcome.support)
+    index = outcome.index
 
     def slopes_at(values: np.ndarray) -> list[np.ndarray]:
         arguments = likelihood.arguments()
@@ -183,7 +191,8 @@ def _colours(likelihood: Likelihood, index: int, thetas: np.ndarray) -> np.ndarr
 
 
 def _ratios(model: Marginalised, outcome: Outcome, alternatives: np.ndarray) -> Ratios:
-    o, graph = outcome.observed, model.graph
+    o = outcome.observed
+    graph = model.graph
     readers = {
         i: np.arange(len(o.rows)) if np.array_equal(o.rows, other.rows) else pd.Index(o.rows).get_indexer(other.rows)
         for i, other in enumerate(model.observed)
@@ -209,11 +218,14 @@ def _require_room(outcome: Outcome, count: float) -> None:
 
 def _states(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
     """Every outcome that matters, and 1 where it is in an observation's support."""
-    y, support = outcome.z, outcome.support
+    y = outcome.z
+    support = outcome.support
     reach = 30 + 2 * np.ptp(y) + 10 * np.sqrt(np.abs(y).max())
-    low, high = np.min(support.lower), np.max(support.upper)
+    low = np.min(support.lower)
+    high = np.max(support.upper)
     if not np.isfinite(high - low):
-        low, high = max(low, np.floor(y.min() - reach)), min(high, y.max() + reach)
+        low = max(low, np.floor(y.min() - reach))
+        high = min(high, y.max() + reach)
     _require_room(outcome, high - low + 1)
     states = np.arange(low, high + 1).reshape(-1, *(1,) * y.ndim)
     inside = support.contains(states)
@@ -227,5 +239,5 @@ def _nodes(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
     centre = np.nan_to_num(on_scale(support.canonical(outcome.z), support.scale), posinf=20, neginf=-20)
     z, spacing = sinh_nodes(centre, 1e-4 * (centre.std() or 1.0), 16, QUADRATURE_NODES)
     nodes, slope, _ = support.scale.inverse(z)
-    usable = support.contains(nodes) & (slope < 1e87)
+    usable = support.contains(nodes) & (slope < STEEPEST)
     return np.where(usable, nodes, outcome.z), np.where(usable, slope, 0) * spacing

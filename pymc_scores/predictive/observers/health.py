@@ -15,26 +15,33 @@ from pymc_scores.smc.particles import efficiency
 from pymc_scores.smc.rejuvenation import State
 
 STUCK = 0.8  # the correlation of particles with their ancestors after the most moves allowed
+COLLAPSED = 10  # the effective number of particles below which they have collapsed
+ENOUGH_CHAINS = 4  # for one order to be judged alone
+MOST_CHAINS = 0.8  # the share of the chains that must see a heavy tail
 
 
 class Health(Observer):
     """Keeps the sampler's diagnostics by step, and in ``held`` the weight in each mode wherever there are several."""
 
     def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
-        names, found = ("ess", "moves", "memory", "stickiest", "collapsed"), order.multimodality
+        names = ("ess", "moves", "memory", "stickiest", "collapsed")
+        found = order.multimodality
         chain |= {name: np.full(order.schedule.n_steps, np.nan) for name in names} | {"held": {}}
-        searched = posterior_of(first).with_centring(False)  # the coordinates of the modes
+        searched = posterior_of(first).with_centring(centred=False)  # the coordinates of the modes
 
         def see(block: Before | After) -> None:
-            theta, mixing = block.state.particles.theta, block.state.mixing
+            theta = block.state.particles.theta
+            mixing = block.state.mixing
             for k, modes in enumerate(found.modes if found.mixture is None else []):
-                if (step := modes.steps - isinstance(block, After)) in block.steps:
+                step = modes.steps - isinstance(block, After)
+                if step in block.steps:
                     points = searched.converted(theta, posterior_of(block.state))
                     chain["held"][k] = modes.held(points, block.weights[:, step - block.start])
             if isinstance(block, After):
-                ess, moves = len(theta) * efficiency(block.weights), block.stages * max(mixing.moves, 1)
+                ess = len(theta) * efficiency(block.weights)
+                moves = block.stages * max(mixing.moves, 1)
                 for name, value in zip(
-                    names, (ess, moves, mixing.memory, mixing.stickiest, block.collapsed | (ess < 10))
+                    names, (ess, moves, mixing.memory, mixing.stickiest, block.collapsed | (ess < COLLAPSED))
                 ):
                     chain[name][block.steps] = value
 
@@ -43,7 +50,8 @@ class Health(Observer):
 
 def by_step(chains: list[list[Chain]], steps: list[np.ndarray], start: int, shuffled: bool) -> xr.Dataset:
     """The mean over each order's chains, for each step scored. `steps` gives the user's step for each tick."""
-    scored, variables = np.arange(start, steps[0][-1] + 1), {}
+    scored = np.arange(start, steps[0][-1] + 1)
+    variables = {}
     for name, reduce in {"ess": np.fmin, "moves": np.add, "pareto_k": np.fmax}.items():
         means = np.ma.masked_invalid(_stacked(chains, name)).mean(axis=1).filled(np.nan)
         values = np.array([reduce.reduceat(own, np.searchsorted(s, scored)) for own, s in zip(means, steps)])
@@ -55,15 +63,19 @@ def sampler_warnings(
     sampler: Sampler, orders: list[Order], chains: list[list[Chain]], steps: list[np.ndarray]
 ) -> list[str]:
     """One chain's diagnostics are noisy, so several must agree: those of one order, or all if each has few."""
-    labels, messages = sampler.posterior.likelihood.labels, []
+    labels = sampler.posterior.likelihood.labels
+    messages = []
     for order, own in zip(orders, chains):
         messages += mode_warnings(order.multimodality, [chain["held"] for chain in own], labels)
-    if (collapsed := np.argwhere(_stacked(chains, "collapsed") == 1)).size:
+    collapsed = np.argwhere(_stacked(chains, "collapsed") == 1)
+    if collapsed.size:
         messages.append(
             f"The particles collapsed at {sampler.describe(orders[collapsed[0, 0]], collapsed[0, 2])}. Check that row, "
             "put it into the start with order=, or use more particles."
         )
-    for k, group in enumerate(chains if len(chains[0]) >= 4 else [[chain for own in chains for chain in own]]):
+    for k, group in enumerate(
+        chains if len(chains[0]) >= ENOUGH_CHAINS else [[chain for own in chains for chain in own]]
+    ):
         messages += _mixing_warnings(group, labels, steps[k])
     return list({text[:40]: text for text in messages}.values())  # one of each kind
 
@@ -83,7 +95,8 @@ def _mixing_warnings(chains: list[Chain], labels: list[str], steps: np.ndarray) 
             f"The particles hardly move in '{label}', as happens with separate modes or a funnel, so the score may be "
             "off by more than its mcse. Reparametrise the model, order a mixture's components, or use more particles."
         )
-    if (heavy := steps[(tails > HEAVY).mean(axis=0) > 0.8]).size:
+    heavy = steps[(tails > HEAVY).mean(axis=0) > MOST_CHAINS]
+    if heavy.size:
         yield (
             f"The features are heavy-tailed over the particles (Pareto k above {HEAVY}) in {len(set(heavy))} steps, "
             f"the last being step {heavy[-1]}, so the score and its mcse are unreliable. Use a start after that step, "

@@ -30,6 +30,7 @@ from pymc_scores.spaces.surface import Surface
 PROFILED_PARTICLES = 8  # one particle in this many, and at least 48, stand for the posterior
 SCOUTS = 6  # particles that are enough to find where the predictive is
 MAX_ZOOMS = 30
+MOST_MASS = 0.5  # the share that puts a peak into one cell
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,14 +46,14 @@ class Information:
 
     @classmethod
     def of(cls, outcome: Outcome, response: Transform | None) -> Self:
-        o, to_value = outcome.observed, None
+        o = outcome.observed
+        to_value = None
         if outcome.transform is not None or response is not None:
-            z, rows = pt.tensor(shape=o.data.shape, dtype="float64"), pt.lvector()
+            z = pt.tensor(shape=o.data.shape, dtype="float64")
+            rows = pt.lvector()
             v = z if outcome.transform is None else outcome.transform.backward(z)
-            v, some = (
-                v if response is None else response.forward(v),
-                pt.tensor(shape=(None, *o.data.shape[1:]), dtype="float64"),
-            )
+            v = v if response is None else response.forward(v)
+            some = pt.tensor(shape=(None, *o.data.shape[1:]), dtype="float64")
             v = Slicer(rows, len(o.data), {z: some}).take(simplified(v))
             to_value = compile_function([rows, some], [v, pt.log(pt.abs(pt.grad(v.sum(), some)))])
         return cls(
@@ -73,7 +74,8 @@ class Information:
         seen = self.z[schedule.rows[self.index][: schedule.bounds[self.index][order.start]]]  # where to look first
         origin = (np.median(seen, axis=0), float(seen.std()) or 1.0) if len(seen) else (0.0, 1.0)
         for tile in likelihood.tiles(schedule, steps.start, steps.stop):
-            own, rows = tile.own[self.index], tile.rows[self.index]
+            own = tile.own[self.index]
+            rows = tile.rows[self.index]
             if own.start == own.stop:
                 continue
             log_weights = np.zeros((len(theta), len(rows)))
@@ -84,14 +86,16 @@ class Information:
                 for _ in range(MAX_ZOOMS):
                     grid = self._grid(centre, width, rows)
                     log_q = self._log_predictive(likelihood, theta[chosen], log_weights[chosen], tile, grid)
-                    before, (centre, width) = (centre, width), self._bulk(grid, log_q)
+                    before = (centre, width)
+                    (centre, width) = self._bulk(grid, log_q)
                     slack = 3 if chosen is scouts else 4
                     is_near = (np.abs(centre - before[0]) < slack * before[1]) & (
                         np.abs(np.log(width / before[1])) < np.log(slack)
                     )
                     if (is_near | np.isnan(width))[own].all():
                         break
-                    centre, width = np.where(is_near, before[0], centre), np.where(is_near, before[1], width)
+                    centre = np.where(is_near, before[0], centre)
+                    width = np.where(is_near, before[1], width)
             out[rows[own]] = np.where(is_near, self._information(grid, log_q, rows), np.nan)[own]
 
     def _grid(self, centre: np.ndarray, width: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -106,13 +110,15 @@ class Information:
         self, likelihood: Likelihood, theta: np.ndarray, log_weights: np.ndarray, tile: Tile, grid: np.ndarray
     ) -> np.ndarray:
         """Up to a constant. A row's other coordinates stay in the middle of their grids."""
-        values, log_slope = self.space.canonical(grid), np.zeros(())
+        values = self.space.canonical(grid)
+        log_slope = np.zeros(())
         if self.to_value is not None:
             parts = self.to_value(np.tile(tile.rows[self.index], len(grid)), grid.reshape(-1, *grid.shape[2:]))
             values, log_slope = (np.broadcast_to(part, parts[0].shape).reshape(grid.shape) for part in parts)
 
         def mixture(values: np.ndarray) -> np.ndarray:
-            total, size = np.array(-np.inf), max(1, min(8 * tile.batch_size, 2**17 // grid.size))
+            total = np.array(-np.inf)
+            size = max(1, min(8 * tile.batch_size, 2**17 // grid.size))
             for batch in (slice(i, i + size) for i in range(0, len(theta), size)):
                 logp = likelihood.profile(self.index, theta[batch], tile.arguments(), values)
                 logp = logp if self.elementwise else logp.reshape(*logp.shape[:3], -1).sum(axis=3)
@@ -145,18 +151,21 @@ class Information:
         centre = (mass * grid).sum(axis=0)
         width = np.maximum(1.25 * (mass * np.abs(grid - centre)).sum(axis=0), (mass * cells).sum(axis=0))
         # A peak at the end of the grid may lie far beyond it.
-        at_end = (mass[0] > 0.5) & (grid[0] < grid[1]) | (mass[-1] > 0.5) & (grid[-2] < grid[-1])
+        at_end = (mass[0] > MOST_MASS) & (grid[0] < grid[1]) | (mass[-1] > MOST_MASS) & (grid[-2] < grid[-1])
         width = np.where(at_end, np.ptp(grid, axis=0) / 2, width)
         return centre, np.maximum(width, self.space.discrete)
 
     def _information(self, grid: np.ndarray, log_q: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        gaps, log_q = np.diff(grid, axis=0), np.fmax(log_q - np.fmax.reduce(log_q), -600)
-        inverse, roots = np.where(gaps > 0, 1 / gaps, 0), np.exp(log_q / 2)
+        gaps = np.diff(grid, axis=0)
+        log_q = np.fmax(log_q - np.fmax.reduce(log_q), -600)
+        inverse = np.where(gaps > 0, 1 / gaps, 0)
+        roots = np.exp(log_q / 2)
         if not self.space.discrete:
             mass = roots[1:] * roots[:-1] * gaps
             return (mass * (np.diff(log_q, axis=0) * inverse) ** 2).sum(axis=0) / mass.sum(axis=0)
         # On counts, 4Σw(√q(y + 1) − √q(y))² takes the place of 4∫(∂√q)².
-        lower, upper = np.asarray(self.space.lower)[rows], np.asarray(self.space.upper)[rows]
+        lower = np.asarray(self.space.lower)[rows]
+        upper = np.asarray(self.space.upper)[rows]
         weights = root_weight((grid[1:] + grid[:-1] - 1) / 2 - lower, upper - lower) if self.root else 1
         return (
             4

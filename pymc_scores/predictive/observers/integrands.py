@@ -55,7 +55,8 @@ class Integrands(ABC):
         statistic = np.zeros(len(theta))
         for tile in likelihood.tiles(schedule, steps.start, steps.stop):
             own = tile.own[self.index]
-            rows, columns = tile.rows[self.index][own], tile.steps[self.index] - steps.start
+            rows = tile.rows[self.index][own]
+            columns = tile.steps[self.index] - steps.start
             if len(rows) == 0:
                 continue
             sums = np.zeros((self.count, len(rows), means.shape[2]))
@@ -90,7 +91,8 @@ class Slopes(Integrands):
         return 2
 
     def evaluate(self, likelihood: Likelihood, theta: np.ndarray, tile: Tile) -> Iterator[np.ndarray]:
-        shape, last = tile.values[self.index].shape, int(self.colours.max())
+        shape = tile.values[self.index].shape
+        last = int(self.colours.max())
         curvature: np.ndarray | float = 0.0
         for colour in range(last + 1):
             probe = np.broadcast_to((self.colours == colour).astype(float), shape)
@@ -121,7 +123,8 @@ class Ratios(Integrands):
         return len(self.alternatives)
 
     def evaluate(self, likelihood: Likelihood, theta: np.ndarray, tile: Tile) -> Iterator[np.ndarray]:
-        y, rows = tile.values[self.index], tile.rows[self.index]
+        y = tile.values[self.index]
+        rows = tile.rows[self.index]
         densities = likelihood.varying(self.index, theta, tile)
         base = densities(y)
 
@@ -134,7 +137,8 @@ class Ratios(Integrands):
             else:
                 log_ratio = np.zeros((len(theta), *y.shape))
                 for place in np.ndindex(y.shape if likelihood.whole else y.shape[1:]):
-                    where, moved = (..., *place), y.copy()
+                    where = (..., *place)
+                    moved = y.copy()
                     moved[where] = other[where]
                     parts = changes(moved)
                     log_ratio[where] = (
@@ -152,7 +156,8 @@ class Ratios(Integrands):
 
     def _by_own_row(self, parts: list[np.ndarray], tile: Tile) -> np.ndarray:
         rows = tile.rows[self.index]
-        total, ranking = np.zeros((len(parts[0]), len(rows))), np.argsort(rows)
+        total = np.zeros((len(parts[0]), len(rows)))
+        ranking = np.argsort(rows)
         for reader, source in self.readers.items():
             wanted = source[tile.rows[reader]]
             places = ranking[np.minimum(np.searchsorted(rows, wanted, sorter=ranking), len(rows) - 1)]
@@ -188,11 +193,14 @@ class Means(Observer):
 
     def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
         chain["means"] = [f.empty_means(posterior_of(first).likelihood) for f in self.integrands]
-        chain["pareto_k"], checked, tail = np.full(order.schedule.n_steps, np.nan), None, np.nan
+        chain["pareto_k"] = np.full(order.schedule.n_steps, np.nan)
+        checked = None
+        tail = np.nan
 
         def see(block: Before | After) -> None:
             nonlocal checked, tail
-            theta, likelihood = block.state.particles.theta, posterior_of(block.state).likelihood
+            theta = block.state.particles.theta
+            likelihood = posterior_of(block.state).likelihood
             statistics = [
                 f.accumulate(sums, likelihood, order.schedule, theta, block.weights, block.steps)
                 for f, sums in zip(self.integrands, chain["means"])
@@ -200,10 +208,8 @@ class Means(Observer):
             ]
             if isinstance(block, After):
                 if theta is not checked:  # once for each set of particles
-                    checked, tail = (
-                        theta,
-                        np.fmax.reduce([np.nan, *(tail_shape(s, block.weights[:, -1]) for s in statistics)]),
-                    )
+                    checked = theta
+                    tail = np.fmax.reduce([np.nan, *(tail_shape(s, block.weights[:, -1]) for s in statistics)])
                 chain["pareto_k"][block.steps] = tail
 
         return see

@@ -33,9 +33,12 @@ class PastInformation:
         steps: range,
     ) -> None:
         """Write the information of the rows of `steps` into `out`. `weights` has a column for each step."""
-        schedule, rows, bounds = order.schedule, order.schedule.rows[self.index], order.schedule.bounds[self.index]
+        schedule = order.schedule
+        rows = order.schedule.rows[self.index]
+        bounds = order.schedule.bounds[self.index]
         for first in steps[::WINDOW]:
-            begin, stop = max(first - WINDOW, 0), min(first + WINDOW, steps.stop)
+            begin = max(first - WINDOW, 0)
+            stop = min(first + WINDOW, steps.stop)
             moments = self._moments(likelihood, schedule, theta, begin, stop)
             for step in range(first, stop):
                 earlier = moments[:, :, bounds[max(step - WINDOW, 0)] - bounds[begin] : bounds[step] - bounds[begin]]
@@ -50,7 +53,8 @@ class PastInformation:
     ) -> np.ndarray:
         """u and u′ + u² on the scale scored, with shape (particles, 2, rows of these steps, …)."""
         tile = likelihood.tile(schedule, start, stop)
-        slopes, own = Slopes(self.index, np.arange(self.z.shape[-1]), None), tile.own[self.index]
+        slopes = Slopes(self.index, np.arange(self.z.shape[-1]), None)
+        own = tile.own[self.index]
         batches = (slopes.evaluate(likelihood, theta[batch], tile) for batch in tile.batches(len(theta)))
         g, second = np.concatenate([list(batch) for batch in batches], axis=1)[:, :, own]
         # The scale is the log or the identity, whose Jacobians have no curvature.

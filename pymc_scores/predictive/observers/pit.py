@@ -37,15 +37,15 @@ class Sides:
 
     @classmethod
     def of(cls, outcome: Outcome, space: Space) -> "Sides":
-        o, ends = outcome.observed, np.array([space.lower, space.upper], float)
+        o = outcome.observed
+        ends = np.array([space.lower, space.upper], float)
         atoms = np.zeros(ends.shape, bool)
         if not space.discrete and o.dist is not None and family(o.dist) == "_Hurdle":
-            ends[0], atoms[0] = 0, True
+            ends[0] = 0
+            atoms[0] = True
         if not space.discrete and o.dist is not None and (found := censoring_bounds(o.dist)):
-            bounds, inner = (
-                np.array([o.like_data(b) for b in found[0]]),
-                [o.like_data(b) for b in (found[1].lower, found[1].upper)],
-            )
+            bounds = np.array([o.like_data(b) for b in found[0]])
+            inner = [o.like_data(b) for b in (found[1].lower, found[1].upper)]
             atoms = np.array([bounds[0] > inner[0], bounds[1] < inner[1]])
             ends = np.where(atoms, bounds, inner)
         return cls(outcome.index, o.data, space if space.discrete else Interval(*ends), atoms)
@@ -53,10 +53,12 @@ class Sides:
     def masses(self, likelihood: Likelihood, theta: np.ndarray, weights: np.ndarray, tile: Tile) -> np.ndarray:
         """With shape (3, rows). `weights` has a column for each row of the tile, and is zero for those not wanted."""
         rows = tile.rows[self.index]
-        y, ends = self.y[rows], np.array([self.space.lower, self.space.upper], float)[:, rows]
+        y = self.y[rows]
+        ends = np.array([self.space.lower, self.space.upper], float)[:, rows]
 
         def density(values: np.ndarray) -> np.ndarray:
-            total, size = np.zeros(values.shape), max(1, 2**17 // values.size)
+            total = np.zeros(values.shape)
+            size = max(1, 2**17 // values.size)
             for batch in (slice(i, i + size) for i in range(0, len(theta), size)):
                 logp = likelihood.profile(self.index, theta[batch], tile.arguments(), values)
                 total += np.einsum("pgr,pr->gr", np.nan_to_num(np.exp(logp), posinf=0), weights[batch])
@@ -71,8 +73,10 @@ class Sides:
             is_above = (above > FAR_OUT**2) | (sides[0][1].max(axis=0) ** 2 <= np.maximum(y, 1))
             is_short = np.isinf(ends[1]) & np.isfinite(ends[0]) & is_above & (below + at < 1 - FAR_OUT)
             return np.array([below, at, np.where(is_short, 1 - below - at, above)])
-        space, atoms = Interval(*ends), self.atoms[:, rows]
-        at_ends, is_at = density(np.where(atoms, ends, y)) * atoms if atoms.any() else 0 * atoms, atoms & (y == ends)
+        space = Interval(*ends)
+        atoms = self.atoms[:, rows]
+        at_ends = density(np.where(atoms, ends, y)) * atoms if atoms.any() else 0 * atoms
+        is_at = atoms & (y == ends)
         z = on_scale(self.y, self.space.scale)
         width = np.full(len(y), z[np.isfinite(z)].std() or 1.0)
         logs, spacing = sinh_nodes(np.full(len(y), -1.0), 1.2, 3.0, NODES)
@@ -108,7 +112,8 @@ class Transforms(Observer):
     chains: int
 
     def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
-        chain["sides"], schedule = [np.full((3, len(own.y)), np.nan) for own in self.parts], order.schedule
+        chain["sides"] = [np.full((3, len(own.y)), np.nan) for own in self.parts]
+        schedule = order.schedule
         offset = rng.spawn(1)[0].uniform()  # from a stream of its own, so that no score depends on this observer
 
         def see(block: Before | After) -> None:
@@ -120,7 +125,8 @@ class Transforms(Observer):
             for steps, theta, weights in picked(block, order, int(count), offset):
                 for tile in likelihood.tiles(schedule, steps.start, steps.stop):
                     for own, out in zip(self.parts, chain["sides"]):
-                        rows, wanted_rows = tile.rows[own.index], tile.own[own.index]
+                        rows = tile.rows[own.index]
+                        wanted_rows = tile.own[own.index]
                         shares = np.zeros((len(theta), len(rows)))
                         shares[:, wanted_rows] = (weights / weights.sum(axis=0))[:, tile.steps[own.index] - steps.start]
                         if shares.any():
@@ -131,7 +137,8 @@ class Transforms(Observer):
 
 def transforms(sides: np.ndarray, uniform: np.ndarray) -> np.ndarray | None:
     """From the mean masses. A value with a probability gets a random place in it. None if the nodes lost the mass."""
-    below, above = sides[0] + uniform * sides[1], sides[2] + (1 - uniform) * sides[1]
+    below = sides[0] + uniform * sides[1]
+    above = sides[2] + (1 - uniform) * sides[1]
     is_whole = np.abs(below + above - 1) < SLACK
     if not (is_whole | (np.minimum(below, above) < FAR_OUT) | np.isnan(below)).all():
         return None

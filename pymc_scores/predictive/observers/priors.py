@@ -42,7 +42,7 @@ class PriorMeans(Observer):
                     chain["log_priors"][step + 1] = means(block.state, weights)
             if last in block.steps:
                 posterior = posterior_of(block.state)
-                theta = posterior.with_centring(False).converted(block.state.particles.theta, posterior)
+                theta = posterior.with_centring(centred=False).converted(block.state.particles.theta, posterior)
                 chain["last_mean"] = block.weights[:, -1] @ np.nan_to_num(theta)
 
         return see
@@ -55,7 +55,8 @@ def conflict(posterior: Posterior, log_priors: LogPriors, near: np.ndarray) -> C
     """
     if log_priors.are_flat or len(near) > MOST_SEARCHED:
         return Conflict()
-    own, n_steps = posterior.likelihood, posterior.schedule.n_steps
+    own = posterior.likelihood
+    n_steps = posterior.schedule.n_steps
     log_likelihood = own.density(posterior.schedule, n_steps, gradient=True, start=0)
     # Latents that are still there keep their prior, and so do the scales of that prior.
     is_freed = own.roles == "parameter" if "latent" in own.roles else np.ones(len(near), bool)

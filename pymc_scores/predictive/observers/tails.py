@@ -8,6 +8,8 @@ from pymc_scores.graph.likelihood import Likelihood
 from pymc_scores.predictive.read.outcomes import Outcome
 
 HEAVY = 0.7
+FEWEST_DRAWS = 100  # from which a tail can be judged
+ROUNDING = 1e-9  # a tail that rises by a smaller share of the largest value is level
 
 
 def tail_shape(statistic: np.ndarray, weights: np.ndarray) -> float:
@@ -15,7 +17,7 @@ def tail_shape(statistic: np.ndarray, weights: np.ndarray) -> float:
     contributions = np.where(weights > 0, weights * statistic, 0)
     ranked = np.sort(contributions)
     largest = ranked[-int(3 * np.sqrt(len(ranked))) :] - ranked[len(ranked) // 2]
-    if len(ranked) < 100 or not largest[0] > 1e-9 * ranked[-1]:
+    if len(ranked) < FEWEST_DRAWS or not largest[0] > ROUNDING * ranked[-1]:
         return np.nan
     # ArviZ's fit mistakes a pile-up of bounded values for a heavy tail, and Hill's estimate a short sample.
     hill = float(np.log(largest[1:] / largest[0]).mean())
@@ -31,7 +33,8 @@ def vanishing_noise(
 
     The integrands then grow like 1/σ², and a sampler that avoids the funnel never shows their infinite variance.
     """
-    y, index = outcome.observed.data, outcome.index
+    y = outcome.observed.data
+    index = outcome.index
     sizes = np.array([p.size for p in parameters], int)
     is_latent = np.repeat(sizes > min(8, y.size // 4), sizes)
     if outcome.observed.marginal or not outcome.rule.differentiates or is_latent.sum() < 0.9 * y.size:
@@ -45,10 +48,12 @@ def vanishing_noise(
         return [part[0] for part in likelihood.slopes(index, point[None], changed, np.ones(some.shape))]
 
     def modes(point: np.ndarray) -> np.ndarray:
-        low, high = np.full(some.shape, y.min()), np.full(some.shape, y.max())
+        low = np.full(some.shape, y.min())
+        high = np.full(some.shape, y.max())
         for _ in range(48):
             rising = slopes(point, middle := (low + high) / 2)[0] > 0
-            low, high = np.where(rising, middle, low), np.where(rising, high, middle)
+            low = np.where(rising, middle, low)
+            high = np.where(rising, high, middle)
         return low
 
     def sharpness(point: np.ndarray) -> float:

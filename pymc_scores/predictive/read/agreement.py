@@ -29,7 +29,8 @@ from pymc_scores.validation import ByName, for_variable, require_known, same_val
 
 def agree(models: Candidates, rule: RuleLike, reading: Reading) -> Candidates:
     """The models with their outcomes, in which all score the same data in the same way."""
-    transform, support = reading.transform, reading.support
+    transform = reading.transform
+    support = reading.support
     require_known(transform, "transform", (name for m in models.values() for name in m.names))
     require_known(support, "support", (name for m in models.values() for name in m.observed))
     for_each(models, lambda _, model: _require_no_censoring(model, rule, reading))
@@ -62,7 +63,8 @@ def agree(models: Candidates, rule: RuleLike, reading: Reading) -> Candidates:
                 scale = for_variable(transform, column[other][0], scale)
             with about(name):
                 outcomes[name].append(_outcome(models[name], variable, y, own, list(peers.values()), rule, scale))
-            ours, theirs = outcomes[first][-1], outcomes[name][-1]
+            ours = outcomes[first][-1]
+            theirs = outcomes[name][-1]
             if not same_values(ours.z, theirs.z):
                 raise incomparable(first, name, different_data(variable, ours.z.size, theirs.z.size))
             if ours.space != theirs.space:
@@ -92,7 +94,8 @@ def _with_inverses(model: Candidate, plain: list[np.ndarray]) -> Candidate:
 
 
 def _checked(model: Candidate, outcomes: list[Outcome], transform: ByName[ScaleLike]) -> Candidate:
-    notes, warnings = model.check({o.observed.name: o.rule for o in outcomes}), []
+    notes = model.check({o.observed.name: o.rule for o in outcomes})
+    warnings = []
     for outcome in outcomes:
         o = outcome.observed
         _require_inside(outcome, model.responses[o.name])
@@ -109,7 +112,10 @@ def _checked(model: Candidate, outcomes: list[Outcome], transform: ByName[ScaleL
 def _common_response(model: Candidate, o: Observed, given: ByName[SupportLike | None]) -> tuple[np.ndarray, Space]:
     """The data y of which the model observes a function, and their support under this model."""
     support = model.supports[o.name]
-    y, lower, upper, response = o.data, support.lower, support.upper, model.responses[o.name]
+    y = o.data
+    lower = support.lower
+    upper = support.upper
+    response = model.responses[o.name]
     stated = for_variable(given, o.name, None)
     if response is not None:
         if any(isinstance(space, Surface) for space in (support, stated is None or parse_support(stated))):
@@ -135,7 +141,8 @@ def _reshaped(space: Space, shape: int | tuple[int, ...]) -> Space:
 def _outcome(
     model: Candidate, name: str, y: np.ndarray, own: Space, peers: list[Space], rule: RuleLike, scale: ScaleLike
 ) -> Outcome:
-    o, common = model.observed[name], narrowest(peers)
+    o = model.observed[name]
+    common = narrowest(peers)
     response = model.responses[o.name]
     chosen = choose_rule(rule, common.kind, o.name, binary=common.binary, has_lower_end=common.has_lower_end)
     if not chosen.is_local:
@@ -189,7 +196,8 @@ def _require_normalised_rule_applies(model: Candidate, name: str, rule: Rule, ow
 
 
 def _require_inside(outcome: Outcome, response: Transform | None) -> None:
-    o, support = outcome.observed, outcome.support
+    o = outcome.observed
+    support = outcome.support
     y = on_scale(o.data, response, backward=True)
     inside = support.contains(y, ends=outcome.rule.reaches_ends)
     require_inside(o.name, y, inside & np.isfinite(outcome.z), support, o.rows)

@@ -23,7 +23,7 @@ from pymc_scores.checks.support import find_support
 from pymc_scores.errors import ScoreError, inside_graph
 from pymc_scores.graph.automatic import automatic_priors, without_automatic_priors
 from pymc_scores.graph.censoring import with_tails_as_censored
-from pymc_scores.graph.certificate import Point
+from pymc_scores.graph.certificate import Assignment
 from pymc_scores.graph.density import DensityGraph
 from pymc_scores.graph.factors import Factors, Observed, ParameterVector
 from pymc_scores.graph.families import family
@@ -107,7 +107,8 @@ class Candidate:
         """Parameter vectors at which to inspect the densities."""
         if self.draws is not None:
             return self.draws
-        vector, observed = self.vector, self.factors.observed
+        vector = self.vector
+        observed = self.factors.observed
         (total,) = vector.bind([pt.add(0.0, *(o.logp.sum() for o in observed))])
         function = compile_function([vector.theta, *(o.value for o in observed)], [total], stable=True)
         log_likelihood = given(function, vector.initial, *(o.data for o in observed))
@@ -130,10 +131,13 @@ class Candidate:
 
     @cached_property
     def series(self) -> Series | None:
-        parameters, observed = self.factors.parameters, self.factors.observed
+        parameters = self.factors.parameters
+        observed = self.factors.observed
         for o in (o for o in observed if o.in_time_order or (o.gaps and o.layout.ndim == 1)):
             return Series(f"'{o.name}' is a time series", is_binding=True)
-        for o in (o for o in observed if o.precedence):
+        for o in observed:
+            if o.precedence is None:
+                continue
             if len(self.timeline.offsets) > 1 or len(self.timeline.present) != o.n_rows:
                 return Series(f"'{o.name}' is a time series", is_binding=True)
             return Series.of_lags(o.precedence, f"a predictor holds earlier values of '{o.name}'")
@@ -142,7 +146,8 @@ class Candidate:
         for _, latents, _ in latent_series(self.factors, self.names) if self.groups is None else ():
             return Series(f"'{latents[0].name}' is a latent series", is_filtered=True)
         for o in observed:
-            if name := switchpoint_of(o, self.factors):
+            name = switchpoint_of(o, self.factors)
+            if name:
                 return Series(f"'{name}' is a position in the rows")
             sums = [v for v in ancestors([o.logp]) if v.owner and isinstance(v.owner.op, CumOp)]
             for p in (p for p in parameters if p.initial.shape and abs(len(p.initial) - o.n_rows) <= 2):
@@ -181,9 +186,10 @@ class Candidate:
                 supports[name] = o.shaped(find_support(density, list(self.probes[:, None]), o.space))
         return supports
 
-    def point_at(self, theta: np.ndarray) -> Point:
+    def point_at(self, theta: np.ndarray) -> Assignment:
         """The value of each parameter, and the data."""
-        values, data = [p.value for p in self.factors.parameters], {o.value: o.data for o in self.factors.observed}
+        values = [p.value for p in self.factors.parameters]
+        data = {o.value: o.data for o in self.factors.observed}
         return dict(zip(values, evaluate(self.vector.bind(values), {self.vector.theta: theta} | data))) | data
 
     def updated(self, **changes: Any) -> Self:
@@ -194,9 +200,11 @@ class Candidate:
 
     def check(self, rules: Mapping[str, Rule], thetas: np.ndarray | None = None) -> list[str]:
         """Refuse a density on which its rule is not proper, or whose normaliser is missing. Returns notes."""
-        notes, points = [], list((self.probes if thetas is None else thetas)[:, None]) if self.densities else []
+        notes = []
+        points = list((self.probes if thetas is None else thetas)[:, None]) if self.densities else []
         for name, o in self.observed.items():
-            rule, support = rules.get(name), self.supports[name]
+            rule = rules.get(name)
+            support = self.supports[name]
             notes += check_density(name, support, rule, self.densities.get(name), points, is_likelihood=True)
             notes += self._rounding_notes(name, support) if isinstance(support, Surface) else []
             if rule and (rule.is_local or self.kind == "joint"):  # the others predict it before its children
@@ -205,7 +213,8 @@ class Candidate:
 
     def _rounding_notes(self, name: str, surface: Surface) -> list[str]:
         (as_given,) = (o.data for o in self.written.observed if o.name == name)
-        if (notes := surface.rounding_notes(name, as_given)) and self.kind == "joint":
+        notes = surface.rounding_notes(name, as_given)
+        if notes and self.kind == "joint":
             raise ScoreError(
                 f"The rows of '{name}' are rounded, and the draws were fitted to them as they stand. Divide each row "
                 f"by its {surface.radii}, and sample again."
@@ -230,14 +239,16 @@ type Candidates = dict[Hashable, Candidate]
 def read_candidate(name: Hashable, model: Model, reading: Reading) -> Candidate:
     """A private copy of the model as it stands now."""
     model = built_bambi(model) if is_bambi(model) else model
-    response, potentials = (reading.response or {}).get(name), (reading.potentials or {}).get(name)
+    response = (reading.response or {}).get(name)
+    potentials = (reading.potentials or {}).get(name)
     with inside_graph([rv.name for rv in as_pymc_model(model).observed_RVs]):
         written = with_tails_as_censored(read_model(model, potentials, MAX_DENSE[reading.kind]))
         if reading.kept_priors is not None:
             written = without_automatic_priors(written, automatic_priors(model), reading.kept_priors)
         names = _scored_names([o.name for o in written.observed], reading.var_names)
         require_known(response, "response", names)
-        responses, stated = dict[str, Transform | None](), {}
+        responses = dict[str, Transform | None]()
+        stated = {}
         for o in written.observed:
             if o.name in names:
                 responses[o.name] = None if o.is_censored else named_response(for_variable(response, o.name, None))

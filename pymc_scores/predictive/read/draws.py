@@ -20,8 +20,13 @@ from pymc_scores.predictive.read.candidate import MAX_DENSE, Candidate
 from pymc_scores.validation import same_values
 
 MIN_DRAWS = 32
-MAX_R_HAT, MIN_ESS = 1.05, 100
+MAX_R_HAT = 1.05
+MIN_ESS = 100
 _OWN_DRAWS = "Pass the draws that pm.sample gave for this model and these data."
+MANY_STEPS = 2000  # beyond which fewer draws are tested
+DOUBTFUL = 6  # standard errors of a discrepancy, from which the draws get a warning
+FOREIGN = 10  # the same, from which they are refused
+MOST_PAIRED = 50  # parameters, up to which each pair of them is tested too
 
 
 def convergence(posterior: xr.Dataset, idata: xr.DataTree) -> dict[str, float]:
@@ -44,7 +49,9 @@ class Draws:
     """`theta` has one unconstrained row for each draw, one chain after another."""
 
     def __init__(self, candidate: Candidate, vector: ParameterVector, idata: xr.DataTree) -> None:
-        self.candidate, self.parameters, posterior = candidate, vector.parameters, posterior_of(idata, candidate.model)
+        self.candidate = candidate
+        self.parameters = vector.parameters
+        posterior = posterior_of(idata, candidate.model)
         count = posterior.sizes["chain"] * posterior.sizes["draw"]
         self.n_chains = posterior.sizes["chain"]
         if count < MIN_DRAWS:
@@ -52,7 +59,8 @@ class Draws:
         _require_same_data(candidate, idata)
         with np.errstate(all="ignore"):
             self.theta = vector.unconstrain([_draws_of(p, posterior) for p in self.parameters], count)
-        if not (finite := np.isfinite(self.theta).all(axis=0)).all():
+        finite = np.isfinite(self.theta).all(axis=0)
+        if not finite.all():
             label = vector.labels[finite.argmin()]
             raise ScoreError(f"Some draws of '{label}' are missing, or outside its support. {_OWN_DRAWS}")
         self.convergence = convergence(posterior[[p.name for p in self.parameters]], idata)
@@ -77,7 +85,7 @@ class Draws:
 
     def stationarity_warnings(self, likelihood: Likelihood, schedule: Schedule) -> list[str]:
         """Under the model's own posterior, the gradient g of its log density has E[g] = 0 and Cov(θ, g) = −I."""
-        theta = self.spread_out(500 if schedule.n_steps <= 2000 else 200)
+        theta = self.spread_out(500 if schedule.n_steps <= MANY_STEPS else 200)
         can_test = likelihood.has_gradient and theta.shape[1] > 0
         density, gradient = likelihood.density(schedule, schedule.n_steps, gradient=can_test)(theta)
         if not np.isfinite(density).all():
@@ -92,13 +100,13 @@ class Draws:
         with np.errstate(all="ignore"):
             offset[free] = _stein_discrepancy(theta[:, free], gradient[:, free])
         offset *= np.sqrt(np.fmin(len(theta), self.convergence["ess_bulk"]))
-        if offset.max() < 6:
+        if offset.max() < DOUBTFUL:
             return []
         message = (
             f"The draws of '{likelihood.labels[offset.argmax()]}' do not follow this model's posterior: they come from "
             f"another model, prior or data set, or from an approximation. {_OWN_DRAWS}"
         )
-        if offset.max() > 10 and not self.warnings() and not self.candidate.factors.potentials:
+        if offset.max() > FOREIGN and not self.warnings() and not self.candidate.factors.potentials:
             raise ScoreError(message)
         return [message]
 
@@ -109,11 +117,12 @@ def _stein_discrepancy(theta: np.ndarray, gradient: np.ndarray) -> np.ndarray:
     def distance(statistic: np.ndarray, floor: float = 0.0) -> np.ndarray:
         return np.nan_to_num(np.abs(statistic.mean(axis=0)) / np.maximum(statistic.std(axis=0), floor))
 
-    offsets, d = theta - theta.mean(axis=0), theta.shape[1]
+    offsets = theta - theta.mean(axis=0)
+    d = theta.shape[1]
     # The floors keep a skewed statistic, whose spread a sample understates, from raising a false alarm.
     diagonal = offsets * gradient + 1
     each = np.maximum(distance(gradient), distance(diagonal, 1.0))
-    if 1 < d <= 50:  # draws that ignore a correlation get only the other entries wrong
+    if 1 < d <= MOST_PAIRED:  # draws that ignore a correlation get only the other entries wrong
         each = np.maximum(
             each,
             distance(offsets[:, :, None] * gradient[:, None] + np.eye(d), 1e-300)[~np.eye(d, dtype=bool)]
@@ -128,8 +137,10 @@ def log_likelihood(
     model: Model, idata: xr.DataTree, names: list[str], potentials: Mapping[str, str] | None
 ) -> dict[str, xr.DataArray]:
     """Each observation's log likelihood at each draw. Unlike PyMC's, it includes Potentials labelled as likelihood."""
-    factors, posterior = read_model(model, potentials, MAX_DENSE["joint"]), posterior_of(idata, model)
-    shape, found = (posterior.sizes["chain"], posterior.sizes["draw"]), {}
+    factors = read_model(model, potentials, MAX_DENSE["joint"])
+    posterior = posterior_of(idata, model)
+    shape = (posterior.sizes["chain"], posterior.sizes["draw"])
+    found = {}
     draws = [_draws_of(p, posterior) for p in factors.parameters]
     batches = {p.value: pt.tensor(dtype=p.value.dtype, shape=(None, *p.initial.shape)) for p in factors.parameters}
     for o in (o for o in factors.observed if o.name in names):
@@ -158,7 +169,8 @@ def _has_walls(parameter: Parameter) -> bool:
 
 
 def _draws_of(parameter: Parameter, posterior: xr.Dataset) -> np.ndarray:
-    name, shape = parameter.name, parameter.initial.shape
+    name = parameter.name
+    shape = parameter.initial.shape
     if name not in posterior:
         raise ScoreError(f"The draws lack the model's parameter '{name}'. {_OWN_DRAWS}")
     values = aligned(posterior[name], parameter.layout)
@@ -171,7 +183,9 @@ def _require_same_data(candidate: Candidate, idata: xr.DataTree) -> None:
     def stored(group: str) -> xr.Dataset:
         return idata[group].to_dataset() if group in idata.children else xr.Dataset()
 
-    observed, constant, model = stored("observed_data"), stored("constant_data"), as_pymc_model(candidate.model)
+    observed = stored("observed_data")
+    constant = stored("constant_data")
+    model = as_pymc_model(candidate.model)
     pairs = [
         (o.name, observed.get(o.name, observed.get(f"{o.name}_observed")), o.data) for o in candidate.written.observed
     ]

@@ -42,7 +42,8 @@ class Outcome:
         return self.support.kind if self.rule.differentiates else "continuous"
 
     def scored(self, detail: str = "") -> Scored:
-        o, jacobians = self.observed, (float(np.log(np.abs(self.slopes[0])).sum()), float(self.log_jacobian.sum()))
+        o = self.observed
+        jacobians = (float(np.log(np.abs(self.slopes[0])).sum()), float(self.log_jacobian.sum()))
         return Scored(
             o.layout,
             o.positions,

@@ -33,7 +33,8 @@ def read_models(models: Models, reading: Reading) -> Candidates:
         """A hand-written density is one of shares or directions if a rival's distribution says that its data are."""
         own = [o for o in model.written.observed if not o.support.declared and o.name in model.names]
         own = [o for o in own if not isinstance(model.stated.get(o.name), Surface)]
-        if not (found := {o.name: rival.support for o in own for rival in shares if same_values(o.data, rival.data)}):
+        found = {o.name: rival.support for o in own for rival in shares if same_values(o.data, rival.data)}
+        if not found:
             return model
         given = reading.support if isinstance(reading.support, Mapping) else dict.fromkeys(model.names, reading.support)
         return read_candidate(name, model.model, replace(reading, support={**given, **found}))
@@ -68,7 +69,7 @@ def settle(candidates: Candidates, reading: Reading, request: Request, compute: 
 def series_among(candidates: Candidates) -> Series | None:
     """The strongest reason that any model has to keep the order of the rows."""
     found = [
-        replace(m.series, reason=f"in '{name}', " * (len(candidates) > 1) + m.series.reason)
+        replace(m.series, reason=f"in '{name}', {m.series.reason}") if len(candidates) > 1 else m.series
         for name, m in candidates.items()
         if m.series
     ]
@@ -83,7 +84,8 @@ def series_among(candidates: Candidates) -> Series | None:
 def in_own_units(candidates: Candidates, protocol: Protocol) -> tuple[Candidates, list[str]]:
     """For a verdict by log cosh, which no weight frees of units: the candidates with it standardised, or a warning."""
     outcomes = next(iter(candidates.values())).outcomes
-    if not (units := {k: float(o.z.std()) or 1.0 for k, o in enumerate(outcomes) if type(o.rule) is LogCosh}):
+    units = {k: float(o.z.std()) or 1.0 for k, o in enumerate(outcomes) if type(o.rule) is LogCosh}
+    if not units:
         return candidates, []
     if not protocol.request.standardises:
         return candidates, [

@@ -1,1 +1,5 @@
-"""Stage 3: find a start that leaves every posterior proper."""
+"""The third stage of a score: find the first steps that leave every model's posterior proper.
+
+Start with `training.py`. It asks `examiner.py` about each order of the rows, which asks `propriety.py` about each
+model.
+"""

@@ -76,7 +76,8 @@ class Examiner:
         checks = self._checks(order, start).values()
         # These come first and one at a time, so that the same rows can identify the other parameters too.
         found = [(check.replicate, model.is_weighted) for check, model in zip(checks, self.models.values())]
-        if replicates := [step for own, is_weighted in found if own.improper or is_weighted for step in own.needed]:
+        replicates = [step for own, is_weighted in found if own.improper or is_weighted for step in own.needed]
+        if replicates:
             return {max(replicates)}
         needed = {step for check in checks for step in check.rank.needed}
         for check in checks if max(needed, default=-1) < start else ():
@@ -98,8 +99,10 @@ class Examiner:
 
 def first_fault(check: ProprietyCheck) -> tuple[Finding, bool]:
     """Why the posterior is improper, if it is, and whether any longer start would help, whatever its rows."""
-    search, best = check.search, check.search.guesses[0][0]
-    if (count := check.by_count()).improper:
+    search = check.search
+    best = check.search.guesses[0][0]
+    count = check.by_count()
+    if count.improper:
         return count, True
     if check.replicate.improper:
         return check.replicate, False

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pymc_scores.errors import ScoreError
 from pymc_scores.predictive.chains.posterior import Posterior
 from pymc_scores.smc.funnel import Funnel, endless, section, straightened
-from pymc_scores.smc.laplace import Guess, approximations, coordinate_scales
+from pymc_scores.smc.laplace import NO_DENSITY, Guess, approximations, coordinate_scales
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.particles import Position
 from pymc_scores.smc.propriety import escapes, first_replicate, reaches_cut_off
@@ -23,6 +23,13 @@ RUNAWAY = 20  # on a log scale, a search that travels this far has left the data
 REPLICATE_WITHIN = 256  # steps after the start; by then some of even 10,000 groups have come twice
 INVOLVED = 0.1  # the share of the largest move along a ray from which a coordinate counts as moving too
 NO_MASS = 30  # a section this far below the largest, in log mass, is too faint for its Laplace mass to mean anything
+MOST_RESTARTED = 50  # parameters, up to which the mode is sought from three points
+FAR_TRAVEL = 10  # jitters: a search that went further may have been following an escape
+ABSURD_LOSS = 1e18  # of log density, which a residual of 10⁹ standard deviations costs
+MOST_SECTIONED = 200  # parameters, up to which sections through the posterior are searched
+MOST_FLAT_SCALES = 6  # more flat coordinates than this are coefficients, and not scales
+SAME_MASS = 1.5  # over three sections; a density that falls as the root of a scale loses twice that
+NARROWING = 4  # the product of two changes in log volume, each of which is 3 in a funnel
 
 
 @dataclass
@@ -39,7 +46,13 @@ class Finding:
 
 
 class ProprietyCheck:
-    """Six ways in which the posterior given the start can be improper.
+    """Whether the posterior given the start is proper. No one test can tell, so each method looks for one fault.
+
+    - `by_count`: there are more flat parameters than values.
+    - `by_rank`: no row bears on some direction.
+    - `by_search`: the density does not fall along some straight ray, as under separation.
+    - `replicate`: tied rows let the noise go to zero.
+    - `by_funnel` and `by_profile`: the density falls along a scale, but the other parameters widen as fast.
 
     It works in non-centred coordinates, where a flat hyperprior shows as a flat coordinate. `flat` marks the
     coordinates whose log prior is linear, `vague` those where it is nearly so, and `free` all that are not latents.
@@ -48,8 +61,10 @@ class ProprietyCheck:
     def __init__(self, written: Posterior, start: int, names: list[str], is_discrete: bool = False) -> None:
         self.is_discrete = is_discrete
         self.near: LocationScale | None = None  # the mode of a similar posterior, if there is one
-        self.posterior, self.start = written.with_centring(False), start
-        self.labels, self.rng = written.likelihood.labels, np.random.default_rng(0)
+        self.posterior = written.with_centring(centred=False)
+        self.start = start
+        self.labels = written.likelihood.labels
+        self.rng = np.random.default_rng(0)
         initial = self.posterior.converted(written.likelihood.initial[None], written)[0]
         self.point = self._finite_point(initial, names)
         scales = coordinate_scales(partial(self.posterior.log_density, position=Position(start)), self.point)
@@ -60,12 +75,14 @@ class ProprietyCheck:
             bend = np.ptp(pull, axis=0)
             self.vague = bend <= 2 * VAGUE  # the points are up to 2 apart
             self.flat = bend <= 1e-12 * np.abs(pull).max(axis=0, initial=0)  # to within rounding
-        self.free, self._precision = (written.likelihood.roles != "latent") | self.vague, bend / 2
+        self.free = (written.likelihood.roles != "latent") | self.vague
+        self._precision = bend / 2
 
     @cached_property
     def wide(self) -> np.ndarray:
         """The proper priors that a start should do without, as it would have to if they were flat."""
-        wide, steps = self.vague & ~self.flat, self.posterior.schedule.n_steps
+        wide = self.vague & ~self.flat
+        steps = self.posterior.schedule.n_steps
         if self.is_discrete:  # where a few rows can be separated, as zeros from ones, however many there are
             scales = coordinate_scales(partial(self.posterior.log_density, position=Position(steps)), self.point)
             is_coefficient = self.free & ~self.flat & ~self.posterior.likelihood.transformed
@@ -77,7 +94,8 @@ class ProprietyCheck:
     def carried_to(self, written: Posterior) -> Self:
         """The check for another order or another power of the same model, which begins where this one's mode is."""
         other = copy.copy(self)
-        other.posterior, other.near = written.with_centring(False), self.search.guesses[0][0]
+        other.posterior = written.with_centring(centred=False)
+        other.near = self.search.guesses[0][0]
         other.rng = np.random.default_rng(0)  # so that it does not matter which others were checked first
         for cached in ("search", "rank", "replicate", "straightened"):
             vars(other).pop(cached, None)
@@ -94,14 +112,16 @@ class ProprietyCheck:
     @cached_property
     def replicate(self) -> Finding:
         """The step that first bounds the noise away from zero. After a tie, the posterior is improper until then."""
-        own, stop = self.posterior.likelihood, min(self.posterior.schedule.n_steps, self.start + REPLICATE_WITHIN)
+        own = self.posterior.likelihood
+        stop = min(self.posterior.schedule.n_steps, self.start + REPLICATE_WITHIN)
         for j in np.flatnonzero(own.transformed & self.free).tolist() if any(own.needs_history) else ():
             with np.errstate(all="ignore"):
                 found = first_replicate(
                     self.posterior, (self.near or self.search.guesses[0][0]).centre, j, self.start, stop
                 )
             if found:
-                return Finding({found[0]}, [self.labels[j]] * found[1], cause="ties")
+                step, follows_a_tie = found
+                return Finding({step}, [self.labels[j]] if follows_a_tie else [], cause="ties")
         return Finding()
 
     def _finite_point(self, initial: np.ndarray, names: list[str]) -> np.ndarray:
@@ -118,7 +138,8 @@ class ProprietyCheck:
 
     def by_count(self) -> Finding:
         """Flat parameters that outnumber the values in the start."""
-        likelihood, schedule = self.posterior.likelihood, self.posterior.schedule
+        likelihood = self.posterior.likelihood
+        schedule = self.posterior.schedule
         values = sum(bounds * y[0].size for bounds, y in zip(schedule.bounds, likelihood.data))
         enough = int(np.searchsorted(values, self.flat.sum()))
         if enough <= self.start:
@@ -127,7 +148,8 @@ class ProprietyCheck:
 
     def by_rank(self, which: np.ndarray, near: LocationScale | None = None) -> Finding:
         """The steps that first bear on each direction among the coordinates `which`, at or `near` a mode."""
-        size, n_steps = int(which.sum()), self.posterior.schedule.n_steps
+        size = int(which.sum())
+        n_steps = self.posterior.schedule.n_steps
         if size == 0:
             return Finding()
         count = 3 + 2 * size // max(self.start, 1)  # a step shows one direction at each point, and may bear on several
@@ -140,7 +162,8 @@ class ProprietyCheck:
             points = near.centre + np.vstack([moves, self.rng.uniform(-1, 1, moves.shape) @ near.root])
 
         def gradient(first: int, stop: int) -> np.ndarray:
-            likelihood, schedule = self.posterior.likelihood, self.posterior.schedule
+            likelihood = self.posterior.likelihood
+            schedule = self.posterior.schedule
             rows = likelihood.density(schedule, stop, gradient=True, start=first)(points)[1][:, which]
             return np.where(np.isfinite(rows).all(axis=1, keepdims=True), rows, 0)
 
@@ -148,7 +171,8 @@ class ProprietyCheck:
         whole = np.abs([gradient(0, stop) for stop in {max(self.start, 1), n_steps}]).max(axis=0)
         units = np.median(_unit_rows(whole), axis=0)
         units = np.where(units > 0, units, 1.0)
-        seen, finding = np.empty((0, size)), Finding()
+        seen = np.empty((0, size))
+        finding = Finding()
 
         def news(first: int, stop: int) -> np.ndarray:
             """These steps' gradients, less their parts in the directions that earlier steps bear on."""
@@ -163,22 +187,26 @@ class ProprietyCheck:
                 first, stop = (first, middle) if len(news(first, middle)) else (middle, stop)
             return first
 
-        step, at_start = 0, None
+        step = 0
+        at_start = None
         while len(seen) < size and step < n_steps:
             if step >= self.start:
                 at_start = seen if at_start is None else at_start
                 if not len(news(step, n_steps)):
                     break
                 step = next_step(step, n_steps)
-            if len(rows := news(step, step + 1)):
+            rows = news(step, step + 1)
+            if len(rows):
                 finding.needed.add(step)
                 _, lengths, directions = np.linalg.svd(rows, full_matrices=False)
                 new = directions[lengths > UNSEEN / 2][: size - len(seen)]
                 seen = np.vstack([seen, np.linalg.qr((new - new @ seen.T @ seen).T)[0].T])
             step += 1
-        finding.hopeless, finding.cause = len(seen) < size, "aliased" if whole.any(axis=0).all() else "empty"
+        finding.hopeless = len(seen) < size
+        finding.cause = "aliased" if whole.any(axis=0).all() else "empty"
         finding.identified = len(seen)
-        if (known := seen if finding.hopeless else at_start) is not None:
+        known = seen if finding.hopeless else at_start
+        if known is not None:
             weights = np.sqrt(np.maximum(1 - (known**2).sum(axis=0), 0))
             finding.improper = list(np.array(self.labels)[which][weights > 1e-3 * weights.max()])  # the rest is noise
         return finding
@@ -188,7 +216,8 @@ class ProprietyCheck:
 
         The `wide` priors are taken as flat, so that they lead to the same order.
         """
-        position, posterior = Position(self.start), self.posterior
+        position = Position(self.start)
+        posterior = self.posterior
         if len(self.point) == 0:
             return Finding(guesses=[(LocationScale.diagonal(self.point, self.point), 0.0)])
 
@@ -202,7 +231,7 @@ class ProprietyCheck:
         def log_density(theta: np.ndarray) -> np.ndarray:
             return posterior.log_density(theta, position) if wide is None else gradient(theta)[0]
 
-        count = 3 if len(self.point) <= 50 else 1  # each search costs the cube of the dimension
+        count = 3 if len(self.point) <= MOST_RESTARTED else 1  # each search costs the cube of the dimension
         points = self.point + self.jitter * self.rng.uniform(-2, 2, (count, len(self.point)))
         points = np.array([p if np.isfinite(log_density(p[None])[0]) else self.point for p in points])
         if self.near is not None and np.isfinite(log_density(self.near.centre[None])[0]):
@@ -213,7 +242,7 @@ class ProprietyCheck:
             axes = np.linalg.svd(best.root / self.jitter)
             slanted = (axes.S[:, None] * axes.Vh * self.jitter)[:8]  # an escape is among the widest axes
             travelled = best.centre - self.point  # if far beyond the jitter, this way may be an escape too
-            slanted = np.vstack([slanted, travelled]) if np.abs(travelled / self.jitter).max() > 10 else slanted
+            slanted = np.vstack([slanted, travelled]) if np.abs(travelled / self.jitter).max() > FAR_TRAVEL else slanted
             found = escapes(log_density, best.centre, coordinate_scales(log_density, best.centre), slanted)
             if posterior.likelihood.is_cut_off:
                 found += [
@@ -237,7 +266,7 @@ class ProprietyCheck:
         if finding.hopeless and self.near is not None:  # another order's mode may lie on a steep slope of this one
             self.near = None
             return self.by_search(wide)
-        finding.cause = "separation" * self.is_discrete
+        finding.cause = "separation" if self.is_discrete else ""
         finding.improper = list(dict.fromkeys(self.labels[escape.coordinate] for escape in found))
         for escape in found:
             moves = np.abs(escape.far - escape.near) / self.jitter
@@ -248,7 +277,7 @@ class ProprietyCheck:
         """A noise scale that has run off to zero, as it does where the start is fitted exactly."""
         sd = np.linalg.norm(mode.root, axis=0)
         later = self.posterior.increments(mode.centre[None], self.start, self.posterior.schedule.n_steps)[0]
-        absurd = np.flatnonzero(later < -1e18)  # a residual of 10⁹ standard deviations, which matches the width below
+        absurd = np.flatnonzero(later < -ABSURD_LOSS)
         share, floor = (1e-9, 1e-9) if len(absurd) else (2e-14, 1e-40)  # rounding ends the search two digits early
         if not (sd < share * np.abs(mode.centre) + floor).any():
             return None
@@ -268,7 +297,9 @@ class ProprietyCheck:
         """None for a hierarchy, which the sampler centres or not as it goes."""
         own = self.posterior.likelihood
         with np.errstate(all="ignore"):
-            is_plain = not (own.can_centre | own.can_uncentre).any() and len(self.point) <= 200  # as in `by_profile`
+            is_plain = (
+                not (own.can_centre | own.can_uncentre).any() and len(self.point) <= MOST_SECTIONED
+            )  # as in `by_profile`
             return straightened(self.posterior, Position(self.start), self.search.guesses[0][0]) if is_plain else None
 
     def by_profile(self, guess: LocationScale) -> Finding:
@@ -276,9 +307,11 @@ class ProprietyCheck:
 
         The mass then escapes along a funnel, which no straight ray follows, so the marginal density is examined.
         """
-        d, position, finding = len(self.point), Position(self.start), Finding()
+        d = len(self.point)
+        position = Position(self.start)
+        finding = Finding()
         # Each flat coordinate costs a dozen searches, and many flat ones are coefficients, not scales.
-        if not (self.start < d <= 200 and d > 1 and self.flat.sum() <= 6):
+        if not (self.start < d <= MOST_SECTIONED and d > 1 and self.flat.sum() <= MOST_FLAT_SCALES):
             return finding
 
         def at(coordinate: int, value: float) -> Guess:
@@ -287,15 +320,17 @@ class ProprietyCheck:
             )
 
         for j in np.flatnonzero(self.flat).tolist():
-            centre, width = guess.centre[j], np.linalg.norm(guess.root[:, j])
+            centre = guess.centre[j]
+            width = np.linalg.norm(guess.root[:, j])
             with np.errstate(all="ignore"):
                 levels = np.array([at(j, centre + k * width)[1] for k in (-18, -6, 0, 6, 18)])
-                # At 6 widths and at 18, an integrable tail has lost more than half of its density, log 2 = 0.7.
-                ends = levels[[[1, 0], [3, 4], [2, 1], [2, 3]]]
-                is_level = any(far > near - 0.7 > -1e299 and near > levels[2] - NO_MASS for near, far in ends)
+                far_left, left, middle, right, far_right = levels
+                outward = [(left, far_left), (right, far_right), (middle, left), (middle, right)]
+                # From one of these points to the next, an integrable tail loses more than half of its density.
+                is_level = any(near > middle - NO_MASS and far > near - np.log(2) > NO_DENSITY for near, far in outward)
                 if not is_level:  # far down a funnel, rounding hides both its width and its end
-                    middle = np.clip(centre, self.point[j] - 12, self.point[j] + 12)
-                    is_level = _is_level_funnel([at(j, middle + k) for k in range(-9, 10, 3)])
+                    origin = np.clip(centre, self.point[j] - 12, self.point[j] + 12)
+                    is_level = _is_level_funnel([at(j, origin + k) for k in range(-9, 10, 3)])
             if is_level:
                 finding.needed, finding.improper = {d}, [*finding.improper, self.labels[j]]
         return finding
@@ -304,9 +339,8 @@ class ProprietyCheck:
 def _is_level_funnel(sections: list[Guess]) -> bool:
     """Whether three sections in a row hold the same mass, though each is narrower than the last."""
     volumes, masses = sliding_window_view([(shape.log_det, mass) for shape, mass in sections], 3, axis=0).swapaxes(0, 1)
-    # Over two gaps of 3, a density that falls as the root of a scale loses 3, and a funnel's volume 3 in each.
-    is_level = (np.ptp(masses, axis=1) < 1.5) & (masses.min(axis=1) > max(masses.max() - NO_MASS, -1e299))
-    return bool((is_level & (np.diff(volumes).prod(axis=1) > 4)).any())
+    is_level = (np.ptp(masses, axis=1) < SAME_MASS) & (masses.min(axis=1) > max(masses.max() - NO_MASS, NO_DENSITY))
+    return bool((is_level & (np.diff(volumes).prod(axis=1) > NARROWING)).any())
 
 
 def _unit_rows(rows: np.ndarray) -> np.ndarray:

@@ -79,7 +79,8 @@ def proper_start(models: Sequentials, protocol: Protocol, workers: Workers, earl
 
 def _default_length(models: Sequentials, protocol: Protocol) -> int:
     """The steps that a start has before any is found to be improper."""
-    steps, purpose = protocol.timeline.n_steps, protocol.request.purpose
+    steps = protocol.timeline.n_steps
+    purpose = protocol.request.purpose
     candidates = [model.candidate for model in models.values()]
     if purpose == "formula":
         length = default_start(max(model.model.size_as_written for model in models.values()), steps)
