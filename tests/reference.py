@@ -69,6 +69,18 @@ def forward_difference(lower=0, upper=np.inf):
     return term
 
 
+def root(lower=0, upper=np.inf):
+    def term(marginal, y, index):
+        def edge(v, other):
+            k = min(v, other) - lower
+            ratio = np.exp(marginal(with_value(y, index, other)) - marginal(y))
+            return 4 * (k + 1) * (1 - k / (upper - lower)) * (np.sqrt(ratio) - 1)
+
+        return sum(edge(y[index], other) for other in (y[index] - 1, y[index] + 1) if lower <= other <= upper)
+
+    return term
+
+
 def brier(states):
     def term(marginal, y, index):
         q = special.softmax([marginal(with_value(y, index, state)) for state in states])

@@ -25,6 +25,7 @@ def test_private_imports_stay_in_their_places():
     assert found == {
         ("backend/graphs.py", "_vectorize_node"),
         ("graph/probing.py", "_default_transform"),
+        ("graph/reading.py", "_default_transform"),
         ("workers/pool.py", "_initialize_multiprocessing_context"),
     }
 

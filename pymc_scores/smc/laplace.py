@@ -21,7 +21,8 @@ AT_THE_TOP = 1e-4  # the gain in log density below which a search may stop
 SETTLED_SHAPE = 0.5  # the largest change in a log curvature at which it does
 FEWEST_STEPS = 8  # before a search is given up
 RUNAWAY = 18  # the growth of the log volume over six steps, from which it is
-NO_FUNNEL = 0.5  # the last point of a path is taken if its Laplace mass is within this of the largest
+NO_FUNNEL = 1.0  # log masses that differ by less than this agree
+POINTS_JUDGED = 12  # along a path
 
 
 def coordinate_scales(log_density: LogDensity, point: np.ndarray, if_straight: float = 1.0) -> np.ndarray:
@@ -60,16 +61,7 @@ def approximations(
             else LocationScale.diagonal(point, coordinate_scales(log_density, point))
         )
         path = _newton_path(log_density, gradient, first)
-        # In a funnel the highest point holds no mass, so judge the points on the way by their evidence.
-        picks = np.unique(np.linspace(0, len(path) - 1, 12).round().astype(int))
-        volumes = np.array([path[i].log_det for i in picks])
-        laplace_masses = log_density(np.array([path[i].centre for i in picks])) + volumes
-        if laplace_masses[-1] >= laplace_masses.max() - NO_FUNNEL:
-            picks = picks[-1:]  # the path has not gone down a funnel
-        z = student_draws(rng, 64, len(point), TAILS)
-        evidence = _log_evidence(log_density, [path[i] for i in picks], z)
-        best = -1 if evidence[-1] >= evidence.max() - 2 else int(evidence.argmax())
-        found.append((path[picks[best]], float(evidence[best])))
+        found.append(_best_on_path(log_density, path, rng))
     found.sort(key=lambda pair: -pair[1])
     distinct = found[:1]
     for shape, level in found[1:]:
@@ -77,6 +69,21 @@ def approximations(
         if apart and level > found[0][1] - 15:
             distinct.append((shape, level))
     return distinct
+
+
+def _best_on_path(log_density: LogDensity, path: list[LocationScale], rng: np.random.Generator) -> Guess:
+    """The last point, unless the path went down a funnel, where the highest point holds no mass."""
+    shapes = [path[i] for i in np.unique(np.linspace(0, len(path) - 1, POINTS_JUDGED).round().astype(int))]
+    z = student_draws(rng, 64, len(path[-1].centre), TAILS)
+    normal_masses = log_density(np.array([shape.centre for shape in shapes])) + [shape.log_det for shape in shapes]
+    normal_masses += z.shape[1] / 2 * np.log(2 * np.pi)
+    # Sampling around every point is costly. It is needless if the last is the heaviest, and as heavy as it looks.
+    (last,) = _log_evidence(log_density, shapes[-1:], z)
+    if max(normal_masses.max(), last) - min(normal_masses[-1], last) < NO_FUNNEL:
+        return shapes[-1], float(last)
+    evidence = _log_evidence(log_density, shapes, z)
+    best = -1 if evidence[-1] >= evidence.max() - 2 else int(evidence.argmax())
+    return shapes[best], float(evidence[best])
 
 
 def laplace_mass(log_density: LogDensity, shape: LocationScale) -> float:

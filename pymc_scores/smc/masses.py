@@ -16,6 +16,7 @@ from pymc_scores.smc.proposal import Proposal
 REPLICATES = 16
 PRECISE_ERROR, ROUGH_ERROR = 0.015, 0.045  # of a log mass
 FEWEST_DRAWS, DRAWS_PER_DIMENSION = 256, 64  # for each component of a proposal that is still being fitted
+FEWEST_PRECISE = 2048  # a mass may need fewer draws, but the means that are taken from them do not
 MAX_DRAWS = 16384
 MAX_DIMENSIONS = 48  # beyond that, the draws for one posterior say too little about the next
 # The efficiency, or share of effective draws, at which the proposal is left alone after each number of refits.
@@ -92,7 +93,8 @@ def log_masses(
         wanted = PRECISE_ERROR if step in precise else ROUGH_ERROR
         if step in precise or sample.error > wanted:
             # These are fresh draws, since the others were kept for looking good.
-            count = np.clip(len(sample.theta) * (sample.error / wanted) ** 2, FEWEST_DRAWS, MAX_DRAWS)
+            fewest = FEWEST_PRECISE if step in precise else FEWEST_DRAWS
+            count = np.clip(len(sample.theta) * (sample.error / wanted) ** 2, fewest, MAX_DRAWS)
             sample = Sample.draw(target, position, proposal, int(count * effort if step in precise else count), rng)
         if not sample.efficiency > USABLE or _falls_short(sample, forecast):
             return None

@@ -98,6 +98,7 @@ def test_under_flat_priors_the_transforms_are_student_s():
     np.testing.assert_allclose(sampled.pit[2]["y"], expected, atol=0.03)
 
 
+@pytest.mark.exhaustive
 def test_a_latent_series_is_checked_by_its_filter():
     def build():
         pm.Normal("y", pm.Normal("steps", shape=24).cumsum(), 1, observed=Y)
@@ -106,6 +107,7 @@ def test_a_latent_series_is_checked_by_its_filter():
     np.testing.assert_allclose(transforms(build)[1], stats.norm.cdf(np.linalg.solve(root, Y)), atol=0.003)
 
 
+@pytest.mark.exhaustive
 def test_false_alarms_and_power():
     rng, x = np.random.default_rng(1), RNG.normal(size=100)
     designs, found = {"line": np.vander(x, 2), "level": x**0}, {}

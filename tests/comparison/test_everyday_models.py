@@ -113,11 +113,15 @@ def test_the_particles_reach_the_long_tails_of_a_sparse_table():
     assert found.log_value == pytest.approx(log_ratio(table) - log_ratio(table * 16 / table.sum()), abs=0.12)
 
 
-def test_a_gap_that_eight_orders_nearly_settle_does_not_take_them_all():
+def test_the_orders_stop_once_they_settle_whether_the_score_agrees():
     X, y = ref.regression_data(100, 2)
     y = y - X @ np.linalg.lstsq(X, y)[0]
-    models = {k: ref.regression(X[:, :k], y / y.std() + 0.4 * X[:, 1] / X[:, 1].std()) for k in (1, 2)}
-    found = [pms.select(models, **ref.QUIET | {"random_seed": seed}) for seed in range(3)]
-    counts = [len(np.unique(own.results[1].order, axis=0)) for own in found]
-    assert any(8 < count < 32 for count in counts), counts
-    assert all(own.table.mcse_diff.max() < 1 for own, count in zip(found, counts) if count < 32)
+
+    def selected(effect):
+        models = {k: ref.regression(X[:, :k], y / y.std() + effect * X[:, 1] / X[:, 1].std()) for k in (1, 2)}
+        return pms.select(models, **ref.QUIET)
+
+    assert selected(0.6).plan.orders == 8
+    close = selected(0.17)
+    gap = close.table.iloc[1]
+    assert close.plan.orders == 32 or gap.mcse_diff < max(abs(gap.score_diff) / 2, gap.dse / 3)

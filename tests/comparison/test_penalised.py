@@ -80,6 +80,7 @@ def conway():
     pms.ScorePotential("y", lambda v: a * v - nu * pt.gammaln(v + 1), COUNTS, support="counts")
 
 
+@pytest.mark.exhaustive
 def test_a_minimum_at_an_edge_is_scored_there_however_it_is_written():
     builders = {
         "conway": conway,
@@ -100,6 +101,7 @@ def test_a_minimum_at_an_edge_is_scored_there_however_it_is_written():
     assert "edge of the range of 'alpha'" in edge.notes[0] and "known" not in selection.estimates
 
 
+@pytest.mark.exhaustive
 def test_an_ordinary_model_takes_the_blocks_and_the_conditionals_of_a_lattice():
     spins = (np.random.default_rng(1).normal(size=(40, 40)).cumsum(axis=1) > 0).astype(int)
 

@@ -56,6 +56,7 @@ def test_a_comparison_can_give_the_plain_sum():
     assert factor.value == pytest.approx((level - line) / 50**2, abs=4 * factor.mcse)
 
 
+@pytest.mark.exhaustive
 def test_the_plan_names_each_role_and_the_number_of_observations_can_be_set():
     group = np.arange(40) % 10
     with pm.Model() as groups:
@@ -90,5 +91,5 @@ def test_a_search_takes_the_number_of_observations():
 def test_the_front_door_shows_its_options_and_shares_their_defaults():
     front, scores = (inspect.signature(function).parameters for function in (pms.select, pms.score_models))
     assert all(own.kind is not own.VAR_KEYWORD for own in front.values())
-    assert set(front) ^ set(scores) == {"evidence", "n_obs", "block_size", "kind"}
+    assert set(front) ^ set(scores) == {"evidence", "n_obs", "block_size", "kind", "loo"}
     assert all(front[name].default == scores[name].default for name in set(front) & set(scores))

@@ -41,6 +41,7 @@ def test_a_latent_walk_takes_random_orders():
     assert result.score == pytest.approx(np.mean(starts) - stats.multivariate_normal.logpdf(y, cov=cov), abs=0.1)
 
 
+@pytest.mark.exhaustive
 def test_the_rule_that_auto_chooses_runs_as_if_it_were_named():
     group = np.repeat(np.arange(10), 4)
     y = RNG.binomial(1, special.expit(RNG.normal(size=10)[group]))

@@ -82,6 +82,7 @@ def test_one_seed_gives_one_result_anywhere():
     assert tables[0].equals(tables[1]) and tables[0].equals(tables[2])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("sigma", [0.01, 100.0])
 def test_a_poor_model_changes_no_gap(sigma):
     models = {"line": ref.regression(X[:, :2], Y), "plane": ref.regression(X, Y)}
@@ -243,6 +244,7 @@ def test_a_contender_that_the_bayes_factors_rule_out_is_named():
     assert "over 20 against 'level'" in str(selection)
 
 
+@pytest.mark.exhaustive
 def test_the_most_probable_model_is_best_and_the_lowest_score_stays():
     rng, splits = np.random.default_rng(0), 0
     for _ in range(120):

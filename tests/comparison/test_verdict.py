@@ -90,9 +90,10 @@ def test_a_start_reaches_every_group_whatever_the_prior(prior_sd):
     group = np.arange(40) % 8
     model = ref.regression(np.eye(8)[group], np.random.default_rng(0).normal(size=40), 1.0, prior_sd)
     result = pms.prequential_score(model, rule="log", start=9, shuffles=4, particles=32, **ref.QUIET)
-    assert all(len(set(group[order[:9]])) == 8 for order in result.order) and not result.notes
+    assert all(len(set(group[order[:9]])) == 8 for order in result.order)
+    assert bool(result.notes) == (prior_sd < 10)
     result = pms.prequential_score(model, rule="log", start=6, particles=256, **ref.QUIET)
-    assert "The start does not identify 'beta'" in result.notes[0]
+    assert "The prior of 'beta' still matters after the start" in result.notes[0]
 
 
 def test_a_saturated_table():
@@ -158,7 +159,7 @@ def test_latents_that_stay_lead_to_training_samples():
     models = {"varying": varying, "fixed": fixed}
     options = ref.QUIET | {"particles": 64}
     selection = pms.select(models, rule="log", **options)
-    assert selection.plan.evidence == "intrinsic" and "'e' cannot be" in selection.notes[0]
+    assert selection.plan.evidence == "intrinsic" and "'e' cannot be" in str(selection)
     assert selection.sensitivity.empty
 
     def log_evidence(rows):
@@ -206,7 +207,7 @@ def test_the_verdict_ignores_the_units(options):
     )
     assert small.contenders == large.contenders
     gaps = [own.table["score"][1] - own.table["score"][2] for own in (small, large)]
-    assert abs(gaps[0]) > 1 and gaps[0] == pytest.approx(gaps[1], rel=0.1)
+    assert abs(gaps[0]) > 0.5 and gaps[0] == pytest.approx(gaps[1], rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -183,6 +183,7 @@ def test_bambi_intercepts_are_reported_uncentred():
     assert not model.built
 
 
+@pytest.mark.exhaustive
 def test_a_covariance_prior_and_a_zero_sum_constraint(model, rng):
     y = rng.multivariate_normal([1, 3], np.eye(2) + 0.5, 100)
     packed = pm.LKJCholeskyCov("L", n=2, eta=1, sd_dist=pm.Exponential.dist(1), compute_corr=False)

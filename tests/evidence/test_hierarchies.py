@@ -126,7 +126,7 @@ def test_an_effect_for_each_row_is_integrated_out_under_its_prior_and_a_flat_one
     levels = np.array([log_marginal(tau) for tau in taus])
     whole, part = (special.logsumexp(power * levels + stats.halfnorm.logpdf(taus)) for power in (1, b))
     assert factor.log_value == pytest.approx(whole - part - (1 - b) * log_marginal(1.5), abs=0.1)
-    assert any("'a', so the width of that prior bears" in note for note in factor.notes)
+    assert any("'a' have a fixed prior, whose width bears" in note for note in factor.notes)
 
 
 def test_latents_that_cannot_be_integrated_out_are_tempered_as_they_are_if_asked():

@@ -84,6 +84,7 @@ def test_pandas_labels_are_kept():
     assert result.pointwise["y"].sel(site="s40") == terms(X, Y)[40]
 
 
+@pytest.mark.exhaustive
 def test_the_prequential_score_is_consistent_and_the_joint_one_is_aic():
     wins = {"prequential": [], "joint": []}
     for seed in range(1000):

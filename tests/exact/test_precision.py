@@ -44,6 +44,7 @@ def test_replicated_series_are_pooled():
     np.testing.assert_allclose(fit.summary()["estimate"], tridiagonal_precision(y), rtol=1e-8)
 
 
+@pytest.mark.exhaustive
 def test_the_tridiagonal_estimate_is_the_pseudo_likelihood_estimate():
     y = simulate(40)
 

@@ -76,7 +76,7 @@ CLASSES = {
         },
     ),
     "Counts": (
-        ref.forward_difference(),
+        ref.root(),
         {
             "Poisson": entry(COUNTS, 2),
             "NegativeBinomial": entry(COUNTS, 2, 3),
@@ -85,11 +85,11 @@ CLASSES = {
             "ZeroInflatedNegativeBinomial": entry(COUNTS, 0.7, 2, 3),
             "HurdlePoisson": entry(COUNTS, 0.7, 2),
             "HurdleNegativeBinomial": entry(COUNTS, 0.7, 2, 3),
-            "Geometric": entry(COUNTS + 1, 0.3, term=ref.forward_difference(1)),
+            "Geometric": entry(COUNTS + 1, 0.3, term=ref.root(1)),
         },
     ),
     "Bounded counts": (
-        ref.forward_difference(0, 5),
+        ref.root(0, 5),
         {
             "Binomial": entry(COUNTS, 5, 0.4),
             "BetaBinomial": entry(COUNTS, 2, 3, 5),

@@ -107,7 +107,7 @@ def test_a_censored_poisson_is_a_finite_pmf():
         d = stats.poisson(np.exp(a))
         return np.select([v == 1, v == 4], [d.logcdf(1), d.logsf(3)], d.logpmf(v))
 
-    ref.assert_matches(result, ref.prequential(ref.forward_difference(1, 4), with_normal_prior(logp), COUNTS, 10))
+    ref.assert_matches(result, ref.prequential(ref.root(1, 4), with_normal_prior(logp), COUNTS, 10))
 
 
 def test_a_custom_density_without_a_second_derivative():

@@ -53,6 +53,7 @@ def test_a_lag_is_seen(name):
     assert lag_order(table, SERIES[20:].to_numpy()) and not lag_order(table[:, :1], SERIES[20:].to_numpy())
 
 
+@pytest.mark.exhaustive
 def test_no_lag_is_seen_where_there_is_none():
     rng = np.random.default_rng(1)
     for n in (12, 15, 20, 40) * 50:

@@ -315,6 +315,7 @@ def test_select_at_its_defaults(name):
     assert gap == pytest.approx(whole - sum(part), abs=0.15)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["switchpoint", "hidden_markov", "drifting_walk", "labelled_groups_as_steps"])
 def test_select_and_the_diagnostics(name):
     build, how, y, options = CASES[name]

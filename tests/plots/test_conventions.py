@@ -129,6 +129,7 @@ def test_bad_options_leave_no_figure(polynomials, options, message):
     assert not plt.get_fignums()
 
 
+@pytest.mark.exhaustive
 def test_the_package_works_without_plotting_libraries():
     script = """
 import sys

@@ -108,6 +108,7 @@ def pair(name):
     return bmb.Model(formula, DATA, priors={"Intercept": UNIT, "x": UNIT} | priors, **options), twin
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", TWINS)
 def test_prequential_score(name):
     ours, theirs = pms.score_models(dict(zip("ab", pair(name))), particles=256, **QUIET).values()

@@ -10,6 +10,7 @@ import numpy as np
 import pymc as pm
 import pymc.dims as pmd
 import pytensor.tensor as pt
+import pytest
 import reference as ref
 import xarray as xr
 from hypothesis import HealthCheck, Phase, event, given, seed, settings
@@ -30,16 +31,16 @@ FAMILIES = {
     "Weibull": (lambda m: {"alpha": 1.5, "beta": m}, lambda m: stats.weibull_min(1.5, scale=m), ref.hyvarinen("log")),
     "LogNormal": (lambda m: {"mu": m, "sigma": 1}, lambda m: stats.lognorm(1, scale=np.exp(m)), ref.hyvarinen("log")),
     "Beta": (lambda m: {"alpha": 1 + m, "beta": 2}, lambda m: stats.beta(1 + m, 2), ref.hyvarinen("logit")),
-    "Poisson": (lambda m: {"mu": 1 + m}, lambda m: stats.poisson(1 + m), ref.forward_difference()),
+    "Poisson": (lambda m: {"mu": 1 + m}, lambda m: stats.poisson(1 + m), ref.root()),
     "NegativeBinomial": (
         lambda m: {"mu": 1 + m, "alpha": 3},
         lambda m: stats.nbinom(3, 3 / (4 + m)),
-        ref.forward_difference(),
+        ref.root(),
     ),
     "BetaBinomial": (
         lambda m: {"n": 6, "alpha": 1 + m, "beta": 2},
         lambda m: stats.betabinom(6, 1 + m, 2),
-        ref.forward_difference(0, 6),
+        ref.root(0, 6),
     ),
     "Bernoulli": (lambda m: {"p": m / (1 + m)}, lambda m: stats.bernoulli(m / (1 + m)), ref.brier([0, 1])),
     "Laplace": (lambda m: {"mu": m, "b": 1}, lambda m: stats.laplace(m), None),
@@ -76,6 +77,7 @@ def build(family, link, prior, x, y, form):
     return model
 
 
+@pytest.mark.exhaustive
 @seed(int(os.environ.get("GENERATED_SEED", "0")))
 @settings(
     max_examples=int(os.environ.get("GENERATED_MODELS", "20")),

@@ -73,13 +73,13 @@ def von_mises(rng, a):
 def negative_binomial(rng, a):
     y = rng.negative_binomial(3, 0.5, N)
     pm.NegativeBinomial("y", mu=pt.exp(a), alpha=3, observed=y)
-    return one_parameter(y, lambda v, a: stats.nbinom.logpmf(v, 3, 3 / (3 + np.exp(a))), ref.forward_difference())
+    return one_parameter(y, lambda v, a: stats.nbinom.logpmf(v, 3, 3 / (3 + np.exp(a))), ref.root())
 
 
 def binomial(rng, a):
     y = rng.binomial(4, 0.6, N)
     pm.Binomial("y", 4, logit_p=a, observed=y)
-    return one_parameter(y, lambda v, a: stats.binom.logpmf(v, 4, special.expit(a)), ref.forward_difference(0, 4))
+    return one_parameter(y, lambda v, a: stats.binom.logpmf(v, 4, special.expit(a)), ref.root(0, 4))
 
 
 def zero_inflated(rng, a):
@@ -89,15 +89,13 @@ def zero_inflated(rng, a):
     def logp(v, a):
         return np.log(0.3 * (v == 0) + 0.7 * stats.poisson.pmf(v, np.exp(a)))
 
-    return one_parameter(y, logp, ref.forward_difference())
+    return one_parameter(y, logp, ref.root())
 
 
 def matrix_of_counts(rng, a):
     y = rng.poisson(2, (N, 2))
     pm.Poisson("y", pt.exp(a) * np.array([1, 1.5]), observed=y)
-    return one_parameter(
-        y, lambda v, a: stats.poisson.logpmf(v, np.exp(a)[..., None] * [1, 1.5]), ref.forward_difference()
-    )
+    return one_parameter(y, lambda v, a: stats.poisson.logpmf(v, np.exp(a)[..., None] * [1, 1.5]), ref.root())
 
 
 def bernoulli(rng, a):
@@ -148,9 +146,7 @@ def custom_by_dist(rng, a):
 def custom_counts(rng, a):
     y = rng.poisson(2, N)
     pm.CustomDist("y", a, logp=lambda v, m: v * m - pt.exp(m) - pt.gammaln(v + 1), observed=y)
-    return one_parameter(
-        y, lambda v, a: stats.poisson.logpmf(v, np.exp(a)), ref.forward_difference(), {"support": "counts"}
-    )
+    return one_parameter(y, lambda v, a: stats.poisson.logpmf(v, np.exp(a)), ref.root(), {"support": "counts"})
 
 
 COVARIANCE = np.array([[1, 0.6], [0.6, 2]])

@@ -85,6 +85,7 @@ def test_joint_score_leaves_the_draws_alone():
     assert idata.identical(before) and result.warnings == ()
 
 
+@pytest.mark.exhaustive
 def test_mcse_matches_the_error_of_repeated_joint_scores():
     model, exact = ref.regression(X, Y), pms.exact.linear_score(X, Y, kind="joint").score
     results = [pms.joint_score(ref.regression_draws(X, Y, s, 1000), model=model, progressbar=False) for s in range(12)]
@@ -112,6 +113,7 @@ def test_missing_responses_are_skipped():
     )
 
 
+@pytest.mark.exhaustive
 def test_responses_on_three_scales_share_one():
     y, ones = np.random.default_rng(0).gamma(9, size=40), np.ones((40, 1))
     with pm.Model() as lognormal:

@@ -69,6 +69,7 @@ def test_a_vague_prior_is_not_taken_for_a_tie():
     assert np.array_equal(result.order, np.arange(40))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("y", [Y, TIED])
 def test_each_start_of_a_verdict_holds_a_replicate(y):
     selection = pms.select({spread: mixed(y, spread=spread) for spread in (4, 5)}, shuffles=16, **QUIET)

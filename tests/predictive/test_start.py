@@ -170,6 +170,7 @@ def test_an_offset_of_a_billion_is_not_taken_for_a_lack_of_identification():
     ref.assert_matches(result, pms.exact.linear_score(X, Y).pointwise["y"].values)
 
 
+@pytest.mark.exhaustive
 def test_a_far_ridge_is_not_taken_for_an_escape():
     """A slanted ray from this mode falls by thousands, and climbs again until the variance overflows."""
     rng = np.random.default_rng(12)

@@ -66,8 +66,8 @@ def test_discrete_parents_and_children_of_mixed_kinds():
         )
 
     grid, result = Grid(log_joint, a=WIDE), pms.prequential_score(model, start=8, **QUIET)
-    assert result.rule == "hyvarinen + brier"
-    for column, name, term in [(0, "k", ref.forward_difference()), (1, "y", ref.brier([0, 1]))]:
+    assert result.rule == "root + brier"
+    for column, name, term in [(0, "k", ref.root()), (1, "y", ref.brier([0, 1]))]:
         terms = [term(grid, data[: t + 1], (t, column)) if t >= 8 else np.nan for t in range(N)]
         ref.assert_matches(result, np.array(terms), name, 0.1)
 
@@ -164,6 +164,7 @@ def test_discrete_latents_that_rule_outcomes_out_are_refused():
         pms.joint_score(idata, model=model, progressbar=False)
 
 
+@pytest.mark.exhaustive
 def test_bambi_with_a_centred_intercept_and_group_effects():
     group, x = np.tile(np.arange(6), 4), 50 + M
     y = Y + OTHER[group]

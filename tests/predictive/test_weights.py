@@ -180,4 +180,5 @@ def test_the_root_rule_in_both_scores_and_in_estimation(build, logp, y, term):
 def test_the_forward_difference_points_to_the_root_rule():
     with pm.Model():
         pm.Poisson("y", pm.HalfFlat("rate"), observed=COUNTS)
-        assert "Note: " in repr(result := pms.prequential_score(particles=64, **QUIET)) and "Root()" in result.notes[0]
+        result = pms.prequential_score(rule="hyvarinen", particles=64, **QUIET)
+    assert "Note: " in repr(result) and "root" in result.notes[0].lower()

@@ -81,6 +81,7 @@ def test_poisson_groups_agree_with_quadrature_and_need_few_moves(rule, monkeypat
     assert len(sweeps) < 8 * 8  # under one for two groups, where each would otherwise need its own
 
 
+@pytest.mark.exhaustive
 def test_its_correction_is_not_mistaken_for_a_probability_above_one():
     rng, group, models = np.random.default_rng(1), np.repeat(np.arange(25), 8), {}
     y = rng.binomial(1, special.expit(3 * rng.normal(size=25))[group])

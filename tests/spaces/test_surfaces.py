@@ -87,6 +87,7 @@ def test_the_score_on_a_sphere(d):
     assert scores(lambda v: density(v).sum(), x, support="sphere") == pytest.approx(expected.sum())
 
 
+@pytest.mark.exhaustive
 @PROPERTY
 @given(SEEDS)
 def test_the_simplex_score_is_proper_and_ignores_the_order_of_parts(seed):
@@ -102,6 +103,7 @@ def test_the_simplex_score_is_proper_and_ignores_the_order_of_parts(seed):
     np.testing.assert_allclose(permuted, rival, atol=1e-8)
 
 
+@pytest.mark.exhaustive
 @PROPERTY
 @given(SEEDS)
 def test_the_sphere_score_is_proper_and_ignores_rotations(seed):
@@ -159,6 +161,7 @@ def test_predictive_scores(kind, start):
     assert pms.ScoreResult.from_datatree(result.to_datatree()).score == result.score
 
 
+@pytest.mark.exhaustive
 def test_select_sets_a_dirichlet_against_a_logistic_normal():
     x = np.random.default_rng(2).dirichlet(2 * MEAN, 100)
     rival = by_hand(lambda v, t: logistic_normal(v, special.digamma(2 * MEAN), pt.exp(t)), x)
@@ -195,6 +198,7 @@ def test_a_predictive_score_needs_the_normaliser(logp, x, support):
         pms.prequential_score(by_hand(logp, x), support=support, **ref.QUIET)
 
 
+@pytest.mark.exhaustive
 def test_the_criterion_chooses_kent_for_an_oval():
     rng = np.random.default_rng(3)
     x = stats.vonmises_fisher([0, 0, 1], 10).rvs(3000, random_state=rng)

@@ -170,6 +170,7 @@ def test_a_kept_term_that_separates_has_no_estimate():
     assert found.coefficients.loc["x"].tolist() == pytest.approx([rest.params["x"], rest.bse["x"]], rel=0.05)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(2))
 def test_chains_find_terms_that_matter_only_together(seed):
     """The data leave it open whether the four are in, so the chains must pass between the two answers."""
@@ -244,6 +245,7 @@ def test_group_effects_of_known_scale_are_latents(is_centred, is_by_group):
     assert found.table["log_bf"]["b"] == pytest.approx(np.log(from_deviance(small - large, 1, 120)), abs=0.01)
 
 
+@pytest.mark.exhaustive
 def test_one_linear_model_written_many_ways():
     frame, level = frame_of(14, 60), np.arange(60) % 3
     X, y = frame[["x", "z"]].values, (frame.x / 3 + 0.4 * (level == 0) + frame.noise).values

@@ -106,6 +106,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.exhaustive
 @forks
 @pytest.mark.parametrize("method, sent", [("fork", "SIGINT"), ("fork", "SIGTERM"), ("forkserver", "SIGKILL")])
 def test_no_worker_outlives_its_parent(method, sent, tmp_path):

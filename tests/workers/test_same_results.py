@@ -35,6 +35,7 @@ def test_local_processes_and_threads(here):
         assert score(executor=threads) == here
 
 
+@pytest.mark.exhaustive
 def test_a_dask_cluster_even_if_a_worker_dies(here):
     settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with distributed.LocalCluster(**settings) as cluster, distributed.Client(cluster) as client:
@@ -57,6 +58,7 @@ def test_a_broken_pool_is_a_clear_error():
         score(executor=pool)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", ["jax", "numba"])
 def test_other_backends_give_the_same_answers(backend, here):
     idata, model = ref.regression_draws(X, Y), ref.regression(X, Y)
