@@ -21,7 +21,7 @@ COUNTS = {
 
 def line(rng, n, noise):
     x = rng.normal(size=n)
-    return pms.exact.select({0: x**0, 1: np.vander(x, 2)}, x + noise(rng, n), shuffles=2, random_seed=rng)
+    return pms.exact.select({0: x**0, 1: np.vander(x, 2)}, x + noise(rng, n), shuffles=8, random_seed=rng)
 
 
 def poisson(rng, n, counts):
@@ -31,13 +31,13 @@ def poisson(rng, n, counts):
         pm.Poisson("y", np.full(n, 5.0), observed=y)
     with pm.Model() as models[1]:
         pm.Poisson("y", pm.math.exp(pm.Flat("a") + pm.Flat("b") * x), observed=y)
-    options = {"rule": "log", "evidence": "intrinsic", "shuffles": 2, "chains": 2, "particles": 256}
+    options = {"rule": "log", "shuffles": 8}
     return pms.select(models, cores=1, random_seed=rng, progressbar=False, **options)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for make, kinds, sets in ((line, NOISES, 2000), (poisson, COUNTS, 60)):
+    for make, kinds, sets in ((line, NOISES, 1000), (poisson, COUNTS, 20)):
         for name, kind in kinds.items():
             cells = []
             for n in (30, 150):

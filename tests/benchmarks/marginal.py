@@ -123,7 +123,8 @@ def accuracy(model, expected, fits):
         np.sqrt(np.mean(np.square(own))) for own in zip(*((r.log_value - expected, r.mcse) for r in results))
     )
     return (
-        f"error {error:.4f}, mcse {mcse:.4f}, ratio {error / mcse:.2f}, {sum(bool(r.warnings) for r in results)} warned, "
+        f"error {error:.4f}, mcse {mcse:.4f}, ratio {error / mcse:.2f}, "
+        f"{sum(bool(r.warnings) for r in results)} warned, "
         f"{np.median(seconds):.1f} s, which is {np.median(seconds) / fit_seconds:.2f} of a fit"
     )
 
