@@ -22,6 +22,7 @@ from pymc_scores.workers.pool import Workers
 
 WANTED_ERROR = 0.085  # the Monte Carlo error of a log factor, past which the noisy models get more chains
 MARGIN = 1.2  # on that error, since it is itself estimated from a few chains
+COSTLY_EFFORT = 0.4  # of the usual draws, where each needs its latents integrated out
 MAX_EFFORT = 16  # the importance samples grow with chains= and particles=, up to this many times their usual size
 
 
@@ -139,10 +140,11 @@ def _importance_samples(plan: FractionalPlan, orders: Orders, workers: Workers) 
     for (name, (order,)), seed in zip(orders.items(), compute.reseeded(1).seeds(len(orders))):
         if not order.multimodality.modes:
             # The other powers serve the table of sensitivity, which needs less precision.
+            own_effort = effort * COSTLY_EFFORT if plan.models[name].is_costly else effort
             precise = [plan.powers[name].index(b) for b in (*_fractions_of(name, plan.fractions), 1)]
             tasks[name] = (
                 plan.samplers[name].log_masses,
-                (order, len(plan.powers[name]), precise, effort, plan.models[name].log_priors, seed),
+                (order, len(plan.powers[name]), precise, own_effort, plan.models[name].log_priors, seed),
             )
     found = dict(zip(tasks, workers.run(list(tasks.values()))))
     return {name: masses for name, masses in found.items() if masses is not None}

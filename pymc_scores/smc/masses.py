@@ -103,6 +103,9 @@ def log_masses(
         if step + 1 < steps:
             gains = target.increments(sample.theta, step + 1, step + 2)[:, 0]
             forecast = Sample(sample.theta, sample.log_weights + gains)
+            if sample.efficiency > GOOD_ENOUGH[0]:
+                # The posteriors grow more Normal, and each component costs draws, so one is given up.
+                proposal = proposal.without_smallest()
             proposal = proposal.refitted(forecast.theta, forecast.log_weights)
     return Masses(np.transpose(logs), np.array(statistics))
 

@@ -52,6 +52,10 @@ class Proposal:
         added = [replace(self.shapes[k], centre=centre) for k, centre in zip(nearest, centres)]
         return self.around([*self.shapes, *added])
 
+    def without_smallest(self) -> Self:
+        kept = np.argsort(-self.shares)[: max(len(self.shapes) - 1, 1)].tolist()
+        return type(self)([self.shapes[k] for k in kept], self.shares[kept] / self.shares[kept].sum())
+
     def refitted(self, theta: np.ndarray, log_weights: np.ndarray) -> Self:
         is_possible = np.isfinite(log_weights)
         theta = theta[is_possible]

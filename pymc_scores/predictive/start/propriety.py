@@ -22,6 +22,8 @@ UNSEEN = 1e-9  # a gradient's component that is this small a share of it is roun
 RUNAWAY = 20  # on a log scale, a search that travels this far has left the data behind by a factor of 5·10⁸
 REPLICATE_WITHIN = 256  # steps after the start; by then some of even 10,000 groups have come twice
 INVOLVED = 0.1  # the share of the largest move along a ray from which a coordinate counts as moving too
+SMALL_COUNT = 12  # larger counts can be far from their prediction under any posterior
+CERTAINTY = 50  # a loss of log probability, for one value, that takes a linear predictor of about this size
 NO_MASS = 30  # a section this far below the largest, in log mass, is too faint for its Laplace mass to mean anything
 MOST_RESTARTED = 50  # parameters, up to which the mode is sought from three points
 FAR_TRAVEL = 10  # jitters: a search that went further may have been following an escape
@@ -266,12 +268,31 @@ class ProprietyCheck:
         if finding.hopeless and self.near is not None:  # another order's mode may lie on a steep slope of this one
             self.near = None
             return self.by_search(wide)
+        if not found and not is_last and (self.flat.any() or wide is not None):
+            finding.needed.update(self._against_separation(best))
         finding.cause = "separation" if self.is_discrete else ""
         finding.improper = list(dict.fromkeys(self.labels[escape.coordinate] for escape in found))
         for escape in found:
             moves = np.abs(escape.far - escape.near) / self.jitter
             finding.involved += [self.labels[j] for j in np.flatnonzero(moves > INVOLVED * moves.max())]
         return finding
+
+    def _against_separation(self, mode: LocationScale) -> list[int]:
+        """The first later step that a typical point of this posterior would all but rule out, if the data are
+        categories.
+
+        Where only some rows are separated, the way out is a narrow cone that straight rays can miss. The posterior is
+        then so wide that it predicts with a certainty which no small count or category can bear.
+        """
+        data, n_steps = self.posterior.likelihood.data, self.posterior.schedule.n_steps
+        if not self.is_discrete or max(np.abs(y).max() for y in data) > SMALL_COUNT:
+            return []
+        points = mode.centre + np.vstack([mode.root, -mode.root])
+        with np.errstate(all="ignore"):
+            terms = self.posterior.increments(points, self.start, min(n_steps, self.start + REPLICATE_WITHIN))
+        values_per_step = sum(y.size for y in data) / n_steps
+        ruled_out = np.flatnonzero((terms < -CERTAINTY * values_per_step).any(axis=0))
+        return (self.start + ruled_out[:1]).tolist()
 
     def _collapse(self, mode: LocationScale, guesses: list[Guess]) -> Finding | None:
         """A noise scale that has run off to zero, as it does where the start is fitted exactly."""
