@@ -33,6 +33,8 @@ type ArrayFunction = Callable[..., list[np.ndarray]]
 BACKENDS = ("numpy", "numba", "jax", "c")
 # These two examine all that a product depends on, and have had their chance before the graph was differentiated.
 FRUITLESS = ("dot_diag_to_elemwise", "selection_dot_to_indexing")
+# In PyTensor 3.3 this one fails on a length that is 1 only when the graph is run.
+UNSAFE = ("local_merge_alloc",)
 LONGEST_CONSTANT = 16  # a longer array is taken for data, and not for a shape or a setting
 
 
@@ -59,7 +61,7 @@ def compile_function(
         return LinkedFunction(fresh, graph.outputs, backend)
     with WITHOUT_C:
         rewrites = () if stable else ("canonicalize", "stabilize")
-        rewrite_graph(graph, include=rewrites, exclude=FRUITLESS, custom_rewrite=MergeOptimizer())
+        rewrite_graph(graph, include=rewrites, exclude=FRUITLESS + UNSAFE, custom_rewrite=MergeOptimizer())
         if not stable:
             factor_sums(graph)
             MergeOptimizer().rewrite(graph)

@@ -131,8 +131,9 @@ def accuracy(model, expected, fits):
 
 def peers(name, model, expected, rows=None):
     smc = pm.sample_smc(model=model, random_seed=1, chains=2, cores=1, progressbar=False)
-    by_chain = np.reshape(smc.sample_stats["log_marginal_likelihood"].values.tolist(), (2, -1))[:, -1].astype(float)
-    text = f"sample_smc is off by {by_chain.mean() - expected:.2f}"
+    by_stage = smc.sample_stats["log_marginal_likelihood"].values.reshape(2, -1)
+    by_chain = [np.hstack(list(stages))[-1] for stages in by_stage]
+    text = f"sample_smc is off by {np.mean(by_chain) - expected:.2f}"
     if name not in ("regression_11", "regression_101"):
         return text
     fit = pm.sample(model=model, nuts_sampler="nutpie", random_seed=1, **RUN)
