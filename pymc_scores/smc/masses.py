@@ -22,6 +22,7 @@ MAX_DIMENSIONS = 48  # beyond that, the draws for one posterior say too little a
 # The efficiency, or share of effective draws, at which the proposal is left alone after each number of refits.
 GOOD_ENOUGH = (0.35, 0.3, 0.25, 0.2, 0.15, 0.12, 0.1)
 USABLE = 0.04  # under this efficiency the sample's own error cannot be trusted
+MISSED_A_PART = 0.1  # the efficiency of a final sample under which it is drawn again
 REFITS_BEFORE_GROWING = 2
 MOST_COMPONENTS = 8
 LOST_MASS = 0.1  # a log mass that falls this far below its forecast, beyond three errors, has lost a mode or a tail
@@ -90,12 +91,10 @@ def log_masses(
         if found is None:
             return None
         proposal, sample = found
-        wanted = PRECISE_ERROR if step in precise else ROUGH_ERROR
-        if step in precise or sample.error > wanted:
-            # These are fresh draws, since the others were kept for looking good.
-            fewest = FEWEST_PRECISE if step in precise else FEWEST_DRAWS
-            count = np.clip(len(sample.theta) * (sample.error / wanted) ** 2, fewest, MAX_DRAWS)
-            sample = Sample.draw(target, position, proposal, int(count * effort if step in precise else count), rng)
+        is_precise = step in precise
+        if is_precise or sample.error > ROUGH_ERROR:
+            count = _draws_needed(sample, is_precise, effort)
+            proposal, sample = _final(target, position, proposal, count, rng)
         if not sample.efficiency > USABLE or _falls_short(sample, forecast):
             return None
         logs.append(sample.replicates)
@@ -126,6 +125,28 @@ def _fitted(
         if refits >= REFITS_BEFORE_GROWING and 2 * len(proposal.shapes) <= MOST_COMPONENTS:
             proposal = proposal.doubled(sample.theta, sample.log_weights, rng)
         proposal = proposal.refitted(sample.theta, sample.log_weights)
+    return proposal, sample
+
+
+def _draws_needed(sample: Sample, is_precise: bool, effort: float) -> int:
+    for_unit_error = len(sample.theta) * sample.error**2
+    if is_precise:
+        return int(effort * np.clip(for_unit_error / PRECISE_ERROR**2, FEWEST_PRECISE, MAX_DRAWS))
+    return int(np.clip(for_unit_error / ROUGH_ERROR**2, FEWEST_DRAWS, MAX_DRAWS))
+
+
+def _final(
+    target: Target, position: Position, proposal: Proposal, count: int, rng: np.random.Generator
+) -> tuple[Proposal, Sample]:
+    """Fresh draws, since the earlier ones were kept for looking good.
+
+    If a few of them outweigh the rest, they have found a part that the proposal lacks. It gains components there, and
+    twice as many are drawn.
+    """
+    sample = Sample.draw(target, position, proposal, count, rng)
+    if sample.efficiency < MISSED_A_PART and count < MAX_DRAWS:
+        proposal = proposal.doubled(sample.theta, sample.log_weights, rng).refitted(sample.theta, sample.log_weights)
+        sample = Sample.draw(target, position, proposal, 2 * count, rng)
     return proposal, sample
 
 
