@@ -21,6 +21,7 @@ def summarise(
     request: EvidenceRequest | None,
 ) -> PlanSummary:
     outcomes = next(iter(candidates.values())).outcomes
+    # The texts are clauses, which `PlanSummary` puts into its sentences when it is printed.
     summary = PlanSummary(
         models=list(candidates),
         sizes=[candidate.size for candidate in candidates.values()],
@@ -44,7 +45,8 @@ def summarise(
     if isinstance(method, FractionalPlan):
         return replace(
             summary,
-            # Aliased columns count once in the fraction, so these sizes can be smaller than the models' own.
+            # Aliased columns count once in the d of the fraction d/n, so these sizes can be smaller than the models'
+            # own.
             sizes=[model.size for model in method.models.values()],
             observations=[request.n_obs or model.observations for model in method.models.values()],
             is_n_given=request.n_obs is not None,

@@ -57,7 +57,7 @@ class SymbolicDensity:
         return DensityGraph(self.name, self.log_density, self.value, self.probe.data, self.probe.parameters)
 
     def per_coordinate(self, var: TensorVariable) -> TensorVariable:
-        """Give something known for each observation an axis of length one for each axis of coordinates."""
+        """Pad a tensor that has a value for each observation, so that it broadcasts over the coordinates."""
         return pt.shape_padright(var, len(self.event_axes))
 
     def conditional(self, candidate: TensorVariable) -> TensorVariable:
@@ -124,7 +124,8 @@ class SymbolicDensity:
             vector = np.broadcast_to(vector, probe.data.shape)
             return np.stack([function(probe.data, vector, point=i)[0] for i in range(len(probe.points))])
 
-        # Points far apart give products of very different size, and each must be heard.
+        # Points far apart give products of very different size, so each is rescaled, or the largest would hide the
+        # rest.
         typical = np.abs(products(np.random.default_rng(0).uniform(1, 2, probe.data.shape)))
         sizes = typical.mean(axis=tuple(range(1, typical.ndim)), keepdims=True)
         usable = np.isfinite(sizes).ravel()

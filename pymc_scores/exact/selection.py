@@ -43,8 +43,9 @@ def select(
 ) -> Selection:
     """Choose among the models y ~ N(Xβ, σ²I) with flat priors, as `pymc_scores.select` would, without sampling.
 
-    Each predictive is a Student t with ν degrees of freedom and scale s, whose information (ν + 1)/[(ν + 3)s²]
-    gives the weights; with σ known it is a Normal.
+    The priors are flat in β and in log σ. After t rows and with p columns, each predictive is a Student t with ν = t −
+    p degrees of freedom and scale s, whose information (ν + 1)/[(ν + 3)s²] gives the weights; with σ known it is a
+    Normal.
 
     Parameters
     ----------
@@ -144,7 +145,7 @@ def _evidence(designs: Designs, protocol: Protocol, request: EvidenceRequest, ra
         ).evidence
     else:
         evidence = fractional_evidence(designs, request)
-    # A flat prior has no width.
+    # A flat prior has no width to vary, so its effect is zero.
     return replace(evidence, prior_effects={name: dict.fromkeys(_variables(own), 0.0) for name, own in designs.items()})
 
 

@@ -36,8 +36,8 @@ class Parameter:
     is_restricted: bool = False  # whether its transform, not being PyMC's usual one, may reach only a part of its prior
     role: str = "parameter"  # or "latent" or "hyperparameter": see `latents`
     is_fixed: bool = False  # whether it is a latent whose prior has no free spread
-    # In a hierarchy, the coordinates of `unconstrained` whose prior has this location and scale. `logp` then leaves it
-    # out.
+    # In a hierarchy, the coordinates of `unconstrained` whose prior has this location and scale. `logp` then omits that
+    # prior, which `ParameterVector` adds.
     location: Variable | None = None
     scale: Variable | None = None
     is_normal: np.ndarray | bool = True
@@ -71,7 +71,8 @@ class Marginal:
     """What is left of a likelihood once latents are integrated out, as graphs of some `rows` and their `value`.
 
     `logp[t]` reads `value` at t alone, and the data elsewhere. If it `needs_history`, it is the density given the
-    rows before t. If it has `alone`, it is a share of its group's density, and changes with `value[t]` as that does.
+    rows before t. If `alone` is set, `logp[t]` is one row's share of its group's log density, and depends on
+    `value[t]` as the group's does.
     """
 
     rows: Variable
@@ -215,7 +216,7 @@ class ParameterVector:
             for p, shape in zip(self.parameters, shapes)
             for index in np.ndindex(shape)
         ]
-        # False for the coordinates of a hierarchy that are taken in its other form: see `centring`.
+        # False for the coordinates of a hierarchy that are written centred and taken non-centred, or the reverse.
         self.as_written = pt.tensor("as_written", shape=(self.size,), dtype="bool")
         self.roles = np.repeat([p.role for p in self.parameters], np.diff(ends)).astype(str)
         self.transformed = np.repeat([p.transformed for p in self.parameters], np.diff(ends)).astype(bool)

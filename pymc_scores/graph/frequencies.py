@@ -23,12 +23,12 @@ def frequencies_of(factors: Factors) -> tuple[list[Observed], dict[str, np.ndarr
         if o.support.declared or product is None or not isinstance(operation(product), ps.Mul):
             continue
         fixed = [v for v in product.inputs if all(isinstance(root, Constant) for root in graph_inputs([v]))]
-        # A constant that is the same for all the rows, such as the −½ of a Normal, belongs to the density.
+        # A scalar constant, such as the −½ of a Normal, belongs to the density.
         weights = [v for v in fixed if v.type.shape[:1] != (1,) and v.ndim]
         if not weights or len(fixed) == len(product.inputs):
             continue
         counts = np.broadcast_to(np.prod(np.broadcast_arrays(*evaluate(weights)), axis=0), o.data.shape[: o.logp.ndim])
-        if (counts < 0).any():
+        if (counts < 0).any():  # then the factor is a part of the density
             continue
         if (counts % 1 != 0).any():
             raise ScoreError(

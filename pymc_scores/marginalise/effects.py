@@ -33,7 +33,8 @@ from pymc_scores.marginalise.kalman import filtered
 
 MAX_EFFECTS = 6  # for one group; the filter's cost is quadratic in them
 MIN_GROUPS = 5
-# In each input alone. A product of two latents shows later, in a loading that depends on them.
+# These operations are linear in one input while the others are fixed. A product of two latents shows later, in a
+# loading that depends on them.
 _LINEAR = (
     *(ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.TrueDiv, ps.Switch, ps.Identity, ps.Second, ViewOp, Dot, Sum, Join, Alloc),
     *(MakeVector, DimShuffle, Reshape, SpecifyShape, Subtensor, AdvancedSubtensor, IncSubtensor, AdvancedIncSubtensor),
@@ -112,7 +113,10 @@ def _links(latent: Parameter, mean: Variable, factors: Factors) -> Links | None:
 
 
 def _groups(links: list[Links]) -> tuple[np.ndarray, np.ndarray] | None:
-    """The group of each row, and a table of each group's latents, padded with −1. None if the groups are too few."""
+    """The group of each row, and a table of each group's latents, padded with −1.
+
+    It is None if the groups are too few, or if one has more than MAX_EFFECTS latents.
+    """
     priors, rows = zip(*links)
     graph = hstack([block_diag(priors), vstack(rows)], "coo")
     size, total = graph.shape
@@ -141,6 +145,7 @@ def _system(
     values = [p.value for p in latents]
     priors = simplified_together([p.logp for p in latents])
     pull = pt.concatenate([pt.grad(logp, value).ravel() for logp, value in zip(priors, values)])
+    # `pull` is the gradient of the log prior, and `bend` below is its Hessian. `Z` is the slope of the mean.
     # Each probe marks one latent of every group. A derivative, unlike a difference, leaves the fixed effects out.
     probes = [split(1.0 * np.isin(np.arange(ends[-1]), column)) for column in table.T]
     Z, bend = (pt.stack([pushforward(f, values, probe, "ignore") for probe in probes], axis=1) for f in (mean, pull))

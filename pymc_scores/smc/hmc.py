@@ -40,6 +40,7 @@ def transition(
     energy = 0.5 * (momentum**2).sum(axis=1) - state.log_density
     theta, log_density, slope = state
     with np.errstate(all="ignore"):
+        # This is the leapfrog integrator, with the momentum held as `stride`, its product with the step size.
         stride, kick = steps * momentum, steps**2 * np.ones(theta.shape)  # a full array multiplies faster
         for i in range(min(max(round(TRAVEL_TIME / step_size), 2), MAX_LEAPFROGS)):
             stride += (kick if i else kick / 2) * (slope @ metric.root.T)
@@ -59,7 +60,7 @@ def tuned(step_size: float, acceptance: float) -> float:
 
 
 def persistence(before: Walkers, after: Walkers) -> np.ndarray:
-    """How much each coordinate, and last the log density, remembers: a rank correlation, less its noise."""
+    """The rank correlation before and after, less its noise, for each coordinate and then the log density."""
     first, second = (
         np.column_stack([state.theta, state.log_density]).argsort(axis=0).argsort(axis=0) for state in (before, after)
     )

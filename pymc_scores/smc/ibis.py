@@ -23,8 +23,10 @@ from pymc_scores.smc.start import settle
 SHARE_KEPT = 0.6  # of the effective sample size, between rejuvenations
 SHARE_KEPT_MOVED = 0.45  # of particles made by HMC, of which the next rejuvenation resamples only a quarter
 MAX_STAGES = 400  # of tempering within one step
-TRIAL_STAGES = 20  # after which their pace tells how many it would take
-MAX_BATCH = 256  # steps whose likelihood is evaluated at once; more late in a series, whose filter starts anew
+TRIAL_STAGES = 20  # after these we check whether tempering can finish within MAX_STAGES
+# The likelihood of up to this many steps is evaluated at once, or of a quarter of those seen if that is more. A filter
+# starts anew at each evaluation, so a fixed batch would make a series cost the square of its length.
+LONG_BATCH = 256
 COLLAPSED = 10  # effective particles, from fewer than which the sampler must settle anew
 
 
@@ -77,7 +79,7 @@ def ibis(
     while (step := state.position.steps) < stop:
         # Reweight by the likelihood of the next steps, for as long as the effective sample size holds up.
         increments = state.kernel.target.increments(state.particles.theta, step, min(stop, step + batch))
-        longest = min(max(MAX_BATCH, step // 4), max(4, 2**20 // len(increments)))
+        longest = min(max(LONG_BATCH, step // 4), max(4, 2**20 // len(increments)))
         state, before, after = reweight(state, increments, floor)
         yield before
         taken = len(after.steps)

@@ -61,7 +61,7 @@ def family_of(model: Model, terms: SearchedTerms, potentials: Mapping[str, str] 
 
         factors = _with_free_terms(candidate.factors, terms)
         needed, optional = _effects_of_known_scale(factors, terms)
-        # Effects that leave the terms alone may as well be parameters, if they cannot be integrated out.
+        # We try to integrate out all the effects, and failing that only those that must be.
         for effects in ([*needed, *optional], needed) if optional else (needed,):
             own = _with_latents(factors, effects)
             linear = linear_model(own, terms, frequencies)
@@ -113,7 +113,7 @@ def _with_free_terms(factors: Factors, terms: SearchedTerms) -> Factors:
 
 
 def _flat(p: Parameter, factors: Factors) -> Parameter:
-    """The coefficient under a flat prior on its own scale, if zero is one of its inner values."""
+    """The coefficient under a flat prior on its own scale. It is refused unless zero lies inside its support."""
     zero = pt.constant(0.0)
     flat = replace(p, logp=zero, log_jacobian=zero, dist=pm.Flat.dist(shape=p.initial.shape))
     if p.initial.dtype.kind != "f" or to_elements(p) is None or family(p.dist) == "HalfFlat":
@@ -130,10 +130,10 @@ def _flat(p: Parameter, factors: Factors) -> Parameter:
 
 
 def _effects_of_known_scale(factors: Factors, terms: SearchedTerms) -> tuple[list[Parameter], list[Parameter]]:
-    """The variables with a fixed and proper prior that are latents, since the likelihood alone cannot identify them.
+    """Parameters with a proper prior that must be taken as latents, and those that may be.
 
-    The first list has those that would otherwise take over the work of a term. The second has other group effects,
-    which are aliased only with a kept parameter such as the intercept.
+    The first list has those whose prior reads a searched coefficient, or that would take over the work of a term. The
+    second has other group effects, which are aliased only with a kept parameter such as the intercept.
     """
     free = [p for p in factors.parameters if p.role != "latent" and p.initial.dtype.kind == "f"]
     searched = [p for p in free if p.name in terms.variables]

@@ -84,7 +84,7 @@ class Slopes(Integrands):
     """g and h + g², for the first and second derivative g and h of the log likelihood in each value."""
 
     colours: np.ndarray  # values that interact have different colours; broadcasts against the tile
-    stretch: np.ndarray | None  # (dv/dz)², which takes g² to the scale scored
+    stretch: np.ndarray | None  # the squared slope of the value in its transform, for the tail check
 
     @property
     def count(self) -> int:
@@ -201,6 +201,7 @@ class Means(Observer):
             nonlocal checked, tail
             theta = block.state.particles.theta
             likelihood = posterior_of(block.state).likelihood
+            # Densities are averaged under the posterior before the step, and all else under the one after it.
             statistics = [
                 f.accumulate(sums, likelihood, order.schedule, theta, block.weights, block.steps)
                 for f, sums in zip(self.integrands, chain["means"])
