@@ -289,7 +289,7 @@ def test_prior_odds():
 
 
 @pytest.mark.parametrize(
-    "name", [None, datetime.datetime(2020, 1, 1, 3), datetime.timedelta(3), frozenset("ab"), b"x", ("a", None)]
+    "name", [None, datetime.datetime(2020, 1, 1, 3), datetime.timedelta(3), frozenset({1, 2}), b"x", ("a", None)]
 )
 def test_a_name_comes_back_as_it_went_in(name):
     selection = pms.exact.select({name: X, "level": X[:, :1]}, Y, random_seed=1)
