@@ -83,12 +83,16 @@ class Marginal:
     total: Variable | None = None  # Σ weights · logp at the data, which costs less
     alone: Variable | None = None  # the density of each row without the rest of its group
     error: Variable | None = None  # of a sum or integral that is not exact, in the whole log likelihood
+    # If set, `logp[t]` is the density given all the rows that arrive earlier, whether or not they are among `rows`. This
+    # input holds the step of every row of the data, and rows of one step arrive in their own order.
+    arrivals: Variable | None = None
     latent: str = ""
 
     def whole(self, observed: "Observed") -> Variable:
         """`logp` for all rows."""
         n = len(observed.data)
-        logp = clone_replace(self.logp, {self.rows: pt.arange(n), self.value: observed.value})
+        in_order = {v: pt.arange(n) for v in (self.rows, self.arrivals) if v is not None}
+        logp = clone_replace(self.logp, in_order | {self.value: observed.value})
         return pt.specify_shape(logp, observed.data.shape[: logp.ndim])
 
 

@@ -31,6 +31,7 @@ class Schedule:
 
     def __init__(self, steps: list[np.ndarray], n_steps: int) -> None:
         self.n_steps = n_steps
+        self.arrivals = steps
         self.rows = [np.argsort(s, kind="stable") for s in steps]
         self.steps = [s[rows] for s, rows in zip(steps, self.rows)]
         self.bounds = [np.searchsorted(s, np.arange(n_steps + 1)) for s in self.steps]
@@ -45,10 +46,12 @@ class Tile:
     steps: list[np.ndarray]
     own: list[slice]
     batch_size: int
+    arrivals: Sequence[np.ndarray] = ()  # the step of every row, for each variable whose density reads it
 
     def arguments(self, changed: int | None = None, value: np.ndarray | None = None) -> list[np.ndarray]:
         values = [value if i == changed else y for i, y in enumerate(self.values)]
-        return [array for pair in zip(self.rows, values) for array in pair]  # type: ignore[misc]
+        pairs = [array for pair in zip(self.rows, values) for array in pair]
+        return [*pairs, *self.arrivals]  # type: ignore[list-item]
 
     def batches(self, count: int) -> Iterator[slice]:
         return (slice(i, i + self.batch_size) for i in range(0, count, self.batch_size))
@@ -74,6 +77,7 @@ class Likelihood:
         self.can_centre = graph.vector.can_centre
         self.data = [term.observed.data for term in graph.terms]
         self.needs_history = [term.needs_history for term in graph.terms]
+        self._read_arrivals = [i for i, term in enumerate(graph.terms) if term.arrivals is not None]
         self._like = None if backend == "jax" else representatives(graph, graph.terms[0])
         self.whole = graph.whole
         self.fixed_shapes = backend == "jax"
@@ -159,7 +163,8 @@ class Likelihood:
 
     def arguments(self, rows: slice = slice(None)) -> list[np.ndarray]:
         """The same rows of every variable, and their values, whatever their steps."""
-        return [a for y in self.data for a in (np.arange(*rows.indices(len(y))), y[rows])]
+        pairs = [a for y in self.data for a in (np.arange(*rows.indices(len(y))), y[rows])]
+        return pairs + [np.arange(len(self.data[i])) for i in self._read_arrivals]
 
     def tile(self, schedule: Schedule, start: int, stop: int) -> Tile:
         rows = []
@@ -173,7 +178,9 @@ class Likelihood:
             own.append(slice(first - taken.start, last - taken.start) if last > first else slice(0, 0))
             steps.append(schedule.steps[i][first:last])
         size = max(self._fixed_size, self._row_size * max(map(len, rows)))
-        return Tile(rows, [y[r] for y, r in zip(self.data, rows)], steps, own, max(1, int(self._tile_elements // size)))
+        values = [y[r] for y, r in zip(self.data, rows)]
+        arrivals = [schedule.arrivals[i] for i in self._read_arrivals]
+        return Tile(rows, values, steps, own, max(1, int(self._tile_elements // size)), arrivals)
 
     def tiles(self, schedule: Schedule, start: int, stop: int) -> Iterator[Tile]:
         if self.whole or any(self.needs_history):

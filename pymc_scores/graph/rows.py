@@ -41,6 +41,11 @@ class RowTerm:
         return bool(self.logp.ndim and self.observed.marginal and self.observed.marginal.needs_history)
 
     @property
+    def arrivals(self) -> Variable | None:
+        """The input that gives the step of every row, if the density reads it: see `Marginal`."""
+        return self.observed.marginal.arrivals if self.logp.ndim and self.observed.marginal else None
+
+    @property
     def is_series(self) -> bool:
         return self.needs_history or self.observed.is_stepped
 
@@ -54,7 +59,8 @@ class RowGraph:
 
     @property
     def inputs(self) -> list[Variable]:
-        return [v for term in self.terms for v in (term.rows, term.value)]
+        pairs = [v for term in self.terms for v in (term.rows, term.value)]
+        return pairs + [term.arrivals for term in self.terms if term.arrivals is not None]
 
 
 def joint_graph(factors: Factors) -> RowGraph:

@@ -13,6 +13,7 @@ from pymc_scores.marginalise.conjugate import without_row_effects
 from pymc_scores.marginalise.discrete import discrete, without_labels, without_missing_labels, without_shared
 from pymc_scores.marginalise.effects import without_group_effects
 from pymc_scores.marginalise.gaussian import without_few_gaussians, without_gaussian_latents
+from pymc_scores.marginalise.glmm import without_count_effects
 from pymc_scores.marginalise.kalman import without_states
 from pymc_scores.marginalise.quadrature import by_quadrature
 
@@ -35,6 +36,7 @@ def for_prequential_score(
         factors = without_states(factors, scored)
     if steps is None and not compiled:
         factors = without_group_effects(factors)
+        factors = without_count_effects(factors, scored, only_if_faster=True)
     factors = _with_checks_of(written, without_gaussian_latents(factors, steps is not None))
     factors = without_labels(without_missing_labels(factors), scored, steps)
     return without_shared(factors if compiled else by_quadrature(factors, scored, steps))
@@ -43,6 +45,7 @@ def for_prequential_score(
 def for_whole_likelihood(factors: Factors, scored: list[str], is_split: bool) -> Factors:
     """As many latents as can be integrated out if the rows arrive all at once, or, if it `is_split`, in their order."""
     n_rows = factors.observed[0].n_rows
+    factors = _with_checks_of(factors, without_count_effects(factors, scored, only_if_faster=False))
     found = for_prequential_score(factors, scored, None, in_order=True, compiled=False)
     if is_split or all(p.role != "latent" for p in found.parameters):
         return found

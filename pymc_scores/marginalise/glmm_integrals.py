@@ -1,0 +1,271 @@
+"""The integral over one group's Normal effect in a mixed model of counts, compiled by Numba.
+
+Given the standardised effect z, a row with count y has the linear predictor η = offset + slope·z. Up to a term that is
+free of η, its log density is
+
+    y·η − exp(η)                   for a Poisson count,
+    y·η − trials·log(1 + exp(η))   for a binomial count, and for a negative binomial one with trials = y + α.
+
+Both are concave in z, so a group's integrand has one peak. Newton's method finds it, and the trapezoidal rule walks out
+from there until the integrand is negligible. For so smooth an integrand, that rule's relative error is about 10⁻⁶.
+
+Numba takes a while to import, so this module is loaded on first use.
+"""
+
+import numpy as np
+from numba import njit
+from numpy import ndarray as Array
+
+POISSON = 0
+BINOMIAL = 1
+NEGATIVE_BINOMIAL = 2
+
+# A group's rows are gathered into a table with these columns.
+OFFSET, SLOPE, COUNT, TRIALS = range(4)
+
+MAX_STEPS = 200  # of the search for the peak: enough to double a step a hundred times, and to halve it as often
+NEAR_THE_TOP = 0.01  # the squared distance from the peak, in widths, at which the search stops
+FIRST_REACH = 2.0  # of the linear predictor. Newton's method overshoots where the likelihood is nearly linear.
+SPACING_IN_WIDTHS = 0.8  # of the nodes, which resolves the peak
+SPACING_OF_PREDICTOR = 0.6  # of the nodes, which resolves the cliff that exp(−exp(η)) has beside a wide peak
+DROP = 15.0  # of the log integrand, at which the walk ends
+# Under a huge scale, even nodes would be countless. After this many on a side, each gap is a little wider than the last.
+EVEN_NODES = 60
+WIDENING = 1.05
+MAX_NODES = 500  # on each side
+
+compiled = njit(cache=True, error_model="numpy")
+
+
+@compiled
+def _log_integrand(family: int, table: Array, length: int, z: float) -> float:
+    level = -z * z / 2
+    for i in range(length):
+        eta = table[i, OFFSET] + table[i, SLOPE] * z
+        count = table[i, COUNT]
+        if family == POISSON:
+            level += count * eta - np.exp(eta)
+            continue
+        # Written by the sign of η, the two terms do not cancel when it is far from zero.
+        trials = table[i, TRIALS]
+        level += (count - trials) * eta if eta > 0 else count * eta
+        level -= trials * np.log1p(np.exp(-abs(eta)))
+    return level
+
+
+@compiled
+def _residual_and_variance(family: int, count: float, trials: float, eta: float) -> tuple[float, float]:
+    """The first derivative of a row's log density in η, and minus the second."""
+    if family == POISSON:
+        mean = np.exp(eta)
+        return count - mean, mean
+    odds = np.exp(-abs(eta))
+    rarer = odds / (1 + odds)  # the smaller of p and 1 − p
+    residual = count - trials + trials * rarer if eta > 0 else count - trials * rarer
+    return residual, trials * rarer * (1 - rarer)
+
+
+@compiled
+def _peak(family: int, table: Array, length: int, z: float, reach: float) -> tuple[float, float]:
+    """The mode and its width, by Newton's method from `z`.
+
+    Where Newton's steps do not shorten, they are doubled until the mode has been passed, and bisection takes over then.
+    """
+    low = -np.inf
+    high = np.inf
+    last_step = 2 * reach
+    curvature = 1.0
+    for _ in range(MAX_STEPS):
+        gradient = -z
+        curvature = 1.0
+        for i in range(length):
+            slope = table[i, SLOPE]
+            eta = table[i, OFFSET] + slope * z
+            residual, variance = _residual_and_variance(family, table[i, COUNT], table[i, TRIALS], eta)
+            gradient += slope * residual
+            curvature += slope * slope * variance
+        step = gradient / curvature
+        if np.isnan(gradient) or gradient * step < NEAR_THE_TOP:
+            break
+        if gradient > 0:
+            low = z
+        else:
+            high = z
+        is_converging = abs(step) < 0.7 * last_step and low < z + step < high
+        if not is_converging and np.isfinite(high - low):
+            step = (low + high) / 2 - z
+        elif not is_converging:
+            step = np.sign(gradient) * reach
+            reach *= 2
+        last_step = abs(step)
+        z += step
+    return z, curvature**-0.5
+
+
+@compiled
+def _log_integral(family: int, table: Array, length: int, start: float, nodes: Array) -> tuple[float, int]:
+    """The log integral against the standard Normal density, and the number of nodes.
+
+    Each row of `nodes` is filled with a node and its weight, up to a common factor. The first node is the mode.
+    """
+    if length == 0:
+        return 0.0, 0
+    steepest = np.abs(table[:length, SLOPE]).max()
+    mode, width = _peak(family, table, length, start, FIRST_REACH / max(steepest, 1.0))
+    top = _log_integrand(family, table, length, mode)
+    if not np.isfinite(top):
+        return -np.inf, 0
+    spacing = min(SPACING_IN_WIDTHS * width, SPACING_OF_PREDICTOR / steepest)
+    nodes[0, 0] = mode
+    nodes[0, 1] = spacing
+    total = spacing
+    count = 1
+    for side in (-1.0, 1.0):
+        z = mode
+        gap = spacing
+        for k in range(MAX_NODES):
+            z += side * gap
+            next_gap = gap if k < EVEN_NODES else gap * WIDENING
+            level = _log_integrand(family, table, length, z) - top
+            if not level > -DROP:
+                break
+            nodes[count, 0] = z
+            nodes[count, 1] = np.exp(level) * (gap + next_gap) / 2
+            total += nodes[count, 1]
+            count += 1
+            gap = next_gap
+    return top + np.log(total / np.sqrt(2 * np.pi)), count
+
+
+@compiled
+def _trials(family: int, size: float, count: float) -> float:
+    return size + count if family == NEGATIVE_BINOMIAL else size
+
+
+@compiled
+def _append(
+    family: int, table: Array, length: int, offset: float, slope: float, count: float, size: float
+) -> tuple[int, float]:
+    """Add a row to the table. Returns the table's new length, and the change in the log density that it leaves out.
+
+    Poisson rows with one slope are pooled, since their sum says all that they say about the effect.
+    """
+    last = length - 1
+    if family == POISSON and length > 0 and table[last, SLOPE] == slope:
+        pooled = np.logaddexp(table[last, OFFSET], offset)
+        left_out = table[last, COUNT] * (table[last, OFFSET] - pooled) + count * (offset - pooled)
+        table[last, OFFSET] = pooled
+        table[last, COUNT] += count
+        return length, left_out
+    table[length, OFFSET] = offset
+    table[length, SLOPE] = slope
+    table[length, COUNT] = count
+    table[length, TRIALS] = _trials(family, size, count)
+    return length + 1, 0.0
+
+
+@compiled
+def weighted_total(
+    family: int,
+    parameters: Array,
+    counts: Array,
+    weights: Array,
+    ranked: Array,
+    bounds: Array,
+    gradients: Array,
+) -> Array:
+    """For each particle, Σ weight × log p(row | the earlier rows of its group).
+
+    `parameters` holds the offsets, slopes and sizes, with shape (3, particles, rows). Group g has the rows
+    ``ranked[bounds[g]:bounds[g + 1]]``, in their order of arrival. Unless `gradients` is empty, it has the shape of
+    `parameters`, and the derivatives are added to it.
+
+    A row's term is the difference of two log integrals. These cancel between rows of equal weight, so an integral is
+    needed only where the weight changes.
+    """
+    offsets, slopes, sizes = parameters[0], parameters[1], parameters[2]
+    totals = np.zeros(len(offsets))
+    table = np.empty((np.diff(bounds).max(), 4))
+    nodes = np.empty((2 * MAX_NODES + 1, 2))
+    for p in range(len(offsets)):
+        for group in range(len(bounds) - 1):
+            length = 0
+            left_out = 0.0
+            for place in range(bounds[group], bounds[group + 1]):
+                row = ranked[place]
+                length, more = _append(family, table, length, offsets[p, row], slopes[p, row], counts[row], sizes[p, row])
+                left_out += more
+                next_weight = weights[ranked[place + 1]] if place + 1 < bounds[group + 1] else 0.0
+                factor = weights[row] - next_weight
+                if factor == 0:
+                    continue
+                log_integral, count = _log_integral(family, table, length, 0.0, nodes)
+                totals[p] += factor * (log_integral + left_out)
+                if gradients.size:
+                    rows = ranked[bounds[group] : place + 1]
+                    _add_gradients(family, parameters[:, p], counts, rows, nodes[:count], factor, gradients[:, p])
+    return totals
+
+
+@compiled
+def _add_gradients(
+    family: int, parameters: Array, counts: Array, rows: Array, nodes: Array, factor: float, gradients: Array
+) -> None:
+    """The derivative of a log integral is the posterior mean of the derivative of the log integrand."""
+    total = nodes[:, 1].sum()
+    for row in rows:
+        trials = _trials(family, parameters[2, row], counts[row])
+        for k in range(len(nodes)):
+            z = nodes[k, 0]
+            share = factor * nodes[k, 1] / total
+            eta = parameters[0, row] + parameters[1, row] * z
+            residual, _ = _residual_and_variance(family, counts[row], trials, eta)
+            gradients[0, row] += share * residual
+            gradients[1, row] += share * residual * z
+            if family != POISSON:
+                gradients[2, row] -= share * np.logaddexp(0.0, eta)
+
+
+@compiled
+def log_predictives(
+    family: int,
+    parameters: Array,
+    counts: Array,
+    values: Array,
+    pairs: Array,
+    ranked: Array,
+    histories: Array,
+) -> Array:
+    """log p(a row has another value | the earlier rows of its group), with shape (pairs, rows asked for).
+
+    `parameters` is as in `weighted_total`, and `values` has the shape (sets of values, rows asked for). Each of the
+    `pairs` is a particle and a set of values. For each row asked for, `histories` holds two places in `ranked`: that of
+    its group's first row, and its own.
+    """
+    offsets, slopes, sizes = parameters[0], parameters[1], parameters[2]
+    results = np.empty((len(pairs), len(histories)))
+    table = np.empty(((histories[:, 1] - histories[:, 0]).max() + 1, 4))
+    nodes = np.zeros((2 * MAX_NODES + 1, 2))
+    for r in range(len(histories)):
+        row = ranked[histories[r, 1]]
+        for k in range(len(pairs)):
+            p = pairs[k, 0]
+            value = values[pairs[k, 1], r]
+            is_new_particle = k == 0 or p != pairs[k - 1, 0]
+            if is_new_particle:
+                length = 0
+                for i in ranked[histories[r, 0] : histories[r, 1]]:
+                    length, _ = _append(family, table, length, offsets[p, i], slopes[p, i], counts[i], sizes[p, i])
+                nodes[0, 0] = 0.0
+                before, _ = _log_integral(family, table, length, 0.0, nodes)
+                # The row enters with a count of zero, and each value is put in its place below.
+                length, left_out = _append(family, table, length, offsets[p, row], slopes[p, row], 0.0, sizes[p, row])
+                earlier_count = table[length - 1, COUNT]
+            elif value == values[pairs[k - 1, 1], r]:
+                results[k, r] = results[k - 1, r]
+                continue
+            table[length - 1, COUNT] = earlier_count + value
+            table[length - 1, TRIALS] = _trials(family, sizes[p, row], value)
+            after, _ = _log_integral(family, table, length, nodes[0, 0], nodes)
+            results[k, r] = after - before + left_out + value * (offsets[p, row] - table[length - 1, OFFSET])
+    return results
