@@ -7,7 +7,7 @@ free of η, its log density is
     y·η − trials·log(1 + exp(η))   for a binomial count, and for a negative binomial one with trials = y + α.
 
 Both are concave in z, so a group's integrand has one peak. Newton's method finds it, and the trapezoidal rule walks out
-from there until the integrand is negligible. For so smooth an integrand, that rule's relative error is about 10⁻⁶.
+from there until the integrand is negligible. For so smooth an integrand, that rule's relative error is about 10⁻⁵.
 
 Numba takes a while to import, so this module is loaded on first use.
 """
@@ -26,18 +26,19 @@ OFFSET, SLOPE, COUNT, TRIALS = range(4)
 MAX_STEPS = 200  # of the search for the peak: enough to double a step a hundred times, and to halve it as often
 NEAR_THE_TOP = 0.01  # the squared distance from the peak, in widths, at which the search stops
 FIRST_REACH = 2.0  # of the linear predictor. Newton's method overshoots where the likelihood is nearly linear.
-SPACING_IN_WIDTHS = 0.8  # of the nodes, which resolves the peak
+SPACING_IN_WIDTHS = 1.0  # of the nodes, which resolves the peak
 SPACING_OF_PREDICTOR = 0.6  # of the nodes, which resolves the cliff that exp(−exp(η)) has beside a wide peak
-DROP = 15.0  # of the log integrand, at which the walk ends
+DROP = 12.0  # of the log integrand, at which the walk ends
 # Under a huge scale, even nodes would be countless. After this many on a side, each gap is a little wider than the last.
 EVEN_NODES = 60
 WIDENING = 1.05
 MAX_NODES = 500  # on each side
 
 compiled = njit(cache=True, error_model="numpy")
+inlined = njit(error_model="numpy", inline="always")  # a call that passes an array costs more than a node does
 
 
-@compiled
+@inlined
 def _log_integrand(family: int, table: Array, length: int, z: float) -> float:
     level = -z * z / 2
     for i in range(length):
@@ -53,7 +54,7 @@ def _log_integrand(family: int, table: Array, length: int, z: float) -> float:
     return level
 
 
-@compiled
+@inlined
 def _residual_and_variance(family: int, count: float, trials: float, eta: float) -> tuple[float, float]:
     """The first derivative of a row's log density in η, and minus the second."""
     if family == POISSON:
@@ -65,7 +66,7 @@ def _residual_and_variance(family: int, count: float, trials: float, eta: float)
     return residual, trials * rarer * (1 - rarer)
 
 
-@compiled
+@inlined
 def _peak(family: int, table: Array, length: int, z: float, reach: float) -> tuple[float, float]:
     """The mode and its width, by Newton's method from `z`.
 
@@ -99,7 +100,7 @@ def _peak(family: int, table: Array, length: int, z: float, reach: float) -> tup
             reach *= 2
         last_step = abs(step)
         z += step
-    return z, curvature**-0.5
+    return z, 1 / np.sqrt(curvature)
 
 
 @compiled
@@ -110,7 +111,9 @@ def _log_integral(family: int, table: Array, length: int, start: float, nodes: A
     """
     if length == 0:
         return 0.0, 0
-    steepest = np.abs(table[:length, SLOPE]).max()
+    steepest = 0.0
+    for i in range(length):
+        steepest = max(steepest, abs(table[i, SLOPE]))
     mode, width = _peak(family, table, length, start, FIRST_REACH / max(steepest, 1.0))
     top = _log_integrand(family, table, length, mode)
     if not np.isfinite(top):
@@ -142,7 +145,7 @@ def _trials(family: int, size: float, count: float) -> float:
     return size + count if family == NEGATIVE_BINOMIAL else size
 
 
-@compiled
+@inlined
 def _append(
     family: int, table: Array, length: int, offset: float, slope: float, count: float, size: float
 ) -> tuple[int, float]:
