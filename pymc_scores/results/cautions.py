@@ -1,4 +1,12 @@
-"""Doubts about a decision, however right its numbers are."""
+"""Warnings that a comparison of models may mislead, even though its numbers are computed correctly.
+
+Each model predicts the data one *step* (a row, or a group of rows) at a time from the steps before it. Its score is
+the sum of its losses, called *terms*, and the *gap* between two models is the difference of their scores. The first
+few steps, the *start*, are not scored. A ranking by score is doubtful if there are few steps, if there are many models,
+if the rows are sorted, or if a few observations make most of a gap.
+
+Each check returns a list of messages, which is empty if all is well.
+"""
 
 from collections.abc import Hashable
 
@@ -7,19 +15,29 @@ import numpy as np
 from pymc_scores.results.pairing import Difference
 from pymc_scores.results.terms import Terms
 
-FEW_STEPS = 10
-MANY_MODELS = 32
-MANY_CLOSE = 6
-RULED_OUT = 6.0  # the least gap that rules a model out, on the scale of a deviance
+FEW_STEPS = 10  # Fewer scored steps than this give no useful standard error.
+MANY_MODELS = 32  # Among this many models, some fit well by chance.
+MANY_CLOSE = 6  # If the data cannot tell this many models apart, the winner among them may be chance.
+RULED_OUT = 6.0  # The least gap that rules a model out. As a deviance, it is a Bayes factor of about 20.
+
+# A few observations decide a gap if the largest FEW_OBSERVATIONS contributions make up both of these shares.
+FEW_OBSERVATIONS = 3
+SHARE_OF_GAP = 0.8
+SHARE_OF_SQUARES = 2 / 3  # This is a share of the sum of all the squared contributions.
+
+# Under a right Normal model, Hyvärinen terms that are freed of units are z² − 2. This is their mean absolute value.
+TYPICAL_TERM = 1.5
 
 SORTED = (
     "The rows are sorted by a predictor, so each is predicted by extrapolation, which penalises flexible models. "
     "Use shuffles=. If this is the order of time, pass it as order= to say so."
 )
-FEWEST_CHANGES = 9  # a sorted predictor with fewer is a factor, whose levels come one after another
+# A sorted predictor whose value changes fewer times than this is taken for a factor that is listed level by level.
+FEWEST_CHANGES = 9
 
 
 def before_scoring(models: int, steps: int, sorted_by_predictor: bool) -> list[str]:
+    """The warnings that need no score: for too many models, too few scored steps, or sorted rows."""
     texts = [SORTED] if sorted_by_predictor else []
     if steps < FEW_STEPS:
         texts.append(
@@ -30,6 +48,7 @@ def before_scoring(models: int, steps: int, sorted_by_predictor: bool) -> list[s
 
 
 def many_models(models: int) -> list[str]:
+    """A warning if so many models are compared that the winner may be chance."""
     if models < MANY_MODELS:
         return []
     return [
@@ -39,7 +58,10 @@ def many_models(models: int) -> list[str]:
 
 
 def close_field(models: int, close: int) -> list[str]:
-    """`close` counts the models, the winner among them, that the data cannot tell from it."""
+    """A warning if many models are about as good as the winner. `close` counts them, the winner included.
+
+    With MANY_MODELS or more there is none, since `many_models` then gives much the same warning.
+    """
     if models >= MANY_MODELS or close < MANY_CLOSE:
         return []
     return [
@@ -49,14 +71,20 @@ def close_field(models: int, close: int) -> list[str]:
 
 
 def few_decide(gap: Difference, best: Hashable, other: Hashable, scale: float) -> list[str]:
-    """A warning if a gap that looks large comes from three observations at most."""
-    shares = np.nan_to_num(gap.one.by_element - gap.other.by_element)
-    if gap.by_step.shape[1] < 2 * FEW_STEPS or scale * gap.total < RULED_OUT:
+    """A warning if a gap that looks large comes from three observations at most.
+
+    `gap` holds the terms of the model named `other` minus those of `best`. `scale` turns a gap into a deviance.
+    """
+    contributions = np.nan_to_num(gap.one.by_element - gap.other.by_element)
+    n_steps = gap.by_step.shape[1]
+    if n_steps < 2 * FEW_STEPS or scale * gap.total < RULED_OUT:
         return []
-    largest = np.sort(shares)[-3:]
-    if largest.sum() < 0.8 * gap.total or largest @ largest < 2 / 3 * (shares @ shares):
+    largest = np.sort(contributions)[-FEW_OBSERVATIONS:]
+    most_of_gap = SHARE_OF_GAP * gap.total
+    if largest.sum() < most_of_gap or largest @ largest < SHARE_OF_SQUARES * (contributions @ contributions):
         return []
-    count = 1 + int(np.argmax(largest[::-1].cumsum() >= 0.8 * gap.total))
+    running_total = largest[::-1].cumsum()
+    count = 1 + int(np.argmax(running_total >= most_of_gap))
     return [
         f"A few steps decide the gap between '{best}' and '{other}': {count} of the observations make most of it. Find "
         "them with pms.plot_pointwise, and check them or add a model with heavier tails."
@@ -64,16 +92,26 @@ def few_decide(gap: Difference, best: Hashable, other: Hashable, scale: float) -
 
 
 def deviance_scale(terms: Terms, rule: str, unit_free: bool) -> float:
-    """The factor that puts a difference of scores on the scale of one in BIC, roughly so unless it is unit-free."""
-    if rule == "log":  # whose terms, unlike their differences, change with the units of the data
-        return 2.0 if terms.weights is None else 2 / float(terms.weights[terms.steps >= terms.start].mean())
-    # Under a right Normal model, the unit-free terms are z² − 2, whose mean absolute value is 1.5.
-    typical = np.abs(terms.values.mean(axis=1)[terms.steps >= terms.start]).mean()
-    return 1.0 if unit_free or not typical else float(1.5 / typical)
+    """The factor that puts a gap in score on the scale of a deviance, which is that of a gap in BIC.
+
+    `terms` are those of one well-fitting model. `unit_free` says that they are already weighted to remove the units of
+    the data. Otherwise the factor for a rule other than the log rule is rough, since it comes from the size of the
+    terms.
+    """
+    is_scored = terms.steps >= terms.start
+    if rule == "log":
+        # A deviance is twice a gap in log score, whatever the units of the data. Only weights must be divided out.
+        return 2.0 if terms.weights is None else 2 / float(terms.weights[is_scored].mean())
+    typical = np.abs(terms.values.mean(axis=1)[is_scored]).mean()
+    if unit_free or typical == 0:
+        return 1.0
+    return float(TYPICAL_TERM / typical)
 
 
 def has_sorted_column(table: np.ndarray) -> bool:
-    """Whether a predictor with many values rises or falls throughout."""
-    changes = np.sign(np.diff(table.reshape(len(table), -1).astype(float), axis=0))
-    count = np.abs(changes).sum(axis=0)
-    return bool(((count >= FEWEST_CHANGES) & (np.abs(changes.sum(axis=0)) == count)).any())
+    """Whether some column of a table of predictors takes many values, and only rises or only falls down the rows."""
+    columns = table.reshape(len(table), -1).astype(float)
+    directions = np.sign(np.diff(columns, axis=0))
+    n_changes = np.abs(directions).sum(axis=0)
+    is_monotone = np.abs(directions.sum(axis=0)) == n_changes
+    return bool(((n_changes >= FEWEST_CHANGES) & is_monotone).any())

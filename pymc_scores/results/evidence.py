@@ -1,8 +1,17 @@
-"""Objective Bayes factors among several models."""
+"""Put the objective Bayes factors of several models on one scale, so that the models can be ranked.
+
+A model's *evidence* is its marginal likelihood, after some of the data have been spent on making its prior proper.
+There are two ways to spend them:
+
+- A *training sample* is a few rows. The evidence is the predictive density of the other rows given those.
+- A *fraction* b is a power of the likelihood L. With m(b) = ∫π(θ)L(θ)ᵇdθ, the log evidence is log m(1) − log m(b),
+  which this file calls the model's *gain*. This is the fractional Bayes factor of O'Hagan (1995).
+
+The fraction depends on which two models are compared, so `from_fractions` has to link the factors of pairs.
+"""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count, takewhile
 
 import numpy as np
 
@@ -10,49 +19,93 @@ from pymc_scores.results.pairing import Difference
 from pymc_scores.results.priors import Effects, difference, notes_on_factors
 from pymc_scores.results.terms import Terms
 
-type Fractions = Mapping[tuple[Hashable, Hashable], float]  # for each model, and each that is no larger
-type Gain = Callable[[Hashable, float], np.ndarray]  # replicates of log m(1) − log m(b) for a model and a fraction b
-type Replicates = dict[Hashable, np.ndarray]  # a sum, with independent replicates of each model's part in it
+NEARLY_ONE = 1 - 1e-9  # A fraction that is 1 but for rounding leaves no data to compare the models on.
+
+# The fraction for each pair (model, other), where the other has no more parameters than the model.
+type Fractions = Mapping[tuple[Hashable, Hashable], float]
+# From a model's name and a fraction to independent Monte Carlo estimates of its gain.
+type Gain = Callable[[Hashable, float], np.ndarray]
+# A sum of several models' gains, split by model. Each model's part is an array of independent estimates.
+type Replicates = dict[Hashable, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """Each model's log evidence, up to a constant that they all share."""
+    """Each model's log evidence, up to a constant that they all share.
 
-    kind: str  # "fractional", "intrinsic", "partial" or "ordinary"
+    Attributes
+    ----------
+    kind : "fractional", "intrinsic", "partial" or "ordinary"
+    values : dict
+        The log evidence by model, so that ``values[a] - values[b]`` is the log Bayes factor of a against b.
+    error : callable
+        From two models' names to the Monte Carlo error of their log Bayes factor.
+    fits : dict
+        Each model's log likelihood at its posterior mode, if known.
+    sensitivity : dict
+        For each multiple 1, 2, 4, …, what `values` would be with all the fractions multiplied by it.
+    fractions : tuple
+        The least and the largest fraction that were used, if any.
+    cautions, warnings, notes
+        The warnings that bear on all the models, each model's own warnings, and remarks that are no warnings.
+    training : array of shape (samples, rows in a sample)
+        The row indices of each training sample, padded with −1.
+    prior_effects : dict
+        By model and variable, about how far the model's log evidence would move if that prior were twice as wide.
+    prior_shifts : dict
+        The same for the model's entry in `values`. If that entry was reached through a factor against another
+        model, that model's priors move it too.
+    """
+
+    kind: str
     values: Mapping[Hashable, float]
-    error: Callable[[Hashable, Hashable], float]  # the Monte Carlo error of a difference
-    fits: Mapping[Hashable, float] = field(default_factory=dict)  # the log likelihood at the mode, if known
-    sensitivity: Mapping[int, Mapping[Hashable, float]] = field(default_factory=dict)  # by multiple of the fractions
-    fractions: tuple[float, ...] = ()  # the least and the largest that were used
-    cautions: Sequence[str] = ()  # warnings that bear on all the models
+    error: Callable[[Hashable, Hashable], float]
+    fits: Mapping[Hashable, float] = field(default_factory=dict)
+    sensitivity: Mapping[int, Mapping[Hashable, float]] = field(default_factory=dict)
+    fractions: tuple[float, ...] = ()
+    cautions: Sequence[str] = ()
     warnings: Mapping[Hashable, Sequence[str]] = field(default_factory=dict)
     notes: Sequence[str] = ()
-    training: np.ndarray = field(default_factory=lambda: np.empty((0, 0), int))  # as in `BayesFactor`
-    prior_effects: Mapping[Hashable, Effects] = field(default_factory=dict)  # on each model's own log evidence
-    # The same on `values`. They differ where one model's value rests on its factor against another's.
+    training: np.ndarray = field(default_factory=lambda: np.empty((0, 0), int))
+    prior_effects: Mapping[Hashable, Effects] = field(default_factory=dict)
     prior_shifts: Mapping[Hashable, Effects] = field(default_factory=dict)
 
     def prior_notes(self, first: Hashable) -> list[str]:
+        """A sentence on each prior that moves a Bayes factor of the model `first` by enough to matter."""
         return notes_on_factors(self.prior_shifts, first) if self.prior_shifts else []
 
 
 def from_training(log_terms: Mapping[Hashable, Terms]) -> Evidence:
-    """The mean over the orders of the log evidence given the start."""
-    kind = "intrinsic" if len(next(iter(log_terms.values())).steps) > 1 else "partial"
-    values = {name: -own.total for name, own in log_terms.items()}
-    return Evidence(kind, values, lambda a, b: Difference(log_terms[a], log_terms[b]).mcse if a != b else 0.0)
+    """The evidence given training samples, from each model's log score of the remaining rows.
+
+    A log score is minus a log predictive density. It is averaged over one or more orders of the rows, and the first
+    rows of each order are one training sample. One order gives the partial factor, and several the geometric intrinsic
+    factor.
+    """
+
+    def error(a: Hashable, b: Hashable) -> float:
+        return Difference(log_terms[a], log_terms[b]).mcse if a != b else 0.0
+
+    n_orders = len(next(iter(log_terms.values())).steps)
+    return Evidence(
+        kind="intrinsic" if n_orders > 1 else "partial",
+        values={name: -terms.total for name, terms in log_terms.items()},
+        error=error,
+    )
 
 
 def multiples(fractions: Fractions) -> list[int]:
-    """1, 2, 4, …, while all the fractions stay under 1."""
+    """The multiples 1, 2, 4, … by which all the fractions can be raised and stay under 1. The list always holds 1."""
     largest = max(fractions.values())
-    return list(takewhile(lambda times: 0 < times * largest < 1 - 1e-9, (2**k for k in count()))) or [1]
+    found = [1]
+    while 0 < 2 * found[-1] * largest < NEARLY_ONE:
+        found.append(2 * found[-1])
+    return found
 
 
 @dataclass(frozen=True)
-class Meeting:
-    """One model's Bayes factor against the leader among the smaller ones."""
+class Link:
+    """One pairwise comparison: a model, the best of the smaller models (the leader), and the fraction for the two."""
 
     model: Hashable
     leader: Hashable
@@ -66,49 +119,65 @@ def from_fractions(
     fits: Mapping[Hashable, float],
     effects: Callable[[Hashable, float], Effects] = lambda name, fraction: {},
 ) -> Evidence:
-    """The evidence from factors of pairs, each of which has its own fraction.
+    """The evidence for all the models, from fractional Bayes factors of pairs.
 
-    The models are sorted by their number of parameters. Each is compared with the best of the strictly smaller ones,
-    and the smallest with each other. So neither a large bystander nor a hopeless small one moves the factor between
-    two others.
+    The models are sorted by `sizes`, their numbers of parameters, and the first gets a log evidence of 0. Each later
+    one is compared with the best of the strictly smaller ones, or with the first if none is smaller. Its log evidence
+    is that model's, plus their log Bayes factor. For example, with sizes 2, 3 and 6, the second is compared with the
+    first, and the third with the better of those two. So adding a larger model, or a hopeless small one, changes no
+    factor between the others.
+
+    `fits` is passed on to the result. `effects` gives the effect of each of a model's priors on its gain at a fraction.
     """
     first, *others = sorted(sizes, key=sizes.__getitem__)
 
-    def compared(times: int) -> tuple[dict[Hashable, float], list[Meeting]]:
+    def compared(times: int) -> tuple[dict[Hashable, float], list[Link]]:
+        """Each model's log evidence with all the fractions multiplied by `times`, and the comparisons that gave it."""
         values = {first: 0.0}
-        meetings = []
+        links = []
         for name in others:
             smaller = [other for other in values if sizes[other] < sizes[name]]
             leader = max(smaller, key=values.__getitem__, default=first)
             b = times * fractions[name, leader]
             values[name] = values[leader] + float(gain(name, b).mean() - gain(leader, b).mean())
-            meetings.append(Meeting(name, leader, b))
-        return values, meetings
+            links.append(Link(name, leader, b))
+        return values, links
 
-    values, meetings = compared(1)
+    values, links = compared(times=1)
+
+    # Monte Carlo errors and the effects of priors follow the same links as the values do:
+    # value of the model = value of the leader + gain of the model − gain of the leader.
     parts: dict[Hashable, Replicates] = {first: {}}
     shifts: dict[Hashable, Effects] = {first: {}}
-    own_effects = {first: effects(first, meetings[0].fraction)}
-    for meeting in meetings:
-        name = meeting.model
-        leader = meeting.leader
-        b = meeting.fraction
-        parts[name] = parts[leader] | {name: gain(name, b), leader: parts[leader].get(leader, 0) - gain(leader, b)}
-        own_effects[name] = effects(name, b)
-        shifts[name] = difference(own_effects[name], difference(effects(leader, b), shifts[leader]))
+    own_effects = {first: effects(first, links[0].fraction)}
+    for link in links:
+        inherited = parts[link.leader]
+        parts[link.model] = inherited | {
+            link.model: gain(link.model, link.fraction),
+            link.leader: inherited.get(link.leader, 0) - gain(link.leader, link.fraction),
+        }
+        own_effects[link.model] = effects(link.model, link.fraction)
+        through_leader = difference(effects(link.leader, link.fraction), shifts[link.leader])
+        shifts[link.model] = difference(own_effects[link.model], through_leader)
 
-    def error(a: Hashable, b: Hashable) -> float:
-        gaps = (np.atleast_1d(parts[a].get(name, 0) - parts[b].get(name, 0)) for name in parts[a] | parts[b])
-        return float(np.sqrt(sum(gap.var(ddof=1) / len(gap) for gap in gaps if len(gap) > 1)))
-
-    used = [meeting.fraction for meeting in meetings]
+    used = [link.fraction for link in links]
     return Evidence(
         kind="fractional",
         values=values,
-        error=error,
+        error=lambda a, b: _error_of_difference(parts[a], parts[b]),
         fits=fits,
         sensitivity={times: compared(times)[0] for times in multiples(fractions)},
         fractions=(min(used), max(used)),
         prior_effects=own_effects,
         prior_shifts=shifts,
     )
+
+
+def _error_of_difference(one: Replicates, other: Replicates) -> float:
+    """The Monte Carlo error of one sum of gains minus another. The models' parts are independent, so variances add."""
+    variance = 0.0
+    for name in one | other:
+        estimates = np.atleast_1d(one.get(name, 0) - other.get(name, 0))
+        if len(estimates) > 1:
+            variance += estimates.var(ddof=1) / len(estimates)
+    return float(np.sqrt(variance))

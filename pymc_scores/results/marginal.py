@@ -1,4 +1,4 @@
-"""The marginal likelihood of one model."""
+"""The result object of `marginal_likelihood`: the log of ∫ prior × likelihood for one model, and how it prints."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -11,7 +11,7 @@ from pymc_scores.results.text import as_html, remarks, rounded
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MarginalLikelihood:
-    """What `marginal_likelihood` found.
+    """One model's log marginal likelihood, as `marginal_likelihood` returns it.
 
     Attributes
     ----------
@@ -20,6 +20,7 @@ class MarginalLikelihood:
     method : str
         How the integral was taken.
     warnings, notes : tuple of str
+        The reasons to distrust the value, and remarks that are only for information.
 
     Examples
     --------
@@ -48,7 +49,7 @@ class MarginalLikelihood:
         return cls(attrs["log_value"], attrs["mcse"], attrs["method"], tuple(attrs["warnings"]), tuple(attrs["notes"]))
 
     def _headline(self) -> str:
-        return f"Log marginal likelihood: {self.log_value:.3f} (mcse {rounded(self.mcse, 2)}), by {self.method}."
+        return f"Log marginal likelihood: {self.log_value:.3f} (mcse {rounded(self.mcse, digits=2)}), by {self.method}."
 
     def __repr__(self) -> str:
         return "\n".join([self._headline(), *remarks(self.warnings, self.notes)])

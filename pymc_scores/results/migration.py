@@ -1,4 +1,12 @@
-"""Open the selections of earlier format versions, with the numbers and the ranking that they had."""
+"""Convert a model selection that was stored by an earlier release to the present format.
+
+A stored selection holds a *verdict*: a dict with the columns of the comparison table, best model first, and with what
+is needed to print the report. Each function here takes the verdict of one format version and returns that of the
+next. The old numbers and ranking are kept, and a column that an old version lacked is derived or filled with NaN.
+
+In those dicts, "evidence" is the kind of Bayes factor. The score predicts each "step" (a row, or a group of rows) from
+the steps before it, in each of several "orders" of the rows. The first "start" steps are not scored.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -9,13 +17,18 @@ from pymc_scores.results.evidence import from_training
 from pymc_scores.results.pairing import paired
 from pymc_scores.results.score import ScoreResult
 
+# Version 1 ranked the models by their score with this allowance for each parameter. The present version has none.
 ALLOWANCE_OF_VERSION_1 = 0.5
 
 
 def from_version_1(
     old: dict[str, Any], names: Sequence[Hashable], logs: Mapping[Hashable, ScoreResult]
 ) -> dict[str, Any]:
-    """A verdict as version 2 stored it. Version 1 ranked by the score, and took its start as the training sample."""
+    """The version 2 form of a version 1 verdict. `names` are ranked best first, and `logs` holds any log scores.
+
+    Version 1 ranked by the score. Its Bayes factors came from the log scores, with the start as the training sample, so
+    their Monte Carlo errors can be recovered from those.
+    """
     evidence = from_training(paired(logs)) if logs else None
     unknown = [np.nan] * len(names)
     columns = {
@@ -37,15 +50,24 @@ def from_version_1(
 
 
 def from_version_2(old: dict[str, Any], results: Mapping[Hashable, ScoreResult]) -> dict[str, Any]:
-    """A verdict as version 3 stores it. Version 2 kept neither the variables' roles nor the number of observations."""
+    """The version 3 form of a version 2 verdict. `results` holds each model's score.
+
+    Version 2 stored neither which variables were parameters or latent, nor the number of observations, so those stay
+    empty.
+    """
     method = old["method"]
     was_trained = old["evidence"] in ("intrinsic", "partial")
-    was_weighted = any(result._terms().weights is not None for result in results.values())
+    if method["unit_free"]:
+        weights = "auto"
+    elif any(result._terms().weights is not None for result in results.values()):
+        weights = "given"
+    else:
+        weights = "none"
     plan = {
         "sizes": old["sizes"],
         "variables": [{} for _ in old["sizes"]],
         "rule": method["rule"],
-        "weights": "auto" if method["unit_free"] else "given" if was_weighted else "none",
+        "weights": weights,
         "response": method.get("scale", ""),
         "why_rule": method["why_rule"],
         "why_order": method["why_order"],
@@ -68,7 +90,7 @@ def from_version_2(old: dict[str, Any], results: Mapping[Hashable, ScoreResult])
         "columns": old["columns"],
         "ranked_by": ranked_by,
         "ruled_out_by": "evidence" if old["ruled_out_by_evidence"] else "score",
-        "tied": [0, 1] if old["is_tie"] else [0],
+        "tied": [0, 1] if old["is_tie"] else [0],  # These are the ranks of the models that share first place.
         "sensitivity": old["sensitivity"],
         "warnings": old["warnings"],
         "notes": old["notes"],

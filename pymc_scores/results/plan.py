@@ -1,4 +1,15 @@
-"""What a selection assumed, as `selection.plan` prints it."""
+"""A record of the choices that `select` made in comparing some models, which ``print(selection.plan)`` shows.
+
+A selection gives each model a Bayes factor and a score, and the record has the choices for both:
+
+- Under improper priors, a Bayes factor (the *evidence*) first spends some data on making the priors proper: either a
+  *fraction* of the likelihood, or *training samples* of a few rows.
+- The prequential score predicts the data one *step* (a row, or a group of rows) at a time from the steps before it,
+  and adds up the losses under a scoring *rule*. The first steps, the *start*, are not scored. The sum is averaged over
+  several *orders* of the steps.
+
+This file makes none of those choices. It only holds and prints them.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +20,7 @@ import pandas as pd
 from pymc_scores.results.table import index_of
 from pymc_scores.results.text import as_html, counted, rounded
 
+# The parts that a model's unobserved variables can play. Each is a column of the printed plan.
 ROLES = ("parameters", "hyperparameters", "latents", "Potentials taken as priors")
 
 
@@ -25,14 +37,19 @@ class PlanSummary:
     variables : list of dict
         For each role, such as "latents", the names of the model's variables that have it.
     rule : str
+        The name of the scoring rule.
     weights : "auto", "given" or "none"
+        How the steps' losses are weighted. The automatic weights remove the units of the data.
     score : "prequential" or "penalised"
         It is the penalised one if some model has a `ScorePotential`. Its `steps` are then the independent units.
     start, steps, orders : int
         The steps that are conditioned on, those that are scored, and the number of orders. All are 0 without a score.
     evidence : "fractional", "intrinsic", "partial", "ordinary" or None
+        The kind of Bayes factor.
     observations : list of int
-        Each model's n in the fraction d/n. Empty unless the Bayes factors are fractional.
+        Each model's n in the fraction d/n, for d parameters. Empty unless the Bayes factors are fractional.
+    is_n_given : bool
+        Whether that n came from ``n_obs=``, and was not counted from the data.
     fractions : list of float
         The least and the largest that were used.
     training_steps, training_samples : int
@@ -53,7 +70,7 @@ class PlanSummary:
     rule: str
     weights: Literal["auto", "given", "none"]
     score: Literal["prequential", "penalised"] = "prequential"
-    # These four are clauses that the printed plan puts into its sentences.
+    # These four are clauses that the printed plan puts into its sentences, such as " of 'y'" or ", as asked".
     response: str = ""
     why_rule: str = ""
     why_order: str = ""
@@ -70,7 +87,7 @@ class PlanSummary:
 
     @property
     def step(self) -> str:
-        """What one term of the score belongs to."""
+        """The word for what one term of the score belongs to: "step", or "unit" for a penalised score."""
         return "unit" if self.score == "penalised" else "step"
 
     def in_order(self, names: Sequence[Hashable]) -> Self:
@@ -85,6 +102,7 @@ class PlanSummary:
         )
 
     def _decisions(self) -> dict[str, str]:
+        """The lines of the printed plan, each under its label."""
         return self._of_evidence() | self._of_score()
 
     def _of_evidence(self) -> dict[str, str]:
@@ -117,7 +135,8 @@ class PlanSummary:
         }
 
     def _roles(self) -> pd.DataFrame:
-        columns = {"size": [rounded(size, 6) for size in self.sizes]}
+        """A table with a row for each model: its size, and the names of its variables in each role."""
+        columns = {"size": [rounded(size, digits=6) for size in self.sizes]}
         for role in ROLES:
             if any(own.get(role) for own in self.variables):
                 columns[role] = [", ".join(own.get(role, ())) for own in self.variables]
@@ -136,6 +155,6 @@ class PlanSummary:
 
 
 def _span(values: Sequence[float], digits: int) -> str:
-    """One number, or the least and the largest."""
+    """The range of the values as text, such as "2 to 5", or one number if both ends print alike."""
     ends = (f"{value:.{digits}g}" for value in (min(values), max(values)))
     return " to ".join(dict.fromkeys(ends))

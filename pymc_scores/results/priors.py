@@ -1,4 +1,10 @@
-"""What to say of the priors that bear on a result."""
+"""Notes and warnings that tell the user when a prior has a real influence on a comparison.
+
+An objective Bayes factor spends a little of the data on the prior, so a vague prior should cancel. The *effect* of a
+prior measures how far it does not. For a Normal prior, it is the change in the model's log marginal likelihood (its
+*evidence*) if the prior were twice as wide, to first order. It is 0 for a prior that cancels, and −log 2 for one whose
+width counts in full. This file computes effects from posterior means of the log prior, and puts large ones into words.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,18 +13,19 @@ import numpy as np
 
 from pymc_scores.results.text import listed, rounded
 
-MATTERS = 0.3  # a prior that moves a log Bayes factor by more than this is named
-PER_DOUBLING = 2 * np.log(2)  # doubling the width of a Normal prior lowers the log of its precision by this much
+MATTERS = 0.3  # A prior whose effect is larger than this is named in a message.
+PER_DOUBLING = 2 * np.log(2)  # Doubling the width of a Normal prior lowers the log of its precision by this much.
 
-type Effects = Mapping[str, float]  # by the name of a variable or a Potential
+# The effect of each prior, by the name of its variable or of its pm.Potential.
+type Effects = Mapping[str, float]
 
 
 @dataclass(frozen=True)
 class Conflict:
-    """Priors that hold a model far from its best fit."""
+    """The priors, if any, that keep a model's posterior mode far below the maximum of its likelihood."""
 
     names: Sequence[str] = field(default_factory=list)
-    loss: float = 0.0  # of log likelihood
+    loss: float = 0.0  # The log likelihood at the mode is this far below what it reaches without the priors.
 
     @property
     def notes(self) -> list[str]:
@@ -26,24 +33,29 @@ class Conflict:
             return []
         return [
             f"The prior of {listed(self.names)} is at odds with the data: at the posterior's mode, the log likelihood "
-            f"is {rounded(self.loss, 2)} below what it reaches without priors. Widen that prior, unless you believe it."
+            f"is {rounded(self.loss, digits=2)} below what it reaches without priors. Widen that prior, unless you "
+            "believe it."
         ]
 
 
 def prior_effects(names: Sequence[str], before: np.ndarray, after: np.ndarray) -> dict[str, float]:
-    """From the mean of each log prior `before` and `after` the part of the likelihood that a Bayes factor counts."""
+    """The effect of each named prior, from two posterior means of its log density.
+
+    `before` holds the means given only the data that are spent on the prior, and `after` those given all the data.
+    """
     return dict(zip(names, (PER_DOUBLING * (before - after)).tolist()))
 
 
 def difference(ours: Effects, theirs: Effects) -> dict[str, float]:
-    """A variable that only one of two models has counts in full."""
+    """One model's effects minus another's, by variable. A variable that a model lacks has an effect of 0 there."""
     return {name: ours.get(name, 0.0) - theirs.get(name, 0.0) for name in {**ours, **theirs}}
 
 
 def notes_on_factors(shifts: Mapping[Hashable, Effects], first: Hashable) -> list[str]:
-    """A sentence on each prior that moves the Bayes factor of `first` against some rival.
+    """A sentence on each prior that matters to the Bayes factor of the model `first` against some rival.
 
-    It names the rival most hit.
+    `shifts` holds the effects on each model's log evidence. A sentence names the rival whose factor the prior moves
+    most.
     """
     on_factors = {rival: difference(shifts[first], own) for rival, own in shifts.items() if rival != first}
     notes = []
@@ -59,6 +71,7 @@ def notes_on_factors(shifts: Mapping[Hashable, Effects], first: Hashable) -> lis
 
 
 def notes_on_score(effects: Effects) -> list[str]:
+    """A sentence on each prior that still matters after the start, the first rows that a score conditions on."""
     return [
         f"The prior of '{name}' still matters after the start: its effect on the log evidence is {effect:+.2g}."
         for name, effect in effects.items()
@@ -67,7 +80,11 @@ def notes_on_score(effects: Effects) -> list[str]:
 
 
 def doubts_about_potentials(effects: Effects, unlabelled: Sequence[str]) -> list[str]:
-    """Nothing in a Potential of plain numbers shows whether it is a prior. It is worth asking only if it matters."""
+    """A warning for each pm.Potential that matters, among the `unlabelled` ones that were assumed to be priors.
+
+    A Potential may be a prior or a likelihood, and if its data are plain constants, nothing shows which. The user is
+    asked only where the answer could change the result.
+    """
     return [
         f"The Potential '{name}' was taken for a prior, and it bears on the result. If it is one, say so with "
         f'potentials={{"{name}": "prior"}}. If it is a likelihood, write it as an observed variable, or as a function '

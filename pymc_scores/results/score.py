@@ -1,4 +1,13 @@
-"""The result of a predictive score."""
+"""The result object for one model's predictive score, and the function that builds it.
+
+A score is a sum of losses, called *terms*, with one for each *element* (each scalar) of the observed data. The joint
+score takes all the data at once. The prequential score predicts them one *step* (a row, or a group of rows) at a time
+from the steps before it, and leaves the first steps, the *start*, unscored. It may be averaged over several random
+*orders* of the rows, which the user asks for with ``shuffles=``.
+
+A `ScoreResult` keeps every term, so that results can later be compared observation by observation. `build_result`
+shows the arrays and attributes that it holds.
+"""
 
 import zlib
 from collections.abc import Sequence
@@ -15,9 +24,11 @@ from pymc_scores.results.storage import Stored
 from pymc_scores.results.terms import Terms
 from pymc_scores.results.text import as_html, remarks, rounded
 
+GOOD_PARETO_K = 0.7  # ArviZ's results carry the largest Pareto k that is reliable, and this is its usual value.
+
 
 class Description(TypedDict):
-    """The stored attributes of one variable; see `Scored`."""
+    """What a result stores about one observed variable. `size` counts its elements, and the rest are as in `Scored`."""
 
     name: str
     size: int
@@ -30,17 +41,35 @@ class Description(TypedDict):
 
 @dataclass(frozen=True, eq=False)
 class Scored:
-    """What a result remembers of one variable."""
+    """One observed variable that was scored, as `build_result` needs it.
 
-    layout: xr.DataArray  # the user's name, shape, dims and coords
-    positions: np.ndarray  # of each element of `data` in the flattened layout
-    data: np.ndarray  # on the scale scored
+    Attributes
+    ----------
+    layout : DataArray
+        An array with the variable's name, shape, dims and coords in the user's model.
+    positions, data : arrays
+        The index of each element in the flattened `layout`, and its value on the scale on which it was scored.
+    rule : str
+        The name of the scoring rule.
+    space : str
+        The sample space in words. Results can be compared only if theirs are equal.
+    scale : str
+        The name of the transform, such as "log", if the data were transformed before they were scored.
+    log_jacobians : pair of float
+        Σ log|dv/dz| and Σ log|dy/dz|. Here z is the scale scored, v is this model's variable, and y is the response
+        that all the compared models share, of which v may be a function.
+    potential : bool
+        Whether some of the variable's likelihood is a pm.Potential.
+    """
+
+    layout: xr.DataArray
+    positions: np.ndarray
+    data: np.ndarray
     rule: str
-    space: str = "continuous"  # equal for results whose terms measure the same thing
-    scale: str = ""  # the name of the transform, if any
-    # Σ log|dv/dz| and Σ log|dy/dz|, for the model's variable v, the common response y and the scale scored z
+    space: str = "continuous"
+    scale: str = ""
     log_jacobians: tuple[float, float] = (0.0, 0.0)
-    potential: bool = False  # whether some of its likelihood is a Potential
+    potential: bool = False
 
 
 class ScoreResult(Stored):
@@ -130,29 +159,43 @@ class ScoreResult(Stored):
             raise ScoreError("Weighted terms are no log densities. Score without weights=.")
         terms = self._terms()
         start = self.start
-        rows = self._datasets["terms"]
+        stored = self._datasets["terms"]
         if self._attrs["shuffled"]:
             # Each order has its own sequence of steps, so a row or a group gets the mean of its terms over the orders.
             elpd_i = -np.bincount(terms.steps[0], np.nan_to_num(terms.by_element))
             steps = np.arange(len(elpd_i))
-            is_as_held = False
+            is_in_row_order = False
         else:
             elpd_i = -terms.by_step[0]
             steps = np.arange(start, start + len(elpd_i))
-            is_as_held = all(np.diff(self.order[start:], prepend=self.order[:start].max(initial=-1)) > 0)
-        if "groups" in rows or not is_as_held:
-            start = _StartOfOrder(start, zlib.crc32(np.maximum(rows["step"].values, start - 1).tobytes()))
+            last_row_of_start = self.order[:start].max(initial=-1)
+            is_in_row_order = all(np.diff(self.order[start:], prepend=last_row_of_start) > 0)
+        if "groups" in stored or not is_in_row_order:
+            # The order within the start changes no prediction, so the checksum takes the start as one step.
+            checksum = zlib.crc32(np.maximum(stored["step"].values, start - 1).tobytes())
+            start = _StartOfOrder(start, checksum)
         return ELPDDataLFO(
-            elpd=-self.score, se=self.se, p=np.nan, n_samples=self._attrs["draws"], n_data_points=len(steps),
-            scale="log", warning=bool(self.warnings), good_k=0.7, pareto_k=None,
-            elpd_i=xr.DataArray(elpd_i, {"step": steps}, ["step"]),
-            forecast_horizon=1, min_observations=start, refits=np.array([], int), n_refits=0,
-        )  # fmt: skip
+            elpd=-self.score,
+            se=self.se,
+            p=np.nan,
+            n_samples=self._attrs["draws"],
+            n_data_points=len(steps),
+            scale="log",
+            warning=bool(self.warnings),
+            good_k=GOOD_PARETO_K,
+            pareto_k=None,
+            elpd_i=xr.DataArray(elpd_i, coords={"step": steps}, dims=["step"]),
+            forecast_horizon=1,
+            min_observations=start,
+            refits=np.array([], int),
+            n_refits=0,
+        )
 
     def _with_warnings(self, more: Sequence[str]) -> Self:
         return replace(self, _attrs=self._attrs | {"warnings": [*self.warnings, *more]})
 
     def _terms(self) -> Terms:
+        """The stored terms, as the object that computes their sum and its errors."""
         stored = self._datasets["terms"]
         weights = stored["weight"].values if "weight" in stored else None
         return Terms(
@@ -167,10 +210,11 @@ class ScoreResult(Stored):
     def _variables(self) -> list[tuple[Description, np.ndarray]]:
         """Each variable's description, and the indices of its elements among the terms."""
         variables = self._attrs["variables"]
-        ends = np.cumsum([0, *(v["size"] for v in variables)])
-        return [(v, np.arange(a, b)) for v, a, b in zip(variables, ends, ends[1:])]
+        bounds = np.cumsum([0, *(variable["size"] for variable in variables)])
+        return [(variable, np.arange(first, stop)) for variable, first, stop in zip(variables, bounds, bounds[1:])]
 
     def _summary(self) -> tuple[str, dict[str, str]]:
+        """The title of the printed result, and its lines by label."""
         terms = self._terms()
         names = ", ".join(
             f"{v['name']} (on the {v['scale']} scale)" if v["scale"] else v["name"] for v in self._attrs["variables"]
@@ -178,14 +222,15 @@ class ScoreResult(Stored):
         after = f", after a start of {self.start}" if self.start else ""
         rows = {
             "score": f"{terms.total:.6g} (lower is better)",
-            "se": f"{rounded(terms.se, 3)} (data)",
-            "mcse": f"{rounded(terms.mcse, 2)} (Monte Carlo)",
+            "se": f"{rounded(terms.se, digits=3)} (data)",
+            "mcse": f"{rounded(terms.mcse, digits=2)} (Monte Carlo)",
             "steps": f"{terms.by_step.shape[1]} scored{after}",
         }
         if not self._attrs["shuffled"] and (np.diff(self.order) < 0).any():
             rows["order"] = "not that of the rows: see .order"
         if self._attrs["shuffled"]:
-            rows["orders"] = f"{len(terms.by_order)} random, with standard deviation {rounded(terms.shuffle_sd, 3)}"
+            sd = rounded(terms.shuffle_sd, digits=3)
+            rows["orders"] = f"{len(terms.by_order)} random, with standard deviation {sd}"
         return f"{self._title()} of {names}", rows
 
     def _title(self) -> str:
@@ -204,7 +249,11 @@ class ScoreResult(Stored):
 
 
 class _StartOfOrder(int):
-    """A start that a set tells from the same start of another order: ``az.compare`` has no other check to hook."""
+    """The length of a start, as an int whose hash also depends on a checksum of the order of the rows.
+
+    ``az.compare`` knows nothing of orders, but it refuses results whose ``min_observations`` make a set of more than
+    one member. With this class as ``min_observations``, it therefore also refuses results that took different orders.
+    """
 
     order: int
 
@@ -221,7 +270,7 @@ class _StartOfOrder(int):
 
 
 def laid_out(layout: xr.DataArray, positions: np.ndarray, values: np.ndarray) -> xr.DataArray:
-    """The values in the user's shape, with NaN for the missing ones."""
+    """An array like `layout` that holds `values` at the flat indices `positions`, and NaN elsewhere."""
     whole = np.full(layout.shape, np.nan)
     whole.flat[positions.ravel()] = values
     return layout.copy(data=whole)
@@ -241,29 +290,56 @@ def build_result(
     warnings: Sequence[str] = (),
     notes: Sequence[str] = (),
 ) -> ScoreResult:
-    """A result from the terms of all the variables' elements, one variable after another."""
-    ends = np.cumsum([v.data.size for v in variables])
-    parts = zip(variables, np.split(terms.by_element, ends[:-1]))
-    pointwise = {v.layout.name: laid_out(v.layout, v.positions, values) for v, values in parts}
+    """A ScoreResult from the terms of a score.
+
+    `terms` covers the elements of all the `variables`, one variable after another. `orders` has shape (orders, rows),
+    and holds the row indices in the sequence in which they were taken. `shuffled` says whether they were drawn at
+    random. `groups` labels the rows that were taken together, and `draws` counts the posterior draws or particles.
+    """
+    ends = np.cumsum([variable.data.size for variable in variables])
+    terms_by_variable = np.split(terms.by_element, ends[:-1])
+    pointwise = {
+        variable.layout.name: laid_out(variable.layout, variable.positions, values)
+        for variable, values in zip(variables, terms_by_variable)
+    }
     stored = {
         "terms": (("order", "replicate", "element"), terms.values),
         "step": (("order", "element"), terms.steps),
-        "data": ("element", np.concatenate([v.data.ravel() for v in variables]).astype(float)),
-        "position": ("element", np.concatenate([v.positions.ravel() for v in variables])),
+        "data": ("element", np.concatenate([variable.data.ravel() for variable in variables]).astype(float)),
+        "position": ("element", np.concatenate([variable.positions.ravel() for variable in variables])),
         "rows": (("order", "row"), np.array(orders)),
-    } | ({} if groups is None else {"groups": ("row", groups)})
-    stored |= {} if terms.weights is None else {"weight": (("order", "element"), terms.weights)}
-    described = [
-        {"name": v.layout.name, "size": v.data.size, "rule": v.rule, "space": v.space, "scale": v.scale}
-        | {"log_jacobians": list(v.log_jacobians), "potential": v.potential}
-        for v in variables
-    ]
+    }
+    if groups is not None:
+        stored["groups"] = ("row", groups)
+    if terms.weights is not None:
+        stored["weight"] = (("order", "element"), terms.weights)
     datasets = {
         "pointwise": xr.Dataset(pointwise),
         "terms": xr.Dataset(stored),
         "diagnostics": xr.Dataset() if diagnostics is None else diagnostics,
     }
-    attrs: dict[str, object] = {"kind": kind, "start": int(terms.start), "shuffled": shuffled, "draws": int(draws)}
-    attrs |= {"errors": terms.errors, "is_series": terms.is_series, "sorted_by_predictor": sorted_by_predictor}
-    attrs |= {"variables": described, "warnings": list(dict.fromkeys(warnings)), "notes": list(dict.fromkeys(notes))}
+    descriptions = [
+        {
+            "name": variable.layout.name,
+            "size": variable.data.size,
+            "rule": variable.rule,
+            "space": variable.space,
+            "scale": variable.scale,
+            "log_jacobians": list(variable.log_jacobians),
+            "potential": variable.potential,
+        }
+        for variable in variables
+    ]
+    attrs = {
+        "kind": kind,
+        "start": int(terms.start),
+        "shuffled": shuffled,
+        "draws": int(draws),
+        "errors": terms.errors,
+        "is_series": terms.is_series,
+        "sorted_by_predictor": sorted_by_predictor,
+        "variables": descriptions,
+        "warnings": list(dict.fromkeys(warnings)),
+        "notes": list(dict.fromkeys(notes)),
+    }
     return ScoreResult(datasets, attrs)

@@ -1,7 +1,14 @@
-"""What `search` returns."""
+"""The result object of `search`, which is Bayesian variable selection within one model.
+
+A *term* is a predictor, a factor or an interaction that may be dropped, and a *sub-model* keeps some subset of the
+terms. A search either lists every sub-model or, if there are too many, visits the likely ones by Markov chains. A
+term's inclusion probability is the total posterior probability of the sub-models that hold it. This file stores and
+prints those numbers, and `build_search` shows how they are laid out.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -15,10 +22,14 @@ from pymc_scores.results.storage import Stored
 from pymc_scores.results.text import as_html, listed, remarks, rounded
 from pymc_scores.validation import whole_number
 
+MAX_PRINTED_ROWS = 40
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Search(Stored):
-    """What `search` found. Print it for a report in plain sentences. Immutable: each attribute is a copy.
+    """The probabilities of a model's terms and sub-models, as `search` returns them.
+
+    Print it for a report in plain sentences. Immutable: each attribute is a copy.
 
     Examples
     --------
@@ -32,11 +43,15 @@ class Search(Stored):
 
     _KIND = "Search"
 
+    # This builds the PyMC model for a mask of terms. It cannot be stored, so a search from a file has None.
     _submodel: Callable[[np.ndarray], Any] | None = None
 
     @property
     def inclusion(self) -> pd.DataFrame:
-        """By term: its ``prior`` and posterior ``probability``, the ``log_bf`` between their odds, and the ``mcse``."""
+        """A table with each term's ``prior`` and posterior ``probability`` of being in the model.
+
+        ``log_bf`` is the log of the posterior odds over the prior odds, and ``mcse`` is the Monte Carlo error.
+        """
         return self._datasets["inclusion"].to_dataframe()
 
     @property
@@ -58,50 +73,67 @@ class Search(Stored):
         """The `k` most probable sub-models by name, as PyMC models with their own priors, ready for `select`."""
         if self._submodel is None:
             raise ScoreError("A stored search does not hold the model. Run pms.search again, with the same seed.")
-        first = slice(whole_number(k, "k", 1))
-        return dict(zip(self._table(first).index, map(self._submodel, self._datasets["models"]["holds"].values[first])))
+        leading = slice(whole_number(k, "k", least=1))
+        names = self._table(leading).index
+        masks = self._datasets["models"]["holds"].values[leading]
+        return {name: self._submodel(mask) for name, mask in zip(names, masks)}
 
     def _table(self, rows: slice) -> pd.DataFrame:
+        """Some rows of `table`, without the cost of naming all the other sub-models."""
         models = self._datasets["models"].isel(model=rows)
         labels = list(self.inclusion.index)
         terms = [tuple(compress(labels, mask)) for mask in models["holds"].values.tolist()]
-        columns = {"terms": terms, "size": list(map(len, terms))} | {
-            v: models[v].values.copy() for v in ("log_bf", "probability")
+        columns = {
+            "terms": terms,
+            "size": [len(held) for held in terms],
+            "log_bf": models["log_bf"].values.copy(),
+            "probability": models["probability"].values.copy(),
         }
-        return pd.DataFrame(columns, [" + ".join(own) or "(none)" for own in terms])
+        return pd.DataFrame(columns, index=[" + ".join(held) or "(none)" for held in terms])
 
     def _sentences(self) -> list[str]:
-        attrs = self._attrs
+        """The printed report, above its table."""
         inclusion = self.inclusion
-        first = self._table(slice(1))
         selected = self.selected
-        count = self._datasets["models"].sizes["model"]
+        if selected:
+            sentences = [
+                f"Of the {len(inclusion)} terms, these have a probability over ½: {listed(selected, most=20)}."
+            ]
+        else:
+            sentences = [f"None of the {len(inclusion)} terms has a probability over ½."]
         unsure = list(inclusion.query("0.25 < probability < 0.75").index)
-        prior = f"a {attrs['prior']} prior" if attrs["prior"] else "the prior probabilities given"
-        heredity = ", and interactions only beside their main effects" * attrs["heredity"]
-        how = f"All {count:,} sub-models were weighed" if attrs["is_listed"] else f"Chains visited {count:,} sub-models"
-        error = (
-            "" if attrs["is_listed"] else f" The largest Monte Carlo error is {rounded(inclusion['mcse'].max(), 1)}."
-        )
+        if unsure:
+            sentences.append(f"The data leave {listed(unsure, most=10)} open, with a probability between ¼ and ¾.")
+        best = self._table(slice(1))
+        probability = rounded(best["probability"].iloc[0], digits=2)
         return [
-            f"Of the {len(inclusion)} terms, these have a probability over ½: {listed(selected, 20)}."
-            if selected
-            else f"None of the {len(inclusion)} terms has a probability over ½.",
-            *([f"The data leave {listed(unsure, 10)} open, with a probability between ¼ and ¾."] if unsure else []),
-            f"The most probable sub-model is '{first.index[0]}', with {rounded(first['probability'].iloc[0], 2)}.",
-            f"{how}, under {prior}{heredity}.{error}",
-            f"The Bayes factors are {attrs['method']}. The coefficients' own priors play no part.",
+            *sentences,
+            f"The most probable sub-model is '{best.index[0]}', with {probability}.",
+            self._how_searched(),
+            f"The Bayes factors are {self._attrs['method']}. The coefficients' own priors play no part.",
         ]
 
+    def _how_searched(self) -> str:
+        """A sentence on how many sub-models were considered, and under what prior."""
+        count = self._datasets["models"].sizes["model"]
+        prior = f"a {self._attrs['prior']} prior" if self._attrs["prior"] else "the prior probabilities given"
+        if self._attrs["heredity"]:
+            prior += ", and interactions only beside their main effects"
+        if self._attrs["is_listed"]:
+            return f"All {count:,} sub-models were weighed, under {prior}."
+        error = rounded(self.inclusion["mcse"].max(), digits=1)
+        return f"Chains visited {count:,} sub-models, under {prior}. The largest Monte Carlo error is {error}."
+
     def _shown(self) -> pd.DataFrame:
-        return self.inclusion.drop(columns=["mcse"] * self._attrs["is_listed"])
+        """The printed table. There is no Monte Carlo error to show if every sub-model was listed."""
+        return self.inclusion.drop(columns="mcse") if self._attrs["is_listed"] else self.inclusion
 
     def __repr__(self) -> str:
-        table = self._shown().to_string(max_rows=40, float_format=lambda value: rounded(value, 3))
+        table = self._shown().to_string(max_rows=MAX_PRINTED_ROWS, float_format=partial(rounded, digits=3))
         return "\n".join([*self._sentences(), "", table, *remarks(self.warnings, self.notes)])
 
     def _repr_html_(self) -> str:
-        table = self._shown().to_html(max_rows=40, float_format=lambda value: rounded(value, 3), escape=True)
+        table = self._shown().to_html(max_rows=MAX_PRINTED_ROWS, float_format=partial(rounded, digits=3), escape=True)
         return as_html([" ".join(self._sentences())], table, self.warnings, self.notes)
 
 
@@ -118,20 +150,32 @@ def build_search(
     attrs: dict[str, Any],
     submodel: Callable[[np.ndarray], Any],
 ) -> Search:
-    """The first four are by term, and the next three by sub-model. Each coefficient has a mean and an sd."""
-    with np.errstate(invalid="ignore"):  # a term with no prior probability has no Bayes factor
-        by_term = {"prior": expit(prior_log_odds), "probability": expit(log_odds), "log_bf": log_odds - prior_log_odds}
-    by_term["mcse"] = mcse
-    order = np.lexsort([-log_bf, -probability])
-    by_model = {"log_bf": ("model", log_bf[order]), "probability": ("model", probability[order])}
+    """A Search from the numbers that were found, with its sub-models sorted by falling probability.
+
+    `prior_log_odds`, `log_odds` and `mcse` have one entry for each of the `terms`. `masks` has shape (sub-models,
+    terms) and marks the terms that each sub-model holds. `log_bf` and `probability` have one entry for each sub-model.
+    `coefficients` maps each coefficient's name to its mean and standard deviation.
+    """
+    # A term whose prior probability is 0 or 1 has infinite log odds, and so NaN for its Bayes factor.
+    with np.errstate(invalid="ignore"):
+        inclusion_log_bf = log_odds - prior_log_odds
+    by_term = {
+        "prior": ("term", expit(prior_log_odds)),
+        "probability": ("term", expit(log_odds)),
+        "log_bf": ("term", inclusion_log_bf),
+        "mcse": ("term", mcse),
+    }
+    ranking = np.lexsort([-log_bf, -probability])
+    by_model = {
+        "log_bf": ("model", log_bf[ranking]),
+        "probability": ("model", probability[ranking]),
+        "holds": (("model", "term"), masks[ranking]),
+    }
     mean, sd = np.transpose(list(coefficients.values()))
+    by_coefficient = {"mean": ("name", mean), "sd": ("name", sd)}
     datasets = {
-        "inclusion": xr.Dataset(
-            {name: ("term", own) for name, own in by_term.items()}, {"term": np.array(terms, object)}
-        ),
-        "models": xr.Dataset(by_model | {"holds": (("model", "term"), masks[order])}),
-        "coefficients": xr.Dataset(
-            {"mean": ("name", mean), "sd": ("name", sd)}, {"name": np.array([*coefficients], object)}
-        ),
+        "inclusion": xr.Dataset(by_term, coords={"term": np.array(terms, object)}),
+        "models": xr.Dataset(by_model),
+        "coefficients": xr.Dataset(by_coefficient, coords={"name": np.array(list(coefficients), object)}),
     }
     return Search(datasets, attrs, submodel)

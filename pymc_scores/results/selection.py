@@ -1,4 +1,12 @@
-"""What `select` returns."""
+"""The result object of `select`: which of several models is best, and which others the data do not rule out.
+
+The models are ranked by objective Bayes factors, which spend a *fraction* of the likelihood, or a few rows, on making
+the priors proper. A predictive *score* is a second opinion. It predicts each row from the rows before it, after an
+unscored *start*, and is averaged over several *orders* of the rows.
+
+A `Selection` computes none of this. It presents a `Verdict`, which holds the ranking and the table, and `Details`,
+which hold each model's results observation by observation. It also converts both to and from a DataTree for storage.
+"""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import deepcopy
@@ -22,12 +30,14 @@ from pymc_scores.results.table import as_table, index_of
 from pymc_scores.results.text import as_html, remarks, rounded
 from pymc_scores.validation import as_numbers
 
+MAX_PRINTED_ROWS = 20
+# These columns of the table are printed, where they exist and are not all NaN.
 SHOWN = ["probability", "log_bf", "mcse_log_bf", "score_diff", "dse", "fit_p", "contender", "elpd_loo", "r_hat"]
 
 
 @dataclass(frozen=True)
 class Details:
-    """The bulk of a selection, by model in the order given. Any of it may be empty."""
+    """The large parts of a selection, by model in the order given. `Selection` has a property that explains each."""
 
     results: dict[Hashable, ScoreResult] = field(default_factory=dict)
     log_results: dict[Hashable, ScoreResult] = field(default_factory=dict)
@@ -37,7 +47,9 @@ class Details:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Selection:
-    """What `select` found. Print it for a report in plain sentences. Immutable: each attribute is a copy.
+    """A ranking of models, as `select` returns it.
+
+    Print it for a report in plain sentences. Immutable: each attribute is a copy.
 
     Examples
     --------
@@ -49,7 +61,8 @@ class Selection:
     """
 
     _verdict: Verdict
-    _build: Callable[[], Details]  # closed forms are decided faster than their results are labelled
+    # The details are built on first use, since for closed forms that takes longer than the selection itself.
+    _build: Callable[[], Details]
 
     @property
     def best(self) -> Hashable:
@@ -84,15 +97,20 @@ class Selection:
         """
         plan = self._verdict.plan
         table = as_table(self._verdict.columns, self._names, plan.rule, plan.start, plan.steps, plan.step)
-        table.attrs |= {"warnings": list(self.warnings), "notes": list(self.notes), "evidence": plan.evidence}
-        table.attrs |= {"parameters": dict(zip(self._names, plan.sizes))}
+        table.attrs |= {
+            "warnings": list(self.warnings),
+            "notes": list(self.notes),
+            "evidence": plan.evidence,
+            "parameters": dict(zip(self._names, plan.sizes)),
+        }
         return table
 
     @property
     def sensitivity(self) -> pd.DataFrame:
         """``log_bf`` at 1, 2, 4, … times the default fractions, while they are under 1. Empty for other factors."""
         rows = dict(self._verdict.sensitivity)
-        return pd.DataFrame(list(rows.values()), pd.Index(list(rows), int, name="times"), index_of(self._names), float)
+        multiples = pd.Index(list(rows), dtype=int, name="times")
+        return pd.DataFrame(list(rows.values()), index=multiples, columns=index_of(self._names), dtype=float)
 
     @property
     def prior_effect(self) -> pd.DataFrame:
@@ -123,9 +141,12 @@ class Selection:
 
     @property
     def pit(self) -> dict[Hashable, xr.Dataset]:
-        """P(Y ≤ y | the earlier rows of the first order), shaped as ``pointwise``; NaN in the start, or if unknown."""
+        """Each model's probability integral transforms, P(Y ≤ y | the earlier rows), in the first order of the rows.
+
+        They are shaped like the observed variables, with NaN in the start and where they could not be computed.
+        """
         found = self._details.pit
-        unknown = {name: r.pointwise * np.nan for name, r in self._details.results.items()}
+        unknown = {name: result.pointwise * np.nan for name, result in self._details.results.items()}
         return unknown | {name: own.copy(deep=True) for name, own in found.items()}
 
     @property
@@ -135,7 +156,7 @@ class Selection:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What is worth knowing and is no warning."""
+        """Remarks that bear on the decision, and are only for information."""
         return tuple(self._verdict.notes)
 
     def with_prior(self, weights: Mapping[Hashable, float]) -> Self:
@@ -175,45 +196,33 @@ class Selection:
 
     def to_datatree(self) -> xr.DataTree:
         """The whole selection, in a form that xarray writes to NetCDF or Zarr."""
-        details = self._details
-        given = list(details.results or self._names)
-        groups = dict[str, xr.Dataset]()
-        parts = [[part[name] for name in given if name in part] for part in (details.results, details.log_results)]
-        for kind, results in enumerate(parts):
-            for i, result in enumerate(results):
-                groups |= {f"{kind} {i} {key}": dataset for key, dataset in result._datasets.items()}
-        groups |= {f"pit {given.index(name)}": own for name, own in details.pit.items()}
-        attrs = {"names": encode(tuple(given)), "ranking": [given.index(name) for name in self._names]}
-        attrs["results"] = [[result._attrs for result in part] for part in parts]
-        attrs["estimates"] = [[given.index(name), fit._attrs] for name, fit in details.estimates.items()]
-        for name, fit in details.estimates.items():
-            groups |= {f"estimate {given.index(name)} {key}": dataset for key, dataset in fit._datasets.items()}
-        attrs["verdict"] = vars(self._verdict) | {"plan": _without_names(self._verdict.plan)}
+        given = list(self._details.results or self._names)
+        groups, attrs_of_details = _stored_details(self._details, given)
+        attrs = {
+            "names": encode(tuple(given)),
+            "ranking": [given.index(name) for name in self._names],
+            **attrs_of_details,
+            "verdict": vars(self._verdict) | {"plan": _without_names(self._verdict.plan)},
+        }
         return pack("Selection", groups, attrs)
 
     @classmethod
     def from_datatree(cls, tree: xr.DataTree) -> Self:
         """The inverse of `to_datatree`. `tree` may also be a parent of one stored selection."""
         groups, attrs = unpack(tree, "Selection")
-        given: Any = decode(attrs["names"]) if "names" in attrs else groups["models"].get_index("model").tolist()
-
-        def datasets(kind: int | str, i: int) -> dict[str, xr.Dataset]:
-            return {key.split()[2]: dataset for key, dataset in groups.items() if key.startswith(f"{kind} {i} ")}
-
-        def result(kind: int, i: int) -> ScoreResult:
-            return ScoreResult(datasets(kind, i), attrs["results"][kind][i])
-
-        results, logs = ({given[i]: result(k, i) for i in range(len(part))} for k, part in enumerate(attrs["results"]))
-        pit = {name: groups[f"pit {i}"] for i, name in enumerate(given) if f"pit {i}" in groups}
-        estimates = {given[i]: ScoreEstimate(datasets("estimate", i), own) for i, own in attrs.get("estimates", [])}
+        # Format version 1 kept the names in a dataset, and versions 1 and 2 had a "decision" in place of the "verdict".
+        is_version_1 = "names" not in attrs
+        given: Any = groups["models"].get_index("model").tolist() if is_version_1 else decode(attrs["names"])
+        details = _loaded_details(groups, attrs, given)
         names = [given[i] for i in attrs["ranking"]]
-        if "names" not in attrs:
-            attrs["decision"] = from_version_1(attrs["decision"], names, logs)
-        stored = attrs["verdict"] if "verdict" in attrs else from_version_2(attrs["decision"], results)
-        verdict = Verdict(**stored | {"plan": PlanSummary(models=names, **stored["plan"])})
-        return cls(verdict, partial(Details, results, logs, pit, estimates))
+        if is_version_1:
+            attrs["decision"] = from_version_1(attrs["decision"], names, details.log_results)
+        stored = attrs["verdict"] if "verdict" in attrs else from_version_2(attrs["decision"], details.results)
+        stored["plan"] = PlanSummary(models=names, **stored["plan"])
+        return cls(Verdict(**stored), partial(Details, **vars(details)))
 
     def _with_columns(self, more: Mapping[str, list]) -> Self:
+        """The same selection, with these columns added to its table or replaced in it."""
         return replace(self, _verdict=replace(self._verdict, columns={**self._verdict.columns, **more}))
 
     @property
@@ -229,20 +238,63 @@ class Selection:
         return shown.dropna(axis=1, how="all").rename_axis(columns=None)
 
     def __repr__(self) -> str:
-        table = self._shown().to_string(max_rows=20, float_format=lambda value: rounded(value, 3))
+        table = self._shown().to_string(max_rows=MAX_PRINTED_ROWS, float_format=partial(rounded, digits=3))
         return "\n".join([*sentences(self._verdict), "", table, *remarks(self.warnings, self.notes)])
 
     def _repr_html_(self) -> str:
-        table = self._shown().to_html(max_rows=20, float_format=lambda value: rounded(value, 3), escape=True)
+        table = self._shown().to_html(max_rows=MAX_PRINTED_ROWS, float_format=partial(rounded, digits=3), escape=True)
         return as_html([" ".join(sentences(self._verdict))], table, self.warnings, self.notes)
 
 
+def _stored_details(details: Details, names: list[Hashable]) -> tuple[dict[str, xr.Dataset], dict[str, Any]]:
+    """The details as one flat dict of datasets, and attributes that JSON can hold.
+
+    A dataset's key holds the position i of its model in `names`. It is "0 i key" for a dataset of that model's score,
+    "1 i key" for one of its log score, "estimate i key" for one of its estimate, and "pit i" for its transforms.
+    """
+    groups: dict[str, xr.Dataset] = {}
+    attrs: dict[str, Any] = {"results": [], "estimates": []}
+
+    def add(prefix: str, result: ScoreResult | ScoreEstimate) -> None:
+        for key, dataset in result._datasets.items():
+            groups[f"{prefix} {key}"] = dataset
+
+    for kind, by_name in enumerate([details.results, details.log_results]):
+        results = [by_name[name] for name in names if name in by_name]
+        attrs["results"].append([result._attrs for result in results])
+        for i, result in enumerate(results):
+            add(f"{kind} {i}", result)
+    for name, transforms in details.pit.items():
+        groups[f"pit {names.index(name)}"] = transforms
+    for name, estimate in details.estimates.items():
+        attrs["estimates"].append([names.index(name), estimate._attrs])
+        add(f"estimate {names.index(name)}", estimate)
+    return groups, attrs
+
+
+def _loaded_details(groups: dict[str, xr.Dataset], attrs: dict[str, Any], names: Sequence[Hashable]) -> Details:
+    """The details of a stored selection. This is the inverse of `_stored_details`."""
+
+    def datasets(prefix: str) -> dict[str, xr.Dataset]:
+        return {key.split()[2]: dataset for key, dataset in groups.items() if key.startswith(f"{prefix} ")}
+
+    of_scores, of_log_scores = attrs["results"]
+    of_estimates = attrs.get("estimates", [])
+    return Details(
+        results={names[i]: ScoreResult(datasets(f"0 {i}"), own) for i, own in enumerate(of_scores)},
+        log_results={names[i]: ScoreResult(datasets(f"1 {i}"), own) for i, own in enumerate(of_log_scores)},
+        pit={name: groups[f"pit {i}"] for i, name in enumerate(names) if f"pit {i}" in groups},
+        estimates={names[i]: ScoreEstimate(datasets(f"estimate {i}"), own) for i, own in of_estimates},
+    )
+
+
 def _without_names(plan: PlanSummary) -> dict[str, Any]:
-    """The names may be any objects, so they are neither copied nor written as JSON."""
+    """The plan's fields, but for the models' names. Those may be any objects, so are not copied or written as JSON."""
     return {key: value for key, value in vars(plan).items() if key != "models"}
 
 
 def require_rivals(models: object) -> None:
+    """Refuse anything but a dict of two or more models, under names that can be stored."""
     if not isinstance(models, Mapping) or len(models) < 2:
         raise ScoreError('A selection needs a dict of two or more models by name, such as {"level": a, "line": b}.')
     require_storable(models)

@@ -1,7 +1,8 @@
 """The stored form of a result: a DataTree of plain numeric arrays that any xarray backend can write.
 
-Users' names and labels may hold slashes, mixed types or time zones, which NetCDF and Zarr treat differently.
-So arrays are stored under numbered names, and a JSON attribute describes them.
+Users' names and labels may hold slashes, mixed types or time zones, which NetCDF and Zarr treat differently. So the
+arrays are stored as "array_0", "array_1" and so on, and one JSON attribute holds their real names, dims and any labels
+that are not numbers. A checksum over both shows whether a file was damaged.
 """
 
 import hashlib
@@ -20,14 +21,15 @@ import xarray as xr
 
 from pymc_scores.errors import ScoreError
 
-FORMAT_VERSION = 3  # a Selection of an earlier version is migrated when it is opened; nothing else differs
+# The versions differ only in how a Selection is stored, and an older one is converted when it is opened.
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Stored:
-    """A result that is nothing but datasets and attributes, and so is stored whole."""
+    """The base class of results that consist only of datasets and attributes, and so can all be stored in one way."""
 
-    _KIND: ClassVar[str]
+    _KIND: ClassVar[str]  # Each subclass gives the name under which it is stored.
 
     _datasets: dict[str, xr.Dataset]
     _attrs: dict[str, Any]
@@ -39,7 +41,7 @@ class Stored:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What is worth knowing and is no warning, such as a check that could not be made."""
+        """Remarks that are only for information, such as that a check could not be made."""
         return tuple(self._attrs.get("notes", ()))
 
     def to_datatree(self) -> xr.DataTree:
@@ -53,11 +55,13 @@ class Stored:
 
 
 def pack(kind: str, groups: dict[str, xr.Dataset], attrs: dict[str, Any]) -> xr.DataTree:
-    """Store datasets of numbers, and attributes that JSON can hold."""
+    """A DataTree that holds some named datasets, and attributes that JSON can hold. `kind` names the result's class."""
     arrays: dict[str, xr.Variable] = {}
 
     def store(variable: xr.Variable) -> dict[str, Any]:
-        dtype = variable.dtype.str if isinstance(variable.dtype, np.dtype) else "|O"  # pandas infers its own
+        """The variable's entry in the JSON. Numbers are added to `arrays`, and other values go into the entry."""
+        # A dtype of pandas is stored as "object", and pandas infers it again when the labels are loaded.
+        dtype = variable.dtype.str if isinstance(variable.dtype, np.dtype) else "|O"
         entry: dict[str, Any] = {"dims": list(variable.dims), "dtype": dtype}
         if variable.dtype.kind not in "biuf":
             return entry | {"labels": [encode(label) for label in variable.to_index()]}
@@ -66,21 +70,45 @@ def pack(kind: str, groups: dict[str, xr.Dataset], attrs: dict[str, Any]) -> xr.
         arrays[key] = xr.Variable([f"{key}_dim_{axis}" for axis in range(values.ndim)], values)
         return entry | {"array": key}
 
-    layout = {
-        group: {
-            part: [[name, store(variable.variable)] for name, variable in getattr(dataset, part).items()]
-            for part in ("data_vars", "coords")
+    layout = {}
+    for group, dataset in groups.items():
+        layout[group] = {
+            "data_vars": [[name, store(array.variable)] for name, array in dataset.data_vars.items()],
+            "coords": [[name, store(array.variable)] for name, array in dataset.coords.items()],
         }
-        for group, dataset in groups.items()
-    }
     contents = json.dumps({"attrs": attrs, "groups": layout}, default=lambda value: value.tolist())
-    root = {"pymc_scores_format": FORMAT_VERSION, "pymc_scores_type": kind, "contents": contents}
-    return xr.DataTree(xr.Dataset(arrays, attrs=root | {"checksum": _checksum(contents, arrays)}))
+    root_attrs = {
+        "pymc_scores_format": FORMAT_VERSION,
+        "pymc_scores_type": kind,
+        "contents": contents,
+        "checksum": _checksum(contents, arrays),
+    }
+    return xr.DataTree(xr.Dataset(arrays, attrs=root_attrs))
 
 
 def unpack(tree: xr.DataTree, kind: str) -> tuple[dict[str, xr.Dataset], dict[str, Any]]:
-    """The inverse of `pack`. `tree` may also be a parent, such as the user's idata, of one stored result."""
-    node = _find(tree, kind)
+    """The datasets and attributes that `pack` stored. `tree` may also be a parent, such as an idata, of one result."""
+    contents, arrays = _verified(_find(tree, kind), kind)
+
+    def load(entry: dict[str, Any]) -> tuple[list[str], Any]:
+        """One variable's dims and values, from its entry in the JSON."""
+        if "array" in entry:
+            return entry["dims"], arrays[entry["array"]].values.astype(entry["dtype"])
+        labels = pd.Index([decode(label) for label in entry["labels"]], tupleize_cols=False)
+        values = labels if entry["dtype"] == "|O" else labels.to_numpy().astype(entry["dtype"])
+        return entry["dims"], values
+
+    stored = json.loads(contents)
+    groups = {}
+    for group, layout in stored["groups"].items():
+        data_vars = {name: load(entry) for name, entry in layout["data_vars"]}
+        coords = {name: load(entry) for name, entry in layout["coords"]}
+        groups[group] = xr.Dataset(data_vars, coords)
+    return groups, stored["attrs"]
+
+
+def _verified(node: xr.DataTree, kind: str) -> tuple[str, dict[str, xr.Variable]]:
+    """The JSON text and the arrays of a stored result, once its format version and its checksum have been checked."""
     version = node.attrs.get("pymc_scores_format")
     if isinstance(version, int | np.integer) and version > FORMAT_VERSION:
         raise ScoreError(
@@ -98,22 +126,11 @@ def unpack(tree: xr.DataTree, kind: str) -> tuple[dict[str, xr.Dataset], dict[st
     contents = str(node.attrs.get("contents"))
     if version not in range(1, FORMAT_VERSION + 1) or node.attrs.get("checksum") != _checksum(contents, arrays):
         raise damaged
-
-    def load(entry: dict[str, Any]) -> tuple[list[str], Any]:
-        if "array" in entry:
-            return entry["dims"], arrays[entry["array"]].values.astype(entry["dtype"])
-        labels = pd.Index([decode(label) for label in entry["labels"]], tupleize_cols=False)
-        return entry["dims"], labels if entry["dtype"] == "|O" else labels.to_numpy().astype(entry["dtype"])
-
-    stored = json.loads(contents)
-    groups = {
-        group: xr.Dataset(**{part: {name: load(entry) for name, entry in entries} for part, entries in parts.items()})
-        for group, parts in stored["groups"].items()
-    }
-    return groups, stored["attrs"]
+    return contents, arrays
 
 
 def _find(tree: xr.DataTree, kind: str) -> xr.DataTree:
+    """The one node of the tree that holds a stored result of this kind."""
     if not isinstance(tree, xr.DataTree):
         raise ScoreError(f"Expected a DataTree, got {type(tree).__name__}. Open a file with xarray.open_datatree.")
     found = [node for node in tree.subtree if node.attrs.get("pymc_scores_type") == kind]
@@ -131,16 +148,22 @@ def _checksum(contents: str, arrays: dict[str, xr.Variable]) -> str:
     for name in sorted(arrays):
         values = np.asarray(arrays[name].values, "<f8")
         digest.update(f"{name}{values.shape}".encode())
-        digest.update(np.where(np.isnan(values), np.nan, values).tobytes())  # NaN has many bit patterns
+        # NaN has many bit patterns, so all are replaced by the same one.
+        digest.update(np.where(np.isnan(values), np.nan, values).tobytes())
     return digest.hexdigest()
 
 
 def require_storable(names: Iterable[Hashable]) -> None:
-    for name in (name for name in names if decode(encode(name)) != name):
-        raise ScoreError(f"The name {name!r} could not be stored as it is. Name the models by text, such as str(name).")
+    """Refuse a model's name that would not come back unchanged from a file."""
+    for name in names:
+        if decode(encode(name)) != name:
+            raise ScoreError(
+                f"The name {name!r} could not be stored as it is. Name the models by text, such as str(name)."
+            )
 
 
 def encode(label: Hashable) -> object:
+    """A label in a form that JSON can hold: itself, or a dict that names its type. Unknown types become text."""
     match label:
         case tuple():
             return {"tuple": [encode(part) for part in label]}
@@ -172,6 +195,7 @@ def encode(label: Hashable) -> object:
 
 
 def decode(label: Any) -> Hashable:
+    """The label that `encode` turned into this JSON value."""
     match label:
         case {"tuple": parts}:
             return tuple(decode(part) for part in parts)
@@ -179,7 +203,7 @@ def decode(label: Any) -> Hashable:
             return pd.Timestamp(text).tz_convert(zone) if zone else pd.Timestamp(text)
         case {"datetime": text, "zone": zone}:
             return datetime.fromisoformat(text).astimezone(ZoneInfo(zone)) if zone else datetime.fromisoformat(text)
-        case {"date": text}:  # version 1 wrote a datetime so too
+        case {"date": text}:  # Format version 1 stored a datetime under this key too.
             return datetime.fromisoformat(text) if "T" in text else date.fromisoformat(text)
         case {"time": text}:
             return time.fromisoformat(text)

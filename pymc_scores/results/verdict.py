@@ -1,4 +1,14 @@
-"""From the scores and the Bayes factors to a ranking, and to the models that are ruled out. This is arithmetic only."""
+"""Rank models from their Bayes factors and scores, and decide which of them the data rule out.
+
+Each model comes with a log marginal likelihood (its *evidence*), a predictive *score*, or both. A score is a sum of
+losses (*terms*), one for each *step* (a row, or a group of rows) after an unscored *start*, so lower is better. The
+evidence ranks the models if there is any, and the score does otherwise.
+
+The *contenders* are the models that are not ruled out. With Bayes factors, a model is ruled out if the factor against
+it is over 20, it does not have the lowest score, and its gap from the best is too large to be noise. Without them, it
+is ruled out if its score trails by a deviance of 6 and by two standard errors. A *deviance* is twice a difference of
+log likelihoods, and all gaps are put on that scale so that they can share thresholds.
+"""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,32 +34,51 @@ from pymc_scores.results.table import ranking_columns
 from pymc_scores.results.terms import Terms
 
 SCORE_COLUMNS = ("score", "score_diff", "dse", "mcse_diff", "p_worse", "se", "mcse")
-ROUNDING = 1e-7  # on the scale of a deviance: two models that differ by less are the same model
+ROUNDING = 1e-7  # Two models whose deviances differ by less than this are tied, even with no Monte Carlo error.
 
 type Messages = Mapping[Hashable, Sequence[str]]
 
 
 @dataclass(frozen=True)
 class Scores:
-    """What the prequential scores bring to a verdict, by model. The default stands for no scores at all."""
+    """All the models' scores, with what was learnt in computing them. ``Scores()`` stands for no scores at all.
+
+    Attributes
+    ----------
+    terms, log_terms : dict
+        Each model's terms under the chosen rule, and under the log rule. There are no log terms if some density
+        lacks its normalising constant.
+    deviance_scale : float, optional
+        The factor that turns a gap in score into a deviance. By default it is worked out from the terms.
+    fit_p : dict
+        The p-value of a test of each model's fit.
+    cautions, warnings, notes
+        The warnings that bear on all the scores, each model's own warnings, and remarks that are no warnings.
+    details : callable
+        Builds the labelled results for each model, when the user first asks for them.
+    """
 
     terms: Mapping[Hashable, Terms] = field(default_factory=dict)
-    log_terms: Mapping[Hashable, Terms] = field(default_factory=dict)  # empty if a density lacks a constant
-    deviance_scale: float | None = None  # the factor that puts a gap on the scale of a deviance, if it is known
+    log_terms: Mapping[Hashable, Terms] = field(default_factory=dict)
+    deviance_scale: float | None = None
     fit_p: Mapping[Hashable, float] = field(default_factory=dict)
-    cautions: Sequence[str] = ()  # warnings that bear on all the scores
+    cautions: Sequence[str] = ()
     warnings: Messages = field(default_factory=dict)
     notes: Sequence[str] = ()
     details: Callable[[], Details] = Details
 
 
 def has_few_steps(start: int, steps: int) -> bool:
-    """Whether the score sees so little of the data that, beside a Bayes factor, doubts about it are only notes."""
+    """Whether a score that skips `start` steps and scores `steps` sees too little of the data to carry much weight."""
     return start > steps or steps < FEW_STEPS
 
 
 def decide(plan: PlanSummary, scores: Scores, evidence: Evidence | None) -> Selection:
-    """Rank the models by their Bayes factors, or by their scores if there are none."""
+    """The selection: the models ranked by their Bayes factors, or by their scores if there are none.
+
+    `plan` lists the models and the settings of the comparison. The helpers below get it with the models sorted best
+    first.
+    """
     if scores.terms:
         # The start may have grown, and the orders may have stopped early, since the plan was made.
         terms = next(iter(scores.terms.values()))
@@ -64,6 +93,7 @@ def decide(plan: PlanSummary, scores: Scores, evidence: Evidence | None) -> Sele
 
     columns = _score_columns(names, scores) | _evidence_columns(names, evidence)
     gaps, errors = _gaps(plan, columns, scores)
+    is_tied_with_best = gaps <= np.fmax(2 * errors, ROUNDING)
     columns["contender"] = _contenders(plan, columns, scores, evidence)
     columns["prior"] = [1 / len(names)] * len(names)
     columns["fit_p"] = [scores.fit_p.get(name, np.nan) for name in names]
@@ -76,7 +106,7 @@ def decide(plan: PlanSummary, scores: Scores, evidence: Evidence | None) -> Sele
         columns=columns,
         ranked_by="evidence" if evidence else "score",
         ruled_out_by="evidence" if evidence else "score",
-        tied=np.flatnonzero(gaps <= np.fmax(2 * errors, ROUNDING)).tolist(),
+        tied=np.flatnonzero(is_tied_with_best).tolist(),
         sensitivity=[(times, _against_best(names, values)) for times, values in sensitivity.items()],
         warnings=[*general, *by_model(of_models)],
         notes=list(dict.fromkeys(notes)),
@@ -86,12 +116,14 @@ def decide(plan: PlanSummary, scores: Scores, evidence: Evidence | None) -> Sele
 
 
 def _score_columns(names: list[Hashable], scores: Scores) -> dict[str, list]:
+    """The table's columns on the scores, which are NaN if there are no scores."""
     if scores.terms:
         return ranking_columns({name: scores.terms[name] for name in names}, doubtful=())
     return {"rank": list(range(len(names)))} | dict.fromkeys((*SCORE_COLUMNS, "warning"), [np.nan] * len(names))
 
 
 def _evidence_columns(names: list[Hashable], evidence: Evidence | None) -> dict[str, list]:
+    """The table's columns on the Bayes factors, which are NaN if there are none. The prior odds are equal."""
     if evidence is None:
         return dict.fromkeys(("log_bf", "probability", "mcse_log_bf"), [np.nan] * len(names))
     log_bf = _against_best(names, evidence.values)
@@ -103,6 +135,7 @@ def _evidence_columns(names: list[Hashable], evidence: Evidence | None) -> dict[
 
 
 def _against_best(names: list[Hashable], values: Mapping[Hashable, float]) -> list[float]:
+    """Each model's value minus that of the first model in `names`."""
     return [float(values[name] - values[names[0]]) for name in names]
 
 
@@ -123,7 +156,7 @@ def _gaps(plan: PlanSummary, columns: dict[str, list], scores: Scores) -> tuple[
 
 
 def _contenders(plan: PlanSummary, columns: dict[str, list], scores: Scores, evidence: Evidence | None) -> list[bool]:
-    """Whether each model is left standing."""
+    """For each model, best first, whether the data fail to rule it out."""
     if evidence is None:
         gaps, _ = _gaps(plan, columns, scores)
         margins = np.fmax(RULED_OUT, 2 * _scale(plan, scores) * np.array(columns["dse"]))
@@ -139,17 +172,19 @@ def _contenders(plan: PlanSummary, columns: dict[str, list], scores: Scores, evi
 
 
 def _is_ruled_out(name: Hashable, best: Hashable, evidence: Evidence, log_terms: Mapping[Hashable, Terms]) -> bool:
-    """A large factor is not enough: between two models that are equally wrong it wanders as far as its standard error.
+    """Whether the Bayes factor of `best` against the model `name` is both large and too large to be noise.
 
-    With s that error, the gap in fit is about s²/4 if the best model is true, and 0 if the two are equally wrong. The
-    model is ruled out if the gap is past the midpoint, or past two standard errors. All are deviances.
+    A large factor is not enough, because between two models that are equally wrong its log wanders as far as its
+    standard error. Let s be that error, as a deviance. The gap in fit is about s²/4 if the best model is true, and
+    about 0 if the two are equally wrong. So the gap must be past the midpoint s²/8, or else past two standard errors.
     """
-    factor = 2 * (evidence.values[best] - evidence.values[name])
-    if factor <= RULED_OUT:
+    twice_log_factor = 2 * (evidence.values[best] - evidence.values[name])
+    if twice_log_factor <= RULED_OUT:
         return False
-    gap = factor
+    gap = twice_log_factor
     if evidence.fits:
-        gap = max(factor, 2 * (evidence.fits[best] - evidence.fits[name]))
+        gap_at_modes = 2 * (evidence.fits[best] - evidence.fits[name])
+        gap = max(gap, gap_at_modes)
     s = 2 * np.nan_to_num(Difference(log_terms[name], log_terms[best]).se) if log_terms else 0.0
     return bool(gap > min(2 * s, s**2 / 8))
 
@@ -166,14 +201,16 @@ def _messages(
         general += evidence.cautions
         notes = [*evidence.prior_notes(names[0]), *evidence.notes, *notes]
     if evidence and has_few_steps(plan.start, plan.steps):
-        notes += by_model({name: [f"Of its score: {text}" for text in own] for name, own in scores.warnings.items()})
+        # Such a score has little say beside the Bayes factors, so its warnings become notes.
+        demoted = {name: [f"Of its score: {text}" for text in own] for name, own in scores.warnings.items()}
+        notes += by_model(demoted)
     else:
         general += scores.cautions
         for name, own in scores.warnings.items():
             of_models[name] = [*own, *of_models[name]]
         gap = Difference(scores.terms[names[1]], scores.terms[names[0]])
         general += few_decide(gap, names[0], names[1], _scale(plan, scores))
-    # A winner that is the smallest of those left did not win by fitting noise.
+    # The winner may have won by fitting noise only if some contender has fewer parameters than it has.
     if any(stays and size < plan.sizes[0] for stays, size in zip(contenders, plan.sizes)):
         general += close_field(len(names), sum(contenders))
     return list(dict.fromkeys(general)), of_models, notes
