@@ -1,4 +1,10 @@
-"""Which Bayes factor is asked for, and the fractions of the likelihood that a fractional one sets aside."""
+"""Check the arguments that choose a Bayes factor, and find the fraction for a fractional one.
+
+The fractional Bayes factor of O'Hagan (1995) makes an improper prior proper by multiplying it by the likelihood raised
+to a small power b, the *fraction*. The rest of the likelihood then compares the models. A fraction m/n is worth m of
+the n observations. By default m is as small as it can be: for two regressions with 2 and 3 parameters on 100 rows, b
+is 3/100. The other objective factors set aside a few actual rows instead, a *training sample*.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -18,30 +24,35 @@ type ImproperUnder = Callable[[Hashable, float], Sequence[str]]
 
 
 class NoFraction(ScoreError):
-    """The fractional factor does not exist here, and training samples may serve."""
+    """No fraction under 1 will do for these models. The caller may fall back on training samples."""
 
 
 @dataclass(frozen=True)
 class EvidenceRequest:
-    """The arguments that bear on the Bayes factors. See `select` and `bayes_factor`."""
+    """The user's arguments that bear on the Bayes factors, checked for consistency.
+
+    `kind` is the factor asked for, and must be one of the `known_kinds`. `argument` is its name in the function that
+    the user called, for error messages. A fraction m/n can be given whole as `fraction`, or by its parts: m as `start`
+    and n as `n_obs`. For a factor that uses training samples, `start` is their size.
+    """
 
     kind: str
     known_kinds: Sequence[str] = SELECT_KINDS
-    argument: str = "evidence"  # what the user's function calls the kind, for messages
+    argument: str = "evidence"
     n_obs: int | None = None
     fraction: float | None = None
-    start: int | None = None  # the observations that the fraction stands for
+    start: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.kind, str) or self.kind not in self.known_kinds:
             raise ScoreError(f"{self.argument}={self.kind!r} is unknown. Use one of {list(self.known_kinds)}.")
         may_be_fractional = self.kind in ("auto", "fractional")
         if self.start is not None:
-            whole_number(self.start, "start", 0)
+            whole_number(self.start, "start", least=0)
             if self.kind == "ordinary":
                 raise ScoreError("The ordinary factor sets no observations aside. Drop start=.")
         if self.n_obs is not None:
-            whole_number(self.n_obs, "n_obs", 1)
+            whole_number(self.n_obs, "n_obs", least=1)
             if not may_be_fractional:
                 raise ScoreError(f'n_obs= sets the fraction of {self.argument}="fractional" only. Drop it.')
         if self.fraction is None:
@@ -60,7 +71,7 @@ def choose_fractions(
     observations: Mapping[Hashable, int],
     improper: ImproperUnder,
 ) -> Fractions:
-    """The fraction for each pair of models. `sizes` counts each model's parameters.
+    """The fraction for each pair (larger model, other model). `sizes` counts each model's parameters.
 
     The minimal fraction is d/n, for the d parameters of the larger model. If the two count their observations
     differently, as a Poisson and a negative binomial do, n is the smaller count that exceeds d. Where that leaves a
@@ -98,10 +109,12 @@ def choose_fractions(
 
 
 def _least_observations(pair: tuple[Hashable, Hashable], d: int, n: int, improper: ImproperUnder) -> int:
+    """The least m from d up for which the fraction m/n leaves both posteriors proper. It is n or more if none does."""
+
     def is_proper(m: int) -> bool:
         return not any(improper(name, m / n) for name in pair)
 
-    # Each check is a search for a mode, and one of these two nearly always passes.
+    # A check can cost a search for a posterior mode, so the two usual answers are tried before a bisection.
     for m in (d, d + 1):
         if m >= n or is_proper(m):
             return m

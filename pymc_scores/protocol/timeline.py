@@ -1,4 +1,9 @@
-"""Which rows make a step, and in which order the steps arrive."""
+"""Map the rows of the data to the steps in which a prequential score predicts them.
+
+The score predicts one *step* at a time from the steps before it. A step is one row or, with ``groups=``, all the rows
+that share a label. An *order* is a permutation of the row indices, and the steps are numbered as they first appear in
+it. For example, with the groups [a, a, b], the order [2, 0, 1] gives the three rows the steps [1, 1, 0].
+"""
 
 from collections.abc import Hashable, Sequence
 
@@ -8,29 +13,51 @@ from numpy.typing import ArrayLike
 
 from pymc_scores.errors import ScoreError
 
-FEWEST_ROWS = 10  # fewer may be sorted by chance
-FEWEST_UNLIKE = 4  # so may a response in which fewer values differ from the commonest
+# A response may be sorted by chance if it has fewer rows than this, or fewer values that differ from the commonest.
+FEWEST_ROWS = 10
+FEWEST_UNLIKE = 4
+MOSTLY_ONE_WAY = 0.9  # A response counts as sorted if its rises and falls differ by this share of their number.
 
-type Groups = str | ArrayLike | None  # a label for each row, or the name of such labels in the model
+# A label for each row, or the name of such labels in the model.
+type Groups = str | ArrayLike | None
 
 
 class Timeline:
-    """The rows of each leading dimension, numbered one dimension after another.
+    """The rows of all the observed variables, and how they are grouped into steps.
 
-    `present` maps each dimension to a mask of its rows that are not missing.
+    Observed variables that share their first dimension share rows. If there are several such dimensions, their rows are
+    numbered one dimension after another. The argument `present` maps each to a mask of its rows that are not missing.
+
+    Attributes
+    ----------
+    offsets : dict
+        The number of each dimension's first row.
+    present : array of bool
+        Whether each row has data.
+    natural : array of int
+        The default order. It keeps each dimension's rows in sequence, and interleaves the dimensions evenly.
+    grouped : bool
+        Whether the user gave groups.
+    labels : array of int
+        The number of each row's group. Without groups, each row is its own.
+    n_steps : int
+        The number of groups that have data.
     """
 
     def __init__(self, present: dict[Hashable, np.ndarray], groups: Groups = None) -> None:
         lengths = [len(mask) for mask in present.values()]
         self.offsets = dict(zip(present, np.cumsum([0, *lengths])))
         self.present = np.concatenate(list(present.values()))
-        self.natural = np.argsort(np.concatenate([(np.arange(n) + 0.5) / n for n in lengths]), kind="stable")
+        relative_positions = np.concatenate([(np.arange(n) + 0.5) / n for n in lengths])
+        self.natural = np.argsort(relative_positions, kind="stable")
         self.grouped = groups is not None
-        self.labels = _codes(groups, len(self.present)) if groups is not None else np.arange(len(self.present))
+        n_rows = len(self.present)
+        self.labels = np.arange(n_rows) if groups is None else _codes(groups, n_rows)
         self.n_steps = len(np.unique(self.labels[self.present]))
 
     @classmethod
     def of_rows(cls, count: int) -> "Timeline":
+        """The timeline of `count` rows, with no groups and none missing."""
         return cls({"rows": np.ones(count, bool)})
 
     @property
@@ -38,28 +65,42 @@ class Timeline:
         return self.labels if self.grouped else None
 
     def steps(self, order: np.ndarray) -> np.ndarray:
-        """The step of each row. A missing row goes with the next step, and makes none of its own."""
-        ranks = np.empty(len(order), int)
-        ranks[order] = pd.factorize(self.labels[order])[0]
-        counted = np.bincount(ranks, self.present) > 0
-        return np.minimum(np.cumsum(counted) - counted, self.n_steps - 1)[ranks]
+        """The step of each row under this order. A row or group without data joins the next step, or else the last."""
+        # The groups are ranked by their first appearance in the order.
+        rank_of_row = np.empty(len(order), int)
+        rank_of_row[order] = pd.factorize(self.labels[order])[0]
+        has_data = np.bincount(rank_of_row, weights=self.present) > 0
+        steps_before = np.r_[0, np.cumsum(has_data)[:-1]]
+        return np.minimum(steps_before, self.n_steps - 1)[rank_of_row]
 
     def steps_of(self, dimension: Hashable, rows: np.ndarray, n_rows: int, order: np.ndarray) -> np.ndarray:
-        """The step of some of a dimension's `n_rows` rows. If it is not scored, they are spread evenly."""
+        """The steps of some `rows` of one dimension, which has `n_rows` in all.
+
+        A dimension that is not in the timeline belongs to data that are not scored. Its rows are spread evenly over the
+        steps.
+        """
         if dimension not in self.offsets:
             return ((rows + 0.5) / n_rows * self.n_steps).astype(int)
         return self.steps(order)[self.offsets[dimension] + rows]
 
     def arranged(self, order: np.ndarray, first: Sequence[int] = ()) -> np.ndarray:
         """The order with each group's rows together, and with the steps `first` moved to the front."""
+        if not self.grouped and len(first) == 0:
+            return order
         steps = self.steps(order)[order]
-        return order[np.lexsort([steps, ~np.isin(steps, first)])] if self.grouped or len(first) else order
+        is_left_behind = ~np.isin(steps, first)
+        return order[np.lexsort([steps, is_left_behind])]
 
     def shuffled(self, rng: np.random.Generator) -> np.ndarray:
-        return np.argsort(rng.permutation(self.labels.max() + 1)[self.labels], kind="stable")
+        """A random order of the groups, in which each group's rows stay together and in sequence."""
+        place_of_group = rng.permutation(self.labels.max() + 1)
+        return np.argsort(place_of_group[self.labels], kind="stable")
 
     def given(self, order: ArrayLike) -> np.ndarray:
-        """Read ``order=``: a permutation of the rows or of the groups, or a matrix of such permutations."""
+        """The user's ``order=`` as an array of shape (orders, rows).
+
+        It may be a permutation of the rows or of the groups, or a matrix of such permutations.
+        """
         orders = np.atleast_2d(np.asarray(order))
         n_rows = len(self.labels)
         n_groups = self.labels.max() + 1
@@ -70,11 +111,13 @@ class Timeline:
                 f"order= must hold each of the row positions 0 to {n_rows - 1} once, as np.argsort returns them."
             )
         if length < n_rows:
-            orders = np.argsort(np.argsort(orders)[:, self.labels], kind="stable")
+            place_of_group = np.argsort(orders)
+            orders = np.argsort(place_of_group[:, self.labels], kind="stable")
         return np.array([self.arranged(row.astype(int)) for row in orders])
 
 
 def _codes(groups: ArrayLike, n_rows: int) -> np.ndarray:
+    """The user's group labels as integers from 0, in order of first appearance."""
     codes = pd.factorize(pd.Series(groups))[0] if np.ndim(groups) == 1 else np.array([])
     if len(codes) != n_rows or (codes < 0).any():
         raise ScoreError(f"groups= needs one label, not missing, for each of the {n_rows} rows scored.")
@@ -83,9 +126,12 @@ def _codes(groups: ArrayLike, n_rows: int) -> np.ndarray:
 
 def sorted_warnings(name: str, y: np.ndarray) -> list[str]:
     """A warning if the response, in the order of its steps, rises or falls almost throughout."""
-    changes = np.sign(np.diff(y.astype(float)))
-    unlike_most = len(y) - np.unique(y, return_counts=True)[1].max()
-    if len(y) < FEWEST_ROWS or unlike_most < FEWEST_UNLIKE or abs(changes.sum()) < 0.9 * np.abs(changes).sum():
+    directions = np.sign(np.diff(y.astype(float)))
+    _, counts = np.unique(y, return_counts=True)
+    unlike_commonest = len(y) - counts.max()
+    if len(y) < FEWEST_ROWS or unlike_commonest < FEWEST_UNLIKE:
+        return []
+    if abs(directions.sum()) < MOSTLY_ONE_WAY * np.abs(directions).sum():
         return []
     return [
         f"The rows are sorted by the response '{name}', so each is predicted from a biased sample. Pass a random "
