@@ -1,7 +1,8 @@
 """Closed forms for Normal models. They take arrays, and need no PyMC model and no sampling.
 
 Start with `design.py`, which reads one linear model, and `recursion.py`, which gives its predictive distributions.
-`selection.py` and `bayes.py` are the twins of `select` and `bayes_factor`.
+`selection.py` and `bayes.py` do for design matrices what `pymc_scores.select` and `pymc_scores.bayes_factor` do for
+PyMC models.
 """
 
 from pymc_scores.exact.bayes import bayes_factor

@@ -1,4 +1,10 @@
-"""Objective Bayes factors of two normal linear models, in closed form."""
+"""Objective Bayes factors of two normal linear models, in closed form.
+
+Under flat priors the ordinary Bayes factor is undefined, and each method here gets round that in its own way. The
+fractional factor spends a small power of the likelihood on making the priors proper. The partial factor spends a few
+rows, a *training sample*, and the intrinsic factors average over many such samples. The Zellner–Siow factor gives the
+extra coefficients of the larger model a proper Cauchy prior.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -67,47 +73,70 @@ def bayes_factor(
     """
     request = EvidenceRequest(method, METHODS, argument="method", n_obs=n_obs, fraction=fraction, start=start)
     designs = for_each({"a": X_a, "b": X_b}, lambda _, X: identified(X, y, sigma))
-    rng = generator(random_seed)
+    rng = generator(random_seed)  # This also refuses a bad seed, even if the method draws nothing.
     if method == "fractional":
         return factor_of(fractional_evidence(designs, request), "a", "b")
     if method == "zellner-siow":
         if start is not None:
             raise ScoreError("The Zellner–Siow factor has a prior of its own, and no training sample. Drop start=.")
-        return BayesFactor(_zellner_siow(designs["a"], designs["b"]), 0.0, np.empty((0, 0), int), method)
+        log_value = _zellner_siow(designs["a"], designs["b"])
+        return BayesFactor(log_value, mcse=0.0, training=np.empty((0, 0), int), method=method)
 
     trained = train(designs, start, rng, first_rows=method == "partial")
     if method == "arithmetic":
         return _arithmetic(trained, designs["a"].size, designs["b"].size)
-    logs = trained.log_evidence["a"] - trained.log_evidence["b"]
+    log_factors = trained.log_evidence["a"] - trained.log_evidence["b"]
     if method == "median":
-        # The error is half the range between the ranks that lie one standard error to either side.
-        low, value, high = np.quantile(logs, 0.5 + np.array([-0.5, 0, 0.5]) / np.sqrt(len(logs)))
-        spread = (high - low) / 2 * np.sqrt(len(logs))
+        # The share of N samples below the true median has a standard error of 0.5/√N. So the median's own error is
+        # half the distance between the quantiles that far to either side. `error_of_mean` divides by √N again.
+        root_count = np.sqrt(len(log_factors))
+        low, value, high = np.quantile(log_factors, 0.5 + np.array([-0.5, 0, 0.5]) / root_count)
+        spread = (high - low) / 2 * root_count
     else:
-        value = logs.mean()
-        spread = logs.std()
+        value = log_factors.mean()
+        spread = log_factors.std()
     return BayesFactor(float(value), trained.error_of_mean(spread), trained.samples, method)
 
 
 def _arithmetic(trained: Trained, size_a: int, size_b: int) -> BayesFactor:
-    """The mean is taken of the factor for the larger model, or both ways if neither is larger."""
-    logs = trained.log_evidence["a"] - trained.log_evidence["b"]
+    """The arithmetic intrinsic factor of a against b, for models with these numbers of parameters.
+
+    The mean over the training samples is of the factor in favour of the larger model, and is inverted if that is b. If
+    neither is larger, it is taken both ways, and the two logs are averaged.
+    """
+    log_factors = trained.log_evidence["a"] - trained.log_evidence["b"]
+    # A sign of 1 averages the factor of a against b, and −1 that of b against a.
     signs = [1, -1] if size_a == size_b else [np.sign(size_a - size_b)]
-    means = [sign * (logsumexp(sign * logs) - np.log(len(logs))) for sign in signs]
-    spread = np.mean([sign * np.exp(sign * (logs - mean)) for sign, mean in zip(signs, means)], axis=0).std()
+    estimates = []
+    influences = []
+    for sign in signs:
+        log_mean = logsumexp(sign * log_factors) - np.log(len(log_factors))
+        estimates.append(sign * log_mean)
+        # By the delta method, each sample moves the log of a mean in proportion to its factor over that mean.
+        influences.append(sign * np.exp(sign * log_factors - log_mean))
+    mcse = trained.error_of_mean(np.mean(influences, axis=0).std())
     notes: tuple[str, ...] = ()
-    if len(means) > 1:
-        notes = (f"Neither model is the larger. The two arithmetic means give {means[0]:.3g} and {means[1]:.3g}.",)
-    return BayesFactor(float(np.mean(means)), trained.error_of_mean(spread), trained.samples, "arithmetic", notes=notes)
+    if size_a == size_b:
+        one_way, other_way = estimates
+        notes = (f"Neither model is the larger. The two arithmetic means give {one_way:.3g} and {other_way:.3g}.",)
+    return BayesFactor(float(np.mean(estimates)), mcse, trained.samples, method="arithmetic", notes=notes)
 
 
 def _zellner_siow(a: Design, b: Design) -> float:
+    """The log Zellner–Siow factor of a against b, one of which must be nested in the other."""
     small, large = sorted((a, b), key=lambda design: design.size)
-    (n, kept) = small.X.shape
-    k = large.size - small.size
-    both = np.column_stack([np.linalg.qr(design.X)[0] for design in (small, large)])
-    if len(independent(both)) > kept + k:
+    n, n_shared = small.X.shape
+    n_extra = large.size - small.size
+    # The designs are nested if the two together span no more than the larger does.
+    both = np.column_stack([np.linalg.qr(design.X).Q for design in (small, large)])
+    if len(independent(both)) > n_shared + n_extra:
         raise ScoreError('The Zellner–Siow factor needs one design to be nested in the other. Use method="fractional".')
-    fit = (small.rss - large.rss) / small.sigma**2 if small.sigma else large.rss / small.rss
-    value = float(over_g(n, np.array([k]), np.array([fit]), None if small.sigma else n - kept)[0][0])
-    return value if large is a else -value
+    if small.sigma is None:
+        fit = large.rss / small.rss
+        residual_degrees = n - n_shared
+    else:
+        fit = (small.rss - large.rss) / small.sigma**2
+        residual_degrees = None
+    log_factors, _, _ = over_g(n, np.array([n_extra]), np.array([fit]), residual_degrees)
+    for_larger = float(log_factors[0])
+    return for_larger if large is a else -for_larger

@@ -1,4 +1,13 @@
-"""A regression's arrays as users hold them, and a start that identifies its coefficients."""
+"""One normal linear model y ~ N(Xβ, σ²I): its checked arrays, and which rows it takes to make its posterior proper.
+
+The prequential score predicts each row from the rows before it, in some *order*. Under flat priors nothing can be
+predicted until the rows seen identify β, and σ if that is unknown. So the first rows, the *start*, are only conditioned
+on, and any rows that are needed to bring X to full rank are moved into it. A *training sample* for a Bayes factor is a
+set of rows with the same property. The joint score takes all the rows at once, and has no start.
+
+Columns are *aliased* if some are linear combinations of the others. A `Protocol` holds the orders, and says whether
+rows may be moved.
+"""
 
 import copy
 from collections.abc import Hashable, Sequence
@@ -21,12 +30,23 @@ from pymc_scores.results.score import Scored, ScoreResult, build_result
 from pymc_scores.results.terms import Terms
 from pymc_scores.validation import RandomSeed, as_numbers, generator
 
-TOLERANCE = 1e-11  # of a direction's size, relative to the row, with all columns on one scale
-LARGEST_SIZE = 1e75  # of the response, whose fourth power must neither overflow nor underflow
-FEW_DEGREES = 4  # of freedom, up to which the joint score −ν(ν − 4)/RSS has the wrong sign
+# With all the columns on one scale, a row adds to the rank if more than this share of its length is in a new direction.
+TOLERANCE = 1e-11
+RANK_TOLERANCE = 10 * TOLERANCE  # In a whole matrix, a direction under this share of the largest counts as absent.
+EXACT_FIT = 1e-13  # Residuals under this share of the largest response are only rounding error.
+INVOLVED = 1e-3  # A message names the columns whose part in a collinearity is at least this share of the largest part.
+LARGEST_SIZE = 1e75  # The size of the response must lie within this factor of 1, so that its fourth power is a float.
+FEW_DEGREES = 4  # Up to this many degrees of freedom ν, the joint score −ν(ν − 4)/RSS does not reward a good fit.
 
 
 class Design:
+    """A regression of y, of shape (n,), on X, of shape (n, p), with the user's options for scoring it.
+
+    `kind` is "prequential" or "joint". `sigma` is the noise, or None if it is unknown and has a flat prior on its log.
+    `start` and `order` are None unless the user chose them. The attributes `index` and `columns` label the rows and
+    columns.
+    """
+
     def __init__(
         self, X: ArrayLike, y: ArrayLike, kind: str, sigma: float | None, start: int | None, order: ArrayLike | None
     ) -> None:
@@ -34,67 +54,74 @@ class Design:
             raise ScoreError(f'kind={kind!r} is unknown. Use "prequential" or "joint".')
         if kind == "joint" and (start is not None or order is not None):
             raise ScoreError('start= and order= belong to the prequential score. Drop them, or use kind="prequential".')
-        labelled = [a.index for a in (X, y) if isinstance(a, pd.Series | pd.DataFrame)]
-        if len(labelled) == 2 and not labelled[0].equals(labelled[1]):
+        indexes = [array.index for array in (X, y) if isinstance(array, pd.Series | pd.DataFrame)]
+        if len(indexes) == 2 and not indexes[0].equals(indexes[1]):
             raise ScoreError("X and y have different indexes. Align them, or pass arrays to match rows by position.")
-        self.y = as_numbers(y, "y")
-        self.y = self.y[:, 0] if self.y.shape[1:] == (1,) else self.y
-        self.X = np.empty(np.shape(X)) if np.shape(X)[1:] == (0,) else as_numbers(X, "X")
-        self.X = self.X[:, None] if self.X.ndim == 1 else self.X
-        if self.y.ndim != 1 or self.X.ndim != 2 or len(self.X) != len(self.y):
-            raise ScoreError(f"X has shape {self.X.shape} and y {self.y.shape}. Pass a row of X for each value of y.")
-        if sigma is not None and (np.ndim(sigma) or as_numbers(sigma, "sigma") <= 0):
+        self.X, self.y = _as_arrays(X, y)
+        if sigma is not None and (np.ndim(sigma) > 0 or as_numbers(sigma, "sigma") <= 0):
             raise ScoreError(f"sigma={sigma!r} must be one positive number, or None if it is unknown.")
         self.sigma = None if sigma is None else float(sigma)
         # Scores have the units of 1/y², and their errors are found from their squares.
         size = self.sigma or np.abs(self.y).max()
-        if size and not 1 / LARGEST_SIZE < size < LARGEST_SIZE:
+        if size > 0 and not 1 / LARGEST_SIZE < size < LARGEST_SIZE:
             raise ScoreError(f"The response is of size {size:.0e}, so its score would overflow. Change its units.")
-        self.index = labelled[0] if labelled else pd.RangeIndex(len(self.y))
+        self.index = indexes[0] if indexes else pd.RangeIndex(len(self.y))
         self.columns = list(X.columns if isinstance(X, pd.DataFrame) else range(self.X.shape[1]))
         self.kind = kind
         self._start = start
         self._order = order
 
-    def training_sample(self, flat: bool) -> tuple[np.ndarray, int]:
-        """The order and the start, chosen as for a PyMC model. `flat` is whether the coefficients' prior is."""
-        (n, p) = self.X.shape
+    def order_and_start(self, *, flat: bool) -> tuple[np.ndarray, int]:
+        """The order of the rows and the length of the start, for scoring this model by itself.
+
+        If the prior on β is `flat`, the rows of the start must have full rank. Under a proper prior any rows will do.
+        """
+        n, p = self.X.shape
         protocol = self.protocol(Request(start=self._start, order=self._order))
         if len(protocol.orders) > 1:
             raise ScoreError("order= must be one permutation of the rows. Call this once for each order.")
+        if self.kind == "joint":
+            if flat:
+                self._informative_rows(protocol.orders[0])  # This refuses collinear columns.
+            return protocol.orders[0], 0
 
         def needs(k: int, order: np.ndarray, start: int) -> list[int]:
+            """The places in the order of the rows that the start must hold."""
             return self._informative_rows(order) if flat else []
 
         def fault(k: int, order: np.ndarray, start: int) -> tuple[int, ScoreError] | None:
+            """None if the start holds those rows. Otherwise the error, with a 0 that keeps the start from growing."""
             last = max(needs(k, order, start), default=-1)
-            return None if last < start else (0, ScoreError(
-                f"The first {start} rows do not identify the coefficients of {self._loose(self.X[order[:start]])}. Use "
+            if last < start:
+                return None
+            columns = self._unidentified_columns(self.X[order[:start]])
+            return 0, ScoreError(
+                f"The first {start} rows do not identify the coefficients of {columns}. Use "
                 f"start={last + 1} or later. Without start= and order=, the rows needed are moved for you."
-            ))  # fmt: skip
+            )
 
-        if self.kind == "joint":
-            needs(0, protocol.orders[0], 0)  # refuses collinear columns
-            return protocol.orders[0], 0
-        default = default_start(p + 1 if self.sigma is None else p, n)
-        default = default if default > p * flat else start_after(p * flat, n)
+        rows_for_rank = p if flat else 0
+        default = default_start(self.size, n)
+        if default <= rows_for_rank:
+            default = start_after(rows_for_rank, n)
         orders, start = find_start(protocol, first_start(protocol, default), needs, fault)
         return orders[0], start
 
     def protocol(self, request: Request, series: Series | None = None, random_seed: RandomSeed = None) -> Protocol:
+        """The orders and weights that `request` asks for on these rows. `series` says if they are in time order."""
         return Protocol.settle(request, Timeline.of_rows(len(self.y)), series, generator(random_seed))
 
     def require_residual(self, rows: np.ndarray) -> None:
-        """With σ unknown, the posterior is improper until some row departs from the fit."""
-        q = np.linalg.qr(rows[:, :-1])[0]
+        """If σ is unknown, refuse `rows` of [X, y] that are fitted exactly, since they leave its posterior improper."""
         y = rows[:, -1]
-        if self.sigma is None and np.abs(y - q @ (q.T @ y)).max() <= 1e-13 * np.abs(y).max():
+        if self.sigma is None and np.abs(_residuals(rows[:, :-1], y)).max() <= EXACT_FIT * np.abs(y).max():
             raise ScoreError(
                 "The rows up to the first one scored are fitted exactly, so sigma is unidentified. Use more rows, a "
                 "later start or another order, or give sigma=."
             )
 
     def warnings(self, residual_degrees: int) -> list[str]:
+        """The warnings for this model's score: rows sorted by the response, or too few degrees of freedom."""
         if self.kind == "prequential":
             return sorted_warnings("y", self.y) if self._order is None else []
         if self.sigma is None and residual_degrees <= FEW_DEGREES:
@@ -111,40 +138,47 @@ class Design:
 
     @property
     def size(self) -> int:
+        """The number of parameters: the coefficients, and σ if it is unknown."""
         return self.X.shape[1] + 1 if self.sigma is None else self.X.shape[1]
 
     @property
     def layout(self) -> xr.DataArray:
+        """An array of NaN with the labels of the rows, for results that have a value for each row."""
         labels = pd.Index(self.index.to_flat_index(), tupleize_cols=False).rename(None)
-        n = len(self.y)
         name = self.index.name
         dim = name if isinstance(name, str) and name != "y" else "y_dim_0"
-        return xr.DataArray(np.full(n, np.nan), {dim: (dim, labels)}, [dim], name="y")
+        return xr.DataArray(np.full(len(self.y), np.nan), coords={dim: (dim, labels)}, dims=[dim], name="y")
 
     def result(self, terms: Terms, orders: np.ndarray, rule: str, **details: Any) -> ScoreResult:
-        return build_result(
-            self.kind, [Scored(self.layout, np.arange(len(self.y)), self.y, rule)], terms, orders, **details
-        )
+        """The ScoreResult that holds the rows' losses `terms` under the user's labels."""
+        response = Scored(self.layout, positions=np.arange(len(self.y)), data=self.y, rule=rule)
+        return build_result(self.kind, [response], terms, orders, **details)
 
     @cached_property
     def rss(self) -> float:
-        q = np.linalg.qr(self.X)[0]
-        return float(((self.y - q @ (q.T @ self.y)) ** 2).sum())
+        """The residual sum of squares of the least-squares fit."""
+        return float((_residuals(self.X, self.y) ** 2).sum())
 
     @property
     def fit(self) -> float:
         """The largest log likelihood, up to a constant that all designs share."""
-        return -self.rss / (2 * self.sigma**2) if self.sigma else -len(self.y) / 2 * np.log(self.rss)
+        if self.sigma is None:
+            return -len(self.y) / 2 * np.log(self.rss)
+        return -self.rss / (2 * self.sigma**2)
 
     def gain(self, fraction: float) -> float:
-        """log m(1) − log m(b), for m(b) = ∫ likelihood^b under flat priors on the coefficients and on log σ."""
-        (n, p) = self.X.shape
-        b = np.array([1.0, fraction or 1.0])
-        if self.sigma:
-            levels = -(b * self.rss / self.sigma**2 + b * n * np.log(2 * np.pi * self.sigma**2) + p * np.log(b)) / 2
+        """This model's part in a log fractional Bayes factor: log m(1) − log m(b), for b = `fraction`.
+
+        Here m(b) = ∫ likelihoodᵇ under flat priors on β and on log σ, up to a constant that does not depend on b.
+        """
+        n, p = self.X.shape
+        # Models without parameters have a fraction of 0 and set nothing aside, so only log m(1) is needed.
+        b = np.array([1.0, fraction] if fraction > 0 else [1.0])
+        if self.sigma is None:
+            log_m = gammaln((b * n - p) / 2) - ((b * n - p) * np.log(np.pi * b * self.rss) + p * np.log(b)) / 2
         else:
-            levels = gammaln((b * n - p) / 2) - ((b * n - p) * np.log(np.pi * b * self.rss) + p * np.log(b)) / 2
-        return float(levels[0] - levels[1] if fraction else levels[0])  # models without parameters need no fraction
+            log_m = -(b * self.rss / self.sigma**2 + b * n * np.log(2 * np.pi * self.sigma**2) + p * np.log(b)) / 2
+        return float(log_m[0] - log_m[1] if fraction > 0 else log_m[0])
 
     def improper(self, fraction: float) -> list[str]:
         """The parameters whose posterior this fraction of the likelihood leaves improper."""
@@ -165,63 +199,83 @@ class Design:
         return other
 
     def is_proper(self, samples: np.ndarray) -> np.ndarray:
-        """Whether each row of indices identifies the coefficients, and σ if that is unknown."""
-        columns = self._with_response()
-        if not 0 < columns.shape[1] <= samples.shape[1]:
-            return np.full(len(samples), columns.shape[1] == 0)
-        values = np.linalg.svd(columns[samples], compute_uv=False)
-        return values[:, -1] > TOLERANCE * values[:, 0]
+        """For each row of `samples`, a set of row indices, whether those rows identify β, and σ if that is unknown."""
+        basis = self._basis()
+        n_samples, sample_size = samples.shape
+        n_parameters = basis.shape[1]
+        if n_parameters == 0:
+            return np.ones(n_samples, bool)
+        if n_parameters > sample_size:
+            return np.zeros(n_samples, bool)
+        singular_values = np.linalg.svd(basis[samples], compute_uv=False)
+        return singular_values[:, -1] > TOLERANCE * singular_values[:, 0]
 
     def rows_needed(self, order: np.ndarray) -> list[int]:
-        """The first places in the order that make a proper training sample."""
-        return self._rising_rank(self._with_response()[order])
+        """The places in `order` of the earliest rows that together identify β, and σ if that is unknown."""
+        return self._rising_rank(self._basis()[order])
 
-    def _with_response(self) -> np.ndarray:
-        """An orthonormal basis of the columns, and of the response if its residuals must tell σ."""
-        return np.linalg.qr(self.X if self.sigma else np.column_stack([self.X, self.y]))[0]
+    def _basis(self) -> np.ndarray:
+        """An orthonormal basis of the columns of X, with y among them if σ is unknown.
+
+        Some rows identify all the parameters exactly if those rows of this matrix have full column rank.
+        """
+        columns = np.column_stack([self.X, self.y]) if self.sigma is None else self.X
+        return np.linalg.qr(columns).Q
 
     def _scaled(self, X: np.ndarray) -> np.ndarray:
+        """Some rows of the design, with each column divided by its largest absolute value in the whole design."""
         sizes = np.abs(self.X).max(axis=0)
         return X / np.where(sizes > 0, sizes, 1)
 
-    def _loose(self, X: np.ndarray) -> list[Hashable]:
-        factor = np.linalg.qr(np.vstack([np.zeros(X.shape[1]), self._scaled(X)]), "r")
-        weights = np.linalg.norm(null_space(factor, 10 * TOLERANCE), axis=1)
-        return [name for name, weight in zip(self.columns, weights) if weight >= 1e-3 * weights.max()]
+    def _unidentified_columns(self, X: np.ndarray) -> list[Hashable]:
+        """The names of the columns whose coefficients these rows of the design leave unidentified."""
+        # The triangular factor has the same null space and is small. A row of zeros lets X have no rows at all.
+        triangle = np.linalg.qr(np.vstack([np.zeros(X.shape[1]), self._scaled(X)]), mode="r")
+        parts = np.linalg.norm(null_space(triangle, rcond=RANK_TOLERANCE), axis=1)
+        return [name for name, part in zip(self.columns, parts) if part >= INVOLVED * parts.max()]
 
     def _informative_rows(self, order: np.ndarray) -> list[int]:
-        """The places in the order at which the rank rises."""
+        """The places in `order` of the earliest rows that together identify β."""
         return self._rising_rank(self._scaled(self.X[order]))
 
     def _rising_rank(self, rows: np.ndarray) -> list[int]:
-        needed = list[int]()
-        sizes = np.linalg.norm(rows, axis=1)
-        for _ in range(rows.shape[1]):  # Gram-Schmidt on the rows, always with the earliest that has something new
-            is_new = np.linalg.norm(rows, axis=1) > TOLERANCE * sizes
+        """The indices of the rows that raise the rank of those before them. Raises a ScoreError if it is never full.
+
+        This is Gram–Schmidt on the rows: take the earliest that is not zero, project it out of all of them, and repeat.
+        """
+        needed = []
+        lengths = np.linalg.norm(rows, axis=1)
+        for _ in range(rows.shape[1]):
+            is_new = np.linalg.norm(rows, axis=1) > TOLERANCE * lengths
             if not is_new.any():
-                (n, p) = self.X.shape
-                empty = [c for c, used in zip(self.columns, self.X.any(axis=0)) if not used]
-                cause = (
-                    f"The columns {empty} of X are empty"
-                    if empty
-                    else f"The columns {self._loose(self.X)} of X are collinear"
-                )
                 raise ScoreError(
-                    f"{f'X has {p} columns and only {n} rows' if p > n else cause}, so under a flat prior some "
+                    f"{self._why_rank_is_short()}, so under a flat prior some "
                     "coefficients are unidentified. Drop some columns, or give a prior with prior_cov=."
                 )
-            needed.append(int(is_new.argmax()))
-            rows = rows @ null_space(rows[needed[-1]][None])
+            earliest = int(is_new.argmax())
+            needed.append(earliest)
+            rows = rows @ null_space(rows[earliest][None])
         return sorted(needed)
+
+    def _why_rank_is_short(self) -> str:
+        n, p = self.X.shape
+        if p > n:
+            return f"X has {p} columns and only {n} rows"
+        empty = [name for name, is_used in zip(self.columns, self.X.any(axis=0)) if not is_used]
+        if empty:
+            return f"The columns {empty} of X are empty"
+        return f"The columns {self._unidentified_columns(self.X)} of X are collinear"
 
 
 def proper_orders(designs: Sequence[Design], protocol: Protocol) -> tuple[np.ndarray, int]:
-    """The orders, with the rows that any design's start needs moved to the front, and that start."""
+    """The protocol's orders and one start for several models, with the rows that any of them needs moved into it."""
 
     def needs(k: int, order: np.ndarray, start: int) -> set[int]:
+        """The places in the order of the rows that the start must hold."""
         return {place for design in designs for place in design.rows_needed(order)}
 
     def fault(k: int, order: np.ndarray, start: int) -> tuple[int, ScoreError] | None:
+        """None if the start holds those rows. Otherwise a length that would, and the error if it cannot grow."""
         needed = needs(k, order, start)
         if max(needed, default=-1) < start:
             return None
@@ -234,19 +288,41 @@ def proper_orders(designs: Sequence[Design], protocol: Protocol) -> tuple[np.nda
     spare = protocol.request.spare_steps
     start = first_start(protocol, start_after(largest, protocol.timeline.n_steps, spare))
     is_proper = np.all([design.is_proper(protocol.orders[:, :start]) for design in designs], axis=0)
-    return find_start(protocol, start, needs, fault, np.flatnonzero(~is_proper).tolist())
+    return find_start(protocol, start, needs, fault, suspects=np.flatnonzero(~is_proper).tolist())
 
 
 def independent(columns: np.ndarray) -> list[int]:
-    """A largest set of independent columns, if they are all on one scale."""
+    """The indices of a largest set of linearly independent columns, by pivoted QR. They must all be on one scale."""
     if not columns.size:
         return []
     factor, pivots = qr(columns, mode="r", pivoting=True, check_finite=False)
     sizes = np.abs(factor.diagonal())
-    return sorted(pivots[: np.sum(sizes > 10 * TOLERANCE * sizes[0])].tolist())
+    rank = np.count_nonzero(sizes > RANK_TOLERANCE * sizes[0])
+    return sorted(pivots[:rank].tolist())
 
 
 def identified(X: ArrayLike, y: ArrayLike, sigma: float | None) -> Design:
-    design = Design(X, y, "prequential", sigma, None, None).by_rank()
+    """The Design without its aliased columns, checked to have a proper posterior given all the rows."""
+    design = Design(X, y, kind="prequential", sigma=sigma, start=None, order=None).by_rank()
     design.require_residual(np.column_stack([design.X, design.y]))
     return design
+
+
+def _as_arrays(X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """X as a matrix and y as a vector, both of finite floats. X may be one vector, or have no columns."""
+    response = as_numbers(y, "y")
+    if response.shape[1:] == (1,):
+        response = response[:, 0]
+    has_no_columns = np.shape(X)[1:] == (0,)
+    matrix = np.empty(np.shape(X)) if has_no_columns else as_numbers(X, "X")
+    if matrix.ndim == 1:
+        matrix = matrix[:, None]
+    if response.ndim != 1 or matrix.ndim != 2 or len(matrix) != len(response):
+        raise ScoreError(f"X has shape {matrix.shape} and y {response.shape}. Pass a row of X for each value of y.")
+    return matrix, response
+
+
+def _residuals(X: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The residuals of the least-squares fit of y on X."""
+    q = np.linalg.qr(X).Q
+    return y - q @ (q.T @ y)

@@ -1,4 +1,12 @@
-"""The evidence for normal linear models: fractional, or from training samples."""
+"""The marginal likelihoods (the *evidence*) behind objective Bayes factors of normal linear models, in closed form.
+
+Under flat priors the marginal likelihood m(y) has an arbitrary constant. Dividing by the marginal likelihood of a small
+part of the data cancels it. For the fractional factor of O'Hagan (1995), that part is a power of the whole likelihood.
+For the intrinsic factor of Berger and Pericchi (1996), it is a *training sample* ℓ of a few rows, and
+log m(y) − log m(y_ℓ) is averaged over many samples. A sample is *proper* if its rows identify every model's parameters.
+
+A `Design` is one model's X and y, and its `size` is its number of parameters.
+"""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -15,30 +23,41 @@ from pymc_scores.protocol.protocol import Request, Series
 from pymc_scores.protocol.start import first_start
 from pymc_scores.results.evidence import Evidence, from_fractions
 
-TRAINING_SAMPLES = 2000  # all of them if there are no more than this, and otherwise this many at random
-FEWEST_SAMPLES = 100  # if fewer of those are proper, this many are made proper
-PLENTY_OF_ROWS = 12  # choosing this many rows from twice as many has more ways than TRAINING_SAMPLES
+TRAINING_SAMPLES = 2000  # If there are more possible samples than this, this many are drawn at random.
+FEWEST_SAMPLES = 100  # If fewer of those drawn are proper, this many are made proper by swapping rows into them.
+# Samples of this size are already more than TRAINING_SAMPLES, so a larger binomial coefficient need not be computed.
+PLENTY_OF_ROWS = 12
 
 type Designs = Mapping[Hashable, Design]
 
 
 def fractional_evidence(designs: Designs, request: EvidenceRequest) -> Evidence:
+    """The evidence for all the models by fractional Bayes factors, with the fractions that `request` asks for."""
+
+    def improper(name: Hashable, fraction: float) -> list[str]:
+        return designs[name].improper(fraction)
+
+    def gain(name: Hashable, fraction: float) -> np.ndarray:
+        """log m(1) − log m(fraction), as an array of Monte Carlo estimates. It is exact, so there is only one."""
+        return np.array([designs[name].gain(fraction)])
+
     sizes = {name: design.size for name, design in designs.items()}
     observations = {name: len(design.y) for name, design in designs.items()}
-    fractions = choose_fractions(request, sizes, observations, lambda name, b: designs[name].improper(b))
+    fractions = choose_fractions(request, sizes, observations, improper)
     fits = {name: design.fit for name, design in designs.items()}
-    return from_fractions(sizes, fractions, lambda name, b: np.array([designs[name].gain(b)]), fits)
+    return from_fractions(sizes, fractions, gain, fits)
 
 
 @dataclass(frozen=True)
 class Trained:
     """Each model's log m(y) − log m(y_ℓ), for each training sample ℓ."""
 
-    samples: np.ndarray  # a row of indices for each
-    log_evidence: dict[Hashable, np.ndarray]
-    is_random: bool  # whether the samples are a random few of all that there are
+    samples: np.ndarray  # Each row holds the row indices of one sample.
+    log_evidence: dict[Hashable, np.ndarray]  # Each model has one value for each sample.
+    is_random: bool  # The samples were drawn at random, so a mean over them has a Monte Carlo error.
 
     def error_of_mean(self, spread: float) -> float:
+        """The Monte Carlo error of a mean over the samples, from the standard deviation of what is averaged."""
         return float(spread / np.sqrt(len(self.samples))) if self.is_random else 0.0
 
     @property
@@ -62,15 +81,23 @@ def train(
     series: Series | None = None,
     order: ArrayLike | None = None,
 ) -> Trained:
-    """The training samples are minimal unless their size is given as `start`. There may be one: the `first_rows`."""
+    """Choose training samples, and compute each model's log evidence given each of them.
+
+    A sample has `start` rows, or by default as many as the largest model has parameters. With `first_rows` there is
+    only one sample, at the head of the data. If the user gave an `order`, or the rows are a time `series`, each sample
+    is the head of an order that is allowed. Otherwise any rows may make a sample.
+    """
     first = next(iter(designs.values()))
     n = len(first.y)
-    size = first_start(first.protocol(Request(start=start)), default=max(d.size for d in designs.values()))
+    size = first_start(first.protocol(Request(start=start)), default=max(design.size for design in designs.values()))
     is_random = not first_rows and comb(n, min(size, n - size, PLENTY_OF_ROWS)) > TRAINING_SAMPLES
     is_any_sample_allowed = not first_rows and series is None and order is None
-    samples = _proper_samples(designs, size, rng if is_random else None) if is_any_sample_allowed else None
+    samples = None
+    if is_any_sample_allowed:
+        samples = _proper_samples(designs, size, rng if is_random else None)
     if samples is None:
-        # Where few samples are proper, as with a rare level, the rows that they need are moved into them.
+        # The samples are the heads of orders, into which any rows that they need are moved. This also serves where
+        # few samples are proper by chance, as when a factor has a rare level.
         shuffles = 0 if first_rows or order is not None else FEWEST_SAMPLES
         request = Request(start=start, order=order, shuffles=shuffles, purpose="training")
         orders, size = proper_orders(list(designs.values()), first.protocol(request, series, rng))
@@ -85,11 +112,15 @@ def train(
 
 
 def _proper_samples(designs: Designs, size: int, rng: np.random.Generator | None) -> np.ndarray | None:
-    """Those that are proper among random samples, or without `rng` among all samples. None if they are too few."""
+    """The proper ones among random samples of `size` rows, or among all such samples if `rng` is None.
+
+    The result has shape (samples, size). It is None if too few are proper.
+    """
     n = len(next(iter(designs.values())).y)
     if rng is None:
         samples = np.array(list(combinations(range(n), size)), int)
     else:
         samples = np.array([rng.choice(n, size, replace=False) for _ in range(TRAINING_SAMPLES)])
     is_proper = np.all([design.is_proper(samples) for design in designs.values()], axis=0)
-    return samples[is_proper] if is_proper.sum() >= (1 if rng is None else FEWEST_SAMPLES) else None
+    fewest = 1 if rng is None else FEWEST_SAMPLES
+    return samples[is_proper] if is_proper.sum() >= fewest else None

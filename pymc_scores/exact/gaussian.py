@@ -1,4 +1,8 @@
-"""The Hyvärinen score of a multivariate Normal."""
+"""The Hyvärinen score of a multivariate Normal, from its mean and its precision matrix.
+
+For a density q, the score is the loss 2Δ log q(y) + ‖∇ log q(y)‖², where the derivatives are in y. It needs no
+normalising constant, so here it needs no determinant, and the precision may be singular or large and sparse.
+"""
 
 from typing import Any
 
@@ -9,6 +13,11 @@ from scipy.sparse.linalg import splu
 
 from pymc_scores.errors import ScoreError
 from pymc_scores.validation import as_numbers
+
+ROUNDING = 1e-6  # The matrix may be asymmetric or indefinite by this relative amount, as single precision leaves it.
+# The test of definiteness also adds these to the diagonal, so that a row of zeros, or a matrix of them, passes.
+SHARE_OF_LARGEST = 1e-12
+LEAST_SHIFT = 1e-300
 
 
 def gaussian_score(
@@ -38,6 +47,7 @@ def gaussian_score(
     centre = as_numbers(mean, "mean")
     if sparse.issparse(precision):
         precision = sparse.csr_array(precision, dtype=float)
+        # This refuses values that are not finite. The added 0 lets a matrix with no stored values pass.
         as_numbers(np.append(precision.data, 0), "precision")
     else:
         precision = np.atleast_2d(as_numbers(precision, "precision"))
@@ -47,26 +57,29 @@ def gaussian_score(
             f"y, mean and precision have shapes {values.shape}, {centre.shape} and {precision.shape}. For vectors of "
             f"length {length}, pass a mean of that length and a square precision matrix."
         )
-    if abs(precision - precision.T).max() > 1e-6 * abs(precision).max():
+    if abs(precision - precision.T).max() > ROUNDING * abs(precision).max():
         raise ScoreError("The precision matrix is not symmetric. Pass the whole matrix, not a triangle or a factor.")
     if not _is_semidefinite(precision):
         raise ScoreError(
             "The precision matrix is not positive semidefinite, so it describes no Normal. Check its sign."
         )
-    scores = ((precision @ (values - centre).T) ** 2).sum(axis=0) - 2 * precision.diagonal().sum()
+    gradients = precision @ (centre - values).T
+    scores = (gradients**2).sum(axis=0) - 2 * precision.diagonal().sum()
     return scores if values.ndim == 2 else float(scores)
 
 
 def _is_semidefinite(matrix: Any) -> bool:
-    """Whether the pivots stay positive once rounding error is allowed for."""
-    diagonal = matrix.diagonal()
-    shifted = sparse.csc_array(matrix) + sparse.diags_array(
-        1e-6 * np.abs(diagonal) + 1e-12 * abs(matrix).max() + 1e-300
-    )
+    """Whether a symmetric matrix, dense or sparse, is positive semidefinite to within rounding.
+
+    A slight rise in the diagonal makes such a matrix definite. It is definite if elimination along the diagonal meets
+    only positive pivots, which a sparse LU factorisation can show without forming a dense matrix.
+    """
+    shift = ROUNDING * np.abs(matrix.diagonal()) + SHARE_OF_LARGEST * abs(matrix).max() + LEAST_SHIFT
+    shifted = sparse.csc_array(matrix) + sparse.diags_array(shift)
     try:
-        pivots = splu(
-            shifted.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}
-        ).U.diagonal()
-    except RuntimeError:  # a pivot of zero
+        factors = splu(
+            shifted.tocsc(), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}
+        )
+    except RuntimeError:  # SciPy raises this at a pivot of zero.
         return False
-    return bool((pivots > 0).all())
+    return bool((factors.U.diagonal() > 0).all())

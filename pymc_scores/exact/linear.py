@@ -1,4 +1,12 @@
-"""The Hyvärinen score of a normal linear model."""
+"""The Hyvärinen score of one normal linear model, in closed form.
+
+The score is a loss, 2u′ + u², where u is the derivative in y of the log predictive density. It needs no normalising
+constant, so flat priors will do. It is a sum with one *term* for each row. The prequential score predicts each row from
+those before it, after a *start* of rows that are only conditioned on. The joint score predicts each from all the
+others.
+
+The formulas assume a flat prior on the coefficients, so a Normal prior is written as extra rows of data.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,6 +17,8 @@ from pymc_scores.exact.recursion import joint_terms, prequential_terms
 from pymc_scores.results.score import ScoreResult
 from pymc_scores.results.terms import Terms
 from pymc_scores.validation import as_numbers
+
+ASYMMETRY = 1e-6  # A prior covariance counts as symmetric if its correlations are so to within this.
 
 
 def linear_score(
@@ -54,23 +64,30 @@ def linear_score(
     """
     design = Design(X, y, kind, sigma, start, order)
     prior = _prior_rows(design, prior_mean, prior_cov)
-    rows, first = design.training_sample(flat=prior_cov is None)
+    rows, start = design.order_and_start(flat=prior_cov is None)
     data = np.vstack([prior, np.column_stack([design.X, design.y])[rows]])
-    n = len(rows)
-    design.require_residual(data if kind == "joint" else data[: len(prior) + first + 1])
-    values = np.zeros(n)
+    n_unscored = len(prior) + start
+    # The formulas take a batch of designs, so `data` gets a leading axis of length 1.
+    values = np.zeros(len(rows))
     if kind == "joint":
-        values[rows] = joint_terms(data[None], design.sigma)[0, len(prior) :]
+        design.require_residual(data)
+        values[rows] = joint_terms(data[None], design.sigma)[0, n_unscored:]
     else:
-        values[rows[first:]] = prequential_terms(data[None], len(prior) + first, design.sigma)[0]
-    warnings = design.warnings(len(data) - design.X.shape[1])
+        design.require_residual(data[: n_unscored + 1])
+        values[rows[start:]] = prequential_terms(data[None], n_unscored, design.sigma)[0]
+    warnings = design.warnings(residual_degrees=len(data) - design.X.shape[1])
     warn(warnings)
-    terms = Terms(values[None, None], np.argsort(rows)[None], first)
-    return design.result(terms, rows[None], "hyvarinen", warnings=warnings, sorted_by_predictor=design.is_sorted)
+    # There is one order of the rows and, since the values are exact, one Monte Carlo replicate.
+    terms = Terms(values=values[None, None], steps=np.argsort(rows)[None], start=start)
+    return design.result(terms, rows[None], rule="hyvarinen", warnings=warnings, sorted_by_predictor=design.is_sorted)
 
 
 def _prior_rows(design: Design, mean: ArrayLike | None, covariance: ArrayLike | None) -> np.ndarray:
-    """A Normal prior as p further observations."""
+    """A Normal prior on the p coefficients, as p extra rows of [X, y]. A flat prior gives no rows.
+
+    If the covariance is LL′, the rows are L⁻¹[I, mean], times σ if that is known. Their likelihood is the prior's
+    density.
+    """
     p = design.X.shape[1]
     if covariance is None:
         if mean is not None:
@@ -80,12 +97,14 @@ def _prior_rows(design: Design, mean: ArrayLike | None, covariance: ArrayLike | 
     covariance = as_numbers(covariance, "prior_cov")
     if mean.shape not in ((), (p,)) or covariance.shape not in ((), (p,), (p, p)):
         raise ScoreError(f"X has {p} columns, so prior_mean needs {p} values and prior_cov {p} × {p}.")
-    covariance = covariance if covariance.ndim == 2 else covariance * np.eye(p)
+    if covariance.ndim < 2:
+        covariance = covariance * np.eye(p)
     invalid = ScoreError("prior_cov must be symmetric and positive definite. For a flat prior, leave it out.")
     try:
         root = np.linalg.cholesky(covariance)
     except np.linalg.LinAlgError:
         raise invalid from None
-    if (np.abs(covariance - covariance.T) > 1e-6 * np.sqrt(np.outer(*[covariance.diagonal()] * 2))).any():
+    variances = covariance.diagonal()
+    if (np.abs(covariance - covariance.T) > ASYMMETRY * np.sqrt(np.outer(variances, variances))).any():
         raise invalid
     return (design.sigma or 1.0) * np.linalg.solve(root, np.column_stack([np.eye(p), mean * np.ones(p)]))

@@ -1,4 +1,9 @@
-"""Hyvärinen estimates of the tridiagonal precision Φ = αI + βA, where A has ones beside its diagonal."""
+"""Estimate the precision matrix of a Gaussian Markov chain by minimising the Hyvärinen score.
+
+The precision of a series of N values is Φ = αI + βA, where A has ones beside its diagonal and zeros elsewhere. The
+likelihood needs det Φ, but the Hyvärinen score needs no normalising constant, and its minimum has a closed form. Both
+estimators are from Musio and Dawid, Local scoring rules: a versatile tool for inference.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -6,14 +11,17 @@ from numpy.typing import ArrayLike
 from pymc_scores.errors import ScoreError, warn
 from pymc_scores.validation import as_numbers
 
-SINGULAR = 1e-13  # the least eigenvalue of a correlation matrix that is more than rounding
+SINGULAR = 1e-13  # A correlation matrix with an eigenvalue under this is singular but for rounding.
+ASYMMETRY = 1e-6  # A correlation matrix counts as symmetric if it is so to within this.
+EXACT_FIT = 1e-24  # A residual sum of squares under this share of the total is only rounding error.
 
 
 def tridiagonal_precision(y: ArrayLike) -> tuple[float, float]:
     """Estimate (α, β) from a series y ~ N(0, Φ⁻¹), without det Φ.
 
     With zᵣ = yᵣ₋₁ + yᵣ₊₁, and zero beyond the ends, the score is −2Nα + Σ(αyᵣ + βzᵣ)². It is least at
-    α = N/(s_yy − s_yz²/s_zz) and β = −α·s_yz/s_zz, which is also the pseudo-likelihood estimate.
+    α = N/(s_yy − s_yz²/s_zz) and β = −α·s_yz/s_zz, where s_yz = Σyᵣzᵣ and so on. That is also the
+    pseudo-likelihood estimate.
 
     Parameters
     ----------
@@ -32,13 +40,13 @@ def tridiagonal_precision(y: ArrayLike) -> tuple[float, float]:
     neighbours[..., 1:] += series[..., :-1]
     neighbours[..., :-1] += series[..., 1:]
     slope = np.sum(series * neighbours) / np.sum(neighbours**2) if neighbours.any() else np.nan
-    residual = np.sum((series - slope * neighbours) ** 2)
-    if not residual > 1e-24 * np.sum(series**2):
+    rss = np.sum((series - slope * neighbours) ** 2)
+    if not rss > EXACT_FIT * np.sum(series**2):  # Written this way, the test also catches a slope of NaN.
         raise ScoreError(
             "y is proportional to the sum of its neighbours, or that sum is zero, so the score has no unique "
             "minimum in alpha and beta. Use a longer series."
         )
-    alpha = series.size / residual
+    alpha = series.size / rss
     return _checked(alpha, -alpha * slope, series.shape[-1])
 
 
@@ -61,7 +69,7 @@ def wishart_precision(S: ArrayLike, nu: float) -> tuple[float, float]:
     array([ 1.25, -0.25])
     """
     matrix = as_numbers(S, "S")
-    if matrix.ndim != 2 or not 2 <= len(matrix) == matrix.shape[1]:
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or len(matrix) < 2:
         raise ScoreError(f"S has shape {matrix.shape}. Pass the square matrix Y.T @ Y, of two or more rows.")
     size = len(matrix)
     if not isinstance(nu, int | float | np.number) or not size + 1 < nu < np.inf:
@@ -71,14 +79,16 @@ def wishart_precision(S: ArrayLike, nu: float) -> tuple[float, float]:
         )
     scale = np.sqrt(np.abs(np.diag(matrix))) + np.finfo(float).tiny ** 0.5
     correlation = matrix / np.outer(scale, scale)
-    if not np.allclose(correlation, correlation.T, atol=1e-6) or np.linalg.eigvalsh(correlation)[0] < SINGULAR:
+    if not np.allclose(correlation, correlation.T, atol=ASYMMETRY) or np.linalg.eigvalsh(correlation)[0] < SINGULAR:
         raise ScoreError("S is not symmetric and positive definite. Pass Y.T @ Y, with a series in each row of Y.")
     inverse = (nu - size - 1) * np.linalg.inv((matrix + matrix.T) / 2)
-    return _checked(np.diag(inverse).mean(), np.diag(inverse, 1).mean(), size)
+    return _checked(np.diag(inverse).mean(), np.diag(inverse, k=1).mean(), size)
 
 
 def _checked(alpha: float, beta: float, size: int) -> tuple[float, float]:
-    if alpha <= 2 * abs(beta) * np.cos(np.pi / (size + 1)):  # the smallest eigenvalue of Φ is not positive
+    """The pair (α, β), with a warning if the precision matrix of this size that it gives is not positive definite."""
+    smallest_eigenvalue = alpha - 2 * abs(beta) * np.cos(np.pi / (size + 1))
+    if smallest_eigenvalue <= 0:
         warn(
             [
                 f"The score is least at alpha = {alpha:.4g}, beta = {beta:.4g}, outside the region where "

@@ -1,4 +1,13 @@
-"""`select` for normal linear models, in closed form."""
+"""Choose among normal linear models in closed form, with the same steps as `pymc_scores.select` takes by sampling.
+
+Each model gets an objective Bayes factor (its *evidence*), which ranks it, and a predictive score as a second opinion.
+The score predicts each row from the rows before it, and adds up the losses, or *terms*. The first rows, the *start*,
+are only conditioned on, and the sum is averaged over several *orders* of the rows. A row's *step* is its place in an
+order. The *protocol* holds the orders and weights, which all the models share.
+
+This file computes the scores and the evidence from each model's arrays (a `Design`), and passes them to `decide`, which
+ranks the models and rules some out.
+"""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
@@ -76,85 +85,119 @@ def select(
     rule = getattr(rule, "name", rule)
     if rule not in ("auto", "hyvarinen", "log"):
         raise ScoreError(f'rule={rule!r} has no closed form here. Use "auto", "hyvarinen" or "log", or pms.select.')
-    read = for_each(designs, lambda _, X: identified(X, y, sigma))
+    models = for_each(designs, lambda _, X: identified(X, y, sigma))
     request = Request(rule=rule, weights=weights, start=start, order=order, shuffles=shuffles, purpose="comparison")
-    protocol = _protocol(read, request, random_seed)
-    scores = _scores(read, protocol)
-    factors = _evidence(read, protocol, asked, random_seed)
-    selection = decide(_summary(read, protocol, asked, factors), scores, factors)
+    protocol = _protocol(models, request, random_seed)
+    scores = _scores(models, protocol)
+    factors = _evidence(models, protocol, asked, random_seed)
+    selection = decide(_summary(models, protocol, asked, factors), scores, factors)
     warn(selection.warnings)
     return selection
 
 
 def _protocol(designs: Designs, request: Request, random_seed: RandomSeed) -> Protocol:
-    lags = next(filter(None, (lag_order(design.X, design.y) for design in designs.values())), None)
-    series = Series.of_lags(lags, "a predictor holds earlier responses") if lags else None
+    """The rule, weights and orders for all the models. By default a time series gets the log rule."""
+    series = _series(designs)
     if request.rule == "auto" and series:
         request = replace(request, rule="log", why_rule=series.why_log_rule)
     elif request.rule == "auto":
         request = replace(request, rule="hyvarinen")
     if request.rule == "log" and is_auto(request.weights):
-        request = replace(request, weights=None)  # differences of log scores have no units to remove
+        # The automatic weights remove the units of the data, and a difference of log scores has none.
+        request = replace(request, weights=None)
     return next(iter(designs.values())).protocol(request, series, random_seed)
 
 
+def _series(designs: Designs) -> Series | None:
+    """The time order of the rows, if some model has lagged responses among its predictors."""
+    for design in designs.values():
+        precedence = lag_order(design.X, design.y)
+        if precedence is not None:
+            return Series.of_lags(precedence, reason="a predictor holds earlier responses")
+    return None
+
+
 def _scores(designs: Designs, protocol: Protocol) -> Scores:
+    """Every model's score under the protocol, with a test of its fit and any warnings."""
     first = next(iter(designs.values()))
     rule = protocol.request.rule
     orders, start = proper_orders(list(designs.values()), protocol)
     steps = np.argsort(orders)
 
     def by_row(by_step: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(np.concatenate([np.zeros((len(orders), start)), by_step], axis=1), steps, 1)[:, None]
+        """Values of shape (orders, steps scored), put back in the rows' own order as (orders, 1, rows)."""
+        with_start = np.concatenate([np.zeros((len(orders), start)), by_step], axis=1)
+        return np.take_along_axis(with_start, steps, axis=1)[:, None]
 
     def as_terms(by_step: np.ndarray) -> Terms:
         return Terms(by_row(by_step), steps, start, protocol.errors, is_series=protocol.is_one_series)
 
-    fits = {name: predictives(np.column_stack([d.X, d.y])[orders], start, d.sigma) for name, d in designs.items()}
-    log_terms = {name: as_terms(fit.log) for name, fit in fits.items()}
-    terms = log_terms if rule == "log" else {name: as_terms(fit.hyvarinen) for name, fit in fits.items()}
+    predicted = {}
+    for name, design in designs.items():
+        data_in_each_order = np.column_stack([design.X, design.y])[orders]
+        predicted[name] = predictives(data_in_each_order, start, design.sigma)
+    log_terms = {name: as_terms(own.log) for name, own in predicted.items()}
+    terms = log_terms if rule == "log" else {name: as_terms(own.hyvarinen) for name, own in predicted.items()}
     if is_auto(protocol.weights):
-        information = np.array([by_row(fit.information) for fit in fits.values()])
-        start_fits = np.array([fit.start_fit(start) for fit in fits.values()])
+        information = np.array([by_row(own.information) for own in predicted.values()])
+        start_fits = np.array([own.start_fit(start) for own in predicted.values()])
         terms = weighted(terms, pooled_weights(information, list(log_terms.values()), start_fits))
     elif isinstance(protocol.weights, np.ndarray):
         terms = weighted(terms, protocol.weights)
 
-    is_sorted = protocol.as_held and any(design.is_sorted for design in designs.values())
-    cautions = before_scoring(len(designs), len(first.y) - start, is_sorted) + protocol.cautions
-    if protocol.as_held:
-        cautions += sorted_warnings("y", first.y)
-    transforms = {name: fit.transforms() for name, fit in fits.items()}
-    pit = {name: np.append(np.full(start, np.nan), own[0])[steps[0]] for name, own in transforms.items()}
+    # The test of fit uses the probability integral transforms of all the orders. The user sees those of the first.
+    fit_p = {}
+    pit = {}
+    for name, own in predicted.items():
+        transforms = own.transforms()
+        fit_p[name] = uniformity_p(transforms)
+        pit[name] = np.append(np.full(start, np.nan), transforms[0])[steps[0]]
     return Scores(
         terms=terms,
         log_terms=log_terms,
-        fit_p={name: uniformity_p(values) for name, values in transforms.items()},
-        cautions=cautions,
+        fit_p=fit_p,
+        cautions=_cautions(designs, protocol, start),
         details=partial(_details, first, terms, log_terms, pit, orders, rule, protocol.shuffled),
     )
 
 
+def _cautions(designs: Designs, protocol: Protocol, start: int) -> list[str]:
+    """The warnings that bear on all the scores, such as that the rows are sorted and were not shuffled."""
+    y = next(iter(designs.values())).y
+    is_sorted = protocol.as_held and any(design.is_sorted for design in designs.values())
+    cautions = before_scoring(len(designs), len(y) - start, is_sorted) + protocol.cautions
+    if protocol.as_held:
+        cautions += sorted_warnings("y", y)
+    return cautions
+
+
 def _evidence(designs: Designs, protocol: Protocol, request: EvidenceRequest, random_seed: RandomSeed) -> Evidence:
+    """Every model's log evidence, by fractional Bayes factors unless intrinsic ones were asked for."""
     if request.kind == "intrinsic":
-        rng = generator(random_seed)
-        order = protocol.request.order
-        start = protocol.request.start
-        evidence = train(
-            designs, start, rng, first_rows=not protocol.shuffled, series=protocol.series, order=order
-        ).evidence
+        trained = train(
+            designs,
+            protocol.request.start,
+            generator(random_seed),
+            first_rows=not protocol.shuffled,
+            series=protocol.series,
+            order=protocol.request.order,
+        )
+        evidence = trained.evidence
     else:
         evidence = fractional_evidence(designs, request)
-    # A flat prior has no width to vary, so its effect is zero.
-    return replace(evidence, prior_effects={name: dict.fromkeys(_variables(own), 0.0) for name, own in designs.items()})
+    # A selection reports how far a wider prior would move the evidence. A flat prior has no width, so that is zero.
+    effects = {name: dict.fromkeys(_variables(design), 0.0) for name, design in designs.items()}
+    return replace(evidence, prior_effects=effects)
 
 
 def _variables(design: Design) -> list[str]:
+    """The names under which the model's parameters are reported."""
     coefficients = ["beta"] if design.columns else []
     return [*coefficients, "sigma"] if design.sigma is None else coefficients
 
 
 def _summary(designs: Designs, protocol: Protocol, request: EvidenceRequest, evidence: Evidence) -> PlanSummary:
+    """The record of the choices made, which the user sees as ``selection.plan``."""
     rule = protocol.request.rule
     summary = PlanSummary(
         models=list(designs),
@@ -178,11 +221,17 @@ def _summary(designs: Designs, protocol: Protocol, request: EvidenceRequest, evi
 
 
 def _details(
-    design: Design, terms: dict[Hashable, Terms], log_terms: dict[Hashable, Terms], pit: dict[Hashable, np.ndarray],
-    orders: np.ndarray, rule: str, shuffled: bool,
-) -> Details:  # fmt: skip
+    design: Design,
+    terms: dict[Hashable, Terms],
+    log_terms: dict[Hashable, Terms],
+    pit: dict[Hashable, np.ndarray],
+    orders: np.ndarray,
+    rule: str,
+    shuffled: bool,
+) -> Details:
+    """Each model's results row by row. All the models share their rows, so any one `design` can label them."""
     return Details(
-        {name: design.result(own, orders, rule, shuffled=shuffled) for name, own in terms.items()},
-        {name: design.result(own, orders, "log", shuffled=shuffled) for name, own in log_terms.items()},
-        {name: xr.Dataset({"y": design.layout.copy(data=values)}) for name, values in pit.items()},
+        results={name: design.result(own, orders, rule, shuffled=shuffled) for name, own in terms.items()},
+        log_results={name: design.result(own, orders, "log", shuffled=shuffled) for name, own in log_terms.items()},
+        pit={name: xr.Dataset({"y": design.layout.copy(data=values)}) for name, values in pit.items()},
     )
