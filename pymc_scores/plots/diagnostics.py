@@ -1,4 +1,10 @@
-"""How hard the sampler had to work, and whether its averages can be trusted."""
+"""`plot_diagnostics`: how hard the sampler had to work for each model's score, and whether its averages can be trusted.
+
+There are two kinds of score, and a layout for each. A prequential score predicts the data one *step* (a row, or a group
+of rows) at a time, perhaps in several *orders*. Weighted *particles* follow the posterior from step to step, and are
+refreshed by MCMC *moves*, so its diagnostics are drawn against the step. A joint score uses the user's own posterior
+draws, and has one value of each diagnostic for each model.
+"""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -7,7 +13,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.plots.canvas import LINE, Canvas, Panel, Visuals, around, most_lines
+from pymc_scores.plots.canvas import DASHED, LINE, MODEL_COLOUR, MUTED, Canvas, Panel, Visuals, around, most_lines
 from pymc_scores.plots.paired import FLAG, PairedComparison, as_text, flagged, scores_in
 from pymc_scores.predictive.observers.tails import HEAVY
 from pymc_scores.predictive.read.draws import MAX_R_HAT, MIN_ESS
@@ -19,6 +25,7 @@ if TYPE_CHECKING:
     from arviz_plots import PlotCollection
 
 _VISUALS = ("values", "threshold", "absent")
+# These map each diagnostic to its axis label, for prequential and for joint scores.
 _BY_STEP = {"ess": "effective particles", "moves": "moves", "pareto_k": "Pareto k"}
 _OF_DRAWS = {
     "r_hat": "largest R-hat",
@@ -26,6 +33,7 @@ _OF_DRAWS = {
     "divergences": "divergences",
     "pareto_k": "Pareto k",
 }
+# A result gets a warning beyond these values.
 _THRESHOLDS = {"pareto_k": HEAVY, "r_hat": MAX_R_HAT, "ess_bulk": MIN_ESS}
 
 
@@ -66,117 +74,152 @@ def plot_diagnostics(
     >>> list(pms.plot_diagnostics({"level": result}).data)
     ['ess', 'moves', 'pareto_k']
     """
-    given = results
-    results = scores_in(results)
-    # Paired one at a time, which checks what they are and does not ask that they be comparable.
-    singles: list[Results]
-    singles = [{name: results[name]} for name in results] if isinstance(results, Mapping) else []
-    for single in singles or [results]:
-        paired(single)
+    scores = scores_in(results)
+    _require_scores(scores)
     try:
-        ranking = list(PairedComparison(given).terms)
-    except ScoreError:
-        ranking = list(results)
-    sampled = {name: results[name] for name in ranking if results[name].diagnostics.data_vars}
+        ranking = list(PairedComparison(results).terms)
+    except ScoreError:  # Results that are not comparable have no ranking, and stay in the order given.
+        ranking = list(scores)
+    sampled = {name: scores[name] for name in ranking if scores[name].diagnostics.data_vars}
     if not sampled:
         raise ScoreError("These results are exact: no sampler was run, so there is nothing to diagnose.")
     kinds = {result.kind for result in sampled.values()}
     if len(kinds) > 1:
         raise ScoreError("Joint and prequential scores have different diagnostics. Plot each kind by itself.")
+    is_joint = kinds == {"joint"}
     models = as_text(sampled)
-    own = [_pooled(result) for result in sampled.values()]
-    labels = [flagged(name, bool(result.warnings)) for name, result in sampled.items()]
-    exact = [f"'{name}'" for name in results if name not in sampled]
-    heading = [
-        "Diagnostics of the draws" if kinds == {"joint"} else "Diagnostics of the particles, by step",
-        "The worst of the orders at each step" if any("order" in d.dims for d in own) else "",
-        f"Exact, and not shown: {', '.join(exact)}" if exact else "",
-        f"{FLAG} has a warning: read it before you rely on the score"
-        if any(r.warnings for r in sampled.values())
-        else "",
-    ]
+    by_model = [_pooled(result) for result in sampled.values()]
+    labels = [flagged(name, doubtful=bool(result.warnings)) for name, result in sampled.items()]
+
+    heading = ["Diagnostics of the draws" if is_joint else "Diagnostics of the particles, by step"]
+    if any("order" in diagnostics.dims for diagnostics in by_model):
+        heading.append("The worst of the orders at each step")
+    exact = [f"'{name}'" for name in scores if name not in sampled]
+    if exact:
+        heading.append(f"Exact, and not shown: {', '.join(exact)}")
+    if any(result.warnings for result in sampled.values()):
+        heading.append(f"{FLAG} has a warning: read it before you rely on the score")
+
     canvas = Canvas(backend, visuals, _VISUALS, heading, as_text(ranking))
-    if kinds == {"joint"}:
-        _of_draws(canvas, own, models, labels, pc_kwargs)
+    if is_joint:
+        _draw_joint(canvas, by_model, models, labels, pc_kwargs)
     else:
-        _by_step(canvas, own, models, labels, pc_kwargs)
+        _draw_prequential(canvas, by_model, models, labels, pc_kwargs)
     return canvas.finish()
 
 
+def _require_scores(results: Results) -> None:
+    """Refuse anything but a dict of ScoreResults. They need not be comparable, so `paired` checks each by itself."""
+    if isinstance(results, Mapping) and results:
+        for name, result in results.items():
+            paired({name: result})
+    else:
+        paired(results)
+
+
 def _pooled(result: ScoreResult) -> xr.Dataset:
-    """An order with one small chain is as noisy as a chain, so the worst of many would always look bad."""
+    """A result's diagnostics, averaged over the orders if each order was run as one small chain.
+
+    One small chain is noisy, so the worst of many would always look bad.
+    """
     diagnostics = result.diagnostics
     return diagnostics.mean("order") if result._terms().errors == "orders" else diagnostics
 
 
 def _worst(diagnostics: xr.Dataset) -> xr.Dataset:
+    """The worst of each diagnostic over the orders at each step: the least sample size, and the largest of the others."""
     if "order" not in diagnostics.dims:
         return diagnostics[list(_BY_STEP)]
-    worst = {name: np.fmin if name == "ess" else np.fmax for name in _BY_STEP}
-    return xr.Dataset({name: diagnostics[name].reduce(f.reduce, "order") for name, f in worst.items()})
+    worst = {}
+    for name in _BY_STEP:
+        worse_of = np.fmin if name == "ess" else np.fmax
+        worst[name] = diagnostics[name].reduce(worse_of.reduce, dim="order")
+    return xr.Dataset(worst)
 
 
-def _by_step(
-    canvas: Canvas, own: list[xr.Dataset], models: list[str], labels: list[str], options: dict[str, Any]
+def _draw_prequential(
+    canvas: Canvas, by_model: list[xr.Dataset], models: list[str], labels: list[str], options: dict[str, Any]
 ) -> None:
-    own = [_worst(diagnostics) for diagnostics in own]
-    data = xr.concat(own, "model", join="outer").assign_coords(model=models)
-    size = 960, len(models) * (140 + LINE * most_lines(labels))
+    """Draw a grid with a row for each model and a column for each diagnostic, against the step."""
+    by_model = [_worst(diagnostics) for diagnostics in by_model]
+    data = xr.concat(by_model, dim="model", join="outer").assign_coords(model=models)
+    title_height = LINE * most_lines(labels)
+    size = (960, len(models) * (140 + title_height))
     layout = {"rows": ["model"], "cols": ["__variable__"], "figure_kwargs": {"sharex": True}}
-    canvas.open(data, size, layout, options, len(models), LINE * most_lines(labels) + 25)
-    computed: dict[str, list[Panel]] = {name: [] for name in _BY_STEP}
-    for model, label, diagnostics in zip(models, labels, own):
+    canvas.open(data, size, layout, options, rows=len(models), gap=title_height + 25)
+    panels_with_values: dict[str, list[Panel]] = {name: [] for name in _BY_STEP}
+    for model, label, diagnostics in zip(models, labels, by_model):
+        steps = diagnostics["step"].values
         for name, meaning in _BY_STEP.items():
             panel = (name, model)
-            steps = diagnostics["step"].values
             values = diagnostics[name].values
             if np.isnan(values).all():
-                _absent(canvas, panel, steps.mean(), 0.5)
+                _write_absent(canvas, panel, x=steps.mean(), y=0.5)
                 canvas.limits("y", panel, 0, 1)
-                canvas.ticks("y", panel, [], [])
-            elif name == "ess" and len(steps) > 1:
-                canvas.draw("values", "line", panel, steps, values, color="C0", width=1)
+                canvas.ticks("y", panel, at=[], labels=[])
             else:
-                canvas.draw("values", "scatter", panel, steps, values, color="C0", size=9, width=0)
-            computed[name] += [] if np.isnan(values).all() else [panel]
-            if name == "pareto_k" and not np.isnan(values).all():
-                canvas.draw("threshold", "hline", panel, HEAVY, color="B2", linestyle="C1", width=1)
+                _draw_values(canvas, panel, steps, values)
+                panels_with_values[name].append(panel)
             canvas.whole_ticks(panel)
-            texts = {"title": label} if name == "moves" else {}
-            if 0 < (lacking := (~np.isfinite(values)).sum()) < len(steps):
-                texts = {"title": f"not computed at {lacking} of {len(steps)} steps"} | texts
-            canvas.write(panel, ylabel=meaning, **texts | ({"xlabel": "step"} if model == models[-1] else {}))
-    for name, panels in computed.items():
-        canvas.share_y(panels, around(np.append(data[name], [0, _THRESHOLDS.get(name, 1)]), 0.08))
+
+            texts = {"ylabel": meaning}
+            n_lacking = np.count_nonzero(~np.isfinite(values))
+            if name == "moves":  # This is the middle column, so its title names the whole row.
+                texts["title"] = label
+            elif 0 < n_lacking < len(steps):
+                texts["title"] = f"not computed at {n_lacking} of {len(steps)} steps"
+            if model == models[-1]:
+                texts["xlabel"] = "step"
+            canvas.write(panel, **texts)
+    for name, panels in panels_with_values.items():
+        must_show = np.append(data[name], [0, _THRESHOLDS.get(name, 1)])
+        canvas.share_y(panels, around(must_show, margin=0.08))
 
 
-def _of_draws(
-    canvas: Canvas, own: list[xr.Dataset], models: list[str], labels: list[str], options: dict[str, Any]
+def _draw_values(canvas: Canvas, panel: Panel, steps: np.ndarray, values: np.ndarray) -> None:
+    """Draw one model's values of one diagnostic against the step, with its threshold if it has one."""
+    name, _ = panel
+    if name == "ess" and len(steps) > 1:
+        canvas.draw("values", "line", panel, steps, values, color=MODEL_COLOUR, width=1)
+    else:
+        canvas.draw("values", "scatter", panel, steps, values, color=MODEL_COLOUR, size=9, width=0)
+    if name == "pareto_k":
+        canvas.draw("threshold", "hline", panel, HEAVY, color=MUTED, linestyle=DASHED, width=1)
+
+
+def _draw_joint(
+    canvas: Canvas, by_model: list[xr.Dataset], models: list[str], labels: list[str], options: dict[str, Any]
 ) -> None:
+    """Draw a panel for each diagnostic, with a point for each model, one under another."""
     rows = [-i for i in range(len(models))]
-    columns = {name: ("model", [float(d.get(name, np.nan)) for d in own]) for name in _OF_DRAWS}
-    data = xr.Dataset(columns, {"model": models})
-    size = 1000, len(models) * LINE * (most_lines(labels) + 0.8) + LINE
-    canvas.open(data, size, {"cols": ["__variable__"], "col_wrap": 4}, options)
+    columns = {}
+    for name in _OF_DRAWS:
+        columns[name] = ("model", [float(diagnostics.get(name, np.nan)) for diagnostics in by_model])
+    data = xr.Dataset(columns, coords={"model": models})
+    size = (1000, len(models) * LINE * (most_lines(labels) + 0.8) + LINE)
+    canvas.open(data, size, {"cols": ["__variable__"], "col_wrap": len(_OF_DRAWS)}, options)
     for name, meaning in _OF_DRAWS.items():
-        whole = (name, None)
+        whole_panel = (name, None)
         values = data[name].values
-        low, high = around([float(name == "r_hat"), _THRESHOLDS.get(name, 1), *values], 0.1)
+        origin = 1.0 if name == "r_hat" else 0.0
+        low, high = around([origin, _THRESHOLDS.get(name, 1), *values], margin=0.1)
         for model, row, value in zip(models, rows, values):
             if np.isfinite(value):
-                canvas.draw("values", "scatter", (name, model), [value], [row], color="C0", size=36)
+                canvas.draw("values", "scatter", (name, model), [value], [row], color=MODEL_COLOUR, size=36)
             else:
-                _absent(canvas, (name, model), (low + high) / 2, row, value)
+                _write_absent(canvas, (name, model), x=(low + high) / 2, y=row, value=value)
         if name in _THRESHOLDS:
-            canvas.draw("threshold", "vline", whole, _THRESHOLDS[name], color="B2", linestyle="C1", width=1)
-        canvas.limits("x", whole, low, high)
-        canvas.limits("y", whole, rows[-1] - 0.6, 0.6)
-        canvas.ticks("y", whole, rows, labels if name == "r_hat" else [" "] * len(rows))
+            canvas.draw("threshold", "vline", whole_panel, _THRESHOLDS[name], color=MUTED, linestyle=DASHED, width=1)
+        canvas.limits("x", whole_panel, low, high)
+        canvas.limits("y", whole_panel, rows[-1] - 0.6, 0.6)
+        # Only the leftmost panel names the models.
+        canvas.ticks("y", whole_panel, rows, labels if name == "r_hat" else [" "] * len(rows))
         if name == "divergences":
-            canvas.whole_ticks(whole)
-        canvas.write(whole, xlabel=meaning)
+            canvas.whole_ticks(whole_panel)
+        canvas.write(whole_panel, xlabel=meaning)
 
 
-def _absent(canvas: Canvas, panel: Panel, x: float, y: float, value: float = np.nan) -> None:
+def _write_absent(canvas: Canvas, panel: Panel, x: float, y: float, value: float = np.nan) -> None:
+    """Write a note at (x, y) in place of a value that is NaN or infinite."""
     text = "not computed" if np.isnan(value) else "infinite"
-    canvas.draw("absent", "text", panel, x, y, text, color="B2", size=canvas.font(9))
+    canvas.draw("absent", "text", panel, x, y, text, color=MUTED, size=canvas.font(9))

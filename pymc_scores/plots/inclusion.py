@@ -1,20 +1,28 @@
-"""The result of a search as a picture."""
+"""`plot_inclusion`: which terms of a model a variable selection keeps.
+
+A *term* is a predictor, a factor or an interaction, and a *sub-model* holds some of the terms. The figure has a row
+for each term. Its left panel shows the term's probability of being in the model, before and after the data. Its right
+panel has a column for each of the most probable sub-models, with a dot for each term that it holds.
+"""
 
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.plots.canvas import LINE, Canvas, Visuals, wrapped
+from pymc_scores.plots.canvas import BACKGROUND, COLOURS, DASHED, FAINT, LINE, Canvas, Visuals, wrapped
 from pymc_scores.results.search import Search
 from pymc_scores.results.text import rounded
 
 if TYPE_CHECKING:
     from arviz_plots import PlotCollection
 
+# Only this many of the most probable terms and sub-models are shown, so that their labels stay legible.
 MAX_TERMS = 40
 MAX_MODELS = 10
+_VISUALS = ("posterior", "prior", "change", "holds", "ref_line")
 
 
 def plot_inclusion(
@@ -53,35 +61,47 @@ def plot_inclusion(
     if not isinstance(search, Search):
         raise ScoreError(f"Expected the Search that pms.search returns, got {type(search).__name__}.")
     table = search.inclusion
-    leading = search._table(slice(MAX_MODELS))
     table = table[table["probability"].rank(method="first", ascending=False) <= MAX_TERMS]
-    holds = np.array([[term in own for own in leading["terms"]] for term in table.index])
-    rows = -np.arange(len(table))
+    leading = search._table(slice(MAX_MODELS))
+    holds = np.array([[term in held for held in leading["terms"]] for term in table.index])
     coords = {"term": list(table.index), "prior": ("term", table["prior"]), "rank": np.arange(len(leading))}
     data = xr.Dataset({"probability": ("term", table["probability"]), "holds": (("term", "rank"), holds)}, coords)
     heading = [
         "Which terms matter",
         "Left: hollow before the data, and filled after. Right: the terms of the leading sub-models",
     ]
-    canvas = Canvas(backend, visuals, ("posterior", "prior", "change", "holds", "ref_line"), heading, [])
-    canvas.open(data, (860, LINE * (1.2 * len(rows) + 3)), {"cols": ["__variable__"]}, pc_kwargs)
-    left = ("probability", None)
-    right = ("holds", None)
-    for row, before, after in zip(rows, table["prior"], table["probability"]):
-        canvas.draw("change", "line", left, [before, after], [row, row], color="B3", width=1)
-    canvas.draw("prior", "scatter", left, table["prior"].values, rows, color="B3", facecolor="B0", size=30, width=1)
-    canvas.draw("posterior", "scatter", left, table["probability"].values, rows, color="#1f6fb2", size=36)
-    canvas.draw("ref_line", "vline", left, 0.5, color="B3", linestyle="C1", width=1)
-    terms, ranks = np.nonzero(holds)
-    canvas.draw("holds", "scatter", right, ranks, rows[terms], color="#1f6fb2", size=50)
-    canvas.ticks("y", left, rows, [wrapped(label) for label in table.index])
-    canvas.ticks("y", right, rows, [""] * len(rows))
-    canvas.ticks("x", right, range(len(leading)), [rounded(p, 2) for p in leading["probability"]], slanted=True)
-    for panel, limits, label in (
-        (left, (-0.03, 1.03), "probability of inclusion"),
-        (right, (-0.6, len(leading) - 0.4), "sub-model's probability"),
-    ):
-        canvas.limits("x", panel, *limits)
-        canvas.limits("y", panel, rows[-1] - 0.6, 0.6)
-        canvas.write(panel, xlabel=label)
+    canvas = Canvas(backend, visuals, _VISUALS, heading, ranking=[])
+    rows = -np.arange(len(table))  # The heights fall from 0, so that the first term is at the top.
+    size = (860, LINE * (1.2 * len(rows) + 3))
+    canvas.open(data, size, {"cols": ["__variable__"]}, pc_kwargs)
+    _draw_probabilities(canvas, table, rows)
+    _draw_submodels(canvas, holds, leading["probability"], rows)
     return canvas.finish()
+
+
+def _draw_probabilities(canvas: Canvas, table: pd.DataFrame, rows: np.ndarray) -> None:
+    """The left panel: each term's prior and posterior probability, joined by a line at the height in `rows`."""
+    panel = ("probability", None)
+    prior = table["prior"].values
+    posterior = table["probability"].values
+    for row, before, after in zip(rows, prior, posterior):
+        canvas.draw("change", "line", panel, [before, after], [row, row], color=FAINT, width=1)
+    canvas.draw("prior", "scatter", panel, prior, rows, color=FAINT, facecolor=BACKGROUND, size=30, width=1)
+    canvas.draw("posterior", "scatter", panel, posterior, rows, color=COLOURS[0], size=36)
+    canvas.draw("ref_line", "vline", panel, 0.5, color=FAINT, linestyle=DASHED, width=1)
+    canvas.ticks("y", panel, rows, [wrapped(label) for label in table.index])
+    canvas.limits("x", panel, -0.03, 1.03)
+    canvas.limits("y", panel, rows[-1] - 0.6, 0.6)
+    canvas.write(panel, xlabel="probability of inclusion")
+
+
+def _draw_submodels(canvas: Canvas, holds: np.ndarray, probabilities: pd.Series, rows: np.ndarray) -> None:
+    """The right panel: a dot wherever `holds`, of shape (terms, sub-models), is true."""
+    panel = ("holds", None)
+    terms, ranks = np.nonzero(holds)
+    canvas.draw("holds", "scatter", panel, ranks, rows[terms], color=COLOURS[0], size=50)
+    canvas.ticks("y", panel, rows, [""] * len(rows))
+    canvas.ticks("x", panel, range(len(probabilities)), [rounded(p, digits=2) for p in probabilities], slanted=True)
+    canvas.limits("x", panel, -0.6, len(probabilities) - 0.4)
+    canvas.limits("y", panel, rows[-1] - 0.6, 0.6)
+    canvas.write(panel, xlabel="sub-model's probability")

@@ -1,4 +1,10 @@
-"""The score factor as the data arrive."""
+"""`plot_score_path`: how the gap between two models' scores builds up as the data arrive.
+
+A prequential score predicts the data one *step* (a row, or a group of rows) at a time from the steps before it, and
+adds up the losses. The first steps, the *start*, are not scored. The *score factor* of a model against a reference is
+its score minus the reference's, and the *path* is the running total of that difference. If the steps were taken in
+several random *orders*, each order has its own path, and their mean is drawn.
+"""
 
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
@@ -7,7 +13,17 @@ import numpy as np
 import xarray as xr
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.plots.canvas import LINE, Canvas, Visuals, most_lines, shared_limits
+from pymc_scores.plots.canvas import (
+    DASHED,
+    FAINT,
+    MODEL_COLOUR,
+    Canvas,
+    Panel,
+    Visuals,
+    grid_size,
+    outer_labels,
+    shared_limits,
+)
 from pymc_scores.plots.paired import PairedComparison, as_text, is_unnamed, wrapping
 from pymc_scores.results.pairing import Results
 from pymc_scores.results.score import ScoreResult
@@ -17,7 +33,7 @@ if TYPE_CHECKING:
     from arviz_plots import PlotCollection
 
 _VISUALS = ("path", "mcse_band", "order_band", "orders", "ref_line")
-MAX_THIN_LINES = 8
+MAX_THIN_LINES = 8  # With more orders than this, their own paths are not drawn unless the user asks for them.
 
 
 def plot_score_path(
@@ -28,7 +44,7 @@ def plot_score_path(
     visuals: Visuals = None,
     **pc_kwargs: Any,
 ) -> "PlotCollection":
-    """The score factor of each model against a reference, as the data arrive. Above zero favours that.
+    """The score factor of each model against a reference, as the data arrive. Above zero favours the reference.
 
     At step t the path is Σ [Sₛ(model) − Sₛ(reference)] over start ≤ s ≤ t, where steps count from zero, as in
     the warnings. With several orders it is their mean, and a pale band spans ±2 standard deviations over them.
@@ -69,67 +85,88 @@ def plot_score_path(
             f"A {comparison.first.kind} score takes all the observations at once, so it has no path. Use "
             "pms.plot_pointwise."
         )
-    shown = comparison.shown
-    models = as_text(comparison.shown)
-    by_order = np.insert([own.by_step.cumsum(axis=1) for own in shown.values()], 0, 0, axis=2)
-    paths = by_order.mean(axis=1)
-    errors = np.insert([own.mcse_path for own in shown.values()], 0, 0, axis=1)
-    seen = comparison.start + np.arange(paths.shape[1])
-    orders = by_order.shape[1]
-    steps = seen - 1
-    spreads = by_order.std(axis=1, ddof=1) if orders > 1 else np.full_like(paths, np.nan)
-    columns = {
-        "path": (("model", "seen"), paths),
-        "mcse": (("model", "seen"), errors),
-        "shuffle_sd": (("model", "seen"), spreads),
-        "by_order": (("model", "order", "seen"), by_order),
-    }
-    has_lines = orders > 1 and (visuals or {}).get("orders", orders <= MAX_THIN_LINES) is not False
-    keys = [f"Pale band: ±2 sd over {orders} orders" if orders > 1 else "One order"]
-    if has_lines:
-        keys.append("Thin lines: each order")
-    if errors.any():
-        keys.append("Dark band: ±2 Monte Carlo errors")
+    data = _paths(comparison)
+    n_orders = data.sizes["order"]
+    has_thin_lines = n_orders > 1 and (visuals or {}).get("orders", n_orders <= MAX_THIN_LINES) is not False
+    legend = [f"Pale band: ±2 sd over {n_orders} orders" if n_orders > 1 else "One order"]
+    if has_thin_lines:
+        legend.append("Thin lines: each order")
+    if data["mcse"].values.any():
+        legend.append("Dark band: ±2 Monte Carlo errors")
 
-    canvas = Canvas(backend, visuals, _VISUALS, comparison.heading(". ".join(keys)), comparison.ranking)
-    titles = [comparison.label(name) for name in shown]
-    (n_rows, n_columns) = wrapping(len(models), pc_kwargs)
-    above = LINE * most_lines(titles)
-    size = max(720, 340 * n_columns), n_rows * (210 + above)
-    data = xr.Dataset(columns, {"model": models, "seen": seen, "step": ("seen", steps)})
-    steps, xlabel = _axis(comparison.first, steps)
-    canvas.open(data, size, {"cols": ["model"], "col_wrap": n_columns}, pc_kwargs, n_rows, above + 60)
-    for i, (model, path, error, spread) in enumerate(zip(models, paths, errors, spreads)):
-        panel = ("path", model)
-        if orders > 1:
-            band = steps, path - 2 * spread, path + 2 * spread
-            canvas.draw("order_band", "fill_between_y", panel, *band, color="C0", alpha=0.15)
-        if has_lines:
-            canvas.draw("orders", "multiple_lines", panel, steps, by_order[i].T, color="B3", alpha=0.6, width=0.7)
-        if error.any():
-            band = steps, path - 2 * error, path + 2 * error
-            canvas.draw("mcse_band", "fill_between_y", panel, *band, color="C0", alpha=0.45)
-        canvas.draw("path", "line", panel, steps, path, color="C0", width=1.5)
-        canvas.draw("ref_line", "hline", panel, 0, color="B3", linestyle="C1", width=1)
-        canvas.whole_ticks(panel)
-        texts = {"xlabel": xlabel} if i + n_columns >= len(models) else {}
-        texts |= {"ylabel": f"running {comparison.quantity}"} if i % n_columns == 0 else {}
-        canvas.write(panel, title=titles[i], **texts)
-    reach = 2 * np.fmax(errors, spreads)
-    drawn = np.concatenate(
-        [np.stack([paths - reach, paths + reach], axis=1), by_order[:, : orders if has_lines else 0]], axis=1
-    )
-    for model, limits in zip(models, shared_limits(list(drawn))):
-        canvas.share_y([("path", model)], limits)
+    canvas = Canvas(backend, visuals, _VISUALS, comparison.heading(". ".join(legend)), comparison.ranking)
+    titles = [comparison.label(name) for name in comparison.shown]
+    panels = [("path", model) for model in as_text(comparison.shown)]
+    n_rows, n_columns = wrapping(len(panels), pc_kwargs)
+    size, gap = grid_size(n_rows, n_columns, titles)
+    x, xlabel = _axis(comparison.first, data["step"].values)
+    ylabel = f"running {comparison.quantity}"
+    canvas.open(data, size, {"cols": ["model"], "col_wrap": n_columns}, pc_kwargs, rows=n_rows, gap=gap)
+    drawn = []
+    for i, panel in enumerate(panels):
+        drawn.append(_draw_path(canvas, panel, x, data.isel(model=i), has_thin_lines=has_thin_lines))
+        canvas.write(panel, title=titles[i], **outer_labels(i, len(panels), n_columns, xlabel, ylabel))
+    for panel, limits in zip(panels, shared_limits(drawn)):
+        canvas.share_y([panel], limits)
     return canvas.finish()
 
 
+def _paths(comparison: PairedComparison) -> xr.Dataset:
+    """The numbers to draw, by model and by the number of steps seen. Each path begins with a 0 at the start's end."""
+    shown = comparison.shown.values()
+    running_totals = [own.by_step.cumsum(axis=1) for own in shown]
+    by_order = np.insert(running_totals, 0, values=0, axis=2)
+    mcse = np.insert([own.mcse_path for own in shown], 0, values=0, axis=1)
+    paths = by_order.mean(axis=1)
+    n_orders = by_order.shape[1]
+    shuffle_sd = by_order.std(axis=1, ddof=1) if n_orders > 1 else np.full_like(paths, np.nan)
+    seen = comparison.start + np.arange(paths.shape[1])
+    variables = {
+        "path": (("model", "seen"), paths),
+        "mcse": (("model", "seen"), mcse),
+        "shuffle_sd": (("model", "seen"), shuffle_sd),
+        "by_order": (("model", "order", "seen"), by_order),
+    }
+    return xr.Dataset(variables, coords={"model": as_text(comparison.shown), "seen": seen, "step": ("seen", seen - 1)})
+
+
+def _draw_path(canvas: Canvas, panel: Panel, x: np.ndarray, data: xr.Dataset, *, has_thin_lines: bool) -> np.ndarray:
+    """Draw one model's path and bands, and return the heights that its panel's limits must hold."""
+    path = data["path"].values
+    mcse = data["mcse"].values
+    shuffle_sd = data["shuffle_sd"].values
+    by_order = data["by_order"].values
+    if len(by_order) > 1:
+        band = (x, path - 2 * shuffle_sd, path + 2 * shuffle_sd)
+        canvas.draw("order_band", "fill_between_y", panel, *band, color=MODEL_COLOUR, alpha=0.15)
+    if has_thin_lines:
+        canvas.draw("orders", "multiple_lines", panel, x, by_order.T, color=FAINT, alpha=0.6, width=0.7)
+    if mcse.any():
+        band = (x, path - 2 * mcse, path + 2 * mcse)
+        canvas.draw("mcse_band", "fill_between_y", panel, *band, color=MODEL_COLOUR, alpha=0.45)
+    canvas.draw("path", "line", panel, x, path, color=MODEL_COLOUR, width=1.5)
+    canvas.draw("ref_line", "hline", panel, 0, color=FAINT, linestyle=DASHED, width=1)
+    canvas.whole_ticks(panel)
+
+    reach = 2 * np.fmax(mcse, shuffle_sd)
+    edges = np.stack([path - reach, path + reach])
+    return np.vstack([edges, by_order]) if has_thin_lines else edges
+
+
 def _axis(result: ScoreResult, steps: np.ndarray) -> tuple[np.ndarray, str]:
-    """The data's own coordinate, such as the year, where the steps follow it one by one."""
-    layout, *others = result.pointwise.values()
-    if not others and layout.ndim and np.array_equal(result.order, np.arange(steps[-1] + 1)):
-        index = layout.get_index(layout.dims[0])
-        is_own = layout.dims[0] in layout.coords and not is_unnamed(layout.dims[0]) and len(index) == steps[-1] + 1
-        if is_own and index.dtype.kind in "iuf" and index.is_monotonic_increasing:
-            return index.to_numpy()[steps.clip(0)], str(layout.dims[0])
+    """The x values for the steps, and the axis label.
+
+    They are the data's own coordinate, such as the year, if it rises and each step is the next row. Otherwise they are
+    the steps' numbers.
+    """
+    n_steps = steps[-1] + 1
+    observed, *others = result.pointwise.values()
+    if others or observed.ndim == 0 or not np.array_equal(result.order, np.arange(n_steps)):
+        return steps, "step"
+    dim = observed.dims[0]
+    index = observed.get_index(dim)
+    is_users_own = dim in observed.coords and not is_unnamed(dim) and len(index) == n_steps
+    if is_users_own and index.dtype.kind in "iuf" and index.is_monotonic_increasing:
+        # Without a start the path begins at step −1, which has no coordinate and is drawn at the first.
+        return index.to_numpy()[steps.clip(min=0)], str(dim)
     return steps, "step"

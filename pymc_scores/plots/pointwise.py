@@ -1,8 +1,15 @@
-"""Which observations decide a comparison."""
+"""`plot_pointwise`: which observations decide a comparison of models.
+
+A score is a sum of losses, or *terms*, with one for each *element* (each scalar) of the observed data, except those in
+the first few rows, the *start*. The *score factor* of a model against a reference is its score minus the reference's.
+This plot splits that difference into one point for each observation, and names the largest.
+
+`_shares` computes the points, `_Axis` places them along x, and `_draw_panels` draws them.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,7 +19,19 @@ from pandas.api.types import is_list_like
 from pandas.errors import InvalidIndexError
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.plots.canvas import LINE, Canvas, Panel, Visuals, around, most_lines, shared_limits, wrapped
+from pymc_scores.plots.canvas import (
+    DASHED,
+    FAINT,
+    LINE,
+    MODEL_COLOUR,
+    Canvas,
+    Panel,
+    Visuals,
+    around,
+    most_lines,
+    shared_limits,
+    wrapped,
+)
 from pymc_scores.plots.labels import PanelSize, name_points
 from pymc_scores.plots.paired import PairedComparison, as_text, is_unnamed, wrapping
 from pymc_scores.results.pairing import Results
@@ -22,8 +41,15 @@ if TYPE_CHECKING:
     from arviz_plots import PlotCollection
 
 _VISUALS = ("points", "labels", "ref_line")
-MAX_LABEL = 24
-LONGEST_UPRIGHT = 4  # characters of a tick label
+MAX_LABEL = 24  # An observation's label is shortened to this many characters.
+LONGEST_UPRIGHT = 4  # Tick labels with more characters than this are slanted.
+Y_MARGIN = 0.08  # This share of the points' range is left free above and below them.
+
+# These widths, in ems (multiples of the font's size), decide how many tick labels fit along x.
+Y_AXIS_WIDTH = 7
+SLANTED_TICK_WIDTH = 3
+CHARACTER_WIDTH = 0.7
+TICK_GAP = 0.8
 
 
 def plot_pointwise(
@@ -88,92 +114,111 @@ def plot_pointwise(
         raise ScoreError(f"top={top!r} must be a whole number of points to name, such as 3 or 0.")
     data, summed, chosen = _shares(comparison, var_names, dim, {} if coords is None else coords)
     axes = {str(name): _axis(data[name], x, chosen[name]) for name in data}
-    orders = len(comparison.terms[comparison.reference].steps)
-    notes = [f"Summed over {', '.join(summed)}"] if summed else []
-    notes += [f"Mean of {orders} orders"] if orders > 1 else []
-    notes += [f"Only part of {', '.join(map(str, coords))}"] if coords else []
+
+    notes = []
+    if summed:
+        notes.append(f"Summed over {', '.join(summed)}")
+    n_orders = len(comparison.terms[comparison.reference].steps)
+    if n_orders > 1:
+        notes.append(f"Mean of {n_orders} orders")
+    if coords:
+        notes.append(f"Only part of {', '.join(map(str, coords))}")
 
     canvas = Canvas(backend, visuals, _VISUALS, comparison.heading(". ".join(notes)), comparison.ranking)
-    titles = [comparison.label(name) for name in comparison.shown]
-    longest = max(axis.longest for axis in axes.values())
-    n_rows, n_columns = wrapping(len(titles) * len(axes), pc_kwargs, wide=longest > MAX_LABEL / 2)
-    between = 3.5 * longest + LINE * most_lines(titles)
-    size = max(720, (340 + 6 * longest) * n_columns), n_rows * (230 + between)
-    layout = {"cols": ["__variable__", "model"], "col_wrap": n_columns}
-    canvas.open(data, size, layout, pc_kwargs, n_rows, between + 65)
-    sharey = pc_kwargs.get("figure_kwargs", {}).get("sharey")
-    drawn: list[tuple[Panel, _Axis, np.ndarray, tuple[float, float]]] = []
-    for name, axis in axes.items():
-        alike = shared_limits(list(data[name].values), 0.08)
-        for model, title, values, limits in zip(as_text(comparison.shown), titles, data[name].values, alike):
-            panel = (name, model)
-            own = values[axis.kept]
-            style = {"size": 14, "alpha": 0.8, "width": 0} | canvas.hover(axis.names)
-            canvas.draw("points", "scatter", panel, axis.x, own, color="C0", **style)
-            canvas.draw("ref_line", "hline", panel, 0, color="B3", linestyle="C1", width=1)
-            if sharey is not None:
-                limits = around(np.concatenate([[0], *map(np.ravel, data.values() if sharey else [own])]), 0.08)
-            canvas.limits("y", panel, *limits)
-            axis.mark(canvas, panel, canvas.width / n_columns / canvas.font(9))
-            ylabel = f"{comparison.quantity} in {name}" if len(axes) > 1 else comparison.quantity
-            canvas.write(panel, title=title, xlabel=wrapped(axis.title), ylabel=wrapped(ylabel, 26))
-            drawn.append((panel, axis, own, limits))
-    if top and canvas.visuals.get("labels") is not False:
-        for (panel, axis, own, limits), extent in zip(drawn, canvas.extents([panel for panel, *_ in drawn])):
-            largest = np.argsort(-np.abs(own), kind="stable")[:top]
-            texts = {int(i): _short(axis.names[i]) for i in largest}
-            name_points(canvas, panel, PanelSize((axis.limits, limits), extent), np.column_stack([axis.x, own]), texts)
+    drawn = _draw_panels(canvas, comparison, data, axes, pc_kwargs)
+    if top > 0 and canvas.visuals.get("labels") is not False:
+        _name_largest(canvas, drawn, top)
     return canvas.finish()
+
+
+class _Drawn(NamedTuple):
+    """A panel whose points have been drawn, with their heights and the limits of its y axis."""
+
+    panel: Panel
+    axis: "_Axis"
+    heights: np.ndarray
+    limits: tuple[float, float]
+
+
+def _draw_panels(
+    canvas: Canvas, comparison: PairedComparison, data: xr.Dataset, axes: dict[str, "_Axis"], options: dict[str, Any]
+) -> list[_Drawn]:
+    """Open a panel for each variable and model, and draw its points and axes. `options` holds the user's pc_kwargs."""
+    models = as_text(comparison.shown)
+    titles = [comparison.label(name) for name in comparison.shown]
+    # Long tick labels are slanted, so they need both width and height.
+    longest = max(axis.longest for axis in axes.values())
+    n_rows, n_columns = wrapping(len(titles) * len(axes), options, wide=longest > MAX_LABEL / 2)
+    text_height = 3.5 * longest + LINE * most_lines(titles)
+    size = (max(720, (340 + 6 * longest) * n_columns), n_rows * (230 + text_height))
+    layout = {"cols": ["__variable__", "model"], "col_wrap": n_columns}
+    canvas.open(data, size, layout, options, rows=n_rows, gap=text_height + 65)
+
+    sharey = options.get("figure_kwargs", {}).get("sharey")
+    drawn = []
+    for name, axis in axes.items():
+        ylabel = f"{comparison.quantity} in {name}" if len(axes) > 1 else comparison.quantity
+        default_limits = shared_limits(list(data[name].values), Y_MARGIN)
+        for model, title, values, limits in zip(models, titles, data[name].values, default_limits):
+            panel = (name, model)
+            heights = values[axis.kept]
+            style = {"size": 14, "alpha": 0.8, "width": 0} | canvas.hover(axis.names)
+            canvas.draw("points", "scatter", panel, axis.x, heights, color=MODEL_COLOUR, **style)
+            canvas.draw("ref_line", "hline", panel, 0, color=FAINT, linestyle=DASHED, width=1)
+            if sharey is not None:  # The user has asked for one scale in all the panels, or for one in each.
+                on_this_scale = data.values() if sharey else [heights]
+                limits = around(np.concatenate([[0], *map(np.ravel, on_this_scale)]), Y_MARGIN)
+            canvas.limits("y", panel, *limits)
+            axis.mark(canvas, panel, ems=canvas.width / n_columns / canvas.font(9))
+            canvas.write(panel, title=title, xlabel=wrapped(axis.title), ylabel=wrapped(ylabel, width=26))
+            drawn.append(_Drawn(panel, axis, heights, limits))
+    return drawn
+
+
+def _name_largest(canvas: Canvas, drawn: list[_Drawn], top: int) -> None:
+    """In each panel, write the labels of the `top` points that are furthest from zero."""
+    extents = canvas.extents([one.panel for one in drawn])
+    for (panel, axis, heights, limits), extent in zip(drawn, extents):
+        largest = np.argsort(-np.abs(heights), kind="stable")[:top]
+        texts = {int(i): _short(axis.names[i]) for i in largest}
+        frame = PanelSize(limits=(axis.limits, limits), extent=extent)
+        name_points(canvas, panel, frame, np.column_stack([axis.x, heights]), texts)
 
 
 def _shares(
     comparison: PairedComparison, var_names: str | Sequence[str] | None, dim: str | None, wanted: Mapping[Hashable, Any]
 ) -> tuple[xr.Dataset, list[str], dict[Hashable, np.ndarray]]:
-    """Each variable's points by model and one dimension, the dimensions summed away, and each axis's mask."""
+    """The points to draw, for the user's `var_names`, `dim` and ``coords`` (which is `wanted` here).
+
+    Returns a Dataset in which each variable has the dims "model" and the one along its x axis, the names of the dims
+    that were summed over, and for each variable a mask of the positions along its x axis that `wanted` keeps.
+    """
     first = comparison.first
-    base = 0 if comparison.alone else comparison.terms[comparison.reference].by_element
-    by_element = np.array([comparison.terms[name].by_element - base for name in comparison.shown])
-    variables = {v["name"]: (v, elements) for v, elements in first._variables()}
-    names = list(variables if var_names is None else [var_names] if isinstance(var_names, str) else var_names)
-    if not names or set(names) - set(variables):
-        raise ScoreError(f"var_names={var_names!r} must choose among the scored variables {list(variables)}.")
+    baseline = 0 if comparison.alone else comparison.terms[comparison.reference].by_element
+    by_element = np.array([comparison.terms[name].by_element - baseline for name in comparison.shown])
+    variables = {variable["name"]: (variable, elements) for variable, elements in first._variables()}
+    names = _chosen_variables(var_names, list(variables))
     positions = first._datasets["terms"]["position"].values
-    layouts = first.pointwise
+    layouts = first.pointwise  # These arrays serve only for each variable's shape, dims and coords.
     dims = list(dict.fromkeys(own for name in names for own in layouts[name].dims))
     if not isinstance(wanted, Mapping) or set(wanted) - set(dims):
         raise ScoreError(f"coords={wanted!r} must be a dict of labels to keep, for some of the dims {dims}.")
+
     coords: dict[Hashable, Any] = {"model": as_text(comparison.shown)}
     chosen: dict[Hashable, np.ndarray] = {}
     shares = {}
     summed = []
     for name in names:
         variable, elements = variables[name]
-        layout = layouts[name] if layouts[name].ndim else layouts[name].expand_dims(f"{name}_dim_0")
+        layout = layouts[name] if layouts[name].ndim > 0 else layouts[name].expand_dims(f"{name}_dim_0")
         along = layout.dims[0] if dim is None else dim
-        if along not in layout.dims:
-            raise ScoreError(
-                f"'{name}' has the dims {layout.dims}, and not dim={dim!r}. Name one of them, or choose "
-                "other variables with var_names=."
-            )
-        finer = [own for own in layout.dims[1:] if own == along or own in wanted]
-        if finer and variable["rule"] == "log":
-            raise ScoreError(
-                f"The log rule scores each '{layout.dims[0]}' of '{name}' as a whole, so it has no terms by "
-                f"'{finer[0]}'. Leave that out of dim= and coords=."
-            )
-        places = dict(zip(layout.dims, np.unravel_index(positions[elements], layout.shape)))
+        _require_terms_along(along, layout, wanted, variable["rule"])
         masks = {own: _mask(layout.get_index(own), wanted.get(own, slice(None)), own) for own in layout.dims}
-        inside = np.all([masks[own][places[own]] for own in layout.dims], axis=0)
-        index = places[along][inside]
-        values = by_element[:, elements[inside]]
-        length = layout.sizes[along]
-        scored = np.bincount(index, ~np.isnan(values[0]), length) > 0
-        totals = [np.bincount(index, np.where(np.isnan(own), 0, own), length) for own in values]
-        # ArviZ keeps the name "model" for the panels.
-        key, own_name = (f"{text}_" if text == "model" else text for text in (along, name))
-        shares[own_name] = (("model", key), np.where(scored, totals, np.nan)[:, masks[along]])
-        coords[key] = _flat(layout.get_index(along))[masks[along]]
-        chosen[own_name] = masks[along]
+        totals = _totals_along(along, layout, masks, positions[elements], by_element[:, elements])
+        is_kept = masks[along]
+        shares[_not_model(name)] = (("model", _not_model(along)), totals[:, is_kept])
+        coords[_not_model(along)] = _flat(layout.get_index(along))[is_kept]
+        chosen[_not_model(name)] = is_kept
         summed += [str(other) for other in layout.dims if other != along]
     data = xr.Dataset(shares, coords)
     if all(points.isnull().all() for points in data.values()):
@@ -181,13 +226,62 @@ def _shares(
     return data, list(dict.fromkeys(summed)), chosen
 
 
+def _chosen_variables(var_names: str | Sequence[str] | None, scored: list[str]) -> list[str]:
+    if var_names is None:
+        return scored
+    names = [var_names] if isinstance(var_names, str) else list(var_names)
+    if not names or set(names) - set(scored):
+        raise ScoreError(f"var_names={var_names!r} must choose among the scored variables {scored}.")
+    return names
+
+
+def _require_terms_along(along: Hashable, layout: xr.DataArray, wanted: Mapping[Hashable, Any], rule: str) -> None:
+    """Refuse to split a variable's score along a dim that it lacks, or more finely than its rule allows."""
+    if along not in layout.dims:
+        raise ScoreError(
+            f"'{layout.name}' has the dims {layout.dims}, and not dim={along!r}. Name one of them, or choose "
+            "other variables with var_names=."
+        )
+    finer = [own for own in layout.dims[1:] if own == along or own in wanted]
+    if finer and rule == "log":
+        raise ScoreError(
+            f"The log rule scores each '{layout.dims[0]}' of '{layout.name}' as a whole, so it has no terms by "
+            f"'{finer[0]}'. Leave that out of dim= and coords=."
+        )
+
+
+def _totals_along(
+    along: Hashable, layout: xr.DataArray, masks: dict[Hashable, np.ndarray], positions: np.ndarray, values: np.ndarray
+) -> np.ndarray:
+    """One variable's values summed over all its dims but `along`, of shape (models, length of that dim).
+
+    `values` has shape (models, elements), and `positions` holds each element's index in the flattened `layout`. Only
+    the elements that every dim's mask keeps are counted. A total to which no scored element adds is NaN.
+    """
+    indices = dict(zip(layout.dims, np.unravel_index(positions, layout.shape)))
+    is_kept = np.all([masks[dim][indices[dim]] for dim in layout.dims], axis=0)
+    bins = indices[along][is_kept]
+    values = values[:, is_kept]
+    length = layout.sizes[along]
+    is_scored = np.bincount(bins, weights=~np.isnan(values[0]), minlength=length) > 0
+    totals = [np.bincount(bins, weights=np.where(np.isnan(own), 0, own), minlength=length) for own in values]
+    return np.where(is_scored, totals, np.nan)
+
+
+def _not_model(name: Hashable) -> Hashable:
+    """The user's name for a variable or a dim, changed if it is "model", which is the dim of the panels."""
+    return "model_" if name == "model" else name
+
+
 def _mask(index: pd.Index, labels: Any, dim: Hashable) -> np.ndarray:
+    """Which entries of a dim's index are among `labels`: one label, a list of them, or a slice."""
     mask = np.zeros(len(index), bool)
     try:
         if isinstance(labels, slice):
             mask[index.slice_indexer(labels.start, labels.stop, labels.step)] = True
         else:
-            for label in labels if is_list_like(labels) and not isinstance(labels, tuple) else [labels]:
+            is_several = is_list_like(labels) and not isinstance(labels, tuple)  # A tuple is one label of a MultiIndex.
+            for label in labels if is_several else [labels]:
                 mask[index.get_loc(label)] = True
     except (KeyError, TypeError, InvalidIndexError) as error:
         raise ScoreError(
@@ -197,10 +291,15 @@ def _mask(index: pd.Index, labels: Any, dim: Hashable) -> np.ndarray:
 
 
 def _flat(index: pd.Index) -> pd.Index:
+    """The index without a name, and with the levels of a MultiIndex joined into tuples."""
     return pd.Index(index.to_flat_index(), tupleize_cols=False).rename(None)
 
 
 def _axis(points: xr.DataArray, x: ArrayLike | None, chosen: np.ndarray) -> "_Axis":
+    """The x axis for one variable's points: their own coordinate, or the user's covariate `x`.
+
+    `x` covers the whole dim, and the mask `chosen` picks the positions that are among the points.
+    """
     index = points.get_index(points.dims[1])
     scored = points.notnull().values[0]
     if x is None:
@@ -223,7 +322,21 @@ def _is_numeric(index: pd.Index) -> bool:
 
 
 class _Axis:
-    """Numbers and dates lie at their values, and other labels one after another. It spans only the points `kept`."""
+    """Where one variable's points lie along x, and how they are labelled.
+
+    `index` holds the observations' labels, and the mask `kept` marks those that have a point. They are placed by
+    `covariate` if there is one, and otherwise by their labels. Numbers and dates lie at their values, and anything else
+    at 0, 1, 2 and so on.
+
+    Attributes
+    ----------
+    x, names, ticks
+        For each point that is kept, its position, the label of its observation, and the text for a tick there.
+    numeric, whole : bool
+        Whether the axis is one of numbers, which the backend can tick by itself, and whether they are integers.
+    longest : int
+        The characters in the longest tick label, or 0 on a numeric axis.
+    """
 
     def __init__(self, title: str, index: pd.Index, kept: np.ndarray, covariate: pd.Index | None = None) -> None:
         along = index if covariate is None else covariate
@@ -239,29 +352,37 @@ class _Axis:
             self.x = along[kept].to_numpy(float)
         elif covariate is None:
             self.x = np.flatnonzero(kept).astype(float)
-        else:  # equal categories share a place
+        else:  # Equal categories share a place.
             self.x = pd.factorize(along[kept], sort=isinstance(along, pd.CategoricalIndex))[0].astype(float)
         self.longest = 0 if self.numeric else min(MAX_LABEL, max(map(len, self.ticks), default=0))
-        self.limits = around(self.x, 0.04) if len(self.x) else (0.0, 1.0)
+        self.limits = around(self.x, margin=0.04) if len(self.x) else (0.0, 1.0)
 
     def mark(self, canvas: Canvas, panel: Panel, ems: float) -> None:
-        """Draw as many ticks as fit, if the panel and its margin are `ems` wide."""
+        """Set the limits, and draw as many ticks as fit in a panel that is `ems` wide with its y axis."""
         canvas.limits("x", panel, *self.limits)
         if self.numeric:
             if self.whole:
                 canvas.whole_ticks(panel)
             return
         slanted = self.longest > LONGEST_UPRIGHT
-        most = max(1, (ems - 7 - self.longest / 2) / 3 if slanted else (ems - 7) / (0.7 * self.longest + 0.8))
+        room = ems - Y_AXIS_WIDTH
+        if slanted:
+            overhang = self.longest / 2  # The first slanted label reaches out to the left of its tick.
+            most_ticks = (room - overhang) / SLANTED_TICK_WIDTH
+        else:
+            most_ticks = room / (CHARACTER_WIDTH * self.longest + TICK_GAP)
+        # From left to right, a point gets a tick if it is far enough from the last one that did.
         at: list[int] = []
         for i in np.argsort(self.x):
-            if not at or self.x[i] - self.x[at[-1]] > np.ptp(self.x) / most:
+            if not at or self.x[i] - self.x[at[-1]] > np.ptp(self.x) / max(1, most_ticks):
                 at.append(i)
         canvas.ticks("x", panel, self.x[at], [_short(self.ticks[i]) for i in at], slanted=slanted)
 
 
 def _texts(index: pd.Index) -> list[str]:
-    return [_text(label) for label in (index.astype(str) if isinstance(index, pd.DatetimeIndex) else index)]
+    """Each label of the index as one line of text."""
+    labels = index.astype(str) if isinstance(index, pd.DatetimeIndex) else index
+    return [_text(label) for label in labels]
 
 
 def _text(label: Any) -> str:
@@ -271,6 +392,6 @@ def _text(label: Any) -> str:
 
 
 def _short(label: str) -> str:
-    # The middle goes, since labels often differ only in a final number.
+    """The label cut to MAX_LABEL characters. It loses its middle, since labels often differ only at their ends."""
     half = MAX_LABEL // 2
     return label if len(label) <= MAX_LABEL else f"{label[: half - 1]}…{label[-half:]}"

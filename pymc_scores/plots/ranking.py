@@ -1,4 +1,11 @@
-"""The comparison table as a picture."""
+"""`plot_compare`: how far each model is behind the best one, drawn with a row for each model.
+
+The input is a dict of predictive scores, which are losses, or the `Selection` that `select` returns. A selection
+usually has Bayes factors as well, which get a second panel, and it marks the *contenders*: the models that the data do
+not rule out. A score may be a mean over several random *orders* of the rows, and leaves the first rows, the *start*,
+unscored. A gap in score has a standard error due to the data (``dse``), and each gap has a Monte Carlo error
+(``mcse``).
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,7 +13,19 @@ import numpy as np
 import xarray as xr
 
 from pymc_scores.errors import ScoreError
-from pymc_scores.plots.canvas import DWARFS, LINE, Canvas, Visuals, around, most_lines
+from pymc_scores.plots.canvas import (
+    BACKGROUND,
+    DASHED,
+    DWARFS,
+    FAINT,
+    LINE,
+    MODEL_COLOUR,
+    Canvas,
+    Panel,
+    Visuals,
+    around,
+    most_lines,
+)
 from pymc_scores.plots.paired import FLAG_KEY, PairedComparison, as_text, flagged
 from pymc_scores.results.cautions import RULED_OUT
 from pymc_scores.results.pairing import Results
@@ -22,7 +41,8 @@ _AXIS_LABELS = {
     "score_diff": "score difference from the best model",
 }
 _PANEL_TITLES = {"log_bf": "Bayes factor: higher is better", "score_diff": "Score: lower is better"}
-_REACH = np.array([-2, 2])  # each error is drawn this many times to either side
+_REACH = np.array([-2, 2])  # An interval reaches two errors to either side of its point.
+_CONTENDER_COLOUR = "#e6c229"
 
 
 def plot_compare(
@@ -76,16 +96,17 @@ def plot_compare(
     canvas = Canvas(backend, visuals, _VISUALS, _heading(results, comparison, data), models)
     height = len(models) * LINE * (most_lines(labels) + 0.8) + LINE
     if len(criteria) == 1:
-        canvas.open(data, (760, height), {}, pc_kwargs)
+        canvas.open(data, size=(760, height), defaults={}, given=pc_kwargs)
     else:
         # Each variable gets a panel, so the errors go among the coordinates.
         panels = data.set_coords([name for name in data.data_vars if name not in criteria])
-        canvas.open(panels, (940, height + LINE), {"cols": ["__variable__"], "col_wrap": 2}, pc_kwargs)
-    rows = -np.arange(len(models))
+        layout = {"cols": ["__variable__"], "col_wrap": 2}
+        canvas.open(panels, size=(940, height + LINE), defaults=layout, given=pc_kwargs)
+    rows = -np.arange(len(models))  # The heights fall from 0, so that the best model is at the top.
     for criterion in criteria:
         whole = (criterion, None)
         _draw_gaps(canvas, data, criterion)
-        canvas.draw("ref_line", "vline", whole, 0, color="B3", linestyle="C1", width=1)
+        canvas.draw("ref_line", "vline", whole, 0, color=FAINT, linestyle=DASHED, width=1)
         canvas.ticks("y", whole, rows, labels if criterion == criteria[0] else [""] * len(models))
         canvas.limits("y", whole, rows[-1] - 0.6, 0.6)
         title = {"title": _PANEL_TITLES[criterion]} if len(criteria) > 1 else {}
@@ -94,13 +115,14 @@ def plot_compare(
 
 
 def _gaps(results: Results | Selection, comparison: PairedComparison | None) -> tuple[xr.Dataset, list[str]]:
-    """The numbers to draw, and each model's label."""
+    """The numbers to draw by model, best first, and each model's label. `comparison` is None if there are no scores."""
     data = xr.Dataset()
     if isinstance(results, Selection):
         table = results.table
         names = list(table.index)
         labels = [flagged(name, is_doubtful) for name, is_doubtful in zip(names, table["warning"])]
-        for column in ("log_bf", "mcse_log_bf", "contender") if results.plan.evidence else ("contender",):
+        columns = ("log_bf", "mcse_log_bf", "contender") if results.plan.evidence else ("contender",)
+        for column in columns:
             data[column] = "model", table[column].to_numpy()
     if comparison:
         names = list(comparison.gaps)
@@ -127,6 +149,7 @@ def _heading(results: Results | Selection, comparison: PairedComparison | None, 
         legend.append("Shaded: the contenders, which the data do not rule out")
     if comparison:
         title, *legend = comparison.heading(*legend, against=False)
+    # Without Bayes factors there are always scores, and their title serves for the figure.
     if not (isinstance(results, Selection) and results.plan.evidence):
         return [title, *legend]
     factors = f"{results.plan.evidence.capitalize()} Bayes factors"
@@ -136,7 +159,10 @@ def _heading(results: Results | Selection, comparison: PairedComparison | None, 
 
 
 def _draw_gaps(canvas: Canvas, data: xr.Dataset, criterion: str) -> None:
-    """One criterion's panel. A model that is behind lies to the right in score, and to the left in Bayes factor."""
+    """Draw the panel for one criterion, "score_diff" or "log_bf".
+
+    A model that is behind lies to the right in score, and to the left in Bayes factor.
+    """
     is_score = criterion == "score_diff"
     gaps = data[criterion].values
     mcse = data["mcse_diff" if is_score else "mcse_log_bf"].values
@@ -144,34 +170,51 @@ def _draw_gaps(canvas: Canvas, data: xr.Dataset, criterion: str) -> None:
     by_order = data["by_order"].values if is_score else gaps[:, None]
     is_contender = data["contender"].values if "contender" in data else np.zeros(len(gaps), bool)
 
-    # The scale holds the best two and the contenders, and any other model that does not dwarf them.
-    drawn = np.column_stack([gaps[:, None] + np.outer(np.fmax(dse, mcse), _REACH), by_order])
-    matters = (np.arange(len(gaps)) < 2) | is_contender
-    # It also reaches to a Bayes factor of 20, so that a trifling one does not fill the panel.
+    # The axis holds all the marks of the best two models and of the contenders, and any other model that would not
+    # squash those. It also reaches to a Bayes factor of 20, so that a trifling one does not fill the panel.
+    interval_ends = gaps[:, None] + np.outer(np.fmax(dse, mcse), _REACH)
+    marks = np.column_stack([interval_ends, by_order])
+    must_show = (np.arange(len(gaps)) < 2) | is_contender
     least_reach = 0.0 if is_score else RULED_OUT / 2
-    is_shown = (gaps if is_score else -gaps) <= DWARFS * np.nanmax(np.abs(drawn[matters]), initial=least_reach)
-    limits = around(np.append(drawn[is_shown], -least_reach), 0.05 if is_shown.all() else 0.15)
+    behind = gaps if is_score else -gaps
+    is_shown = behind <= DWARFS * np.nanmax(np.abs(marks[must_show]), initial=least_reach)
+    margin = 0.05 if is_shown.all() else 0.15  # The wider margin leaves room to write the gaps that are off the scale.
+    limits = around(np.append(marks[is_shown], -least_reach), margin)
 
-    for k, model in enumerate(data["model"].values.tolist()):
+    for rank, model in enumerate(data["model"].values.tolist()):
         panel = (criterion, model)
-        row = -k
-        if is_contender[k]:
-            shade = limits, [row - 0.5] * 2, [row + 0.5] * 2
-            canvas.draw("contenders", "fill_between_y", panel, *shade, color="#e6c229", alpha=0.18)
-        if mcse[k]:
-            # It is a band, since the round ends of a broad line would overstate a small error.
-            band = gaps[k] + _REACH * mcse[k], [row - 0.2] * 2, [row + 0.2] * 2
-            canvas.draw("mcse_bar", "fill_between_y", panel, *band, color="C0", alpha=0.4)
-        if k and by_order.shape[1] > 1:
-            ticks = by_order[k], np.full(by_order.shape[1], row)
-            canvas.draw("orders", "scatter", panel, *ticks, color="B3", marker="|", size=150, width=1)
-        if not is_shown[k]:
-            gap = rounded(gaps[k], 3)
-            edge, text, side = (limits[1], f"{gap} → ", "right") if is_score else (limits[0], f" ← {gap}", "left")
-            style = {"horizontal_align": side, "size": canvas.font(9)}
-            canvas.draw("off_scale", "text", panel, edge, row + 0.25, text, color="C0", **style)
+        row = -rank
+        gap = gaps[rank]
+        if is_contender[rank]:
+            shade = (limits, [row - 0.5] * 2, [row + 0.5] * 2)
+            canvas.draw("contenders", "fill_between_y", panel, *shade, color=_CONTENDER_COLOUR, alpha=0.18)
+        if mcse[rank] != 0:
+            # The bar is a filled band, since the round ends of a broad line would overstate a small error.
+            band = (gap + _REACH * mcse[rank], [row - 0.2] * 2, [row + 0.2] * 2)
+            canvas.draw("mcse_bar", "fill_between_y", panel, *band, color=MODEL_COLOUR, alpha=0.4)
+        if rank > 0 and by_order.shape[1] > 1:
+            ticks = (by_order[rank], np.full(by_order.shape[1], row))
+            canvas.draw("orders", "scatter", panel, *ticks, color=FAINT, marker="|", size=150, width=1)
+        if not is_shown[rank]:
+            _write_off_scale(canvas, panel, gap, row, limits)
         if is_score:
-            canvas.draw("error_bar", "line", panel, gaps[k] + _REACH * dse[k], [row, row], color="C0", width=1.5)
-        hollow = {"facecolor": "B0", "width": 1.5} if "contender" in data and not is_contender[k] else {}
-        canvas.draw("point_estimate", "scatter", panel, [gaps[k]], [row], color="C0", size=36, **hollow)
+            canvas.draw("error_bar", "line", panel, gap + _REACH * dse[rank], [row, row], color=MODEL_COLOUR, width=1.5)
+        is_ruled_out = "contender" in data and not is_contender[rank]
+        hollow = {"facecolor": BACKGROUND, "width": 1.5} if is_ruled_out else {}
+        canvas.draw("point_estimate", "scatter", panel, [gap], [row], color=MODEL_COLOUR, size=36, **hollow)
     canvas.limits("x", (criterion, None), *limits)
+
+
+def _write_off_scale(canvas: Canvas, panel: Panel, gap: float, row: int, limits: tuple[float, float]) -> None:
+    """Write a gap that lies beyond the axis at the edge of its row, with an arrow."""
+    criterion, _ = panel
+    if criterion == "score_diff":
+        edge = limits[1]
+        text = f"{rounded(gap, digits=3)} → "
+        side = "right"
+    else:
+        edge = limits[0]
+        text = f" ← {rounded(gap, digits=3)}"
+        side = "left"
+    style = {"color": MODEL_COLOUR, "horizontal_align": side, "size": canvas.font(9)}
+    canvas.draw("off_scale", "text", panel, edge, row + 0.25, text, **style)
