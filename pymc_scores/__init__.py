@@ -1,4 +1,12 @@
-"""Proper local scoring rules for PyMC."""
+"""Proper local scoring rules and objective Bayes factors for PyMC.
+
+A scoring rule is a loss for a predictive distribution. A local one, such as the Hyvärinen score, needs no normalising
+constant, so it works with improper priors and with unnormalised likelihoods.
+
+`select` chooses among models, and `search` among the subsets of one model's terms. `minimum_score` and `ScorePotential`
+estimate parameters by a score in place of the likelihood. `exact` has closed forms for Normal linear models. This file
+only gathers the public names.
+"""
 
 from pymc_scores import exact, rules
 from pymc_scores.comparison.averaging import average

@@ -1,4 +1,7 @@
-"""An example: does the noise in Engel's food expenditure data grow with income? All priors are improper."""
+"""An example, run by ``python -m pymc_scores``: does the noise in Engel's food expenditure data grow with income?
+
+All the priors are improper, so an ordinary Bayes factor would be undefined. `select` compares the models all the same.
+"""
 
 from importlib.resources import files
 
@@ -10,15 +13,18 @@ import pymc_scores as pms
 
 
 def engel_models() -> dict[str, pm.Model]:
+    """Three Normal regressions of a household's food expenditure on its income, by name."""
     with (files("pymc_scores") / "data" / "engel.csv").open() as table:
         data = pd.read_csv(table, comment="#")
     income = data["income"].to_numpy() / 1000
 
     def model(mean_grows: bool, noise_grows: bool) -> pm.Model:
         with pm.Model() as built:
-            mean = pm.Flat("intercept") + (pm.Flat("slope") * income if mean_grows else 0)
-            noise = pm.math.exp(pm.Flat("log_sigma")) * (income if noise_grows else np.ones_like(income))
-            pm.Normal("food", mean, noise, observed=data["foodexp"])
+            intercept = pm.Flat("intercept")
+            income_effect = pm.Flat("slope") * income if mean_grows else 0
+            sigma = pm.math.exp(pm.Flat("log_sigma"))
+            relative_noise = income if noise_grows else np.ones_like(income)
+            pm.Normal("food", intercept + income_effect, sigma * relative_noise, observed=data["foodexp"])
         return built
 
     return {

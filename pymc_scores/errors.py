@@ -1,4 +1,9 @@
-"""The one error and the one warning that the package raises."""
+"""The package's error and warning classes, and helpers that say which model a message is about.
+
+Users meet only `ScoreError` and `ScoreWarning`. The subclasses of `ScoreError` let the package catch one kind of
+failure and try another way. When several models are compared, each message starts with a name, as in
+"Model 'line': the posterior is improper".
+"""
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -6,7 +11,9 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from traceback import walk_tb
 
-UNNAMED = None  # the name of a model that is scored by itself
+# A model that is scored by itself has this name, and its messages get no prefix.
+UNNAMED = None
+# These modules evaluate the user's model, so an exception that arises in them is blamed on that model.
 _RUNS_THE_MODEL = ("pymc_scores.backend.", "pymc.", "pytensor.gradient", "pytensor.compile.")
 
 
@@ -43,21 +50,31 @@ def for_each[T, U](models: Mapping[Hashable, T], function: Callable[[Hashable, T
 
 
 def for_one[T, U](name: Hashable, entry: T, function: Callable[[Hashable, T], U]) -> U:
-    with about(name), inside_graph(entry.names) if hasattr(entry, "names") else nullcontext():
+    """Return ``function(name, entry)``, with the model's name put before the message of any ScoreError.
+
+    An entry that stands for a PyMC model lists its variables in an attribute `names`. A failure to evaluate such a
+    model becomes a ScoreError too.
+    """
+    evaluating = inside_graph(entry.names) if hasattr(entry, "names") else nullcontext()
+    with about(name), evaluating:
         return function(name, entry)
 
 
 @contextmanager
 def inside_graph(names: Iterable[str]) -> Iterator[None]:
-    """Turn what the model of these variables raises into a ScoreError. The package's own faults pass as they are."""
+    """Turn a failure to evaluate the user's model into a ScoreError that names its variables, `names`.
+
+    The model is blamed if the innermost of this package's frames in the traceback, or the frame that it called, belongs
+    to code that evaluates models. Any other exception is a fault of the package, and passes unchanged.
+    """
     try:
         yield
     except (ScoreError, Warning, MemoryError):
         raise
     except Exception as error:
         modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
-        ours = max(i for i, name in enumerate(modules) if name.startswith("pymc_scores."))
-        if not any(name.startswith(_RUNS_THE_MODEL) for name in modules[ours : ours + 2]):
+        innermost = max(i for i, name in enumerate(modules) if name.startswith("pymc_scores."))
+        if not any(name.startswith(_RUNS_THE_MODEL) for name in modules[innermost : innermost + 2]):
             raise
         raise ScoreError(
             f"The model of {', '.join(map(repr, names))} could not be evaluated ({type(error).__name__}: {error}). "
@@ -66,7 +83,11 @@ def inside_graph(names: Iterable[str]) -> Iterator[None]:
 
 
 class NotProper(ScoreError):
-    """The rule does not suit the density, and the log rule would."""
+    """The chosen scoring rule is not proper for the model's density, though the log rule would be.
+
+    A rule is proper if the true distribution has the least expected score. `cause` is kept apart from the rest of the
+    message, so that a caller who falls back on the log rule can report why.
+    """
 
     def __init__(self, cause: str, consequence: str = "") -> None:
         super().__init__(f"{cause}, {consequence}" if consequence else cause)
@@ -74,17 +95,22 @@ class NotProper(ScoreError):
 
 
 class Improper(ScoreError):
-    """A posterior is improper even given all the data. `variables` names those that are at fault."""
+    """A posterior is improper even given all the data.
+
+    `labels` names the scalars at fault, such as "beta[2]". `variables` holds their variables' names, such as "beta".
+    """
 
     def __init__(self, message: str, labels: Iterable[str] = ()) -> None:
         super().__init__(message)
-        self.variables = frozenset(
-            str(label).rpartition("[")[0] if label.endswith("]") else str(label) for label in labels
-        )
+        self.variables = frozenset(_without_index(str(label)) for label in labels)
+
+
+def _without_index(label: str) -> str:
+    return label.rpartition("[")[0] if label.endswith("]") else label
 
 
 class Announcer:
-    """Raises each of a call's warnings once, as soon as it is known."""
+    """A callable that raises messages as ScoreWarnings, and skips those that it has raised before."""
 
     def __init__(self) -> None:
         self.said: set[str] = set()
@@ -96,9 +122,10 @@ class Announcer:
 
 
 def prefixed(model: Hashable, messages: Iterable[str]) -> list[str]:
+    """The messages, each led by the model's name if it has one."""
     return [text if model is UNNAMED else f"Model '{model}': {text}" for text in messages]
 
 
 def by_model(messages: Mapping[Hashable, Iterable[str]]) -> tuple[str, ...]:
-    """Each model's messages under its name, and each only once."""
+    """All the models' messages in one tuple, each led by its model's name, without repeats."""
     return tuple(dict.fromkeys(text for model, own in messages.items() for text in prefixed(model, own)))
