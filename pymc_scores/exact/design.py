@@ -90,7 +90,7 @@ class Design:
             return self._informative_rows(order) if flat else []
 
         def fault(k: int, order: np.ndarray, start: int) -> tuple[int, ScoreError] | None:
-            """None if the start holds those rows. Otherwise the error, with a 0 that keeps the start from growing."""
+            """None if the start holds those rows. Otherwise 0, which asks for no longer start, and the error."""
             last = max(needs(k, order, start), default=-1)
             if last < start:
                 return None

@@ -1,4 +1,4 @@
-"""A thin layer over arviz-plots, through which every plot draws. All that differs between matplotlib and plotly is here.
+"""A thin layer over arviz-plots, through which every plot draws. It hides how matplotlib and plotly differ.
 
 A plot makes a `Canvas`, calls `open` to lay out the panels, draws in them, and returns `finish()`, which is an ArviZ
 PlotCollection. The words are those of arviz-plots. A *primitive* is a drawing function, such as "line" or "scatter". A
@@ -237,7 +237,7 @@ class Canvas:
             self.limits("y", panel, *limits)
 
     def extents(self, panels: Sequence[Panel]) -> list[tuple[float, float]]:
-        """Each panel's width and height, in the unit of the fonts. Call it only after all the text around them is written."""
+        """Each panel's width and height, in the unit of the fonts. The text around the panels must be written first."""
         figure = self._headed_figure()
         targets = [self.target(panel) for panel in panels]
         if self.backend == "matplotlib":

@@ -127,7 +127,7 @@ def _pooled(result: ScoreResult) -> xr.Dataset:
 
 
 def _worst(diagnostics: xr.Dataset) -> xr.Dataset:
-    """The worst of each diagnostic over the orders at each step: the least sample size, and the largest of the others."""
+    """Each diagnostic's worst value over the orders, by step: the least sample size, and the largest of the others."""
     if "order" not in diagnostics.dims:
         return diagnostics[list(_BY_STEP)]
     worst = {}
