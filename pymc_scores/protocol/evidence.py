@@ -71,11 +71,15 @@ def choose_fractions(
     observations: Mapping[Hashable, int],
     improper: ImproperUnder,
 ) -> Fractions:
-    """The fraction for each pair (larger model, other model). `sizes` counts each model's parameters.
+    """The fraction for each pair (larger model, other model).
 
-    The minimal fraction is d/n, for the d parameters of the larger model. If the two count their observations
-    differently, as a Poisson and a negative binomial do, n is the smaller count that exceeds d. Where that leaves a
-    posterior improper, as it does under a flat prior on σ, it is the least m/n that leaves both proper.
+    `sizes` counts each model's parameters, and `observations` its data. ``improper(name, b)`` lists the parameters
+    whose posterior is improper under the power b of that model's likelihood.
+
+    The minimal fraction is d/n, for the d parameters of the larger model. Two models may count their observations
+    differently: a Poisson model counts events, and a negative binomial one counts rows. Then n is the smaller count
+    that exceeds d. If d/n leaves a posterior improper, as it does under a flat prior on σ, the fraction is the least
+    m/n that leaves both proper.
     """
     by_size = sorted(sizes, key=sizes.__getitem__)
     pairs = [(larger, other) for larger, other in permutations(by_size, 2) if sizes[larger] >= sizes[other]]
@@ -87,8 +91,9 @@ def choose_fractions(
     fractions = {}
     for larger, other in pairs:
         d = sizes[larger]
-        counts = sorted([observations[larger], observations[other]])
-        n = request.n_obs or (counts[0] if counts[0] > d else counts[1])
+        fewer, more = sorted([observations[larger], observations[other]])
+        counted = fewer if fewer > d else more
+        n = request.n_obs or counted
         least = _least_observations((larger, other), d, n, improper)
         if least >= n and request.n_obs is not None:
             raise ScoreError(
@@ -104,7 +109,8 @@ def choose_fractions(
                 f"start={request.start} must be at least {least}, the fewest observations that '{larger}' and "
                 f"'{other}' need, and less than all {n}. Leave it out to get the minimal fraction."
             )
-        fractions[larger, other] = (least if request.start is None else request.start) / n
+        set_aside = least if request.start is None else request.start
+        fractions[larger, other] = set_aside / n
     return fractions
 
 
@@ -122,6 +128,7 @@ def _least_observations(pair: tuple[Hashable, Hashable], d: int, n: int, imprope
 
 
 def _require_proper(name: Hashable, fraction: float, improper: ImproperUnder) -> None:
+    """Refuse a fraction that the user gave, if it leaves this model's posterior improper."""
     with about(name):
         parameters = improper(name, fraction)
         if parameters:

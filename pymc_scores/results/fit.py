@@ -33,9 +33,11 @@ def uniformity_p(values: np.ndarray) -> float:
     if count < MIN_VALUES:
         return np.nan
     components = np.mean([_components(own) for own in by_order], axis=0)
-    smooth = chdtrc(COMPONENTS, _on_chi_square_scale(components @ components, count))
-    extreme = np.median([2 * len(own) * min(own.min(), 1 - own.max()) for own in by_order])
-    return float(min(smooth / (1 - SHARE_OF_EXTREME), extreme / SHARE_OF_EXTREME, 1))
+    statistic = _on_chi_square_scale(components @ components, count)
+    p_smooth = chdtrc(COMPONENTS, statistic)
+    # The chance that any of n uniform values lies within d of 0 or 1 is at most 2 × n × d.
+    p_extreme = np.median([2 * len(own) * min(own.min(), 1 - own.max()) for own in by_order])
+    return float(min(p_smooth / (1 - SHARE_OF_EXTREME), p_extreme / SHARE_OF_EXTREME, 1))
 
 
 def _components(u: np.ndarray) -> np.ndarray:

@@ -59,7 +59,8 @@ def notes_on_factors(shifts: Mapping[Hashable, Effects], first: Hashable) -> lis
     """
     on_factors = {rival: difference(shifts[first], own) for rival, own in shifts.items() if rival != first}
     notes = []
-    for name in dict.fromkeys(name for own in on_factors.values() for name in own):
+    variables = dict.fromkeys(name for own in on_factors.values() for name in own)
+    for name in variables:
         by_rival = {rival: own.get(name, 0.0) for rival, own in on_factors.items()}
         rival, effect = max(by_rival.items(), key=lambda pair: abs(pair[1]))
         if abs(effect) > MATTERS:

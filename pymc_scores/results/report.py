@@ -5,7 +5,7 @@ where lower is better. The *score factor* of A against B is A's score minus B's.
 the data do not rule out. The report names the best model, gives both criteria against the runner-up, lists the
 contenders, and says if the best model fits badly.
 
-Each private function below that takes a verdict yields the sentences on one of those topics, or none.
+`sentences` assembles the report from one generator for each topic, which yields nothing if its topic does not apply.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
