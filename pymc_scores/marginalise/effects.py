@@ -1,7 +1,15 @@
-"""Integrate out the Normal random effects of a linear mixed model.
+"""Integrate out the Normal random effects of a linear mixed model, one group at a time.
 
-The effects of one group are a state that is drawn afresh for each group, so the Kalman filter serves.
+In y[i] ~ Normal(a + u[g[i]] + v[g[i]]·x[i], σ), the rows of one group g share the effects (u[g], v[g]), and the groups
+are independent. That is a state-space model in which the group plays the part of time, and the state (u[g], v[g]) is
+drawn afresh at each time. So the Kalman filter gives each row's density, given the earlier rows of its group.
+
+The user does not declare the groups. We find them from the model's graph, by seeing which rows each effect enters and
+which effects share a prior. An effect is one element of a latent variable, and its loading in a row is its coefficient
+in that row's mean. The result is used only if it passes the numerical check in `rewritten`.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 import pytensor.scalar as ps
@@ -23,7 +31,7 @@ from pymc_scores.backend.graphs import simplified, simplified_together
 from pymc_scores.backend.interpreter import NumPyFunction
 from pymc_scores.graph.centring import is_gaussian
 from pymc_scores.graph.certificate import rewritten
-from pymc_scores.graph.factors import Factors, Parameter
+from pymc_scores.graph.factors import Factors, Observed, Parameter
 from pymc_scores.graph.families import family, variance_of
 from pymc_scores.graph.operations import dependents, depends_on, operation
 from pymc_scores.graph.state_space import StateSpace
@@ -31,134 +39,181 @@ from pymc_scores.marginalise.discrete import discrete
 from pymc_scores.marginalise.gaussian import MAX_LATENTS, mean_and_noise, sole_normal
 from pymc_scores.marginalise.kalman import filtered
 
-MAX_EFFECTS = 6  # for one group; the filter's cost is quadratic in them
-MIN_GROUPS = 5
-# These operations are linear in one input while the others are fixed. A product of two latents shows later, in a
-# loading that depends on them.
+MAX_EFFECTS = 6  # The most effects in one group. The filter's cost for each row is quadratic in their number.
+MIN_GROUPS = 5  # With fewer groups than this, the effects are left in the model.
+# These operations are linear in one input while the others are fixed. A product of two latents passes this test, and is
+# caught later, when a loading turns out to depend on a latent.
 _LINEAR = (
     *(ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.TrueDiv, ps.Switch, ps.Identity, ps.Second, ViewOp, Dot, Sum, Join, Alloc),
     *(MakeVector, DimShuffle, Reshape, SpecifyShape, Subtensor, AdvancedSubtensor, IncSubtensor, AdvancedIncSubtensor),
 )
 
-type Links = tuple[
-    coo_array, coo_array
-]  # of each latent: the latents that share its prior, and the rows that it enters
+
+class Links(NamedTuple):
+    """What each effect of one latent variable is tied to, as sparse boolean matrices."""
+
+    priors: coo_array  # (effects, effects): whether the prior ties the two together
+    rows: coo_array  # (effects, rows): whether the effect enters the mean of the row
 
 
 def without_group_effects(factors: Factors) -> Factors:
-    """The marginal model, where most parameters are effects that enter the mean of one group each, linearly."""
+    """The model with its random effects integrated out, or the same model if it is not a linear mixed model.
+
+    The effects must make up at least half of all the free values.
+    """
     observed = sole_normal(factors)
-    if observed is None or discrete(factors):  # whose sums need independent rows
+    # Discrete parameters are summed out later. That needs independent rows, and the rows of a group would not be.
+    if observed is None or discrete(factors):
         return factors
+    candidates = _indexed_gaussian_latents(factors, observed)
+    if not candidates:
+        return factors
+    mean, noise = mean_and_noise(observed)
+    links: dict[Parameter, Links] = {}
+    grouping = None
+    # Crossed effects cannot all be put in small groups, so the variable with more levels gets the first chance.
+    for latent in sorted(candidates, key=lambda p: -p.size):
+        if depends_on([noise], latent.value) or not _is_linear(mean, latent, factors):
+            continue
+        own_links = _links(latent, mean, factors)
+        if own_links is None:
+            continue
+        joint_grouping = _groups([*links.values(), own_links])
+        if joint_grouping is not None:
+            links[latent] = own_links
+            grouping = joint_grouping
+    latents = list(links)
+    if grouping is None or 2 * sum(p.size for p in latents) < sum(p.size for p in factors.parameters):
+        return factors
+    system = _state_space(latents, mean, noise, *grouping)
+    if system is None:
+        return factors
+    n_rows = len(observed.data)
+    marginal = filtered(observed, system, latents[0].name, places=np.arange(n_rows), length=n_rows)
+    return rewritten(factors, latents, [marginal], "for each group, by the Kalman filter")
+
+
+def _indexed_gaussian_latents(factors: Factors, observed: Observed) -> list[Parameter]:
+    """The Gaussian latents that reach the likelihood through an index, as in u[g], and that no other prior reads."""
     lookups = [v for v in ancestors([observed.logp]) if v.owner and isinstance(v.owner.op, AdvancedSubtensor)]
-    candidates = [
+    return [
         p
         for p in factors.parameters
         if p.role == "latent"
         and is_gaussian(p)
         and MIN_GROUPS <= p.size <= MAX_LATENTS
         and depends_on(lookups, p.value)
-        if not depends_on(factors.without([p]).prior_terms, p.value)
+        and not depends_on(factors.without([p]).prior_terms, p.value)
     ]
-    if not candidates:
-        return factors
-    (mean, noise) = mean_and_noise(observed)
-    links = dict[Parameter, Links]()
-    grouping = None
-    # Of crossed effects, the more numerous are taken.
-    for p in sorted(candidates, key=lambda p: -p.size):
-        if depends_on([noise], p.value) or not _is_linear(mean, p, factors):
-            continue
-        own = _links(p, mean, factors)
-        if own and (found := _groups([*links.values(), own])):
-            links[p] = own
-            grouping = found
-    latents = list(links)
-    if grouping is None or 2 * sum(p.size for p in latents) < sum(p.size for p in factors.parameters):
-        return factors
-    system = _system(latents, mean, noise, *grouping)
-    if system is None:
-        return factors
-    n = len(observed.data)
-    marginal = filtered(observed, system, latents[0].name, np.arange(n), n)
-    return rewritten(factors, latents, [marginal], "for each group, by the Kalman filter")
 
 
 def _is_linear(mean: Variable, latent: Parameter, factors: Factors) -> bool:
-    """Whether only linear operations lead from the latent to the mean, by a route that no parameter can change."""
+    """Whether only linear operations lead from the latent to the mean, with indices and conditions that are fixed."""
     values = [p.value for p in factors.parameters]
     for node in (v.owner for v in dependents(mean, latent.value) if v.owner):
         op = operation(node)
-        routing = [v for i, v in enumerate(node.inputs) if v.dtype != "float64" or (i == 0 and op == ps.switch)]
-        if not isinstance(op, _LINEAR) or node.outputs[0].dtype != "float64" or depends_on(routing, *values):
+        selectors = [v for i, v in enumerate(node.inputs) if v.dtype != "float64" or (i == 0 and op == ps.switch)]
+        if not isinstance(op, _LINEAR) or node.outputs[0].dtype != "float64" or depends_on(selectors, *values):
             return False
     return True
 
 
 def _links(latent: Parameter, mean: Variable, factors: Factors) -> Links | None:
-    """A NaN shows all that a latent enters. A zero would not, since a loading may vanish at some parameters alone."""
+    """What each effect of the latent is tied to. None if one enters every row, or shares its prior with too many.
+
+    We set one effect to NaN, and see where the NaN appears in the mean and in the gradient of the log prior. A finite
+    change could miss a link, since a loading may happen to be zero at the initial parameters.
+    """
     others = {p.value: p.initial for p in factors.parameters if p is not latent}
     others |= {o.value: o.data for o in factors.observed}
-    pull = pt.grad(simplified(latent.logp), latent.value)
-    function = NumPyFunction([latent.value, *others], [pt.concatenate([pull.ravel(), mean])])
+    prior_gradient = pt.grad(simplified(latent.logp), latent.value)
+    function = NumPyFunction([latent.value, *others], [pt.concatenate([prior_gradient.ravel(), mean])])
     function = function.given(latent.initial, *others.values())
-    found = []
+    reached = []
     for j in range(latent.size):
-        (levels,) = function(np.where(np.arange(latent.size) == j, np.nan, 0).reshape(latent.initial.shape))
-        if np.isnan(levels[latent.size :]).all() or np.isnan(levels[: latent.size]).sum() > MAX_EFFECTS:
+        with_one_nan = np.where(np.arange(latent.size) == j, np.nan, 0).reshape(latent.initial.shape)
+        (outputs,) = function(with_one_nan)
+        is_nan = np.isnan(outputs)
+        if is_nan[latent.size :].all() or np.count_nonzero(is_nan[: latent.size]) > MAX_EFFECTS:
             return None
-        found.append(coo_array(np.isnan(levels)[None]))
-    links = vstack(found, "csc")
-    return links[:, : latent.size], links[:, latent.size :]
+        reached.append(coo_array(is_nan[None]))
+    links = vstack(reached, "csc")
+    return Links(priors=links[:, : latent.size], rows=links[:, latent.size :])
 
 
 def _groups(links: list[Links]) -> tuple[np.ndarray, np.ndarray] | None:
-    """The group of each row, and a table of each group's latents, padded with −1.
+    """The group of each row, and a table of each group's effects, with shape (groups, width) and padded with −1.
 
-    It is None if the groups are too few, or if one has more than MAX_EFFECTS latents.
+    The effects of all the latents are numbered end to end. A group is a connected component of the network whose nodes
+    are the effects and the rows. The result is None if the groups are too few, or if one has too many effects.
     """
     priors, rows = zip(*links)
-    graph = hstack([block_diag(priors), vstack(rows)], "coo")
-    size, total = graph.shape
-    labels = connected_components(coo_array((graph.data, (graph.row, graph.col)), (total, total)), directed=False)[1]
-    seen = np.intersect1d(labels[:size], labels[size:])
-    members = [np.flatnonzero(labels[:size] == label) for label in seen]
-    if len(members) < MIN_GROUPS or (width := max(map(len, members))) > MAX_EFFECTS:
+    edges = hstack([block_diag(priors), vstack(rows)], "coo")
+    n_effects, n_nodes = edges.shape
+    network = coo_array((edges.data, (edges.row, edges.col)), (n_nodes, n_nodes))
+    _, components = connected_components(network, directed=False)
+    of_effects = components[:n_effects]
+    of_rows = components[n_effects:]
+    groups = np.intersect1d(of_effects, of_rows)
+    if len(groups) < MIN_GROUPS:
         return None
-    table = np.array([np.pad(own, (0, width - len(own)), constant_values=-1) for own in members])
-    # A row that no latent enters can go with any group.
-    return np.searchsorted(seen, labels[size:]) % len(seen), table
+    members = [np.flatnonzero(of_effects == group) for group in groups]
+    width = max(map(len, members))
+    if width > MAX_EFFECTS:
+        return None
+    table = np.array([np.pad(effects, (0, width - len(effects)), constant_values=-1) for effects in members])
+    # A row that no effect enters can go with any group, and the remainder gives it a valid one.
+    return np.searchsorted(groups, of_rows) % len(groups), table
 
 
-def _system(
+def _state_space(
     latents: list[Parameter], mean: Variable, noise: Variable, groups: np.ndarray, table: np.ndarray
 ) -> StateSpace | None:
-    """None unless the effects enter linearly."""
+    """The state-space model whose state at time g holds the effects of group g. None unless they enter linearly.
+
+    `groups` and `table` are as `_groups` returns them. A Gaussian log prior has the gradient Q(m − z) in the effects z.
+    So its Hessian gives the precision Q, and its gradient at zero gives Qm, and with that the mean m.
+    """
     ends = np.cumsum([0, *(p.size for p in latents)])
+    n_effects = ends[-1]
     width = table.shape[1]
     is_used = table >= 0
 
-    def split(vector: Variable | np.ndarray) -> list[Variable]:
-        pieces = (vector[a:b].reshape(p.initial.shape) for p, a, b in zip(latents, ends, ends[1:]))
+    def by_latent(vector: np.ndarray) -> list[Variable]:
+        pieces = (vector[start:stop].reshape(p.initial.shape) for p, start, stop in zip(latents, ends, ends[1:]))
         return [pt.as_tensor(piece).astype(p.value.dtype) for p, piece in zip(latents, pieces)]
 
     values = [p.value for p in latents]
     priors = simplified_together([p.logp for p in latents])
-    pull = pt.concatenate([pt.grad(logp, value).ravel() for logp, value in zip(priors, values)])
-    # `pull` is the gradient of the log prior, and `bend` below is its Hessian. `Z` is the slope of the mean.
-    # Each probe marks one latent of every group. A derivative, unlike a difference, leaves the fixed effects out.
-    probes = [split(1.0 * np.isin(np.arange(ends[-1]), column)) for column in table.T]
-    Z, bend = (pt.stack([pushforward(f, values, probe, "ignore") for probe in probes], axis=1) for f in (mean, pull))
-    at_zero = dict(zip(values, split(np.zeros(ends[-1]))))
-    offset, shift, Z, bend = simplified_together([*clone_replace([mean, pull], at_zero), Z, bend])
-    if depends_on([Z, bend], *values):
+    prior_gradient = pt.concatenate([pt.grad(logp, value).ravel() for logp, value in zip(priors, values)])
+    # The groups are independent, so direction k can move the k-th effect of every group at once.
+    directions = [by_latent(np.where(np.isin(np.arange(n_effects), column), 1.0, 0.0)) for column in table.T]
+
+    def derivatives(graph: Variable) -> Variable:
+        # Unlike a difference of two values, a derivative does not carry the fixed effects along in its graph.
+        return pt.stack([pushforward(graph, values, direction, "ignore") for direction in directions], axis=1)
+
+    loadings = derivatives(mean)  # (rows, width)
+    hessian = derivatives(prior_gradient)  # (effects, width)
+    at_zero = clone_replace([mean, prior_gradient], dict(zip(values, by_latent(np.zeros(n_effects)))))
+    offset, gradient_at_zero, loadings, hessian = simplified_together([*at_zero, loadings, hessian])
+    if depends_on([loadings, hessian], *values):
         return None
-    shift = shift[table] * is_used
-    precision = pt.where(is_used[..., None] & is_used[:, None], -bend[table], np.eye(width))
-    if all(family(p.dist) == "Normal" for p in latents):
-        W = np.eye(width) / precision.sum(axis=-1, keepdims=True)
+
+    # The padding in the table gets a standard Normal prior.
+    gradient_at_zero = gradient_at_zero[table] * np.where(is_used, 1.0, 0.0)
+    precision = pt.where(is_used[..., None] & is_used[:, None], -hessian[table], np.eye(width))
+    if all(family(p.dist) == "Normal" for p in latents):  # The precision is diagonal.
+        covariance = np.eye(width) / precision.sum(axis=-1, keepdims=True)
     else:
-        W = pt.linalg.solve(precision, np.eye(width)[None], b_ndim=2)
+        covariance = pt.linalg.solve(precision, np.eye(width)[None], b_ndim=2)
     return StateSpace(
-        offset, Z, variance_of(noise), pt.zeros((*table.shape, width)), pt.matvec(W, shift), W, groups, width
+        offset=offset,
+        Z=loadings,
+        H=variance_of(noise),
+        T=pt.zeros((*table.shape, width)),
+        c=pt.matvec(covariance, gradient_at_zero),
+        W=covariance,
+        times=groups,
+        size=width,
     )

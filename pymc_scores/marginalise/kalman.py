@@ -1,4 +1,14 @@
-"""Integrate out linear Gaussian states by the Kalman filter, in time linear in the rows."""
+"""Integrate out a Gaussian time series by the Kalman filter, at a cost that is linear in the number of rows.
+
+For example, take a random walk x that is seen with noise, as y[t] ~ Normal(x[t], σ). Given the earlier rows, y[t] is
+Normal, and the filter gives its mean and variance. These one-step densities replace the likelihood, and x leaves the
+model. This file finds the variables that can be treated so, and builds the graph that calls the filter.
+
+A model is held as its `Factors`, which are its log densities as PyTensor graphs. A `StateSpace` holds the matrices of
+the state equation x ← Tx + c + N(0, W) and of the observation y = offset + Zx + N(0, H). `rewritten` puts a new
+likelihood in place only if it passes a numerical check against the old one. The argument `scored` names the observed
+variables that are to be predicted.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,31 +34,43 @@ from pymc_scores.marginalise.filters import Filter
 from pymc_scores.marginalise.states import NotLinear, state_space
 from pymc_scores.marginalise.units import readers
 
-HOW = "by the Kalman filter"
+HOW = "by the Kalman filter"  # Reports name the method in these words.
 
 
 def with_given_states(factors: Factors) -> Factors:
-    """Filter the state-space models of pymc-extras, and observed Gaussian series that have gaps."""
+    """The model with one-step densities for each observed variable that is itself a state-space model.
+
+    Those are the models of pymc-extras, which come with their matrices, and Gaussian series with missing values.
+    """
     for o in factors.observed:
         if o.state_space is not None:
-            new = _filtered(o, o.state_space, "")
-            require_same_filter(new, o, random_points(factors, 1))
-            factors = replace(factors.without([], [new]), passes=[*factors.passes, f"the states {HOW}"])
+            one_step = _filtered_series(o, o.state_space, latent="")
+            require_same_filter(one_step, o, random_points(factors, count=1))
+            factors = replace(factors.without([], [one_step]), passes=[*factors.passes, f"the states {HOW}"])
         elif o.gaps and o.layout.ndim == 1:
-            whole = pt.tensor(shape=o.layout.shape)
-            missing = [p for p in factors.parameters if p.name == f"{o.name}_unobserved"]
-            if [other.name for other in readers(factors, missing, [])] in ([], [o.name]) and not depends_on(
-                factors.without(missing).prior_terms, *(p.value for p in missing)
-            ):
-                try:
-                    system = state_space(whole, pt.constant(0.0), {whole: o.dist}, o.n_rows)
-                except NotLinear:
-                    continue
-                factors = rewritten(factors, missing, [replace(_filtered(o, system, ""), gaps=False)], HOW)
+            factors = _without_gaps(factors, o)
     return factors
 
 
+def _without_gaps(factors: Factors, series: Observed) -> Factors:
+    """The model with the missing values of an observed Gaussian series integrated out, if nothing else reads them."""
+    missing = [p for p in factors.parameters if p.name == f"{series.name}_unobserved"]
+    if [o.name for o in readers(factors, missing, scored=[])] not in ([], [series.name]):
+        return factors
+    if depends_on(factors.without(missing).prior_terms, *(p.value for p in missing)):
+        return factors
+    # The complete series is treated as a latent one that is seen without noise.
+    complete = pt.tensor(shape=series.layout.shape)
+    try:
+        system = state_space(complete, pt.constant(0.0), {complete: series.dist}, series.n_rows)
+    except NotLinear:
+        return factors
+    one_step = replace(_filtered_series(series, system, latent=""), gaps=False)
+    return rewritten(factors, missing, [one_step], HOW)
+
+
 def require_same_filter(ours: Observed, theirs: Observed, points: list[Assignment]) -> None:
+    """Raise unless our filter and that of pymc-extras give the same likelihood at these values of the parameters."""
     if not same_density(ours.logp.sum(), theirs.logp, points):
         raise ScoreError(
             f"The state-space model of '{ours.name}' does not give the likelihood of the standard Kalman filter. Build "
@@ -57,13 +79,14 @@ def require_same_filter(ours: Observed, theirs: Observed, points: list[Assignmen
 
 
 def without_states(factors: Factors, scored: list[str]) -> Factors:
+    """The model without the latent Gaussian series that enter the mean of a Normal likelihood linearly."""
     for o, latents, system in list(latent_series(factors, scored)):
-        factors = rewritten(factors, latents, [_filtered(o, system, latents[0].name)], HOW)
+        factors = rewritten(factors, latents, [_filtered_series(o, system, latents[0].name)], HOW)
     return factors
 
 
 def latent_series(factors: Factors, scored: list[str]) -> Iterator[tuple[Observed, list[Parameter], StateSpace]]:
-    """The latent series that enter the mean of a Normal likelihood linearly."""
+    """Yield each observed variable whose mean is linear in latent series, with those series and its matrices."""
     for o in factors.observed:
         if o.dist is None or family(o.dist) not in ("Normal", "LogNormal") or o.layout.ndim != 1:
             continue
@@ -71,18 +94,20 @@ def latent_series(factors: Factors, scored: list[str]) -> Iterator[tuple[Observe
             continue
         mean, noise = map(o.for_all_rows, parameters(o.dist))
         latents = _series_behind(mean, factors)
-        if not latents or readers(factors, latents, scored) != [o] or depends_on([noise], *(p.value for p in latents)):
+        values = [p.value for p in latents]
+        if not latents or readers(factors, latents, scored) != [o] or depends_on([noise], *values):
             continue
         try:
             system = state_space(mean, variance_of(noise), {p.value: p.dist for p in latents}, o.n_rows)
         except NotLinear:
             continue
-        if not depends_on(system.graphs, *(p.value for p in latents)):
+        if not depends_on(system.graphs, *values):
             yield o, latents, system
 
 
 def _series_behind(mean: Variable, factors: Factors) -> list[Parameter]:
-    sums = [v for v in ancestors([mean]) if v.owner and isinstance(v.owner.op, CumOp)]
+    """The Gaussian latents in the mean that are random walks or autoregressions, or that go into a cumulative sum."""
+    cumulative_sums = [v for v in ancestors([mean]) if v.owner and isinstance(v.owner.op, CumOp)]
     return [
         p
         for p in factors.parameters
@@ -91,38 +116,52 @@ def _series_behind(mean: Variable, factors: Factors) -> list[Parameter]:
         and p.initial.ndim == 1
         and p.size > SHORT
         and depends_on([mean], p.value)
-        if family(p.dist) in ("RandomWalk", "AutoRegressive") or depends_on(sums, p.value)
+        and (family(p.dist) in ("RandomWalk", "AutoRegressive") or depends_on(cumulative_sums, p.value))
     ]
 
 
-def _filtered(o: Observed, system: StateSpace, latent: str) -> Observed:
-    return replace(filtered(o, system, latent, o.rows, o.n_rows), in_time_order=True, state_space=None)
+def _filtered_series(o: Observed, system: StateSpace, latent: str) -> Observed:
+    """The variable with its one-step densities, and marked as a series whose rows must be taken in time order."""
+    one_step = filtered(o, system, latent, places=o.rows, length=o.n_rows)
+    return replace(one_step, in_time_order=True, state_space=None)
 
 
 def filtered(o: Observed, system: StateSpace, latent: str, places: np.ndarray, length: int) -> Observed:
-    """The variable with the states integrated out. Its data lie at `places` among the `length` rows of `system`."""
-    (rows, value) = o.new_rows()
+    """The variable `o` with the states of `system` integrated out, so that each row has its density given earlier ones.
+
+    `system` describes `length` rows, some of which may be missing, and `places` says which of them the data are.
+    `latent` is the name of what was integrated out. The new density is a graph of any chosen `rows`, of a trial `value`
+    in each, and of `weights` for their log densities. The predictions always use the actual data of the earlier rows.
+    """
+    rows, value = o.new_rows()
+    weights = pt.dvector()
     times = pt.constant(system.times[places])
     count = rows.shape[0]
-    weights = pt.dvector()
-    order = pt.argsort(times[rows] * count + pt.arange(count))  # by time, and then as they arrive
-    own = rows[order]
-    slicer = Slicer(pt.constant(places)[own], length)
+    # The filter needs the rows sorted by time. Rows with the same time keep the order in which they were given.
+    order = pt.argsort(times[rows] * count + pt.arange(count))
+    sorted_rows = rows[order]
+    slicer = Slicer(pt.constant(places)[sorted_rows], length)
 
-    def taken(graph: Variable, *core: int) -> Variable:
-        graph = simplified(pt.atleast_Nd(graph, n=1 + len(core)).astype("float64"))
-        return pt.alloc(graph if graph.type.broadcastable[0] else slicer.take(graph), count, *core)
+    def for_sorted_rows(graph: Variable, *shape_in_row: int) -> Variable:
+        graph = simplified(pt.atleast_Nd(graph, n=1 + len(shape_in_row)).astype("float64"))
+        is_same_in_all_rows = graph.type.broadcastable[0]
+        return pt.alloc(graph if is_same_in_all_rows else slicer.take(graph), count, *shape_in_row)
 
-    logged = o.dist is not None and family(o.dist) == "LogNormal"
+    is_lognormal = o.dist is not None and family(o.dist) == "LogNormal"
     data = o.data.ravel().astype(float)
-    offset = taken(system.offset)
-    past = pt.constant(np.log(data) if logged else data)[own]
-    moves = [simplified(v.astype("float64")) for v in (system.T, system.c, system.W)]
-    floats = [past - offset, taken(system.Z, system.size), taken(system.H), *moves]
-    mean, variance = Filter("kalman").predict(floats, times[own])
-    moments = [v[pt.argsort(order)] for v in (offset + mean, pt.sqrt(variance))]
-    shaped = [v[:, None] if value.ndim > 1 else v for v in moments]
-    logp = pm.logp((pm.LogNormal if logged else pm.Normal).dist(*shaped), value)
-    total = Filter("kalman").total(floats, weights[order], times[own])
-    total -= pt.dot(past, weights[order]) if logged else 0
+    offset = for_sorted_rows(system.offset)
+    y = pt.constant(np.log(data) if is_lognormal else data)[sorted_rows]
+    transition = [simplified(v.astype("float64")) for v in (system.T, system.c, system.W)]
+    floats = [y - offset, for_sorted_rows(system.Z, system.size), for_sorted_rows(system.H), *transition]
+
+    mean, variance = Filter("kalman").predict(floats, times[sorted_rows])
+    mean_and_sd = [v[pt.argsort(order)] for v in (offset + mean, pt.sqrt(variance))]
+    if value.ndim > 1:  # pymc-extras holds a series as a matrix with one column.
+        mean_and_sd = [v[:, None] for v in mean_and_sd]
+    distribution = pm.LogNormal if is_lognormal else pm.Normal
+    logp = pm.logp(distribution.dist(*mean_and_sd), value)
+
+    total = Filter("kalman").total(floats, weights[order], times[sorted_rows])
+    if is_lognormal:
+        total -= pt.dot(y, weights[order])  # The Jacobian of the logarithm.
     return o.with_marginal(Marginal(rows, value, logp, needs_history=True, weights=weights, total=total), latent)

@@ -1,9 +1,18 @@
-"""Filters over the rows of a series, compiled by Numba as generalised ufuncs.
+"""Filters that predict each row of the data from the rows before it, with a latent state summed or integrated out.
 
-Each gives the weighted sum of the rows' one-step log densities and its gradients, or, if all weights are zero, the
-one-step predictions instead. Numba takes a while to import, so this module is loaded on first use.
+There are four: for a finite mixture, a switchpoint, a hidden Markov chain, and a linear Gaussian state (Kalman's). Each
+takes the arrays that describe its model, and a weight for each row. It has two modes:
+
+- If some weight is not zero, it gives `total` = Σ weights[t] · log p(row t | earlier rows), and for each float argument
+  x the gradient `d_x` of that total. Weights of one give the log likelihood.
+- If all weights are zero, it gives the prediction for each row, and spends no time on gradients.
+
+Numba compiles them as generalised ufuncs, which broadcast over any leading axes. So a caller passes only the inputs,
+and gets back the arguments from `total` on, which the function fills. The loops are written out because Numba is fast
+only on those. In the shapes, t counts the rows that are passed, and k the discrete states.
 """
 
+import re
 from collections.abc import Callable
 from functools import cache
 
@@ -11,20 +20,32 @@ import numpy as np
 from numba import guvectorize, njit
 from numpy import ndarray as Array
 
-MAX_DRIFT = 300.0  # in log probability, before a state that has underflowed could matter again
+# The largest difference of log densities that is exponentiated. While the odds between states have moved by less than
+# this, a state whose probability underflowed to zero is still negligible.
+MAX_DRIFT = 300.0
 
 
 def _gufunc(signature: str, integers: tuple[int, ...]) -> Callable:
-    """All arguments are floats, but for those at the positions `integers`. It is compiled when first called."""
-    cores = [core.split(")")[0] for core in signature.split("(")[1:]]
-    types = [f"{'i8' if i in integers else 'f8'}[{','.join(':' * (1 + c.count(',')))}]" for i, c in enumerate(cores)]
+    """A decorator that makes a generalised ufunc with this signature, which is compiled when it is first called.
+
+    The arguments at the positions `integers` are int64, and all others are float64.
+    """
+    types = []
+    for position, axes in enumerate(re.findall(r"\((.*?)\)", signature)):
+        dtype = "i8" if position in integers else "f8"
+        ndim = 1 + axes.count(",")  # Numba passes a scalar output as an array of length 1.
+        types.append(f"{dtype}[{','.join([':'] * ndim)}]")
     compile_once = cache(guvectorize([f"void({','.join(types)})"], signature, cache=True))
-    return lambda function: lambda *arguments: compile_once(function)(*arguments)
+
+    def decorate(function: Callable) -> Callable:
+        return lambda *arguments: compile_once(function)(*arguments)
+
+    return decorate
 
 
 @njit(cache=True, error_model="numpy")
 def _softmax(level: Array, share: Array) -> float:
-    """Fill `share`, and return the logarithm of its normaliser."""
+    """Write softmax(level) into `share`, and return logsumexp(level)."""
     top = -np.inf
     total = 0.0
     for k in range(len(level)):
@@ -42,46 +63,55 @@ def mixture(
     logp: Array, prior: Array, weights: Array, rows: Array, groups: Array, order: Array, classes: Array,
     total: Array, d_logp: Array, d_prior: Array, predicted: Array,
 ) -> None:  # fmt: skip
-    """Each group of rows has one unknown state k, in which row r has the density of class ``classes[r, k]``.
+    """The filter for groups of rows, each of which has one unknown discrete state with the log probabilities `prior`.
 
-    `order` brings each group's rows together.
+    States that give a row the same density form a class. `logp[t, c]` is the log density of the t-th row in class c.
+    That row is number `rows[t]` of all the data, and in state k its class is `classes[rows[t], k]`. `groups[t]` is its
+    group, and `order` sorts the rows by group. `predicted[t, c]` is the log probability of class c, given the earlier
+    rows of the group.
     """
     total[0] = 0.0
     d_logp[:] = 0.0
     d_prior[:] = 0.0
     predicted[:] = 0.0
-    (length, n_classes) = logp.shape
+    length, n_classes = logp.shape
     n_states = len(prior)
     summing = weights.any()
-    level = np.empty(n_states)
-    share = np.empty(n_states)
-    factor = np.empty(n_classes)
+    level = np.empty(n_states)  # The joint log density of each state and the group's rows so far.
+    share = np.empty(n_states)  # The posterior probability of each state, up to a common factor.
+    by_class = np.empty(n_classes)
     first = 0
     while first < length:
+        # The rows of this group are order[first:last].
         last = first + 1
         while last < length and groups[order[last]] == groups[order[first]]:
             last += 1
-        drift = np.inf
+        drift = np.inf  # A bound on how far the log odds have moved since `share` was computed from `level`.
         for k in range(n_states):
             level[k] = prior[k]
         for j in range(first, last):
             t = order[j]
-            own = classes[rows[t]]
+            class_of = classes[rows[t]]
             if summing:
                 for k in range(n_states):
-                    level[k] += logp[t, own[k]]
-                # The one-step terms telescope, so the evidence is needed only where the weight changes.
-                change = weights[t] - (weights[order[j + 1]] if j + 1 < last else 0.0)
+                    level[k] += logp[t, class_of[k]]
+                # A row's term is log p(rows up to it) − log p(rows before it). In the weighted sum these cancel,
+                # except where the weight changes.
+                next_weight = weights[order[j + 1]] if j + 1 < last else 0.0
+                change = weights[t] - next_weight
                 if change != 0:
                     total[0] += change * _softmax(level, share)
                     for k in range(n_states):
                         share[k] *= change
                         d_prior[k] += share[k]
                     for i in range(first, j + 1):
-                        earlier = classes[rows[order[i]]]
+                        earlier_class_of = classes[rows[order[i]]]
                         for k in range(n_states):
-                            d_logp[order[i], earlier[k]] += share[k]
+                            d_logp[order[i], earlier_class_of[k]] += share[k]
                 continue
+
+            # Updating `share` by products needs an exponential only for each class, and not for each state. But a
+            # share may underflow, so we go back to the logarithms in `level` whenever the drift is large or NaN.
             top = -np.inf
             bottom = np.inf
             for c in range(n_classes):
@@ -91,40 +121,49 @@ def mixture(
                 else:
                     drift = np.inf
             drift += top - bottom
-            factor[:] = 0.0
-            exact = not drift <= MAX_DRIFT
-            if exact:
+            by_class[:] = 0.0
+            needs_logarithms = not drift <= MAX_DRIFT
+            if needs_logarithms:
+                # This is a logsumexp within each class, for which `predicted` first holds the largest term.
                 predicted[t] = -np.inf
                 for k in range(n_states):
-                    predicted[t, own[k]] = max(predicted[t, own[k]], level[k])
+                    predicted[t, class_of[k]] = max(predicted[t, class_of[k]], level[k])
                 for k in range(n_states):
-                    factor[own[k]] += np.exp(level[k] - predicted[t, own[k]]) if level[k] > -np.inf else 0.0
-                evidence = _softmax(level, share)
+                    if level[k] > -np.inf:
+                        by_class[class_of[k]] += np.exp(level[k] - predicted[t, class_of[k]])
+                log_evidence = _softmax(level, share)
                 for c in range(n_classes):
-                    predicted[t, c] += np.log(factor[c]) - evidence
+                    predicted[t, c] += np.log(by_class[c]) - log_evidence
             else:
+                # `by_class` first holds the mass of each class, and then the factor by which this row updates it.
                 for k in range(n_states):
-                    factor[own[k]] += share[k]
-                scale = 1 / factor.sum()
+                    by_class[class_of[k]] += share[k]
+                scale = 1 / by_class.sum()
                 for c in range(n_classes):
-                    predicted[t, c], factor[c] = np.log(factor[c] * scale), np.exp(logp[t, c] - top) * scale
+                    predicted[t, c] = np.log(by_class[c] * scale)
+                    by_class[c] = np.exp(logp[t, c] - top) * scale
                 for k in range(n_states):
-                    share[k] *= factor[own[k]]
+                    share[k] *= by_class[class_of[k]]
             for k in range(n_states):
-                level[k] += logp[t, own[k]]
-            if exact:
+                level[k] += logp[t, class_of[k]]
+            if needs_logarithms:
                 _softmax(level, share)
                 drift = 0.0
         first = last
 
 
 def switchpoint(logp: Array, prior: Array, weights: Array, rows: Array, firsts: Array) -> tuple[Array, ...]:
-    """`mixture` for one group and two classes, where state k has class 1 from row ``firsts[k]`` on."""
+    """The filter for one unknown switchpoint, which lies just before row `firsts[k]` with log probability `prior[k]`.
+
+    `logp[t]` holds two log densities of row number `rows[t]`: before the switch, and after it. The result is (total,
+    d_logp, d_prior, predicted), where `predicted[t]` holds the log probabilities of those two cases.
+    """
     rows = rows.ravel()
     firsts = firsts.ravel()
     if (np.diff(rows) >= 0).all():
         return _switchpoint(logp, prior, weights, np.searchsorted(rows, firsts))
-    classes = (np.arange(rows.max() + 1)[:, None] >= firsts).astype(int)
+    # Rows that are out of time order need the general filter, with all of them in one group.
+    classes = np.where(np.arange(rows.max() + 1)[:, None] >= firsts, 1, 0)
     return mixture(logp, prior, weights, rows, np.zeros_like(rows), np.arange(len(rows)), classes)
 
 
@@ -133,7 +172,11 @@ def _switchpoint(
     logp: Array, prior: Array, weights: Array, firsts: Array,
     total: Array, d_logp: Array, d_prior: Array, predicted: Array,
 ) -> None:  # fmt: skip
-    """In linear time: the states that have not switched share their past, and the others their future."""
+    """The switchpoint filter for rows in time order, where `firsts` are positions among the rows that are passed.
+
+    Its cost grows as rows + states, and not as their product. All the states that have not yet switched give the past
+    rows the same density, and all those that have switched give the future rows the same density.
+    """
     total[0] = 0.0
     d_logp[:] = 0.0
     d_prior[:] = 0.0
@@ -141,31 +184,34 @@ def _switchpoint(
     length = len(logp)
     n_states = len(prior)
     if not weights.any():
-        entering = np.full(length + 1, -np.inf)
-        staying = np.full(length + 1, -np.inf)
+        switches_at = np.full(length + 1, -np.inf)  # The log prior probability that t is the first late row.
+        switches_later = np.full(length + 1, -np.inf)  # The same for a first late row beyond t.
         for k in range(n_states):
-            entering[firsts[k]] = np.logaddexp(entering[firsts[k]], prior[k])
+            switches_at[firsts[k]] = np.logaddexp(switches_at[firsts[k]], prior[k])
         for t in range(length - 1, -1, -1):
-            staying[t] = np.logaddexp(staying[t + 1], entering[t + 1])
-        before = 0.0
-        after = -np.inf
+            switches_later[t] = np.logaddexp(switches_later[t + 1], switches_at[t + 1])
+        unswitched = 0.0  # The log density of the past rows if all are early, less their log marginal density.
+        switched = -np.inf  # The log posterior probability that the switch has happened.
         for t in range(length):
-            after = np.logaddexp(after, before + entering[t])
-            evidence = np.logaddexp(after, before + staying[t])
-            predicted[t, 0] = before + staying[t] - evidence
-            predicted[t, 1] = after - evidence
-            before = before - evidence + logp[t, 0]
-            after = after - evidence + logp[t, 1]
+            switched = np.logaddexp(switched, unswitched + switches_at[t])
+            normaliser = np.logaddexp(switched, unswitched + switches_later[t])
+            predicted[t, 0] = unswitched + switches_later[t] - normaliser
+            predicted[t, 1] = switched - normaliser
+            unswitched = unswitched - normaliser + logp[t, 0]
+            switched = switched - normaliser + logp[t, 1]
         return
+
     level = np.empty(n_states)
     share = np.empty(n_states)
     for end in range(1, length + 1):
-        change = weights[end - 1] - (weights[end] if end < length else 0.0)
+        # As in `mixture`, the marginal density of the first `end` rows is needed only where the weight changes.
+        next_weight = weights[end] if end < length else 0.0
+        change = weights[end - 1] - next_weight
         if change == 0:
             continue
-        # By the row of the switch. Nothing is subtracted, since a log density may be huge or infinite.
+        # fit[s] is the log likelihood of those rows if s is the first late one. It is summed from both ends, since
+        # subtracting a log density that is huge or infinite would spoil it.
         fit = np.zeros(end + 1)
-        mass = np.zeros(end + 1)
         early = 0.0
         late = 0.0
         for t in range(end):
@@ -176,6 +222,9 @@ def _switchpoint(
         for k in range(n_states):
             level[k] = prior[k] + fit[min(firsts[k], end)]
         total[0] += change * _softmax(level, share)
+
+        # The gradient in a row's two log densities is the posterior probability that the row is early, or late.
+        mass = np.zeros(end + 1)
         for k in range(n_states):
             d_prior[k] += change * share[k]
             mass[min(firsts[k], end)] += change * share[k]
@@ -193,34 +242,42 @@ def markov(
     logp: Array, initial: Array, P: Array, weights: Array, times: Array,
     total: Array, d_logp: Array, d_initial: Array, d_P: Array, predicted: Array,
 ) -> None:  # fmt: skip
-    """The forward recursion of a hidden Markov model, whose rows are seen at the ascending `times`."""
+    """The forward recursion of a hidden Markov model, with the probabilities `initial` and the transition matrix `P`.
+
+    Row t is seen at `times[t]`, which never decreases, and has the log density `logp[t, k]` in state k.
+    `predicted[t, k]` is the log probability of that state, given the earlier rows. The gradients come from the chain
+    rule, applied to the steps of the recursion in reverse order.
+    """
     total[0] = 0.0
     d_logp[:] = 0.0
     d_P[:] = 0.0
     predicted[:] = 0.0
-    (length, size) = logp.shape
+    length, size = logp.shape
     summing = weights.any()
-    state = initial.copy()
-    spare = np.empty(size)
+    state = initial.copy()  # The probability of each state at the time `now`, given the rows so far.
     now = 0
-    left = np.empty((times[-1] + 1, size))
-    before = np.empty((length, size))
-    ratio = np.empty((length, size))
+    # The backward pass needs the probabilities before each transition and before each row.
+    before_transition = np.empty((times[-1] + 1, size))
+    before_row = np.empty((length, size))
+    ratio = np.empty((length, size))  # A row's density in each state, divided by its predictive density.
     for t in range(length):
-        while now < times[t]:
+        while now < times[t]:  # state ← state @ P
             for j in range(size):
-                left[now, j] = state[j]
+                before_transition[now, j] = state[j]
             for j in range(size):
                 state[j] = 0.0
                 for i in range(size):
-                    state[j] += left[now, i] * P[i, j]
+                    state[j] += before_transition[now, i] * P[i, j]
             now += 1
+        # Bayes' rule takes in row t. Densities are relative to the highest in a possible state, to avoid underflow.
         top = -np.inf
         density = 0.0
         for k in range(size):
-            top = max(top, logp[t, k]) if state[k] > 0 else top
+            if state[k] > 0:
+                top = max(top, logp[t, k])
         for k in range(size):
-            before[t, k], ratio[t, k] = state[k], np.exp(min(logp[t, k] - top, MAX_DRIFT))
+            before_row[t, k] = state[k]
+            ratio[t, k] = np.exp(min(logp[t, k] - top, MAX_DRIFT))
             density += state[k] * ratio[t, k]
             predicted[t, k] = 0.0 if summing else np.log(state[k])
         for k in range(size):
@@ -228,23 +285,29 @@ def markov(
             state[k] *= ratio[t, k]
         if weights[t] != 0:
             total[0] += weights[t] * (top + np.log(density))
-    d_initial[:] = 0.0  # on the way back, the gradient in the state's probabilities
-    for t in range(length - 1 if summing else -1, -1, -1):
-        common = weights[t]
+
+    # On the way back, `d_initial` holds the gradient in the current `state`. At time zero, that state is `initial`.
+    d_initial[:] = 0.0
+    if not summing:
+        return
+    d_next = np.empty(size)
+    for t in range(length - 1, -1, -1):
+        d_log_density = weights[t]
         for k in range(size):
-            common -= d_initial[k] * before[t, k] * ratio[t, k]
+            d_log_density -= d_initial[k] * before_row[t, k] * ratio[t, k]
         for k in range(size):
-            d_initial[k] = (d_initial[k] + common) * ratio[t, k]
-            d_logp[t, k] = d_initial[k] * before[t, k]
-        while now > (times[t - 1] if t else 0):
+            d_initial[k] = (d_initial[k] + d_log_density) * ratio[t, k]
+            d_logp[t, k] = d_initial[k] * before_row[t, k]
+        previous_time = times[t - 1] if t > 0 else 0
+        while now > previous_time:
             now -= 1
             for j in range(size):
-                spare[j] = d_initial[j]
+                d_next[j] = d_initial[j]
             for i in range(size):
                 d_initial[i] = 0.0
                 for j in range(size):
-                    d_P[i, j] += left[now, i] * spare[j]
-                    d_initial[i] += P[i, j] * spare[j]
+                    d_P[i, j] += before_transition[now, i] * d_next[j]
+                    d_initial[i] += P[i, j] * d_next[j]
 
 
 @_gufunc("(t),(t,m),(t),(l,m,m),(l,m),(l,m,m),(t),(t)->(),(t),(t,m),(t),(l,m,m),(l,m),(l,m,m),(t),(t)", integers=(7,))
@@ -252,9 +315,11 @@ def kalman(
     y: Array, Z: Array, H: Array, T: Array, c: Array, W: Array, weights: Array, times: Array,
     total: Array, d_y: Array, d_Z: Array, d_H: Array, d_T: Array, d_c: Array, d_W: Array, mean: Array, variance: Array,
 ) -> None:  # fmt: skip
-    """The state starts at zero, moves by x ← Tx + c + N(0, W), and is seen at `times` as y = Zx + N(0, H).
+    """The Kalman filter for a state x of length m, which gives the predictive `mean` and `variance` of each y[t].
 
-    T, c and W have a leading axis of time, whose last entry holds from there on.
+    The state starts at zero. At each time 0, 1, 2, ... it moves by x ← Tx + c + N(0, W). Row t is seen after the move
+    at `times[t]`, which never decreases, as y[t] = Z[t]·x + N(0, H[t]). T, c and W have a leading axis of time, whose
+    last entry holds for all later times. The gradients come from the chain rule, applied to the steps in reverse order.
     """
     total[0] = 0.0
     d_y[:] = 0.0
@@ -263,30 +328,32 @@ def kalman(
     d_T[:] = 0.0
     d_c[:] = 0.0
     d_W[:] = 0.0
-    (length, m) = Z.shape
+    length, m = Z.shape
     summing = weights.any()
-    now = 0
-    a = np.zeros(m)
-    P = np.zeros((m, m))
+    now = 0  # The time of the next move.
+    a = np.zeros(m)  # The mean of the state, given the rows so far.
+    P = np.zeros((m, m))  # Its covariance.
     TP = np.empty((m, m))
-    a_left = np.empty((times[-1] + 1, m))
-    P_left = np.empty((times[-1] + 1, m, m))
-    a_seen = np.empty((length, m))
-    P_seen = np.empty((length, m, m))
-    M = np.empty((length, m))
+    # The backward pass needs a and P as they were before each move and before each row.
+    a_before_move = np.empty((times[-1] + 1, m))
+    P_before_move = np.empty((times[-1] + 1, m, m))
+    a_before_row = np.empty((length, m))
+    P_before_row = np.empty((length, m, m))
+    M = np.empty((length, m))  # P·Z[t], the covariance of the state with y[t].
     for t in range(length):
+        # Move up to the time of this row: a ← Ta + c and P ← TPTᵀ + W.
         while now <= times[t]:
             s = min(now, len(T) - 1)
             for i in range(m):
-                a_left[now, i] = a[i]
+                a_before_move[now, i] = a[i]
                 for j in range(m):
-                    P_left[now, i, j] = P[i, j]
+                    P_before_move[now, i, j] = P[i, j]
                     TP[i, j] = 0.0
             for i in range(m):
                 a[i] = c[s, i]
                 for k in range(m):
-                    if T[s, i, k] != 0:  # most transition matrices are sparse
-                        a[i] += T[s, i, k] * a_left[now, k]
+                    if T[s, i, k] != 0:  # Most transition matrices are sparse.
+                        a[i] += T[s, i, k] * a_before_move[now, k]
                         for j in range(m):
                             TP[i, j] += T[s, i, k] * P[k, j]
             for i in range(m):
@@ -294,19 +361,26 @@ def kalman(
                     entry = W[s, i, j]
                     for k in range(m):
                         entry += TP[i, k] * T[s, j, k]
-                    P[i, j] = P[j, i] = entry
+                    P[i, j] = entry
+                    P[j, i] = entry
             now += 1
-        level = 0.0
+
+        # Predict the row: its mean is Z·a, and its variance is F = Z·M + H.
+        prediction = 0.0
         F = H[t]
         for i in range(m):
-            a_seen[t, i] = a[i]
+            a_before_row[t, i] = a[i]
             M[t, i] = 0.0
             for j in range(m):
-                P_seen[t, i, j] = P[i, j]
+                P_before_row[t, i, j] = P[i, j]
                 M[t, i] += P[i, j] * Z[t, j]
-            level = level + Z[t, i] * a[i]
+            prediction = prediction + Z[t, i] * a[i]
             F = F + Z[t, i] * M[t, i]
-        mean[t], variance[t], v = level, F, y[t] - level
+        mean[t] = prediction
+        variance[t] = F
+
+        # Condition on the row, whose error of prediction is v: a ← a + Mv/F and P ← P − MMᵀ/F.
+        v = y[t] - prediction
         for i in range(m):
             gain = M[t, i] / F
             a[i] += gain * v
@@ -315,47 +389,59 @@ def kalman(
         if weights[t] != 0:
             total[0] -= 0.5 * weights[t] * (np.log(2 * np.pi * F) + v * v / F)
 
+    if not summing:
+        return
+    # In the backward pass, da, dP, dM, dv and dF are the gradients of the total in a, P, M, v and F.
     da = np.zeros(m)
     dP = np.zeros((m, m))
     dM = np.empty(m)
-    for t in range(length - 1 if summing else -1, -1, -1):
-        inverse = 1 / variance[t]
-        pull = (y[t] - mean[t]) * inverse
-        dv = -weights[t] * pull
-        dF = 0.5 * weights[t] * (pull * pull - inverse)
+    da_after_move = np.empty(m)
+    dP_T = np.empty((m, m))  # The product dP·T.
+    for t in range(length - 1, -1, -1):
+        # Go back through the row's log density, and through the conditioning on it.
+        precision = 1 / variance[t]
+        v_over_F = (y[t] - mean[t]) * precision
+        dv = -weights[t] * v_over_F
+        dF = 0.5 * weights[t] * (v_over_F * v_over_F - precision)
         for i in range(m):
-            bent = 0.0
+            dP_gain = 0.0  # Element i of dP·M/F.
             for j in range(m):
-                bent += dP[i, j] * M[t, j] * inverse
-            dM[i] = da[i] * pull - 2 * bent
-            dv = dv + da[i] * M[t, i] * inverse
-            dF = dF + (bent - da[i] * pull) * M[t, i] * inverse
+                dP_gain += dP[i, j] * M[t, j] * precision
+            dM[i] = da[i] * v_over_F - 2 * dP_gain
+            dv = dv + da[i] * M[t, i] * precision
+            dF = dF + (dP_gain - da[i] * v_over_F) * M[t, i] * precision
+
+        # Go back through the prediction.
         d_y[t] = dv
         d_H[t] = dF
         for i in range(m):
             dM[i] += dF * Z[t, i]
         for i in range(m):
-            d_Z[t, i] = dF * M[t, i] - dv * a_seen[t, i]
+            d_Z[t, i] = dF * M[t, i] - dv * a_before_row[t, i]
             da[i] -= dv * Z[t, i]
             for j in range(m):
-                d_Z[t, i] += P_seen[t, i, j] * dM[j]
+                d_Z[t, i] += P_before_row[t, i, j] * dM[j]
                 dP[i, j] += 0.5 * (dM[i] * Z[t, j] + dM[j] * Z[t, i])
-        while now > (times[t - 1] + 1 if t else 0):
+
+        # Go back through the moves since the previous row.
+        first_move = times[t - 1] + 1 if t > 0 else 0
+        while now > first_move:
             now -= 1
             s = min(now, len(T) - 1)
             for i in range(m):
-                d_c[s, i], dM[i] = d_c[s, i] + da[i], da[i]
+                d_c[s, i] += da[i]
+                da_after_move[i] = da[i]
                 for j in range(m):
                     d_W[s, i, j] += dP[i, j]
-                    TP[i, j] = 0.0
+                    dP_T[i, j] = 0.0
                     for k in range(m):
-                        TP[i, j] += dP[i, k] * T[s, k, j]
+                        dP_T[i, j] += dP[i, k] * T[s, k, j]
             for i in range(m):
                 da[i] = 0.0
                 for j in range(m):
-                    da[i] += T[s, j, i] * dM[j]
-                    d_T[s, i, j] += dM[i] * a_left[now, j]
+                    da[i] += T[s, j, i] * da_after_move[j]
+                    d_T[s, i, j] += da_after_move[i] * a_before_move[now, j]
                     dP[i, j] = 0.0
                     for k in range(m):
-                        d_T[s, i, j] += 2 * TP[i, k] * P_left[now, k, j]
-                        dP[i, j] += T[s, k, i] * TP[k, j]
+                        d_T[s, i, j] += 2 * dP_T[i, k] * P_before_move[now, k, j]
+                        dP[i, j] += T[s, k, i] * dP_T[k, j]
