@@ -1,4 +1,10 @@
-"""NumPy kernels for Ops that PyTensor would run in a Python loop over the batch."""
+"""Fast NumPy versions of PyTensor operations, such as a Cholesky factorisation, for a whole batch of inputs at once.
+
+PyTensor's `Blockwise` applies a core operation to each member of a batch, for example to each of 1000 covariance
+matrices. Without a compiler it does so in a Python loop. Each kernel here does the same work in a few NumPy calls. A
+kernel is a function from an operation's input arrays to its outputs. The first `batch_ndim` axes of each array run over
+the batch, and they broadcast against each other.
+"""
 
 from functools import partial
 from itertools import accumulate, pairwise
@@ -18,11 +24,17 @@ from scipy.linalg import lapack
 
 from pymc_scores.backend.elementwise import Kernel, memory_order
 
-SMALL_SYSTEM = 12  # equations, up to which a loop over the rows beats a LAPACK call for each member of a batch
+# A triangular system is solved by substitution, for the whole batch at once, if it has at most SMALL_SYSTEM equations,
+# or if the batch has over LARGE_BATCH members for each entry of the right-hand side. Otherwise LAPACK is faster, though
+# it must be called once for each member.
+SMALL_SYSTEM = 12
+LARGE_BATCH = 4
 
 
 def batch_kernel(op: Blockwise | IncSubtensor, node: Apply) -> Kernel | None:
-    core, batch_ndim = (op.core_op, op.batch_ndim(node)) if isinstance(op, Blockwise) else (op, 0)
+    """The kernel for this node of a graph, or None if there is none here."""
+    core = op.core_op if isinstance(op, Blockwise) else op
+    batch_ndim = op.batch_ndim(node) if isinstance(op, Blockwise) else 0
     order = memory_order(node.outputs[0])
     match core:
         case ViewOp():
@@ -45,16 +57,21 @@ def batch_kernel(op: Blockwise | IncSubtensor, node: Apply) -> Kernel | None:
 
 
 def _join(order: Literal["C", "F"], batch_ndim: int, axis: int, *parts: np.ndarray) -> np.ndarray:
+    """Concatenate the parts along a core `axis`, after broadcasting their batch axes."""
     batch = np.broadcast_shapes(*(part.shape[:batch_ndim] for part in parts))
     whole = [np.asarray(np.broadcast_to(p, batch + p.shape[batch_ndim:]), order=order) for p in parts]
     return np.concatenate(whole, batch_ndim + axis)
 
 
 def _split(axis: int, x: np.ndarray, lengths: np.ndarray) -> np.ndarray | list[np.ndarray]:
-    ends = [0, *accumulate(lengths.reshape(-1, lengths.shape[-1])[0].tolist())]  # shapes cannot vary over a batch
+    """Cut x along an axis into parts of these lengths."""
+    # Shapes cannot vary over a batch, so the first member's lengths hold for all.
+    first_lengths = lengths.reshape(-1, lengths.shape[-1])[0]
+    ends = [0, *accumulate(first_lengths.tolist())]
     if ends[-1] != x.shape[axis]:
         raise ValueError(f"Split sizes sum to {ends[-1]}; expected {x.shape[axis]}")
-    parts = [x[(*[slice(None)] * axis, slice(a, b))] for a, b in pairwise(ends)]
+    earlier_axes = [slice(None)] * axis
+    parts = [x[*earlier_axes, start:stop] for start, stop in pairwise(ends)]
     return parts if len(parts) > 1 else parts[0]
 
 
@@ -67,6 +84,11 @@ def _write(
     y: np.ndarray,
     *indices: np.ndarray,
 ) -> np.ndarray:
+    """A copy of x after `x[index] = y`, or after `x[index] += y` unless `overwrite` is set.
+
+    PyTensor holds the index as a template `idx_list` and the numbers `indices` that fill it. It is the same for the
+    whole batch.
+    """
     batch = np.broadcast_shapes(x.shape[:batch_ndim], y.shape[:batch_ndim])
     result = np.array(np.broadcast_to(x, batch + x.shape[batch_ndim:]), order=order)
     index = unflatten_index_variables([i.item() for i in indices], idx_list)
@@ -80,19 +102,22 @@ def _write(
 
 
 def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """One BLAS call where only one factor varies over the batch."""
-    if b.size == b.shape[-2] * b.shape[-1] and a.size:
+    """The product a @ b. If one factor is the same for the whole batch, a single BLAS call can often do it."""
+    b_is_shared = b.size == b.shape[-2] * b.shape[-1]
+    if b_is_shared and a.size:
         return (a.reshape(-1, a.shape[-1]) @ b.reshape(b.shape[-2:])).reshape(*a.shape[:-1], b.shape[-1])
-    if a.size == a.shape[-2] * a.shape[-1] and b.shape[-1] == 1 and b.size:
+    a_is_shared = a.size == a.shape[-2] * a.shape[-1]
+    if a_is_shared and b.shape[-1] == 1 and b.size:
         return (b.reshape(-1, b.shape[-2]) @ a.reshape(a.shape[-2:]).T).reshape(*b.shape[:-2], a.shape[-2], 1)
     return a @ b
 
 
 def _cholesky(lower: bool, a: np.ndarray) -> np.ndarray:
-    """As in PyTensor, a matrix that is not positive definite gives NaN."""
+    """The Cholesky factor of each matrix. As in PyTensor, one that is not positive definite gives NaN."""
     try:
         return np.linalg.cholesky(a, upper=not lower)
     except np.linalg.LinAlgError:
+        # NumPy refuses the whole batch if one matrix fails, so we take them one at a time.
         factors = np.empty(a.shape)
         for i in np.ndindex(a.shape[:-2]):
             factor, failed = lapack.dpotrf(a[i], lower=lower)
@@ -101,33 +126,36 @@ def _cholesky(lower: bool, a: np.ndarray) -> np.ndarray:
 
 
 def _solve(symmetric: bool, lower: bool, b_ndim: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """As in PyTensor, only one triangle of a symmetric matrix is read, and a singular matrix gives NaN."""
+    """The solution of ax = b, where b is a vector or a matrix as `b_ndim` is 1 or 2.
+
+    As in PyTensor, only one triangle of a symmetric matrix is read, and a singular matrix gives NaN.
+    """
     if symmetric:
         triangle = np.tri(a.shape[-1], dtype=bool)
         a = np.where(triangle if lower else triangle.T, a, a.mT)
-    a = np.where(np.linalg.slogdet(a).sign[..., None, None] == 0, np.nan, a)
+    is_singular = np.linalg.slogdet(a).sign == 0
+    a = np.where(is_singular[..., None, None], np.nan, a)
     return np.linalg.solve(a, b) if b_ndim == 2 else np.linalg.solve(a, b[..., None])[..., 0]
 
 
 def _solve_triangular(lower: bool, unit_diagonal: bool, b_ndim: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """As in PyTensor, a singular matrix gives NaN."""
+    """The solution of ax = b for a triangular matrix a. As in PyTensor, a singular matrix gives NaN."""
     b = b[..., None] if b_ndim == 1 else b
     size = a.shape[-1]
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     x = np.array(np.broadcast_to(b, batch + b.shape[-2:]), float)
-    if (
-        size <= SMALL_SYSTEM or np.prod(batch) > 4 * size * b.shape[-1]
-    ):  # substitute row by row, for the whole batch at once
+    if size <= SMALL_SYSTEM or np.prod(batch) > LARGE_BATCH * size * b.shape[-1]:
         diagonal = np.diagonal(a, axis1=-2, axis2=-1)
         diagonal = np.where(diagonal.all(axis=-1, keepdims=True), diagonal, np.nan)
         for i in range(size) if lower else reversed(range(size)):
-            done = slice(i) if lower else slice(i + 1, None)
-            x[..., i, :] -= np.einsum("...j,...jk->...k", a[..., i, done], x[..., done, :])
+            solved = slice(i) if lower else slice(i + 1, None)
+            x[..., i, :] -= np.einsum("...j,...jk->...k", a[..., i, solved], x[..., solved, :])
             if not unit_diagonal:
                 x[..., i, :] /= diagonal[..., i, None]
     else:
         a = np.broadcast_to(a, batch + a.shape[-2:])
         for i in np.ndindex(batch):  # type: ignore[assignment]
+            # LAPACK wants column-major order, which the transpose has without a copy.
             solution, failed = lapack.dtrtrs(a[i].T, x[i], lower=not lower, trans=1, unitdiag=unit_diagonal)
             x[i] = np.nan if failed else solution
     return x[..., 0] if b_ndim == 1 else x

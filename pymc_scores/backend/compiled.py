@@ -1,8 +1,8 @@
 """From a PyTensor graph to a function on arrays.
 
-Compiling with Numba costs seconds, and more than the whole of a typical score. Batched over particles, the
-work sits in a few large array operations, where NumPy is as fast. So a graph runs as a list of NumPy calls,
-unless it needs a Python loop over the batch or the user names a backend.
+Compiling with Numba costs seconds, and more than the whole of a typical score. Our graphs are evaluated on a batch of
+many parameter vectors at once, so the work sits in a few large array operations, where NumPy is as fast. So a graph
+runs as a list of NumPy calls, unless it has a `Scan`, which would loop in Python, or the user names a backend.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -31,14 +31,16 @@ from pymc_scores.workers.settings import WITHOUT_C
 type ArrayFunction = Callable[..., list[np.ndarray]]
 
 BACKENDS = ("numpy", "numba", "jax", "c")
-# These two examine all that a product depends on, and have had their chance before the graph was differentiated.
+# We leave these PyTensor rewrites out because they are slow: they examine all that a product depends on. They have
+# already had their chance, before the graph was differentiated.
 FRUITLESS = ("dot_diag_to_elemwise", "selection_dot_to_indexing")
-# In PyTensor 3.3 this one fails on a length that is 1 only when the graph is run.
+# We leave this rewrite out because, in PyTensor 3.3, it fails on a length that is 1 only when the graph is run.
 UNSAFE = ("local_merge_alloc",)
-LONGEST_CONSTANT = 16  # a longer array is taken for data, and not for a shape or a setting
+LONGEST_CONSTANT = 16  # A longer constant array is taken for data, and not for a shape or a setting.
 
 
 def check_backend(backend: str | None) -> None:
+    """Raise unless `backend` is None or the name of a backend."""
     if backend is not None and backend not in BACKENDS:
         raise ScoreError(f"backend={backend!r} is unknown. Use None, to have one chosen, or one of {BACKENDS}.")
 
@@ -46,20 +48,23 @@ def check_backend(backend: str | None) -> None:
 def compile_function(
     inputs: Sequence[Variable], outputs: Sequence[Variable], backend: str | None = None, *, stable: bool = False
 ) -> ArrayFunction:
-    """Compile a graph. Invalid parameters give a log density of −inf, and the results may be read-only.
+    """A function from arrays for the `inputs` to a list of arrays for the `outputs`, which may be read-only.
 
-    Pass `stable` for a graph that is numerically stable already. That skips PyTensor's rewrites, which take
+    Invalid parameters give a log density of −inf. Shared variables, such as `pm.Data`, are fixed at their present
+    values. Pass `stable` for a graph that is numerically stable already. That skips PyTensor's rewrites, which take
     most of the time for a second derivative.
     """
     check_backend(backend)
-    fresh = [v.type() for v in inputs]
-    graph = FunctionGraph(fresh, frozen(clone_replace(list(outputs), dict(zip(inputs, fresh)))), clone=False)
+    # Rewrites change a graph in place, so they are given a copy.
+    new_inputs = [v.type() for v in inputs]
+    new_outputs = frozen(clone_replace(list(outputs), dict(zip(inputs, new_inputs))))
+    graph = FunctionGraph(new_inputs, new_outputs, clone=False)
     in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
     if backend is None and any(_loops_in_python(node.op) for node in graph.apply_nodes):
         backend = "numba"
     if backend not in (None, "numpy"):
-        return LinkedFunction(fresh, graph.outputs, backend)
-    with WITHOUT_C:
+        return LinkedFunction(new_inputs, graph.outputs, backend)
+    with WITHOUT_C:  # This keeps PyTensor from calling a C compiler during the rewrites.
         rewrites = () if stable else ("canonicalize", "stabilize")
         rewrite_graph(graph, include=rewrites, exclude=FRUITLESS + UNSAFE, custom_rewrite=MergeOptimizer())
         if not stable:
@@ -69,13 +74,16 @@ def compile_function(
 
 
 def evaluate(outputs: Sequence[Variable], point: Mapping[Variable, ArrayLike] | None = None) -> list[np.ndarray]:
-    """Evaluate a graph once, as it stands."""
+    """The values of the `outputs` when the inputs are as in `point`. The graph is run once, with no rewrites."""
     point = point or {}
     return NumPyFunction(list(point), list(outputs))(*point.values())
 
 
 def given(function: ArrayFunction, *arguments: ArrayLike, but: int = 0) -> ArrayFunction:
-    """The function of argument number `but` alone, for repeated calls."""
+    """The function with all its `arguments` fixed except number `but`, which becomes its only argument.
+
+    If the function runs as NumPy calls, whatever depends only on the fixed arguments is computed once, here.
+    """
     if isinstance(function, NumPyFunction):
         return function.given(*arguments, but=but)
     return lambda value: function(*arguments[:but], value, *arguments[but + 1 :])
@@ -86,7 +94,7 @@ def _loops_in_python(op: Op) -> bool:
 
 
 class LinkedFunction:
-    """A graph compiled by one of PyTensor's linkers."""
+    """A graph that PyTensor itself compiles, with Numba, JAX or C."""
 
     def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable], backend: str) -> None:
         # The data become inputs, so that code compiled for one data set is found in the cache for the next.
@@ -100,7 +108,7 @@ class LinkedFunction:
         ]
         placeholders = [v.type() for v in data]
         outputs = clone_replace(list(outputs), dict(zip(data, placeholders)))
-        mode = get_mode({"c": "CVM"}.get(backend, backend.upper()))
+        mode = get_mode("CVM" if backend == "c" else backend.upper())
         try:
             self.function = pytensor.function([*inputs, *placeholders], outputs, mode=mode, on_unused_input="ignore")
         except NotImplementedError as error:

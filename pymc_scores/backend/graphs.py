@@ -1,4 +1,10 @@
-"""Copies of a graph that are ready to be differentiated and batched."""
+"""Prepare a PyTensor graph to be differentiated, and to be evaluated on a batch of parameter vectors at once.
+
+PyMC writes a log density for one value of the parameters, and we need it at thousands. `simplified` makes it
+numerically stable, and `vectorised` gives its inputs leading batch axes. Both work on a copy, so the user's model is
+never changed. The private functions are rewrites: each replaces one kind of node by an equivalent that is faster, or
+that can be batched, and returns None where it does not apply.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -27,7 +33,8 @@ def _is_one(var: Variable) -> bool:
     return all(var.type.broadcastable) and pt.get_underlying_scalar_constant_value(var, raise_not_constant=False) == 1
 
 
-# PyMC computes the log probability of both outcomes in a logistic regression, and then picks one.
+# In a logistic regression PyMC computes both log(p) and log(1 − p), for p = sigmoid(x), and then picks one by the
+# outcome y. This rewrite computes only the one that is needed, as −softplus(∓x).
 _ONE = {"pattern": "one", "constraint": _is_one}
 _P = (pt.sigmoid, "x")
 _ONE_LOGISTIC_TERM = PatternNodeRewriter(
@@ -49,14 +56,23 @@ def simplified(graph: Variable) -> Variable:
 
 
 def simplified_together(graphs: list[Variable], are_stable: bool = False) -> list[Variable]:
-    """What they share is rewritten once, and stays shared. Those that `are_stable` are spared the slow rewrites."""
+    """`simplified` for several graphs, whose common parts are rewritten once and stay shared.
+
+    Pass `are_stable` for graphs that are numerically stable already, to skip the slow rewrites that make them so.
+    """
     clone = FunctionGraph(outputs=graphs, features=[ShapeFeature()], clone=True, copy_inputs=False)
     in2out(sparse_product_as_indexing, _ifelse_as_switch, _ONE_LOGISTIC_TERM, _chance_of_zero).rewrite(clone)
-    return (clone if are_stable else rewrite_pregrad(clone)).outputs
+    if are_stable:
+        return clone.outputs
+    return rewrite_pregrad(clone).outputs
 
 
 def vectorised(outputs: Sequence[Variable], batches: dict[Variable, Variable]) -> list[Variable]:
-    """The graph for a batch of inputs. A member with invalid parameters gets −inf, and leaves the others alone."""
+    """The graph for a batch of inputs. `batches` maps each input to a version of it with extra leading axes.
+
+    A member of the batch with invalid parameters gets a log density of −inf, and does not affect the others. An output
+    that depends on none of these inputs gets no batch axes.
+    """
     graph = FunctionGraph(outputs=list(outputs), clone=True, copy_inputs=False)
     in2out(sparse_product_as_indexing, _ifelse_as_switch).rewrite(graph)
     in2out(local_check_parameter_to_ninf_switch, _known_shape, _aligned_indices).rewrite(graph)
@@ -66,35 +82,44 @@ def vectorised(outputs: Sequence[Variable], batches: dict[Variable, Variable]) -
     batched = dict(batches)
     for node in toposort(graph.outputs, blockers=batches):
         inputs = [batched.get(v, v) for v in node.inputs]
-        if inputs == node.inputs:
-            continue
-        if isinstance(node.op, Shape):
-            new = [inputs[0].shape[inputs[0].ndim - node.inputs[0].ndim :]]
-        else:
-            new = _vectorize_node(node.op, node, *inputs)
-        for old, output in zip(node.outputs, new.outputs if isinstance(new, Apply) else new):
-            # Some Ops, such as Reshape, forget which of several batch axes have length 1.
-            if getattr(output, "ndim", 0) - getattr(old, "ndim", 0) > 1:
-                shape = batch_shape(v.type.shape[: v.ndim - w.ndim] for v, w in zip(inputs, node.inputs) if v is not w)
-                output = pt.specify_shape(output, (*shape, *[None] * old.ndim)) if 1 in shape else output
-            batched[old] = output
+        if inputs != node.inputs:
+            batched.update(zip(node.outputs, _batched_outputs(node, inputs)))
     return [batched.get(v, v) for v in graph.outputs]
 
 
-register_batching = _vectorize_node.register  # private to PyTensor, and the only way to batch an Op of our own
+def _batched_outputs(node: Apply, inputs: list[Variable]) -> list[Variable]:
+    """The outputs of one node when it is given these inputs, some of which have batch axes."""
+    if isinstance(node.op, Shape):  # All members of a batch have the same shape, so it gets no batch axes.
+        n_batch_axes = inputs[0].ndim - node.inputs[0].ndim
+        return [inputs[0].shape[n_batch_axes:]]
+    new = _vectorize_node(node.op, node, *inputs)
+    outputs = []
+    for old, output in zip(node.outputs, new.outputs if isinstance(new, Apply) else new):
+        # Some Ops, such as Reshape, forget which of several batch axes have length 1, so we state that again.
+        if getattr(output, "ndim", 0) - getattr(old, "ndim", 0) > 1:
+            shape = batch_shape(v.type.shape[: v.ndim - w.ndim] for v, w in zip(inputs, node.inputs) if v is not w)
+            if 1 in shape:
+                output = pt.specify_shape(output, (*shape, *[None] * old.ndim))
+        outputs.append(output)
+    return outputs
+
+
+# This is private to PyTensor, but it is the only way to tell PyTensor how to batch an Op of our own.
+register_batching = _vectorize_node.register
 
 
 def batch_shape(shapes: Iterable[tuple[int | None, ...]]) -> tuple[int | None, ...]:
     """The static shape to which batch axes broadcast: 1 where all of them have length 1, and otherwise unknown."""
+    # The 2 stands for any length other than 1, including an unknown one.
     lengths = np.broadcast_shapes(*(tuple(1 if n == 1 else 2 for n in shape) for shape in shapes))
     return tuple(1 if n == 1 else None for n in lengths)
 
 
 @node_rewriter([pt.betainc])
 def _chance_of_zero(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    """A hurdle needs a negative binomial's cdf at 0.
+    """Replace the incomplete beta function betainc(a, 1, x) by the power x**a, whose gradient is far cheaper.
 
-    That is a power, and the gradient of the general form is a long sum.
+    It arises in a hurdle model, as the probability that a negative binomial count is zero.
     """
     a, b, x = node.inputs
     (b,) = constant_fold([b], raise_not_constant=False)
@@ -105,7 +130,7 @@ def _chance_of_zero(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
 
 @node_rewriter([IfElse])
 def _ifelse_as_switch(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    """The members of a batch may take different branches, so both are computed."""
+    """Replace `ifelse` by `switch`, which computes both branches, since members of a batch may take different ones."""
     condition, *branches = node.inputs
     if_true = branches[: node.op.n_outs]
     if_false = branches[node.op.n_outs :]
@@ -113,13 +138,16 @@ def _ifelse_as_switch(graph: FunctionGraph, node: Apply) -> list[Variable] | Non
     if not isinstance(known, Variable):
         return if_true if known else if_false
     if any(a.type.broadcastable != b.type.broadcastable for a, b in zip(if_true, if_false)):
-        return None  # a switch would stretch the shorter branch
+        return None  # A switch would broadcast the shorter branch, and so change its shape.
     return [pt.switch(condition, a, b) for a, b in zip(if_true, if_false)]
 
 
 @node_rewriter([AdvancedIncSubtensor])
 def _aligned_indices(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    """In a batch of ``x[i[:, None], j].inc(y)``, PyTensor pads j on the wrong side and writes to the wrong cells."""
+    """Give all the integer indices in ``x[i[:, None], j].inc(y)`` the same number of axes.
+
+    When PyTensor batches such an update, it would otherwise pad j on the wrong side and write to the wrong cells.
+    """
     x, y, *indices = node.inputs
     ndim = max((index.ndim for index in indices if index.dtype != "bool"), default=0)
     padded = [pt.atleast_Nd(index, n=ndim) if index.ndim and index.dtype != "bool" else index for index in indices]
@@ -128,6 +156,6 @@ def _aligned_indices(graph: FunctionGraph, node: Apply) -> list[Variable] | None
 
 @node_rewriter([Shape])
 def _known_shape(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    """A known shape as a constant."""
+    """Replace `x.shape` by a constant, if all its lengths are known before the graph is run."""
     shape = node.inputs[0].type.shape
     return None if None in shape else [pt.constant(np.array(shape, np.int64))]

@@ -1,4 +1,10 @@
-"""A PyTensor graph, run as a list of NumPy calls."""
+"""Run a PyTensor graph as a list of NumPy calls, which avoids the wait for a compiler.
+
+Each variable of the graph gets a numbered slot, and each node becomes a call of a kernel: a plain function from arrays
+to arrays. For exp(x) + 1, slot 0 holds x, one call writes exp(slot 0) to a second slot, and another adds the constant.
+The calls are then written out as the source of one Python function, with a line for each, and that function is run.
+A node for which we have no fast kernel uses the Python implementation that PyTensor gives its Op.
+"""
 
 import copy
 from collections import Counter
@@ -29,59 +35,34 @@ from pymc_scores.backend.graphs import vectorised
 from pymc_scores.backend.kernels import increment, kernel
 from pymc_scores.backend.loops import loop_body, run_loop, run_scan
 
-SHORTEST_DATA = 8  # a shorter constant may be a shape or an axis, which an Op needs to know
+SHORTEST_DATA = 8  # A shorter constant may be a shape or an axis, whose value an Op needs to see in its node.
+CACHED_PROGRAMS = 512  # The most generated Python functions that are kept for reuse.
 
 
 class Call(NamedTuple):
+    """One node of the graph: a kernel, and the numbers of the slots that hold its inputs and its outputs."""
+
     kernel: Kernel
     reads: list[int]
     writes: list[int]
-    frees: list[int]  # slots that nothing later reads, whose memory can be reused while it is in the cache
-    axes: list[tuple[int, int]]  # see _unknown_axes
-    is_scratch: bool  # whether a later call may write into the result
+    frees: list[int]  # Slots that no later call reads. Freeing them lets their memory be reused while it is in cache.
+    unstretchable: list[tuple[int, int]]  # Each (input, axis) that must not be broadcast when the call is run.
+    is_scratch: bool  # Whether a later call may overwrite the result, which then cannot be kept between runs.
 
 
 class NumPyFunction:
-    """A graph as a list of calls, each of which reads and writes numbered slots."""
+    """A function from arrays for the `inputs` of a graph to a list of arrays for its `outputs`."""
 
     def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
         nodes = list(toposort(outputs, blockers=inputs))
-        slots = {v: i for i, v in enumerate(inputs)}
-        self.inputs = [(i, getattr(v, "dtype", None)) for i, v in enumerate(inputs)]
-        self.initial: list[object] = [None] * len(inputs)
-        for v in [*(v for node in nodes for v in (*node.inputs, *node.outputs)), *outputs]:
-            if v not in slots:
-                slots[v] = len(slots)
-                given = v.get_value(borrow=True) if isinstance(v, SharedVariable) else None
-                self.initial.append(v.data if isinstance(v, Constant) else given)
-        for node in nodes:  # np.take copies a table that is not in row order, as those from pandas are not
-            if isinstance(node.op, AdvancedSubtensor) and isinstance(table := node.inputs[0], Constant):
-                self.initial[slots[table]] = np.ascontiguousarray(table.data)
-        last_use = {v: node for node in nodes for v in node.inputs if v not in outputs}
-        uses = Counter([*(v for node in nodes for v in node.inputs), *outputs])
-        self.calls = list[Call]()
-        varying = set(inputs[:1])
-        fresh = set[Variable]()
-        for node in nodes:
-            reads = [slots[v] for v in node.inputs]
-            writes = [slots[v] for v in node.outputs]
-            varies = not varying.isdisjoint(node.inputs)
-            if varies:
-                varying.update(node.outputs)
-            function = _kernel_for(node)
-            # A gradient is written piece by piece into one array, which need not be copied each time.
-            is_scratch = varies and getattr(function, "func", None) is increment
-            if is_scratch:
-                function = partial(function, in_place=node.inputs[0] in fresh and uses[node.inputs[0]] == 1)
-                fresh.update(node.outputs)
-            frees = [slots[v] for v in node.inputs if last_use.get(v) is node]
-            axes = [] if isinstance(function, _Performed) else _unknown_axes(node)
-            self.calls.append(Call(function, reads, writes, frees, axes, is_scratch))
+        slots, self.initial = _assign_slots(nodes, inputs, outputs)
+        self.inputs = [(i, getattr(v, "dtype", None)) for i, v in enumerate(inputs)]  # The slot and type of each.
+        self.calls = _calls_for(nodes, slots, inputs, outputs)
         self.results = [slots[v] for v in outputs]
-        self._halves: dict[int, tuple[NumPyFunction, NumPyFunction]] = {}
+        self._halves: dict[int, tuple[NumPyFunction, NumPyFunction]] = {}  # A cache of the results of `_split`.
 
     def pruned(self) -> "NumPyFunction":
-        """The function of the first output alone."""
+        """A function that computes only the first output, without the calls that only the others need."""
         other = self._without_calls()
         needed = {self.results[0]}
         other.results = self.results[:1]
@@ -92,31 +73,41 @@ class NumPyFunction:
         return other
 
     def given(self, *arguments: ArrayLike, but: int = 0) -> "NumPyFunction":
-        """The function of input number `but` alone. What depends only on the other arguments is computed now."""
+        """The function with all its `arguments` fixed except number `but`, which becomes its only argument.
+
+        Whatever depends only on the fixed arguments is computed once, here.
+        """
         if but not in self._halves:
             self._halves[but] = self._split(but)
-        first, rest = self._halves[but]
-        rest = copy.copy(rest)
-        rest.initial = [None] * len(self.initial)
-        for i, value in zip(first.results, first(*arguments)):
-            rest.initial[i] = value
-        return rest
+        once, each_time = self._halves[but]
+        each_time = copy.copy(each_time)
+        each_time.initial = [None] * len(self.initial)
+        for i, value in zip(once.results, once(*arguments)):
+            each_time.initial[i] = value
+        return each_time
 
     def _split(self, but: int) -> tuple["NumPyFunction", "NumPyFunction"]:
-        first = self._without_calls()
-        rest = self._without_calls()
+        """Two functions: the calls that can be made once, and those to be made for each value of input number `but`.
+
+        The outputs of the first are the slots that the second needs.
+        """
+        once = self._without_calls()
+        each_time = self._without_calls()
         varying = {but}
         for call in self.calls:
             if call.is_scratch or not varying.isdisjoint(call.reads):
-                rest.calls.append(call)
+                each_time.calls.append(call)
                 varying.update(call.writes)
             else:
-                first.calls.append(call._replace(frees=[]))
-        first.results = sorted({i for call in rest.calls for i in call.reads}.union(self.results) - varying)
-        rest.inputs, rest._program = [self.inputs[but]], rest._program  # written once, for all its copies
-        return first, rest
+                once.calls.append(call._replace(frees=[]))
+        needed = {i for call in each_time.calls for i in call.reads}.union(self.results)
+        once.results = sorted(needed - varying)
+        each_time.inputs = [self.inputs[but]]
+        _ = each_time._program  # Reading it fills its cache, which all the copies that `given` makes then share.
+        return once, each_time
 
     def _without_calls(self) -> "NumPyFunction":
+        """A copy with the same slots, and with no calls and nothing cached."""
         other = copy.copy(self)
         other.calls = []
         other._halves = {}
@@ -124,39 +115,104 @@ class NumPyFunction:
         return other
 
     def __call__(self, *arguments: ArrayLike, watch: Callable[[np.ndarray], None] | None = None) -> list[np.ndarray]:
-        """The outputs. `watch` is shown the result of each call."""
+        """The values of the outputs. `watch`, if given, is called with the result of each kernel."""
         slots: list = self.initial.copy()
         for (i, dtype), argument in zip(self.inputs, arguments):
             slots[i] = argument if dtype is None else np.asarray(argument, dtype)
         source, kernels = self._program
+        if watch is not None:
+            kernels = [partial(_watched, kernel, watch) for kernel in kernels]
         with np.errstate(all="ignore"):
-            return _compiled(source)(
-                slots, *(kernels if watch is None else (partial(_watched, k, watch) for k in kernels))
-            )
+            return _compiled(source)(slots, *kernels)
 
     @cached_property
     def _program(self) -> tuple[str, list[Kernel]]:
-        """The calls as straight-line Python. On small arrays, a loop over them would take a third as long again."""
-        names = dict[int, str]()
-        lines = list[str]()
+        """The source of a function `run(slots, k0, k1, ...)` that makes the calls, and the kernels to pass to it.
+
+        A typical line is `v3 = k1(v2, slots[1])`. On small arrays, a loop over the calls would take a third longer.
+        """
+        local_names: dict[int, str] = {}  # A slot that a call writes becomes a local variable.
 
         def listed(slots: list[int]) -> str:
-            return ", ".join(names.get(i, f"slots[{i}]") for i in slots)
+            return ", ".join(local_names.get(i, f"slots[{i}]") for i in slots)
 
-        for k, call in enumerate(self.calls):
-            names |= {i: f"v{i}" for i in call.writes}
-            lines.append(f"{listed(call.writes)} = k{k}({listed(call.reads)})")
-            for argument, axis in ((listed([call.reads[i]]), axis) for i, axis in call.axes):
+        kernel_names = [f"k{k}" for k in range(len(self.calls))]
+        lines = [f"def run(slots, {', '.join(kernel_names)}):"]
+        for kernel_name, call in zip(kernel_names, self.calls):
+            local_names |= {i: f"v{i}" for i in call.writes}
+            lines.append(f"{listed(call.writes)} = {kernel_name}({listed(call.reads)})")
+            for i, axis in call.unstretchable:
+                argument = listed([call.reads[i]])
                 lines.append(f"if {argument}.shape[{axis}] == 1: refuse({argument}, {axis}, v{call.writes[0]})")
-            lines += [f"del v{i}" for i in set(call.frees) if i in names]
-        head = f"def run(slots, {', '.join(f'k{k}' for k in range(len(self.calls)))}):"
-        return "\n    ".join([head, *lines, f"return [{listed(self.results)}]"]), [call.kernel for call in self.calls]
+            lines += [f"del v{i}" for i in set(call.frees) if i in local_names]
+        lines.append(f"return [{listed(self.results)}]")
+        return "\n    ".join(lines), [call.kernel for call in self.calls]
 
 
-@lru_cache(maxsize=512)
+def _assign_slots(
+    nodes: list[Apply], inputs: Sequence[Variable], outputs: Sequence[Variable]
+) -> tuple[dict[Variable, int], list[object]]:
+    """The slot of each variable, with the inputs first, and what each slot holds before a run: a constant, or None."""
+    slots = {v: i for i, v in enumerate(inputs)}
+    initial: list[object] = [None] * len(inputs)
+    in_nodes = [v for node in nodes for v in (*node.inputs, *node.outputs)]
+    for v in [*in_nodes, *outputs]:
+        if v in slots:
+            continue
+        slots[v] = len(slots)
+        if isinstance(v, Constant):
+            initial.append(v.data)
+        elif isinstance(v, SharedVariable):
+            initial.append(v.get_value(borrow=True))
+        else:
+            initial.append(None)
+    # On every call, np.take would copy a table that is not in row-major order, such as one that came from pandas.
+    for node in nodes:
+        if isinstance(node.op, AdvancedSubtensor) and isinstance(node.inputs[0], Constant):
+            table = node.inputs[0]
+            initial[slots[table]] = np.ascontiguousarray(table.data)
+    return slots, initial
+
+
+def _calls_for(
+    nodes: list[Apply], slots: dict[Variable, int], inputs: Sequence[Variable], outputs: Sequence[Variable]
+) -> list[Call]:
+    """The call for each node, in the same order."""
+    last_use = {v: node for node in nodes for v in node.inputs if v not in outputs}
+    n_uses = Counter(v for node in nodes for v in node.inputs)
+    n_uses.update(outputs)
+    varying = set(inputs[:1])  # What depends on the first input, which by convention holds the parameters.
+    scratch: set[Variable] = set()
+    calls = []
+    for node in nodes:
+        varies = not varying.isdisjoint(node.inputs)
+        if varies:
+            varying.update(node.outputs)
+        function = _kernel_for(node)
+        # A gradient is built by a chain of increments to one array. The first of them makes a copy, and the others can
+        # work in place, as long as nothing else reads the array in between.
+        is_scratch = varies and getattr(function, "func", None) is increment
+        if is_scratch:
+            target = node.inputs[0]
+            function = partial(function, in_place=target in scratch and n_uses[target] == 1)
+            scratch.update(node.outputs)
+        call = Call(
+            kernel=function,
+            reads=[slots[v] for v in node.inputs],
+            writes=[slots[v] for v in node.outputs],
+            frees=[slots[v] for v in node.inputs if last_use.get(v) is node],
+            unstretchable=[] if isinstance(function, _Performed) else _unstretchable_axes(node),
+            is_scratch=is_scratch,
+        )
+        calls.append(call)
+    return calls
+
+
+@lru_cache(maxsize=CACHED_PROGRAMS)
 def _compiled(source: str) -> Callable[..., list[np.ndarray]]:
-    """The source holds only numbers and names of our own making."""
-    exec(source, scope := {"__name__": __name__, "refuse": _refuse_stretching})
+    """The function `run` that the source defines. It is safe to execute, since none of its text comes from the user."""
+    scope = {"__name__": __name__, "refuse": _refuse_stretching}
+    exec(source, scope)
     return scope["run"]  # type: ignore[return-value]
 
 
@@ -167,15 +223,19 @@ def _watched(kernel: Kernel, watch: Callable[[np.ndarray], None], *arguments: np
 
 
 def _kernel_for(node: Apply) -> Kernel:
+    """The fastest function that we have from this node's input arrays to its outputs."""
     op = node.op
-    is_batch = isinstance(node.op, Blockwise)
+    is_batch = isinstance(op, Blockwise)
+    fast: Kernel | None
     if isinstance(op.core_op if is_batch else op, OpFromGraph):
-        fast: Kernel | None = _InnerGraph(node)
-    elif isinstance(op, Elemwise) and isinstance(loop := op.scalar_op, ScalarLoop) and loop.is_while:
-        # A NaN never leaves these sums, and PyTensor would carry it through 100,000 steps.
+        fast = _InnerGraph(node)
+    elif isinstance(op, Elemwise) and isinstance(op.scalar_op, ScalarLoop) and op.scalar_op.is_while:
+        loop = op.scalar_op
+        # The series for the gradient of gammainc never recover from a NaN, yet PyTensor would go on for 100,000 steps.
         gives_up_on_nan = (loop.name or "").startswith("gammainc")
         step = NumPyFunction(*loop_body(loop))
-        fast = partial(on_distinct_columns, partial(run_loop, step, loop.nout - 1, gives_up_on_nan))
+        n_states = loop.nout - 1  # The last output says whether the loop is done.
+        fast = partial(on_distinct_columns, partial(run_loop, step, n_states, gives_up_on_nan))
     elif isinstance(op, Scan) and not (op.info.as_while or op.info.n_mit_mot or op.info.n_untraced_sit_sot):
         fast = partial(run_scan, NumPyFunction(op.inner_inputs, op.inner_outputs), op.info)  # type: ignore[assignment]
     elif is_batch or (isinstance(op, IncSubtensor) and memory_order(node.outputs[0]) == "F"):
@@ -185,18 +245,28 @@ def _kernel_for(node: Apply) -> Kernel:
     return fast or _Performed(node)
 
 
-def _unknown_axes(node: Apply) -> list[tuple[int, int]]:
-    """Each (input, axis) that NumPy would broadcast if its length turned out to be 1. PyTensor would raise."""
-    shapes = [v.type.shape for v in node.inputs] if isinstance(node.op, Elemwise | Blockwise | Alloc) else []
+def _unstretchable_axes(node: Apply) -> list[tuple[int, int]]:
+    """Each (input, axis) of unknown length that NumPy would broadcast if that length turned out to be 1.
+
+    PyTensor raises an error in that case, and so must we, since its gradients assume that it never happens.
+    """
+    if not isinstance(node.op, Elemwise | Blockwise | Alloc):
+        return []
+    shapes = [v.type.shape for v in node.inputs]
     if isinstance(node.op, Alloc):
         return [(0, axis) for axis in range(-len(shapes[0]), 0) if shapes[0][axis] is None]
-    ndim = node.op.batch_ndim(node) if isinstance(node.op, Blockwise) else len(shapes[0]) if shapes else 0
-    contested = [axis for axis in range(ndim) if sum(shape[axis] != 1 for shape in shapes) > 1]
-    return [(i, axis) for axis in contested for i, shape in enumerate(shapes) if shape[axis] is None]
+    ndim = node.op.batch_ndim(node) if isinstance(node.op, Blockwise) else len(shapes[0])
+    found = []
+    for axis in range(ndim):
+        lengths = [shape[axis] for shape in shapes]
+        must_agree = len(lengths) - lengths.count(1) > 1
+        if must_agree:
+            found += [(i, axis) for i, length in enumerate(lengths) if length is None]
+    return found
 
 
 def _refuse_stretching(argument: np.ndarray, axis: int, result: np.ndarray) -> None:
-    """PyTensor's gradients assume that nothing is broadcast at run time."""
+    """Raise if this axis, which has length 1 in the argument, was broadcast to another length in the result."""
     shape = result.shape
     if shape[axis] != 1:
         raise ValueError(
@@ -206,26 +276,24 @@ def _refuse_stretching(argument: np.ndarray, axis: int, result: np.ndarray) -> N
 
 
 class _InnerGraph:
-    """An Op that is defined by a graph, such as Softmax, or a batch of such Ops."""
+    """The kernel for an Op that is defined by a graph of its own, such as Softmax, or for a batch of such Ops."""
 
     def __init__(self, node: Apply) -> None:
-        op = node.op.core_op if isinstance(node.op, Blockwise) else node.op
-        inputs = op.inner_inputs
-        outputs = op.inner_outputs
-        if op is not node.op:
-            cores = [v.type() for v in inputs]
-            inputs = [v.type() for v in node.inputs]
-            outputs = vectorised(op.fgraph.bind(dict(zip(op.fgraph.inputs, cores))), dict(zip(cores, inputs)))
-            outputs = [pt.atleast_Nd(v, n=wanted.ndim) for v, wanted in zip(outputs, node.outputs)]
-            outputs = rewrite_graph(
-                outputs, include=(), custom_rewrite=in2out(local_blockwise_inc_subtensor), clone=True
-            )
+        self.widened_ndim = 0  # The number of batch axes over which the results must be broadcast.
+        if not isinstance(node.op, Blockwise):
+            self.function = NumPyFunction(node.op.inner_inputs, node.op.inner_outputs)
+            return
+        op = node.op.core_op
+        core_inputs = [v.type() for v in op.inner_inputs]
+        core_outputs = op.fgraph.bind(dict(zip(op.fgraph.inputs, core_inputs)))
+        inputs = [v.type() for v in node.inputs]
+        outputs = vectorised(core_outputs, dict(zip(core_inputs, inputs)))
+        outputs = [pt.atleast_Nd(v, n=wanted.ndim) for v, wanted in zip(outputs, node.outputs)]
+        outputs = rewrite_graph(outputs, include=(), custom_rewrite=in2out(local_blockwise_inc_subtensor), clone=True)
         self.function = NumPyFunction(inputs, outputs)
         # An output that ignores the batched inputs must still have the batch's shape.
-        is_narrow = any(
-            v.type.broadcastable != w.type.broadcastable for v, w in zip(outputs, node.outputs) if op is not node.op
-        )
-        self.widened_ndim = node.op.batch_ndim(node) if is_narrow else 0
+        if any(v.type.broadcastable != wanted.type.broadcastable for v, wanted in zip(outputs, node.outputs)):
+            self.widened_ndim = node.op.batch_ndim(node)
 
     def __call__(self, *arguments: np.ndarray) -> np.ndarray | list[np.ndarray]:
         results = self.function(*arguments)
@@ -237,7 +305,7 @@ class _InnerGraph:
 
 
 class _Performed:
-    """An Op's own Python implementation, detached from the graph so that it pickles quickly."""
+    """The kernel that calls an Op's own `perform`. Its node is detached from the graph, so that it pickles quickly."""
 
     def __init__(self, node: Apply) -> None:
         inputs = [v if isinstance(v, Constant) and np.size(v.data) < SHORTEST_DATA else v.type() for v in node.inputs]
@@ -247,6 +315,10 @@ class _Performed:
 
     def __call__(self, *arguments: object) -> object:
         storage: list[list[object]] = [[None] for _ in self.node.outputs]
-        arrays = [np.asarray(a) if isinstance(a, np.generic) and t else a for a, t in zip(arguments, self.is_array)]
+        # NumPy may have returned a scalar where PyTensor expects an array with no axes.
+        arrays = [
+            np.asarray(a) if is_array and isinstance(a, np.generic) else a
+            for a, is_array in zip(arguments, self.is_array)
+        ]
         self.node.op.perform(self.node, arrays, storage)
         return storage[0][0] if len(storage) == 1 else [cell[0] for cell in storage]

@@ -1,7 +1,12 @@
-"""NumPy kernels for the Ops that dominate a batched log density.
+"""Fast NumPy versions of the PyTensor operations that dominate a log density: sums, reshaping and indexing.
 
-PyTensor's own Python implementations are written to be checked against: they copy, and loop over a batch.
-These use views and whole-array calls. An Op without a kernel here runs on PyTensor's implementation.
+We run a graph as a list of NumPy calls, to avoid waiting for a compiler. PyTensor's own Python implementations are
+written for reference, not for speed: they copy, and loop over a batch. The kernels here use views and whole-array
+calls. A kernel is a function from a node's input arrays to its outputs.
+
+The functions come in pairs. One is registered with `kernel` for a type of Op, looks at the node once, and returns a
+kernel. The other is that kernel, which runs at each evaluation. Kernels are defined at module level, with their
+settings bound by `partial`, so that they can be pickled and sent to other processes.
 """
 
 import operator
@@ -29,12 +34,13 @@ from scipy.sparse import csc_array
 
 from pymc_scores.backend.elementwise import Kernel, broadcast, elementwise_kernel
 
-SHORT_AXIS = 8  # up to this length, a Python loop over an axis beats a reduction along it
+SHORT_AXIS = 8  # Up to this length, a Python loop over the last axis beats NumPy's reduction along it.
+SMALL_MATRIX = 2**14  # Up to this many entries, a dense matrix of zeros and ones is quicker to build than a sparse one.
 
 
 @singledispatch
 def kernel(op: Op, node: Apply) -> Kernel | None:
-    """A function from the node's inputs to its outputs, if there is a faster one than the Op's own."""
+    """A function from the node's inputs to its outputs, or None if we have none that is faster than the Op's own."""
     return None
 
 
@@ -43,11 +49,13 @@ kernel.register(Elemwise, elementwise_kernel)
 
 @kernel.register(DimShuffle)
 def _dimshuffle(op: DimShuffle, node: Apply) -> Kernel:
-    expand = tuple(None if axis == "x" else slice(None) for axis in op.new_order) + (0,) * len(op.drop)
+    """A DimShuffle reorders axes, inserts new ones (marked "x") and drops some of length 1. All that is one view."""
+    # The axes to be dropped are moved to the end, where the index takes their only entry.
+    index = tuple(None if axis == "x" else slice(None) for axis in op.new_order) + (0,) * len(op.drop)
     axes = [*op.shuffle, *op.drop]
     if axes == list(range(len(axes))):
-        return operator.itemgetter((*expand, ...))
-    return partial(_transpose_and_index, axes, (*expand, ...))
+        return operator.itemgetter((*index, ...))
+    return partial(_transpose_and_index, axes, (*index, ...))
 
 
 def _transpose_and_index(axes: list[int], index: tuple, x: np.ndarray) -> np.ndarray:
@@ -56,18 +64,22 @@ def _transpose_and_index(axes: list[int], index: tuple, x: np.ndarray) -> np.nda
 
 @kernel.register(CAReduce)
 def _reduction(op: CAReduce, node: Apply) -> Kernel | None:
+    """The kernel for a sum, an all, an any, a maximum or a minimum along some axes."""
     dtype = node.outputs[0].dtype
     if isinstance(op.scalar_op, ps.Add) and node.inputs[0].dtype == dtype == "float64":
         return partial(_sum, op.axis)
-    ufuncs: dict[type, np.ufunc] = {ps.AND: np.logical_and, ps.OR: np.logical_or}
-    ufuncs = ufuncs if dtype == "bool" else {ps.Maximum: np.maximum, ps.Minimum: np.minimum}
+    ufuncs: dict[type, np.ufunc]
+    if dtype == "bool":
+        ufuncs = {ps.AND: np.logical_and, ps.OR: np.logical_or}
+    else:
+        ufuncs = {ps.Maximum: np.maximum, ps.Minimum: np.minimum}
     if type(op.scalar_op) in ufuncs and node.inputs[0].dtype == dtype:
         return partial(_reduce, ufuncs[type(op.scalar_op)], op.axis)
     return None
 
 
 def _reduce(ufunc: np.ufunc, axis: tuple[int, ...] | None, x: np.ndarray) -> np.ndarray:
-    if x.ndim > 1 and axis == (x.ndim - 1,) and 1 < x.shape[-1] <= SHORT_AXIS:  # NumPy is slow along a short last axis
+    if x.ndim > 1 and axis == (x.ndim - 1,) and 1 < x.shape[-1] <= SHORT_AXIS:
         return reduce(ufunc, [x[..., k] for k in range(x.shape[-1])])
     return ufunc.reduce(x, axis=axis)
 
@@ -76,10 +88,11 @@ _ones = lru_cache(maxsize=32)(np.ones)
 
 
 def _sum(axis: tuple[int, ...] | None, x: np.ndarray) -> np.ndarray:
+    """The sum along these axes. Where the layout allows, it is a product with ones, which BLAS computes faster."""
     if x.ndim == 2 and axis == (1,) and x.flags.c_contiguous and len(x) > 1:
         return x @ _ones(x.shape[1])
     if x.ndim > 2 and axis == (x.ndim - 1,) and x.flags.c_contiguous and x.size > x.shape[-1]:
-        return (x.reshape(-1, x.shape[-1]) @ _ones(x.shape[-1])).reshape(x.shape[:-1])  # BLAS is faster
+        return (x.reshape(-1, x.shape[-1]) @ _ones(x.shape[-1])).reshape(x.shape[:-1])
     if x.ndim > 2 and axis == (x.ndim - 2,) and x.flags.c_contiguous:
         return _ones(x.shape[-2]) @ x
     return np.add.reduce(x, axis=axis)
@@ -119,46 +132,57 @@ def _dot(op: Dot, node: Apply) -> Kernel:
 
 
 def _first_indexed_axis(op: Op, indices: list[Variable]) -> int | None:
-    """The first axis, if the Op indexes neighbouring axes with integers and leaves the others whole."""
+    """The first indexed axis in a form such as `x[:, i, j]`, or None for any other form.
+
+    In that form, integer arrays index neighbouring axes, and the other axes are left whole.
+    """
     axes = [axis for axis, entry in enumerate(op.idx_list) if entry != slice(None)]
-    simple = tuple(op.idx_list[axes[0] : axes[-1] + 1]) == tuple(range(len(indices)))
-    return axes[0] if simple and all(index.dtype != "bool" for index in indices) else None
+    # `idx_list` has a slice for a sliced axis, and otherwise the position of the axis's index among the `indices`.
+    are_neighbours = tuple(op.idx_list[axes[0] : axes[-1] + 1]) == tuple(range(len(indices)))
+    return axes[0] if are_neighbours and all(index.dtype != "bool" for index in indices) else None
 
 
 @kernel.register(AdvancedSubtensor)
 def _lookup(op: AdvancedSubtensor, node: Apply) -> Kernel | None:
+    """The kernel for indexing one axis by an integer array, as in `effect[:, group]`."""
     axis = _first_indexed_axis(op, node.inputs[1:])
     return partial(_take, axis) if axis is not None and len(node.inputs) == 2 else None
 
 
 def _take(axis: int, x: np.ndarray, index: np.ndarray) -> np.ndarray:
-    return np.take(x, np.asarray(index, np.intp), axis)  # NumPy 2.0 refuses unsigned indices
+    return np.take(x, np.asarray(index, np.intp), axis)  # NumPy 2.0 refuses unsigned indices.
 
 
 @kernel.register(AdvancedIncSubtensor)
 def _scatter(op: AdvancedIncSubtensor, node: Apply) -> Kernel | None:
+    """The kernel for adding values at integer indices that may repeat, which is the gradient of a lookup."""
     x, _, *indices = node.inputs
     summing = not (op.set_instead_of_inc or op.ignore_duplicates) and x.dtype == "float64"
     axis = _first_indexed_axis(op, indices)
-    # Along the first axis, PyTensor's own code checks the increments for broadcasting at run time.
+    # The first axis is left to PyTensor's own code, which there checks the increments for broadcasting at run time.
     return partial(_add_at, axis) if summing and axis not in (None, 0) else None
 
 
 def _add_at(axis: int, x: np.ndarray, increments: np.ndarray, *indices: np.ndarray) -> np.ndarray:
-    """np.add.at, as one product with a sparse matrix of ones, which serves the whole batch."""
+    """A copy of x with the increments added at the `indices`, which index the axes from `axis` on.
+
+    This is what np.add.at does. Here it is one product with a matrix of zeros and ones, which serves the whole batch.
+    """
     before = x.shape[:axis]
     indexed = x.shape[axis : axis + len(indices)]
     after = x.shape[axis + len(indices) :]
-    cells = np.arange(prod(indexed)).reshape(indexed)[indices]
+    n_cells = prod(indexed)
+    cells = np.arange(n_cells).reshape(indexed)[indices]  # The cell to which each increment goes.
     count = cells.size
     increments = broadcast(increments, before + cells.shape + after).reshape(prod(before), count, prod(after))
-    if prod(after) == 1 and count * prod(indexed) <= 2**14:  # building a sparse matrix would take longer
-        sums = increments[..., 0] @ (cells.reshape(-1, 1) == np.arange(prod(indexed))).astype(float)
-        if np.isfinite(sums).all():  # or else 0 × inf has spread
+    if prod(after) == 1 and count * n_cells <= SMALL_MATRIX:
+        sums = increments[..., 0] @ (cells.reshape(-1, 1) == np.arange(n_cells)).astype(float)
+        # An infinite increment gives 0 × inf in all the other cells. The sparse product below has no such trouble.
+        if np.isfinite(sums).all():
             return x + sums.reshape(x.shape)
-    ones = csc_array((np.ones(count), cells.ravel(), np.arange(count + 1)), shape=(prod(indexed), count))
+    ones = csc_array((np.ones(count), cells.ravel(), np.arange(count + 1)), shape=(n_cells, count))
     sums = ones @ increments.swapaxes(0, 1).reshape(count, prod(before + after))
-    return x + sums.reshape(prod(indexed), prod(before), prod(after)).swapaxes(0, 1).reshape(x.shape)
+    return x + sums.reshape(n_cells, prod(before), prod(after)).swapaxes(0, 1).reshape(x.shape)
 
 
 @kernel.register(Shape)
@@ -171,6 +195,7 @@ def _lengths(x: np.ndarray) -> np.ndarray:
 
 
 def _fixed_index(op: Subtensor | IncSubtensor, indices: list[Variable]) -> tuple | None:
+    """The Op's index as a tuple for NumPy, or None unless all its entries are constants."""
     if not all(isinstance(index, Constant) for index in indices):
         return None
     return (*unflatten_index_variables([int(i.data) for i in indices], op.idx_list), ...)
@@ -184,11 +209,14 @@ def _subtensor(op: Subtensor, node: Apply) -> Kernel | None:
 
 @kernel.register(IncSubtensor)
 def _inc_subtensor(op: IncSubtensor, node: Apply) -> Kernel | None:
-    index = None if op.set_instead_of_inc or node.outputs[0].dtype != "float64" else _fixed_index(op, node.inputs[2:])
+    if op.set_instead_of_inc or node.outputs[0].dtype != "float64":
+        return None
+    index = _fixed_index(op, node.inputs[2:])
     return partial(increment, index) if index else None
 
 
 def increment(index: tuple, x: np.ndarray, y: np.ndarray, *_: np.ndarray, in_place: bool = False) -> np.ndarray:
+    """`x[index] += y`, on a copy of x unless `in_place`. The node's other inputs are already in `index`."""
     x = x if in_place else np.array(x, order="C")
     place = x[index]
     place += y
@@ -205,6 +233,7 @@ def _ifelse(op: IfElse, node: Apply) -> Kernel:
 
 
 def _branch(condition: np.ndarray, *branches: np.ndarray) -> np.ndarray | tuple[np.ndarray, ...]:
+    """The first half of the `branches` if the condition holds, and otherwise the second half."""
     chosen = branches[: len(branches) // 2] if condition else branches[len(branches) // 2 :]
     return chosen if len(chosen) > 1 else chosen[0]
 
@@ -215,5 +244,5 @@ def _check(op: CheckParameterValue, node: Apply) -> Kernel | None:
 
 
 def _checked(logp: np.ndarray, *conditions: np.ndarray) -> np.ndarray:
-    """As in the functions that PyMC compiles, invalid parameters give −inf."""
+    """The log density, or −inf if a condition on the parameters fails, as in the functions that PyMC compiles."""
     return logp if all(conditions) else np.full(logp.shape, -np.inf)

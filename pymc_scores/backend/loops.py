@@ -1,4 +1,10 @@
-"""Scans, and scalar loops for a whole array at once: PyTensor differentiates gammainc and its like with those."""
+"""Run PyTensor's two kinds of loop with NumPy, without a compiler.
+
+A `ScalarLoop` repeats a step on one number until it converges. PyTensor uses such loops for the gradients of special
+functions, such as the incomplete gamma function, and in Python it would run one for each element of an array.
+`run_loop` takes the step for all the elements at once. A `Scan` is a loop over time, as in an autoregression, and
+`run_scan` runs the simple ones. In both, the states are the values that one step hands on to the next.
+"""
 
 from collections.abc import Callable
 
@@ -10,9 +16,13 @@ from pytensor.scalar.loop import ScalarLoop
 from pytensor.scan.op import ScanInfo
 from pytensor.tensor.elemwise import Elemwise
 
+# PyTensor stops the continued fraction for the gradient of gammaincc at a change below machine precision. Rounding can
+# delay that by up to 250 steps, so we loosen the tolerance by this factor.
+LOOSER_TOLERANCE = 64
+
 
 def loop_body(op: ScalarLoop) -> tuple[list[Variable], list[Variable]]:
-    """The inputs and outputs of one step, as a graph on vectors."""
+    """The inputs and outputs of one step of a scalar loop, rebuilt as a graph on vectors."""
     vectors = {v: pt.vector(dtype=v.dtype) for v in op.inputs}
     for node in toposort(op.outputs):
         inputs = [_constant(op, v) if isinstance(v, Constant) else vectors[v] for v in node.inputs]
@@ -21,28 +31,32 @@ def loop_body(op: ScalarLoop) -> tuple[list[Variable], list[Variable]]:
 
 
 def _constant(op: ScalarLoop, constant: Constant) -> Variable:
-    """The continued fraction for gammaincc stops at a change below ε. Rounding delays that by up to 250 steps."""
+    """A scalar constant of the loop as a tensor. The tolerance of one loop is loosened on the way."""
     is_tolerance = op.name == "gammaincc_grad_cf" and constant.data == np.finfo(float).eps
-    return pt.constant(constant.data * 64 if is_tolerance else constant.data, dtype=constant.dtype)
+    return pt.constant(constant.data * LOOSER_TOLERANCE if is_tolerance else constant.data, dtype=constant.dtype)
 
 
 def run_loop(
     step: Callable[..., list[np.ndarray]], n_states: int, gives_up_on_nan: bool, *arguments: np.ndarray
 ) -> list[np.ndarray]:
-    """The last states of each element, and whether it converged. Elements leave the loop as they finish.
+    """Run a scalar loop on every element. Returns an array for each final state, and then whether each converged.
 
-    The arguments are the greatest number of steps, the first states, and the constants.
+    The `arguments` broadcast together, and are the greatest number of steps, the initial states, and the constants.
+    `step` maps vectors of states and constants to the new states, and to whether each element has converged. An element
+    leaves the loop as it finishes, or, with `gives_up_on_nan`, when its first state is NaN.
     """
     arrays = np.broadcast_arrays(*arguments)
-    results = [a.flatten() for a in arrays[1 : 1 + n_states]] + [np.zeros(arrays[0].size, bool)]
-    active = np.flatnonzero(arrays[0] > 0)
+    step_limits = arrays[0]
+    initial_states = arrays[1 : 1 + n_states]
+    results = [state.flatten() for state in initial_states] + [np.zeros(step_limits.size, bool)]
+    active = np.flatnonzero(step_limits > 0)  # The elements that are still in the loop.
     limits, *inputs = (a.ravel()[active] for a in arrays)
-    count = 0
+    n_steps = 0
     while active.size:
-        count += 1
+        n_steps += 1
         outputs = step(*inputs)
         inputs[:n_states] = outputs[:n_states]
-        finished = outputs[-1] | (limits == count)
+        finished = outputs[-1] | (limits == n_steps)
         if gives_up_on_nan:
             finished |= np.isnan(outputs[0])
         if finished.any():
@@ -50,23 +64,35 @@ def run_loop(
             staying = np.flatnonzero(~finished)
             for result, output in zip(results, outputs):
                 result[active[leaving]] = output[leaving]
-            active, limits, *inputs = (a[staying] for a in (active, limits, *inputs))
-    return [result.reshape(arrays[0].shape) for result in results]
+            active = active[staying]
+            limits = limits[staying]
+            inputs = [a[staying] for a in inputs]
+    return [result.reshape(step_limits.shape) for result in results]
 
 
-def run_scan(step: Callable[..., list[np.ndarray]], info: ScanInfo, count: int, *arguments: np.ndarray) -> object:
-    """A plain Scan. Its own implementation would spend seconds compiling the step, in vain for one evaluation."""
-    taps = [*info.mit_sot_in_slices, *info.sit_sot_in_slices]
+def run_scan(step: Callable[..., list[np.ndarray]], info: ScanInfo, n_steps: int, *arguments: np.ndarray) -> object:
+    """The outputs of a Scan with a fixed number of steps: the history of each state, then that of each other output.
+
+    Scan's own implementation would spend seconds compiling the step, which is wasted on one evaluation. The `arguments`
+    are in Scan's order: the sequences, a buffer for each state that begins with its initial values, the length of each
+    other output, and the constants.
+    """
+    # For each state, these are the lags at which the step reads it, such as (−2, −1).
+    lags_by_state = [*info.mit_sot_in_slices, *info.sit_sot_in_slices]
+    n_states = len(lags_by_state)
+    n_initial = [-min(lags) for lags in lags_by_state]
     sequences = arguments[: info.n_seqs]
     rest = arguments[info.n_seqs :]
-    states = [a.copy() for a in rest[: len(taps)]]
-    constants = rest[len(taps) + info.n_nit_sot :]
-    traces = []
-    for t in range(count):
-        past = (state[t - min(own) + tap] for state, own in zip(states, taps) for tap in own)
+    histories = [buffer.copy() for buffer in rest[:n_states]]
+    constants = rest[n_states + info.n_nit_sot :]
+    other_outputs = []
+    for t in range(n_steps):
+        past = []
+        for history, offset, lags in zip(histories, n_initial, lags_by_state):
+            past += [history[offset + t + lag] for lag in lags]
         results = step(*(sequence[t] for sequence in sequences), *past, *constants)
-        for state, own, result in zip(states, taps, results):
-            state[t - min(own)] = result
-        traces.append(results[len(taps) :])
-    outputs = [*states, *map(np.array, zip(*traces))]
+        for history, offset, result in zip(histories, n_initial, results):
+            history[offset + t] = result
+        other_outputs.append(results[n_states:])
+    outputs = [*histories, *map(np.array, zip(*other_outputs))]
     return outputs if len(outputs) > 1 else outputs[0]
