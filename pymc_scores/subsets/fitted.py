@@ -1,4 +1,12 @@
-"""The sub-models that have been fitted, and the check that none fits worse than one inside it."""
+"""Remember the fit of each sub-model in a variable selection, and repair the fits that missed their maximum.
+
+A sub-model is a mask: a boolean vector that says which terms it includes. A sampler visits the same sub-models many
+times, so each is fitted once and its result is kept.
+
+The stored results also give a check. Adding a term can never lower the maximum of a likelihood. So if an outer
+sub-model fits worse than an inner one, which is the same but for one term fewer, the optimiser stopped short on the
+outer one. We then fit it again, starting from the inner one's estimate.
+"""
 
 from collections.abc import Callable
 
@@ -7,48 +15,52 @@ import numpy as np
 from pymc_scores.subsets.family import Ending, Family
 from pymc_scores.subsets.smooth import Smooth
 
-WORSE = 0.01  # in log likelihood, which is well above the tolerance of a fit
+WORSE = 0.01  # A log likelihood must fall short by this much to count as worse, which is well above a fit's tolerance.
 
-type Show = Callable[[float], None]  # takes the share that is done
+type Show = Callable[[float], None]  # It reports progress, and takes the share of the work that is done.
 
 
 class FittedSubModels:
-    """The log Bayes factors of sub-models, each fitted once."""
+    """A function from a matrix of masks to their log Bayes factors, which fits each sub-model only once."""
 
     def __init__(self, family: Family) -> None:
         self.family = family
+        # For each fitted sub-model: its log Bayes factor, the `Ending` of its fit, and its greatest log likelihood.
         self._known: dict[bytes, tuple[float, int, float]] = {}
 
     def __call__(self, masks: np.ndarray, show: Show | None = None) -> np.ndarray:
         keys = _keys(masks)
-        new = {key: k for k, key in enumerate(keys) if key not in self._known}
-        if new:
-            self._fit(masks[list(new.values())], show)
+        new_rows = {key: row for row, key in enumerate(keys) if key not in self._known}
+        if new_rows:
+            self._fit(masks[list(new_rows.values())], show)
         return np.array([self._known[key][0] for key in keys])
 
     def _fit(self, masks: np.ndarray, show: Show | None = None) -> None:
+        """Fit these sub-models, and store the results in place of any earlier ones."""
         batches = self.family.batches(masks)
-        for done, batch in enumerate(batches, 1):
+        for done, batch in enumerate(batches, start=1):
             fits = self.family.fit(batch)
-            self._known.update(
-                zip(_keys(batch), zip(fits.log_bf.tolist(), fits.outcomes.tolist(), fits.heights.tolist()))
-            )
+            results = zip(fits.log_bf.tolist(), fits.outcomes.tolist(), fits.heights.tolist())
+            self._known.update(zip(_keys(batch), results))
             if show:
                 show(done / len(batches))
 
-    def count(self, outcome: Ending | None = None) -> int:
-        return sum(outcome is None or own == outcome for _, own, _ in self._known.values())
+    def count(self, ending: Ending | None = None) -> int:
+        """The number of sub-models that have been fitted, or of those whose fit had this ending."""
+        if ending is None:
+            return len(self._known)
+        return [own for _, own, _ in self._known.values()].count(ending)
 
     def mend(self) -> bool:
-        """Fit each sub-model that is worse than one inside it again, from that one's estimate.
-
-        Returns whether any was.
-        """
+        """Refit each sub-model that fits worse than an inner one, from that one's estimate. Returns whether any did."""
+        if not isinstance(self.family, Smooth):
+            return False
         outer, inner = self.worse_than_inner()
-        needs_mending = bool(len(outer))
-        # A better fit may show up a larger sub-model in turn, so this can go through all the sizes.
-        for _ in range(outer.shape[1]):
-            if not (len(outer) and isinstance(self.family, Smooth)):
+        needs_mending = len(outer) > 0
+        # An improved fit may in turn beat a larger sub-model, so this can take a round for each size.
+        n_terms = outer.shape[1]
+        for _ in range(n_terms):
+            if not len(outer):
                 break
             for batch in self.family.batches(outer):
                 self.family.restart(batch, inner[: len(batch)])
@@ -58,23 +70,29 @@ class FittedSubModels:
         return needs_mending
 
     def worse_than_inner(self) -> tuple[np.ndarray, np.ndarray]:
-        """The sub-models that fit worse than one with a term fewer, and the best such one for each."""
-        p = int(self.family.design.coordinates.owners.max()) + 1
-        if not isinstance(self.family, Smooth):  # least squares is exact
-            return np.empty((0, p), bool), np.empty((0, p), bool)
-        fitted = {key: height for key, (_, outcome, height) in self._known.items() if outcome != Ending.NO_MAXIMUM}
-        packed = np.frombuffer(b"".join(fitted), np.uint8).reshape(len(fitted), -1)
-        masks = np.unpackbits(packed, axis=1, count=p).astype(bool)
-        heights = np.array(list(fitted.values()))
-        places, terms = np.nonzero(masks)
-        smaller = packed[places]
-        smaller[np.arange(len(terms)), terms // 8] ^= np.uint8(128) >> (terms % 8).astype(np.uint8)
-        gaps = np.zeros(masks.shape)
-        gaps[places, terms] = [fitted.get(row.tobytes(), -np.inf) for row in smaller] - heights[places]
-        is_worse = gaps.max(axis=1) > WORSE
+        """The masks of the sub-models that fit worse than one with a term fewer, and of the best such one for each."""
+        n_terms = int(self.family.design.coordinates.owners.max()) + 1
+        if not isinstance(self.family, Smooth):  # Only these are fitted by iteration. Least squares is exact.
+            return np.empty((0, n_terms), bool), np.empty((0, n_terms), bool)
+        maxima = {key: maximum for key, (_, ending, maximum) in self._known.items() if ending != Ending.NO_MAXIMUM}
+        packed = np.frombuffer(b"".join(maxima), np.uint8).reshape(len(maxima), -1)
+        masks = np.unpackbits(packed, axis=1, count=n_terms).astype(bool)
+        log_likelihoods = np.array(list(maxima.values()))
+
+        # For each sub-model and each of its terms, flipping that term's bit gives the key of an inner sub-model.
+        models, terms = np.nonzero(masks)
+        bit_of_term = np.packbits(np.eye(n_terms, dtype=bool), axis=1)
+        inner_keys = packed[models] ^ bit_of_term[terms]
+        inner_maxima = np.array([maxima.get(key.tobytes(), -np.inf) for key in inner_keys])
+        shortfalls = np.zeros(masks.shape)
+        shortfalls[models, terms] = inner_maxima - log_likelihoods[models]
+
+        is_worse = shortfalls.max(axis=1) > WORSE
         outer = masks[is_worse]
-        return outer, outer & (np.arange(p) != gaps[is_worse].argmax(axis=1)[:, None])
+        dropped_term = shortfalls[is_worse].argmax(axis=1)
+        return outer, outer & (np.arange(n_terms) != dropped_term[:, None])
 
 
 def _keys(masks: np.ndarray) -> list[bytes]:
+    """Each mask packed into bytes, with one bit for each term, so that it can be the key of a dict."""
     return [row.tobytes() for row in np.packbits(masks, axis=1)]

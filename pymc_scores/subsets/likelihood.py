@@ -1,4 +1,14 @@
-"""From a model with a likelihood to the `Family` of its sub-models."""
+"""Prepare a PyMC or Bambi model for variable selection, by turning it into a likelihood that can be maximised.
+
+A term is a set of coefficients that a sub-model may fix at zero, and each sub-model is weighed by the maximum of its
+likelihood. So the terms' own priors are dropped. Latent variables, such as group effects, must not be maximised over,
+and are integrated out. The result is a `Family`, an object that fits any batch of sub-models. It uses least squares if
+the model is a normal linear one, and iteration otherwise.
+
+On the way, the model is held as `Factors`, which are the log densities of its variables as PyTensor graphs. A
+`candidate` is those factors together with what is known of the data, and with the warnings from reading the model.
+`frequencies` holds the whole-number weights of the rows, for each observed variable that has them.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -21,7 +31,7 @@ from pymc_scores.graph.operations import depends_on
 from pymc_scores.predictive.integrate.marginalised import MAX_PARAMETERS, Marginalised, for_tempering
 from pymc_scores.predictive.options import Reading
 from pymc_scores.predictive.read.agreement import agree
-from pymc_scores.predictive.read.candidate import Candidate, read_candidate
+from pymc_scores.predictive.read.candidate import read_candidate
 from pymc_scores.results.text import listed
 from pymc_scores.spaces.base import KINK, MOVING
 from pymc_scores.subsets.ascent import LikelihoodSurface
@@ -31,22 +41,30 @@ from pymc_scores.subsets.linear import linear_model, to_elements
 from pymc_scores.subsets.smooth import Smooth, smooth_model
 from pymc_scores.subsets.terms import SearchedTerms
 
-NEAR_ZERO = 1e-9  # a coefficient's prior must hold this far on both sides of zero
+NEAR_ZERO = 1e-9  # A coefficient's prior density must be positive this far on both sides of zero.
+NUDGE = 0.01  # The most by which effects are moved from their initial values, before ranks are taken.
 SEVERAL_MODES = "The likelihood has several modes. Each sub-model was started from several, and kept its highest."
 
 
 @dataclass(frozen=True)
 class PreparedFamily:
+    """The family of sub-models, and what the user should be told about how it was made."""
+
     family: Family
     warnings: list[str]
     notes: list[str]
 
 
 def family_of(model: Model, terms: SearchedTerms, potentials: Mapping[str, str] | None) -> PreparedFamily:
+    """The family of the sub-models of a model that has a likelihood.
+
+    `potentials` says which of its Potentials are priors and which are likelihoods. Raises ScoreError if the likelihood
+    is not smooth, or if it has latents that cannot be integrated out.
+    """
     reading = Reading(potentials={UNNAMED: potentials})
     candidate = read_candidate(UNNAMED, model, reading)
     with inside_graph(candidate.names):
-        # A density is checked, and recognised, without its weights.
+        # A weighted density would not be recognised as a standard one, so the weights are taken off first.
         unweighted, frequencies = frequencies_of(candidate.factors)
         weighted = [o for o in candidate.factors.observed if o.name in frequencies]
         candidate = replace(
@@ -54,6 +72,7 @@ def family_of(model: Model, terms: SearchedTerms, potentials: Mapping[str, str] 
             written=candidate.written.without([], unweighted),
             factors=candidate.factors.without([], unweighted),
         )
+        # This settles the sample space of each observed variable, which says whether its density is smooth.
         (candidate,) = agree({UNNAMED: candidate}, "log", reading).values()
         for name, space in candidate.supports.items():
             if space.obstacle and (KINK in space.obstacle or MOVING in space.obstacle):
@@ -62,63 +81,72 @@ def family_of(model: Model, terms: SearchedTerms, potentials: Mapping[str, str] 
         factors = _with_free_terms(candidate.factors, terms)
         needed, optional = _effects_of_known_scale(factors, terms)
         # We try to integrate out all the effects, and failing that only those that must be.
-        for effects in ([*needed, *optional], needed) if optional else (needed,):
-            own = _with_latents(factors, effects)
-            linear = linear_model(own, terms, frequencies)
+        attempts = [[*needed, *optional], needed] if optional else [needed]
+        for effects in attempts:
+            with_effects = _with_latents(factors, effects)
+            linear = linear_model(with_effects, terms, frequencies)
             if linear is not None:
                 return PreparedFamily(linear, candidate.warnings, candidate.notes)
-            whole = for_tempering(replace(candidate, factors=own.without([], weighted)), is_split=False)
-            if not whole.latents_left:
-                return _prepared_smooth(whole, terms, frequencies)
+            # The weights go back on, and every latent that can be is integrated out of the whole likelihood.
+            marginal = for_tempering(replace(candidate, factors=with_effects.without([], weighted)), is_split=False)
+            if not marginal.latents_left:
+                return _prepared_smooth(marginal, terms, frequencies)
         raise ScoreError(
-            f"A search needs the latents integrated out, and {listed(whole.latents_left)} cannot be. Compare a few "
+            f"A search needs the latents integrated out, and {listed(marginal.latents_left)} cannot be. Compare a few "
             "models with pms.select."
         )
 
 
 def _prepared_smooth(model: Marginalised, terms: SearchedTerms, frequencies: dict[str, np.ndarray]) -> PreparedFamily:
+    """The family that is fitted by iteration, with notes on what was integrated out and on any rival modes."""
     candidate = model.candidate
-    smooth = _smooth(model, terms, candidate, frequencies)
+    smooth = _smooth(model, terms, frequencies)
     notes = candidate.notes + [f"Integrated out: {text}." for text in model.factors.passes]
     if smooth.has_several_modes:
         notes.append(SEVERAL_MODES)
     return PreparedFamily(smooth, candidate.warnings + model.marginal_warnings(smooth.origin[None]), notes)
 
 
-def _smooth(
-    model: Marginalised, terms: SearchedTerms, candidate: Candidate, frequencies: dict[str, np.ndarray]
-) -> Smooth:
+def _smooth(model: Marginalised, terms: SearchedTerms, frequencies: dict[str, np.ndarray]) -> Smooth:
+    """Compile the log likelihood and its gradient as functions of one parameter vector, and build the family on it."""
+    candidate = model.candidate
     vector = model.graph.vector
     likelihood = Likelihood(model.graph, [], None, "always")
+    # The likelihood takes its rows in numbered steps. We put them all in one, and `start=0` leaves out the prior.
     all_at_once = Schedule([np.zeros(len(y), int) for y in likelihood.data], 1)
-    surface = LikelihoodSurface(likelihood.density(all_at_once, 1, gradient=True, start=0), vector.transformed.copy())
+    density = likelihood.density(all_at_once, stop=1, gradient=True, start=0)
+
+    # Estimates are reported for the terms, and for the variables that the data or the latents depend on.
     log_densities = [o.logp for o in candidate.factors.observed]
     log_densities += [p.logp for p in candidate.factors.parameters if p.role == "latent"]
+    is_transformed = vector.transformed.copy()
     variables = {}
     for p, end in zip(vector.parameters, np.cumsum([p.size for p in vector.parameters])):
-        # The coordinates of a transformed variable are not its values, unless it only sums to zero.
+        # The values of a transformed variable are not linear in its coordinates, unless it only sums to zero.
         matrix = to_elements(p) if not p.transformed or p.size < p.initial.size else None
-        surface.is_transformed[end - p.size : end] = matrix is None
+        is_transformed[end - p.size : end] = matrix is None
         is_reported = p.name in terms.variables or depends_on(log_densities, p.value)
         variables[p.name] = matrix if matrix is not None and is_reported else np.empty((p.size, 0))
+
     n = max(count_observations(candidate, frequencies=frequencies), 1)
     n_values = max(candidate.n_values, sum(counts.sum() for counts in frequencies.values()))
+    surface = LikelihoodSurface(density, is_transformed)
     return smooth_model(surface, vector.initial, coordinates_of(variables, terms), n, n_values)
 
 
 def _with_free_terms(factors: Factors, terms: SearchedTerms) -> Factors:
-    """The coefficients' own priors play no part, so they are made flat."""
+    """The model with flat priors on the terms' variables, since their own priors play no part in a search."""
     free = [_flat(p, factors) if p.name in terms.variables else p for p in factors.parameters]
     return with_roles(replace(factors, parameters=free))
 
 
 def _flat(p: Parameter, factors: Factors) -> Parameter:
-    """The coefficient under a flat prior on its own scale. It is refused unless zero lies inside its support."""
+    """The variable with a flat prior on its own scale. Raises ScoreError unless zero lies inside its support."""
     zero = pt.constant(0.0)
     flat = replace(p, logp=zero, log_jacobian=zero, dist=pm.Flat.dist(shape=p.initial.shape))
     if p.initial.dtype.kind != "f" or to_elements(p) is None or family(p.dist) == "HalfFlat":
         raise not_a_term(p.name)
-    if p.size < p.initial.size:  # it sums to zero, and keeps the transform that makes it do so
+    if p.size < p.initial.size:  # It sums to zero, and keeps the transform that makes it do so.
         return flat
     point = {q.value: q.initial for q in factors.parameters} | {o.value: o.data for o in factors.observed}
     for value in (-NEAR_ZERO, NEAR_ZERO):
@@ -130,45 +158,56 @@ def _flat(p: Parameter, factors: Factors) -> Parameter:
 
 
 def _effects_of_known_scale(factors: Factors, terms: SearchedTerms) -> tuple[list[Parameter], list[Parameter]]:
-    """Parameters with a proper prior that must be taken as latents, and those that may be.
+    """Two lists of parameters with proper priors: those that must be integrated out, and those that should be.
 
-    The first list has those whose prior reads a searched coefficient, or that would take over the work of a term. The
-    second has other group effects, which are aliased only with a kept parameter such as the intercept.
+    Group effects such as u ~ Normal(0, 1) have no free scale, so they look like ordinary parameters. Maximising over
+    them would ignore their prior. They must be integrated out if their prior reads a term's coefficient, or if, when
+    free, they could do the work of a term. A free effect for each school does that to a predictor of schools.
+
+    The second list has the other long vectors of effects: those that are aliased with a kept parameter such as the
+    intercept, and Normal ones whose prior reads such a parameter.
     """
     free = [p for p in factors.parameters if p.role != "latent" and p.initial.dtype.kind == "f"]
     searched = [p for p in free if p.name in terms.variables]
     declared = {*terms.variables, *(name for name, _ in terms.kept)}
-    suspects = [p for p in free if p.name not in declared and family(p.dist) not in ("Flat", "HalfFlat")]
-    needed = [p for p in suspects if depends_on([p.logp], *(q.value for q in searched))]
-    suspects = [p for p in suspects if p.size > 2 and p not in needed and to_elements(p) is not None]
-    count = sum(p.initial.size for p in free)
-    if not suspects or count > MAX_PARAMETERS:
-        return needed, suspects
+    proper = [p for p in free if p.name not in declared and family(p.dist) not in ("Flat", "HalfFlat")]
+    needed = [p for p in proper if depends_on([p.logp], *(q.value for q in searched))]
+    vectors = [p for p in proper if p.size > 2 and p not in needed and to_elements(p) is not None]
+    n_free = sum(p.initial.size for p in free)
+    if not vectors or n_free > MAX_PARAMETERS:
+        return needed, vectors
 
-    # Moving the suspects keeps a row that the initial values fit exactly from hiding its direction.
+    # We judge aliasing by the ranks of the derivatives of the rows' log densities. A row that the initial values fit
+    # exactly would have a derivative of zero, so the effects are first moved a little.
     rng = np.random.default_rng(0)
     point = {p.value: p.initial for p in factors.parameters} | {o.value: o.data for o in factors.observed}
-    point |= {p.value: p.initial + rng.uniform(0, 0.01, p.initial.shape).astype(p.initial.dtype) for p in suspects}
-    found = directions_of(free, factors.observed, point, count)
+    point |= {p.value: p.initial + rng.uniform(0, NUDGE, p.initial.shape).astype(p.initial.dtype) for p in vectors}
+    found = directions_of(free, factors.observed, point, n_free)
     if found is None:
         return needed, []
-    matrices = {p: to_elements(p) for p in free}
-    blocks = {p: own if matrices[p] is None else own @ matrices[p].T for p, own in zip(free, found[1])}  # type: ignore[union-attr]
+    _, by_element = found
+    derivatives = {}
+    for p, block in zip(free, by_element):
+        matrix = to_elements(p)
+        derivatives[p] = block if matrix is None else block @ matrix.T
 
-    def added_by(added: list[Parameter], to: list[Parameter]) -> int:
-        ranks = [rank_of([blocks[p] for p in own], ALIASED_WITH_KEPT) for own in ([*to, *added], to)]
-        return ranks[0] - ranks[1]
+    def rank(variables: list[Parameter]) -> int:
+        return rank_of([derivatives[p] for p in variables], ALIASED_WITH_KEPT)
+
+    def rank_added(added: list[Parameter], to: list[Parameter]) -> int:
+        return rank([*to, *added]) - rank(to)
 
     optional = []
-    for p in suspects:
+    for p in vectors:
         others = [q for q in free if q is not p and q not in searched]
         is_centred = family(p.dist) == "Normal" and depends_on([p.logp], *(q.value for q in others))
-        if added_by(searched, [*others, p]) < added_by(searched, others):
+        if rank_added(searched, to=[*others, p]) < rank_added(searched, to=others):
             needed.append(p)
-        elif p.size > SHORT and (is_centred or added_by([p], others) < added_by([p], [])):
+        elif p.size > SHORT and (is_centred or rank_added([p], to=others) < rank([p])):
             optional.append(p)
     return needed, optional
 
 
 def _with_latents(factors: Factors, latents: list[Parameter]) -> Factors:
+    """The model with these parameters marked as latents, so that they will be integrated out."""
     return replace(factors, parameters=[replace(p, role="latent") if p in latents else p for p in factors.parameters])

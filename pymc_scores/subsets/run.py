@@ -1,4 +1,10 @@
-"""`search`: from a model and its terms to their inclusion probabilities."""
+"""Bayesian variable selection: from one model and its terms to the posterior probability that each term is needed.
+
+A term is a set of coefficients, such as those of one factor, and a sub-model fixes some terms at zero. It is held as a
+mask: a boolean vector that says which terms it includes. `search` reads the terms, and prepares a `Family`, which can
+fit any sub-model and give its Bayes factor. It then fits all the sub-models, or samples them by Markov chains if they
+are too many. Last, it averages the coefficients over the sub-models, and gathers warnings and notes for the user.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -25,7 +31,9 @@ from pymc_scores.validation import RandomSeed, generator, whole_number
 from pymc_scores.workers.progress import progress_bar
 from pymc_scores.workers.settings import COMPUTING
 
-MOST_RUNS = 3  # of the chains, which run again if a fit that they used has been mended
+MOST_RUNS = 3  # The chains run again if a fit that they relied on had to be repaired, up to this many times in all.
+WARNED_ERROR = 2 * WANTED_ERROR  # An inclusion probability with a larger Monte Carlo error than this gets a warning.
+MOST_NAMED = 10  # The most terms or coefficients that a note lists by name.
 
 
 def search(
@@ -97,21 +105,24 @@ def search(
     if n_obs is not None:
         whole_number(n_obs, "n_obs", 1)
     rng = generator(random_seed)
-    plain = uncentred(model)
-    searched = read_terms(plain, terms, keep, heredity)
+    uncentred_model = uncentred(model)
+    searched = read_terms(uncentred_model, terms, keep, heredity)
     given_log_odds = read_prior(prior, searched)
 
     with COMPUTING, np.errstate(all="ignore"), progress_bar(progressbar, "Searching", 1) as show:
-        prepared = _prepare(plain, searched, potentials, groups, block_size)
+        prepared = _prepare(uncentred_model, searched, potentials, groups, block_size)
         family = replace(prepared.family, n=n_obs or prepared.family.n)
         fitted = FittedSubModels(family)
         log_prior = Prior(given_log_odds, searched.needs, family.design)
         is_listed = 2 ** len(searched.labels) <= family.most_listed
-        before, after = _list(log_prior, fitted, show) if is_listed else _sample(log_prior, fitted, rng, show)
-        means, sds = family.coefficients(after.masks, after.frequency)
+        if is_listed:
+            prior_log_odds, posterior = _list(log_prior, fitted, show)
+        else:
+            prior_log_odds, posterior = _sample(log_prior, fitted, rng, show)
+        means, sds = family.coefficients(posterior.masks, posterior.frequency)
 
     names = [searched.names[element] for element in family.design.coordinates.elements]
-    warnings = prepared.warnings + _warnings(fitted, after)
+    warnings = prepared.warnings + _warnings(fitted, posterior)
     notes = prepared.notes + searched.notes + _notes(searched, log_prior, fitted, dict(zip(names, means)))
     warn(warnings)
     attrs = {
@@ -124,12 +135,12 @@ def search(
     }
     return build_search(
         terms=searched.labels,
-        prior_log_odds=before,
-        log_odds=after.log_odds,
-        mcse=after.mcse,
-        masks=after.masks,
-        log_bf=fitted(after.masks),
-        probability=after.probability,
+        prior_log_odds=prior_log_odds,
+        log_odds=posterior.log_odds,
+        mcse=posterior.mcse,
+        masks=posterior.masks,
+        log_bf=fitted(posterior.masks),
+        probability=posterior.probability,
         coefficients=dict(zip(names, zip(means, sds))),
         attrs=attrs,
         submodel=SubModels(model, searched),
@@ -143,6 +154,7 @@ def _prepare(
     groups: Groups,
     block_size: BlockSize | None,
 ) -> PreparedFamily:
+    """The family of sub-models: from Wald's statistic if the model has a ScorePotential, else from its likelihood."""
     if has_scores(as_pymc_model(model)):
         fit = fit_sandwich(model, groups, block_size)
         return PreparedFamily(wald(fit, terms), list(fit.warnings()), notes=[])
@@ -152,28 +164,32 @@ def _prepare(
 
 
 def _list(prior: Prior, fitted: FittedSubModels, show: Show) -> tuple[np.ndarray, Explored]:
-    """The terms' prior log odds, and the posterior."""
+    """Each term's prior log odds of inclusion, and the posterior, from fitting all the sub-models that are allowed."""
     masks = all_masks(len(prior.needs))
     log_prior = prior(masks)
     masks = masks[np.isfinite(log_prior)]
     log_prior = log_prior[np.isfinite(log_prior)]
+    # All are fitted first, so that a fit which missed its maximum can be spotted and repaired before it is used.
     fitted(masks, show)
     fitted.mend()
     return by_listing(masks, log_prior).log_odds, by_listing(masks, log_prior + fitted(masks))
 
 
 def _sample(prior: Prior, fitted: FittedSubModels, rng: np.random.Generator, show: Show) -> tuple[np.ndarray, Explored]:
-    """The terms' prior log odds, and the posterior."""
+    """Each term's prior log odds of inclusion, and the posterior, from Markov chains over the sub-models."""
     for _ in range(MOST_RUNS):
         posterior = by_chains(prior, fitted, rng, show)
         if not fitted.mend():
             break
     if prior.known_log_odds is not None:
         return prior.known_log_odds, posterior
-    return by_chains(prior, lambda masks: np.zeros(len(masks)), rng, lambda _: None).log_odds, posterior
+    # The prior ties some terms together and has no simple marginals. So we sample it too, with Bayes factors of 1.
+    from_prior = by_chains(prior, log_factor=lambda masks: np.zeros(len(masks)), rng=rng, show=lambda _: None)
+    return from_prior.log_odds, posterior
 
 
 def _warnings(fitted: FittedSubModels, found: Explored) -> list[str]:
+    """The reasons to doubt the result: fits that failed, and chains that disagree."""
     texts = []
     among = f"of the {fitted.count():,} sub-models fitted"
     count = fitted.count(Ending.NO_MAXIMUM)
@@ -188,16 +204,19 @@ def _warnings(fitted: FittedSubModels, found: Explored) -> list[str]:
             f"{count:,} {among} fit worse than one inside them, from every start. Their Bayes factors are too low. "
             "Compare a few models with pms.select."
         )
-    if found.mcse.max() > 2 * WANTED_ERROR:
+    if found.mcse.max() > WARNED_ERROR:
         texts.append(f"The chains disagree, with an mcse of {found.mcse.max():.2g}. Join or drop terms that are alike.")
     return texts
 
 
 def _notes(terms: SearchedTerms, prior: Prior, fitted: FittedSubModels, means: dict[str, float]) -> list[str]:
+    """What a reader needs to interpret the result. `means` holds the averaged coefficients by name."""
     texts = []
     idle = [label for label, adds_nothing in zip(terms.labels, prior.adds_nothing) if adds_nothing]
     if idle:
-        texts.append(f"What is in every sub-model already spans {listed(idle, 10)}, so the probability there is 0.")
+        texts.append(
+            f"What is in every sub-model already spans {listed(idle, MOST_NAMED)}, so the probability there is 0."
+        )
     if terms.constants:
         texts.append("The terms span a constant, and every sub-model keeps it.")
     count = fitted.count(Ending.SEPARATED)
@@ -208,5 +227,7 @@ def _notes(terms: SearchedTerms, prior: Prior, fitted: FittedSubModels, means: d
         )
     missing = [name for name, mean in means.items() if np.isnan(mean)]
     if missing:
-        texts.append(f"There is no finite and unique estimate of {listed(missing, 10)}, so the coefficients show NaN.")
+        texts.append(
+            f"There is no finite and unique estimate of {listed(missing, MOST_NAMED)}, so the coefficients show NaN."
+        )
     return texts

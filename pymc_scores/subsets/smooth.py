@@ -1,7 +1,16 @@
-"""Sub-models of any smooth likelihood, fitted a batch at a time on one compiled function.
+"""Variable selection for any smooth likelihood, by maximising it numerically for a batch of sub-models at a time.
 
-The smallest and the full model are fitted first, with care: see `summit.py`. The full model's information then gives
-the coordinates, and each sub-model starts from its own nearest point to the full model's estimate.
+A term is a set of coefficients that a sub-model may fix at zero. The smallest model has no terms, only the parameters
+that are always kept, and the full model has all of them. A batch of sub-models is given by `masks`, a boolean matrix
+with shape (sub-models, terms). Each gets a Bayes factor from its gain in deviance over the smallest model, under the
+g-prior of Zellner and Siow: see Held, Sabanés Bové and Gravestock (2015).
+
+The smallest and the full model are fitted first, with care. We then take a matrix X whose XᵀX is the full model's
+information, and treat it like a design matrix. It gives each sub-model coordinates z in which its information is about
+the identity, and a start: its nearest point to the full model's estimate. A height is a value of the log likelihood.
+
+A likelihood may level off without a peak, and we call such a direction a plateau. If the terms' coefficients run to
+infinity along it, as when a predictor splits binary responses perfectly, the sub-model is called separated.
 """
 
 from dataclasses import dataclass, field
@@ -15,35 +24,43 @@ from pymc_scores.subsets.design import Coordinates, SearchDesign, design_of
 from pymc_scores.subsets.family import Ending, Estimates, Family, Fits
 from pymc_scores.subsets.summit import NEGLIGIBLE, highest_summit, information_frame
 
-FADED = 1e4  # a variance that has grown this much since the smallest model shows a likelihood that only levels off
-INVOLVED = 0.1  # the least share of a plateau's direction by which the terms take part in it
-DIFFERENCE_STEP = 0.01  # standard errors, for the curvature at an estimate
-# Added to the curvature in the kept parameters, of about 1, so that one on a plateau spoils no other's variance.
+# The variance of a coordinate is about 1 at the smallest model. If the terms' variances add up to more than this at the
+# end of a fit, the likelihood has levelled off, and the sub-model is separated.
+FADED = 1e4
+INVOLVED = 0.1  # A plateau shows separation if more than this share of its direction lies beyond the kept parameters.
+DIFFERENCE_STEP = 0.01  # The step for the curvature at an estimate, in standard errors.
+# This is added to the curvature in the kept parameters, which is about 1, so that a parameter on a plateau does not
+# spoil the variances of the others.
 RIDGE = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
 class Smooth(Family):
-    """The `origin` is at the smallest model's estimate."""
+    """The sub-models of a smooth likelihood. The parameters of each are `origin` + z @ its axes.
+
+    The `origin` is the smallest model's estimate. A start is held as X(θ − origin), so that projecting it on the
+    columns of a sub-model gives that sub-model's nearest point.
+    """
 
     surface: LikelihoodSurface
-    floor: float  # the smallest model's greatest log likelihood
-    starts: list[np.ndarray]  # the full model's estimate, then the smallest's, then other modes; with the rows of X
-    tries_every_start: bool
+    floor: float  # The smallest model's greatest log likelihood, which every sub-model should reach.
+    starts: list[np.ndarray]  # The full model's estimate, then the smallest model's, then any other modes.
+    tries_every_start: bool  # If not, the further starts are used only where a fit has failed.
     has_several_modes: bool
-    may_be_separated: bool
-    is_on_plateau: np.ndarray  # for each coordinate
-    most_directions: int  # that a model can have, and still have a maximum
-    # For a sub-model that was found to fit worse than one inside it: the estimate of that one.
+    may_be_separated: bool  # Whether the full model is separated, or has no maximum.
+    is_on_plateau: np.ndarray  # For each parameter, whether it lies on a plateau that is not due to the terms.
+    most_directions: int  # A sub-model with more free parameters than this, the number of data values, has no maximum.
+    # A further start, by mask, for each sub-model that was found to fit worse than one with a term fewer.
     restarts: dict[bytes, np.ndarray] = field(default_factory=dict)
-    most_listed = 2**12
-    averaged = 400
+    most_listed = 2**12  # With more sub-models than this, they are sampled.
+    averaged = 400  # The number of draws of a sub-model over which the coefficients are averaged.
 
     @property
     def has_no_estimate(self) -> np.ndarray:
         return self.design.is_unidentified | self.is_on_plateau
 
     def fit(self, masks: np.ndarray) -> Fits:
+        """The log Bayes factor of each sub-model, which is −inf if it has no maximum."""
         bases = self.design.bases(masks)
         top, outcomes = self._maximised(masks, bases)
         _, gains = self._weighed(bases, top, outcomes)
@@ -51,6 +68,7 @@ class Smooth(Family):
         return Fits(np.where(outcomes == Ending.NO_MAXIMUM, -np.inf, log_bf), outcomes, top.heights)
 
     def estimates(self, masks: np.ndarray) -> Estimates:
+        """The estimate of each sub-model's coordinates, with the inverse of the curvature there as its covariance."""
         bases = self.design.bases(masks)
         axes = self.design.axes(bases)
         top, outcomes = self._maximised(masks, bases)
@@ -62,14 +80,16 @@ class Smooth(Family):
         is_term = np.arange(z.shape[1]) >= self.design.n_kept
         is_separated = outcomes == Ending.SEPARATED
         of_prior = np.where(is_separated, self._prior_precision(z, ranks), 0)
-        added = np.where(is_term, of_prior[:, None], RIDGE) + ~axes.any(axis=2)
+        # Axes of zeros pad the smaller sub-models. A curvature of 1 there keeps the matrix invertible.
+        of_padding = np.where(axes.any(axis=2), 0, 1)
+        added = np.where(is_term, of_prior[:, None], RIDGE) + of_padding
         covariance = np.linalg.pinv((curvature + curvature.mT) / 2 + added[:, None] * np.eye(z.shape[1]))
         # The mode of a separated sub-model has been shrunk by the prior already.
         shrinkage = np.where(is_separated, 1, shrinkage)
         return Estimates(axes, z, covariance, shrinkage, np.where(is_separated, 0, shrinkage_variance))
 
     def restart(self, masks: np.ndarray, inner: np.ndarray) -> None:
-        """From now on, start each of these sub-models from the estimate of an `inner` one too."""
+        """In later fits, start each of these sub-models also from the estimate of the matching row of `inner`."""
         bases = self.design.bases(inner)
         top, _ = self._maximised(inner, bases)
         kept, terms = np.split(top.z, [self.design.n_kept], axis=1)
@@ -77,16 +97,22 @@ class Smooth(Family):
         self.restarts.update(zip((mask.tobytes() for mask in masks), points))
 
     def _maximised(self, masks: np.ndarray, bases: np.ndarray) -> tuple[Ascent, np.ndarray]:
-        """Each sub-model's highest point, and its `Ending`."""
+        """The highest point that is found for each sub-model, and the `Ending` of its fit.
+
+        `bases` makes the columns of each sub-model orthonormal, as from `design.bases(masks)`.
+        """
         axes = self.design.axes(bases)
         starts = [self.design.projected(bases, start) for start in self.starts]
         if not self.tries_every_start:
             # Far from the full model its information misleads, and the smallest model's estimate is the better start.
             is_poor = self.surface.along(self.origin, axes, starts[0])[0] < self.floor
-            starts[0][is_poor], starts[1][is_poor] = starts[1][is_poor], starts[0][is_poor]
+            poor_starts = starts[0][is_poor]
+            starts[0][is_poor] = starts[1][is_poor]
+            starts[1][is_poor] = poor_starts
         best = climb(self.surface, self.origin, axes, starts[0])
 
         def try_again(places: np.ndarray, start: np.ndarray) -> None:
+            """Fit the sub-models at these places from another start, and overwrite `best` where that does better."""
             if not places.size:
                 return
             other = climb(self.surface, self.origin, axes[places], start)
@@ -100,30 +126,32 @@ class Smooth(Family):
             try_again(places, start[places])
         if self.restarts:
             places = np.flatnonzero([mask.tobytes() in self.restarts for mask in masks])
-            own = [self.design.projected(bases[[k]], self.restarts[masks[k].tobytes()])[0] for k in places]
-            try_again(places, np.array(own))
+            own_starts = [self.design.projected(bases[[k]], self.restarts[masks[k].tobytes()])[0] for k in places]
+            try_again(places, np.array(own_starts))
 
         outcomes = np.full(len(masks), Ending.MAXIMUM)
         if self.may_be_separated:
-            outcomes[best.variances[:, self.design.n_kept :].sum(axis=1) > FADED] = Ending.SEPARATED
+            variance_of_terms = best.variances[:, self.design.n_kept :].sum(axis=1)
+            outcomes[variance_of_terms > FADED] = Ending.SEPARATED
         is_too_large = self.design.n_kept + self.design.ranks(masks) > self.most_directions
         outcomes[~best.has_converged | is_too_large] = Ending.NO_MAXIMUM
         return best, outcomes
 
     def _weighed(self, bases: np.ndarray, top: Ascent, outcomes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The point at which each sub-model is weighed, and its gain in deviance there.
+        """The point at which each sub-model is judged, and its gain in deviance over the smallest model there.
 
-        That is its maximum. A separated one has none, and is weighed at its mode under Zellner and Siow's prior. For k
-        coefficients z in these coordinates, that prior is the Cauchy density (1 + z′z/n)^(−(k + 1)/2).
+        That point is its maximum. A separated sub-model has none, so we use its posterior mode under Zellner and Siow's
+        prior. For k coefficients z in these coordinates, that prior is the Cauchy density (1 + z′z/n)^(−(k + 1)/2).
         """
         z = top.z.copy()
         heights = np.where(outcomes == Ending.NO_MAXIMUM, self.floor, top.heights)
         separated = np.flatnonzero(outcomes == Ending.SEPARATED)
         if separated.size:
             axes = self.design.axes(bases[separated])
-            ranks = bases[separated].any(axis=2).sum(axis=1)
+            ranks = np.count_nonzero(bases[separated].any(axis=2), axis=1)
 
             def log_prior(z: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+                """The log of that density and its gradient, for the separated sub-models at these places."""
                 terms = np.where(np.arange(z.shape[1]) >= self.design.n_kept, z, 0)
                 heights = -(ranks[places] + 1) / 2 * np.log1p(np.vecdot(terms, terms) / self.n)
                 return heights, -self._prior_precision(z, ranks[places])[:, None] * terms
@@ -133,7 +161,7 @@ class Smooth(Family):
         return z, 2 * (heights - self.floor)
 
     def _prior_precision(self, z: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-        """The mean of 1/g, given the terms' coefficients."""
+        """The prior precision of the terms' coordinates, 1/g, as its mean given their values in z."""
         terms = z[:, self.design.n_kept :]
         return (ranks + 1) / (self.n + np.vecdot(terms, terms))
 
@@ -141,6 +169,11 @@ class Smooth(Family):
 def smooth_model(
     surface: LikelihoodSurface, initial: np.ndarray, coordinates: Coordinates, n: int, n_values: int
 ) -> Smooth:
+    """Fit the smallest and the full model, and from those prepare the coordinates and starts for all the sub-models.
+
+    `initial` is the model's initial parameter vector, and `coordinates` says which of its entries belong to each term.
+    `n` is the number of observations in the prior of g, and `n_values` is the number of values in the data.
+    """
     start = initial.copy()
     start[coordinates.searched] = 0
     if not np.isfinite(surface.heights(start[None])).all():
@@ -153,10 +186,12 @@ def smooth_model(
             "Even without its terms the likelihood has no maximum that could be found, so nothing is left to explain. "
             "Keep fewer terms, or set initval=."
         )
+    # A fit's `inner` point is its estimate, moved back to the edge of any plateau so that the slope there is not zero.
     every_direction = np.eye(len(start))
     full = highest_summit(surface, smallest.inner, every_direction, n)
 
-    # Under separation the full model's information fades to nothing, so the smallest model's takes its place.
+    # Under separation the information at the full model's estimate fades to nothing. So we first take it at the
+    # smallest model's estimate, and move on only if there is no sign of separation. `frame.images.T` is the matrix X.
     frame = information_frame(surface, smallest.inner, every_direction)
     design = design_of(frame.images.T, coordinates)
     separating = _share_of_terms(full.plateaus @ frame.images, design) > INVOLVED
@@ -165,7 +200,7 @@ def smooth_model(
     if not may_be_separated:
         frame = information_frame(surface, full.inner, every_direction)
         design = design_of(frame.images.T, coordinates)
-    first = smallest.inner if may_be_separated else full.inner
+    first_start = smallest.inner if may_be_separated else full.inner
 
     plateaus = np.vstack([smallest.plateaus, full.plateaus[~separating]])
     # A parameter has no estimate if going along a plateau changes it by more than its standard error.
@@ -178,8 +213,8 @@ def smooth_model(
         method="from each sub-model's gain in deviance, under Zellner and Siow's prior",
         surface=surface,
         floor=smallest.height,
-        starts=[(point - smallest.inner) @ frame.images for point in (first, *modes)],
-        tries_every_start=has_several_modes or (bool(len(plateaus)) and not may_be_separated),
+        starts=[(point - smallest.inner) @ frame.images for point in (first_start, *modes)],
+        tries_every_start=has_several_modes or (len(plateaus) > 0 and not may_be_separated),
         has_several_modes=has_several_modes,
         may_be_separated=may_be_separated,
         is_on_plateau=is_on_plateau,
@@ -188,6 +223,6 @@ def smooth_model(
 
 
 def _share_of_terms(directions: np.ndarray, design: SearchDesign) -> np.ndarray:
-    """How much of each direction, given with the rows of X, the kept parameters cannot follow."""
+    """The share of each direction's length that lies outside the span of the kept columns. Each is given as Xθ."""
     beyond = directions - directions @ design.kept @ design.kept.T
     return np.linalg.norm(beyond, axis=1) / np.linalg.norm(directions, axis=1)

@@ -1,11 +1,13 @@
-"""Find the top of one likelihood from far away, whatever the units of its parameters, and the shape that it has there.
+"""Find the maximum of one log likelihood from a poor start, whatever the units of its parameters.
 
-Steps and tolerances mean nothing in raw units. So the search builds a frame: axes along each of which the log
-likelihood bends by about 1, and which are about uncorrelated. It climbs in that frame, and builds a new one where it
-arrives.
+Steps and tolerances mean nothing in raw units. So we build a frame: a set of about uncorrelated axes, each scaled so
+that the second derivative along it is about −1. An axis is then about one standard error long. We climb in that frame
+by BFGS, and build a new frame where we arrive. A height is a value of the log likelihood. The search stays in the span
+of some given `directions`, which are the rows of a matrix with a column for each parameter.
 
-A likelihood may only level off, as it does when a variance goes to zero or when data are separated. A fit that starts
-on such a plateau sees no slope and stays. So beside the top, the search gives an inner point, at the plateau's edge.
+A likelihood may level off without a peak, as it does when a variance goes to zero on a log scale, or when a predictor
+separates binary responses. We call such a direction a plateau. A later fit that starts on a plateau sees no slope and
+stays there. So beside the greatest height we return an inner point, which lies at the edge of the plateau.
 """
 
 from dataclasses import dataclass, field, replace
@@ -16,40 +18,47 @@ from pymc_scores.smc.laplace import coordinate_scales
 from pymc_scores.subsets.ascent import LikelihoodSurface, climb, curvatures
 from pymc_scores.subsets.design import ALIASED_WITH_KEPT
 
-FRAME_ROUNDS = 6  # each removes several digits of collinearity
-UNCORRELATED = 0.1  # a frame will do once its least curvature is this much
-NO_SLOPE = 1e-8
-CLIMBS = 12
-NEGLIGIBLE = 0.05  # a gain in log likelihood
-# The curvature at a point is taken over this share of an axis, and under this much the likelihood has levelled off.
-LOCAL_STEP = 0.1
-PLATEAU = 0.03
-PLATEAU_SCAN = np.linspace(-1.5, 1.5, 129)  # lengths of an axis
-EDGE_OF_PLATEAU = 0.5  # the fall in log likelihood that marks it
-MOST_PLATEAUS = 6  # that are left, one at a time. Many more are a sign of separation, which no start can cure
-# How far each other start lies from the estimate, in units of the uncertainty that one observation would leave. Only
+FRAME_ROUNDS = 6  # The most rounds of scaling and rotating a frame. Each removes several digits of collinearity.
+UNCORRELATED = 0.1  # A frame will do once the least curvature in any direction is above this.
+NO_SLOPE = 1e-8  # The likelihood ignores an axis along which it does not bend and has less slope than this.
+CLIMBS = 12  # If the height is still rising after this many climbs, there is taken to be no maximum.
+NEGLIGIBLE = 0.05  # Two maxima whose heights differ by less than this count as equally high.
+NO_GAIN = NEGLIGIBLE / 10  # A move that gains less height than this is no progress.
+LOCAL_STEP = 0.1  # The curvature at a point is measured over this share of an axis.
+PLATEAU = 0.03  # A direction with less curvature than this is a plateau.
+PLATEAU_SCAN = np.linspace(-1.5, 1.5, 129)  # Where a plateau is inspected, in lengths of an axis.
+EDGE_OF_PLATEAU = 0.5  # The fall in height that marks the edge of a plateau, or a valley between two peaks.
+MOST_PLATEAUS = 6  # The most plateaus that we try to leave. Many more are a sign of separation, which no start cures.
+# How far each random start lies from the estimate, in units of the uncertainty that one observation would leave. Only
 # the far ones can find a distant cluster under a likelihood with heavy tails.
 OTHER_STARTS = np.r_[np.ones(8), np.geomspace(2, 64, 10)]
-MOST_RIVALS = 3
+MOST_RIVALS = 3  # The most other local maxima that are kept, and the most rounds of random starts.
 
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    axes: np.ndarray  # a row for each, in the parameters
-    images: np.ndarray  # a row for each of the directions that were given, in the axes
+    """A set of scaled axes, and the original directions in terms of them."""
+
+    axes: np.ndarray  # (axes, parameters): the change in the parameters along each axis.
+    images: np.ndarray  # (directions, axes): the coordinates on those axes of each of the given directions.
 
 
 @dataclass(frozen=True, eq=False)
 class Summit:
+    """The result of maximising a log likelihood."""
+
     height: float
-    has_maximum: bool  # false if the likelihood seems to have no bound
-    plateaus: np.ndarray  # its rows are the directions in which the likelihood levels off at the top
-    inner: np.ndarray  # the top, or a point a little below it that is on no plateau
-    rivals: list[np.ndarray] = field(default_factory=list)  # other local maxima
+    has_maximum: bool  # It is false if the likelihood seems to have no upper bound.
+    plateaus: np.ndarray  # Its rows are the directions in which the likelihood levels off at the top.
+    inner: np.ndarray  # The parameters at the top, or at a point a little below it that is on no plateau.
+    rivals: list[np.ndarray] = field(default_factory=list)  # The parameters at other local maxima.
 
 
 def highest_summit(surface: LikelihoodSurface, start: np.ndarray, directions: np.ndarray, n: int) -> Summit:
-    """The highest maximum that is found in the span of the `directions`, from `start` and from random points."""
+    """The highest maximum that is found from `start` and from random points, for a likelihood of n observations.
+
+    We climb from random points around the best maximum so far, and repeat if one of them ends higher.
+    """
     best = _summit_from(surface, start, directions)
     rng = np.random.default_rng(0)
     for _ in range(MOST_RIVALS):
@@ -58,23 +67,28 @@ def highest_summit(surface: LikelihoodSurface, start: np.ndarray, directions: np
             break
         starts = OTHER_STARTS[:, None] * rng.normal(size=(len(OTHER_STARTS), len(axes))) * np.sqrt(n / len(axes))
         ends = climb(surface, best.inner, np.broadcast_to(axes, (len(starts), *axes.shape)), starts)
-        order = [k for k in np.argsort(-ends.heights) if ends.has_converged[k]]
-        peaks = [best.inner + ends.z[k] @ axes for k in order]
-        is_beaten = bool(order) and ends.heights[order[0]] > best.height + NEGLIGIBLE
-        higher = _summit_from(surface, peaks[0], directions) if is_beaten else best
-        if not higher.has_maximum:
-            higher = best
-            peaks = peaks[1:]
-        rivals = _apart(surface, higher.inner, [*peaks, best.inner, *best.rivals])
-        is_last = higher is best
-        best = replace(higher, rivals=rivals)
-        if is_last:
+        highest_first = [k for k in np.argsort(-ends.heights) if ends.has_converged[k]]
+        peaks = [best.inner + ends.z[k] @ axes for k in highest_first]
+        winner = best
+        if peaks and ends.heights[highest_first[0]] > best.height + NEGLIGIBLE:
+            challenger = _summit_from(surface, peaks[0], directions)
+            if challenger.has_maximum:
+                winner = challenger
+            else:  # That climb was on its way to infinity, so its end is no peak.
+                peaks = peaks[1:]
+        has_improved = winner is not best
+        rivals = _distinct_peaks(surface, winner.inner, [*peaks, best.inner, *best.rivals])
+        best = replace(winner, rivals=rivals)
+        if not has_improved:
             break
     return best
 
 
 def information_frame(surface: LikelihoodSurface, point: np.ndarray, directions: np.ndarray) -> Frame:
-    """A frame in which the observed information at the point is the identity, as far as it is positive."""
+    """A frame in which the observed information at the point is the identity.
+
+    An eigenvalue of the information that is negative is taken by its size, and a small one is raised to UNCORRELATED.
+    """
     frame = _frame(surface, point, directions)
     values, vectors = _local_curvature(surface, point, frame.axes)
     roots = np.sqrt(np.abs(values).clip(UNCORRELATED))
@@ -82,44 +96,53 @@ def information_frame(surface: LikelihoodSurface, point: np.ndarray, directions:
 
 
 def _frame(surface: LikelihoodSurface, point: np.ndarray, directions: np.ndarray) -> Frame:
-    """Scale the axes, turn them to those of the curvature, and repeat.
+    """A frame at the point: scale the axes, rotate them to the principal axes of the curvature, and repeat.
 
-    An axis that never bends is aliased, and goes.
+    An axis along which the likelihood never bends is aliased, which means that the data say nothing about it. It is
+    dropped.
     """
     axes = directions
     images = np.eye(len(axes))
+    # Each axis in terms of the axes after their first scaling. One that has been stretched enormously since then bends
+    # only through rounding errors, and is aliased too.
     in_first_axes = np.eye(len(axes))
     for turn in range(FRAME_ROUNDS):
         lengths = _bending_lengths(surface, point, axes)
-        in_first_axes = in_first_axes * (lengths[:, None] if turn else 1)
-        is_seen = (lengths > 0) & (np.linalg.norm(in_first_axes, axis=1) < 1 / ALIASED_WITH_KEPT)
-        axes = axes[is_seen] * lengths[is_seen, None]
-        images = images[:, is_seen] / lengths[is_seen]
-        in_first_axes = in_first_axes[is_seen]
+        if turn > 0:
+            in_first_axes = in_first_axes * lengths[:, None]
+        is_identified = (lengths > 0) & (np.linalg.norm(in_first_axes, axis=1) < 1 / ALIASED_WITH_KEPT)
+        axes = axes[is_identified] * lengths[is_identified, None]
+        images = images[:, is_identified] / lengths[is_identified]
+        in_first_axes = in_first_axes[is_identified]
         if not len(axes) or turn == FRAME_ROUNDS - 1:
             break
         # Over a whole axis even a plateau shows some curvature, so that only aliased directions have none.
-        _, values, turned = np.linalg.svd(curvatures(surface, point, axes[None], np.zeros((1, len(axes))), step=1)[0])
+        (curvature,) = curvatures(surface, point, axes[None], np.zeros((1, len(axes))), step=1)
+        _, values, rotation = np.linalg.svd(curvature)
         if values[-1] > UNCORRELATED:
             break
-        axes = turned @ axes
-        images = images @ turned.T
-        in_first_axes = turned @ in_first_axes
+        axes = rotation @ axes
+        images = images @ rotation.T
+        in_first_axes = rotation @ in_first_axes
     return Frame(axes, images)
 
 
 def _bending_lengths(surface: LikelihoodSurface, point: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    """For each axis, the multiple over which the likelihood bends by 1. It is 0 if the likelihood ignores the axis."""
+    """For each axis, the multiple of it over which the log likelihood bends by about 1.
+
+    If it never bends, the result is 1 for an axis along which it slopes, and 0 for one that it ignores.
+    """
     if not len(axes):
         return np.empty(0)
     origin = np.zeros(len(axes))
     lengths = coordinate_scales(lambda z: surface.heights(point + z @ axes), origin, if_straight=np.nan)
-    (slopes,) = surface.along(point, axes, origin[None])[1]
-    return np.where(np.isnan(lengths), np.where(np.abs(slopes) > NO_SLOPE, 1, 0), lengths)
+    _, (slopes,) = surface.along(point, axes, origin[None])
+    if_straight = np.where(np.abs(slopes) > NO_SLOPE, 1, 0)
+    return np.where(np.isnan(lengths), if_straight, lengths)
 
 
 def _local_curvature(surface: LikelihoodSurface, point: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Its eigenvalues and eigenvectors, in these axes."""
+    """The eigenvalues and eigenvectors of minus the Hessian at the point, in the coordinates of these axes."""
     if not len(axes):
         return np.empty(0), np.empty((0, 0))
     (curvature,) = curvatures(surface, point, axes[None], np.zeros((1, len(axes))), LOCAL_STEP)
@@ -127,11 +150,13 @@ def _local_curvature(surface: LikelihoodSurface, point: np.ndarray, axes: np.nda
 
 
 def _plateaus(surface: LikelihoodSurface, point: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """The directions in which the likelihood hardly bends at the point, with shape (plateaus, parameters)."""
     values, vectors = _local_curvature(surface, point, axes)
     return vectors[:, values < PLATEAU].T @ axes
 
 
 def _summit_from(surface: LikelihoodSurface, start: np.ndarray, directions: np.ndarray) -> Summit:
+    """The local maximum that is reached from `start`, by climbing in a new frame until a climb gains nothing."""
     point = start
     (height,) = surface.heights(point[None])
     plateaus = directions[:0]
@@ -141,14 +166,15 @@ def _summit_from(surface: LikelihoodSurface, start: np.ndarray, directions: np.n
             return Summit(height, has_maximum=True, plateaus=axes, inner=point)
         plateaus = _plateaus(surface, point, axes)
         # A plateau may hide a higher point beyond its edge.
-        scanned = np.vstack([point, *(point + PLATEAU_SCAN[:, None] * own for own in plateaus[:MOST_PLATEAUS])])
+        lines = [point + PLATEAU_SCAN[:, None] * plateau for plateau in plateaus[:MOST_PLATEAUS]]
+        scanned = np.vstack([point, *lines])
         gains = surface.heights(scanned) - height
-        origin = scanned[gains.argmax()] if gains.max() > NEGLIGIBLE / 10 else point
+        origin = scanned[gains.argmax()] if gains.max() > NO_GAIN else point
         end = climb(surface, origin, axes[None], np.zeros((1, len(axes))))
         gain = end.heights[0] - height
         point = origin + end.z[0] @ axes
         height = end.heights[0]
-        if end.has_converged[0] and gain < NEGLIGIBLE / 10:
+        if end.has_converged[0] and gain < NO_GAIN:
             inner = _off_plateaus(surface, point, directions, plateaus)
             return Summit(height, has_maximum=True, plateaus=plateaus, inner=inner)
     return Summit(height, has_maximum=False, plateaus=plateaus, inner=start)
@@ -157,25 +183,29 @@ def _summit_from(surface: LikelihoodSurface, start: np.ndarray, directions: np.n
 def _off_plateaus(
     surface: LikelihoodSurface, point: np.ndarray, directions: np.ndarray, plateaus: np.ndarray
 ) -> np.ndarray:
-    """The nearest point at the edge of each plateau in turn."""
+    """The point, moved along each plateau in turn to the nearest place where the likelihood has clearly fallen."""
     nearest_first = PLATEAU_SCAN[np.argsort(np.abs(PLATEAU_SCAN))]
     for _ in range(min(len(plateaus), MOST_PLATEAUS)):
         scanned = point + nearest_first[:, None] * plateaus[0]
         heights = surface.heights(scanned)
         is_past_the_edge = np.isfinite(heights) & (heights < heights[0] - EDGE_OF_PLATEAU)
-        point = scanned[is_past_the_edge.argmax()]
+        point = scanned[is_past_the_edge.argmax()]  # If there is no edge, this is the point itself.
         plateaus = _plateaus(surface, point, _frame(surface, point, directions).axes)
         if not len(plateaus):
             break
     return point
 
 
-def _apart(surface: LikelihoodSurface, top: np.ndarray, peaks: list[np.ndarray]) -> list[np.ndarray]:
-    """The first few peaks that a valley parts from the top, and from each other."""
+def _distinct_peaks(surface: LikelihoodSurface, top: np.ndarray, peaks: list[np.ndarray]) -> list[np.ndarray]:
+    """The first few `peaks` that are separate from the `top` and from each other.
+
+    Two peaks are separate if the likelihood halfway between them is clearly lower than at both.
+    """
     found = [top]
     for peak in peaks:
-        ends = surface.heights(np.array([peak, *found]))
-        valleys = surface.heights((peak + np.array(found)) / 2)
-        if len(found) <= MOST_RIVALS and (valleys < np.minimum(ends[0], ends[1:]) - EDGE_OF_PLATEAU).all():
+        heights = surface.heights(np.array([peak, *found]))
+        lower_end = np.minimum(heights[0], heights[1:])
+        halfway = surface.heights((peak + np.array(found)) / 2)
+        if len(found) <= MOST_RIVALS and (halfway < lower_end - EDGE_OF_PLATEAU).all():
             found.append(peak)
     return found[1:]
