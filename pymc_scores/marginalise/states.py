@@ -120,7 +120,7 @@ class _StateReader:
                 (picked_times,) = evaluate([op(pt.constant(times), *indices)])
                 return picked, picked_times
         if isinstance(op, Elemwise | SpecifyShape | ViewOp):
-            combined = {}
+            combined: Loadings = {}
             times_of_terms = []
             for factor, term in linear_terms(var, self.latents):
                 loadings, times = self.read_observation(term)
