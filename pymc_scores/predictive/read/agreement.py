@@ -1,7 +1,16 @@
-"""One rule, one sample space and one scale for all the models of the same data."""
+"""Make all the models of the same data use one scoring rule, one sample space and one scale.
+
+A local rule, such as Hyvärinen's, reads derivatives of the predictive density, so its value changes with the scale of
+the data. Suppose that one model takes incomes as Gamma and another as Normal. The first has the support (0, ∞) and the
+second the whole line. Both are then scored on the narrower support, which by default means on the scale of log income.
+
+Three forms of the data appear here. v is the variable that a model observes. y is the response that the models have in
+common, which differs from v only if response= says that v is a function of it. z is y on the scale that is scored.
+A `Candidate` is one model as it was read, and an `Outcome` records the choices for one of its variables.
+"""
 
 from collections.abc import Hashable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytensor.tensor as pt
@@ -27,73 +36,104 @@ from pymc_scores.spaces.surface import Surface
 from pymc_scores.validation import ByName, for_variable, require_known, same_values
 
 
-def agree(models: Candidates, rule: RuleLike, reading: Reading) -> Candidates:
-    """The models with their outcomes, in which all score the same data in the same way."""
-    transform = reading.transform
-    support = reading.support
-    require_known(transform, "transform", (name for m in models.values() for name in m.names))
-    require_known(support, "support", (name for m in models.values() for name in m.observed))
-    for_each(models, lambda _, model: _require_no_censoring(model, rule, reading))
-    plain = [o.data for m in models.values() for o in m.scored if m.responses[o.name] is None]
-    models = for_each(models, lambda _, model: _with_inverses(model, plain))
-    first, reference = next(iter(models.items()))
-    # For each variable: its name in each model, the common response, and its support under that model.
-    columns: list[dict[Hashable, tuple[str, np.ndarray, Space]]] = [{} for _ in reference.scored]
-    for name, model in models.items():
-        if len(model.scored) != len(columns):
-            raise incomparable(first, name, "they observe different numbers of variables. Choose with var_names=.")
-        with about(name), inside_graph(model.names):
-            for column, k in zip(columns, matching(*([o.name for o in m.scored] for m in (reference, model)))):
-                column[name] = (model.scored[k].name, *_common_response(model, model.scored[k], support))
+@dataclass(frozen=True, eq=False)
+class _Response:
+    """One model's view of a scored variable."""
 
+    variable: str  # the model's name for it
+    y: np.ndarray
+    support: Space  # of y under this model, with flat arrays as its bounds
+
+
+def agree(models: Candidates, rule: RuleLike, reading: Reading) -> Candidates:
+    """The models with their outcomes filled in. It refuses models that cannot score the same data in the same way."""
+    transform = reading.transform
+    require_known(transform, "transform", (name for m in models.values() for name in m.names))
+    require_known(reading.support, "support", (name for m in models.values() for name in m.observed))
+    for_each(models, lambda _, model: _require_no_censoring(model, rule, reading))
+    untransformed = [o.data for m in models.values() for o in m.scored if m.responses[o.name] is None]
+    models = for_each(models, lambda _, model: _with_inverses(model, untransformed))
+
+    first = next(iter(models))
     outcomes: dict[Hashable, list[Outcome]] = {name: [] for name in models}
-    for column in columns:
-        for name, (variable, y, own) in column.items():
-            peers = {other: s for other, (_, data, s) in column.items() if same_values(y, data)}
-            for other, s in peers.items():
-                if s.discrete != own.discrete:
-                    kinds = ("discrete" if t.discrete else "continuous" for t in (own, s))
-                    raise incomparable(name, other, different_spaces(variable, *kinds))
-                if s.kind != own.kind and (isinstance(s, Surface) or isinstance(own, Surface)):
-                    cause = f"one has '{variable}' on {own} and the other on {s}, which differ in dimension."
-                    raise incomparable(name, other, f"{cause} Write both as densities of whole rows.")
+    for responses in _matched_responses(models, reading.support):
+        for name, own in responses.items():
+            # A model's peers are those with the same y, itself included. Any others are refused below.
+            peers = {other: response for other, response in responses.items() if same_values(own.y, response.y)}
+            for other, response in peers.items():
+                _require_same_kind(name, own, other, response)
             # A transform given under one model's name for the variable holds for the others too.
             scale: ScaleLike = "auto"
-            for other in [*peers, name]:
-                scale = for_variable(transform, column[other][0], scale)
+            for response in [*peers.values(), own]:
+                scale = for_variable(transform, response.variable, scale)
             with about(name):
-                outcomes[name].append(_outcome(models[name], variable, y, own, list(peers.values()), rule, scale))
-            ours = outcomes[first][-1]
-            theirs = outcomes[name][-1]
-            if not same_values(ours.z, theirs.z):
-                raise incomparable(first, name, different_data(variable, ours.z.size, theirs.z.size))
-            if ours.space != theirs.space:
-                raise incomparable(first, name, different_spaces(variable, ours.space, theirs.space))
+                outcome = _outcome(models[name], own, [peer.support for peer in peers.values()], rule, scale)
+            outcomes[name].append(outcome)
+
+            reference = outcomes[first][-1]
+            if not same_values(reference.z, outcome.z):
+                raise incomparable(first, name, different_data(own.variable, reference.z.size, outcome.z.size))
+            if reference.space != outcome.space:
+                raise incomparable(first, name, different_spaces(own.variable, reference.space, outcome.space))
     return for_each(models, lambda name, model: _checked(model, outcomes[name], transform))
 
 
+def _matched_responses(models: Candidates, support: ByName[SupportLike | None]) -> list[dict[Hashable, _Response]]:
+    """For each scored variable, every model's view of it. Variables are matched by name, or else by position."""
+    first, reference = next(iter(models.items()))
+    reference_names = [o.name for o in reference.scored]
+    matched: list[dict[Hashable, _Response]] = [{} for _ in reference_names]
+    for name, model in models.items():
+        if len(model.scored) != len(matched):
+            raise incomparable(first, name, "they observe different numbers of variables. Choose with var_names=.")
+        with about(name), inside_graph(model.names):
+            places = matching(reference_names, [o.name for o in model.scored])
+            for responses, place in zip(matched, places):
+                responses[name] = _common_response(model, model.scored[place], support)
+    return matched
+
+
+def _require_same_kind(name: Hashable, own: _Response, other_name: Hashable, other: _Response) -> None:
+    """Refuse a discrete model beside a continuous one, and one on a simplex or sphere beside one that is not."""
+    ours = own.support
+    theirs = other.support
+    if theirs.discrete != ours.discrete:
+        kinds = ("discrete" if space.discrete else "continuous" for space in (ours, theirs))
+        raise incomparable(name, other_name, different_spaces(own.variable, *kinds))
+    if theirs.kind != ours.kind and (isinstance(theirs, Surface) or isinstance(ours, Surface)):
+        cause = f"one has '{own.variable}' on {ours} and the other on {theirs}, which differ in dimension."
+        raise incomparable(name, other_name, f"{cause} Write both as densities of whole rows.")
+
+
 def _require_no_censoring(model: Candidate, rule: RuleLike, reading: Reading) -> None:
-    is_whole_log_score = (
-        (rule == "log" or isinstance(rule, Log)) and model.kind != "joint" and reading.var_names is None
-    )
-    for name in (name for name, o in model.observed.items() if o.is_censored and not is_whole_log_score):
-        raise NotProper(
-            f"'{name}' holds censored rows",
-            'so the events alone are a biased sample. Score all rows by the prequential score, with rule="log" and '
-            "without var_names=.",
-        )
+    """Refuse a separate term for censored rows, except under the prequential log score of all the variables."""
+    is_log_rule = rule == "log" or isinstance(rule, Log)
+    if is_log_rule and model.kind != "joint" and reading.var_names is None:
+        return
+    for name, observed in model.observed.items():
+        if observed.is_censored:
+            raise NotProper(
+                f"'{name}' holds censored rows",
+                "so the events alone are a biased sample. Score all rows by the prequential score, with "
+                'rule="log" and without var_names=.',
+            )
 
 
-def _with_inverses(model: Candidate, plain: list[np.ndarray]) -> Candidate:
-    fitted = {
-        o.name: response.fitted(o.name, o.data, plain)
-        for o in model.scored
-        if isinstance(response := model.responses[o.name], Monotone)
-    }
+def _with_inverses(model: Candidate, untransformed: list[np.ndarray]) -> Candidate:
+    """The model with a numerical inverse for each function that the user gave in response=.
+
+    `untransformed` holds the data of the variables without a response=, which show where the inverse must lie.
+    """
+    fitted = {}
+    for o in model.scored:
+        response = model.responses[o.name]
+        if isinstance(response, Monotone):
+            fitted[o.name] = response.fitted(o.name, o.data, untransformed)
     return model.updated(responses=model.responses | fitted) if fitted else model
 
 
 def _checked(model: Candidate, outcomes: list[Outcome], transform: ByName[ScaleLike]) -> Candidate:
+    """The model with these outcomes and their warnings, once its densities and data are found to suit them."""
     notes = model.check({o.observed.name: o.rule for o in outcomes})
     warnings = []
     for outcome in outcomes:
@@ -109,8 +149,8 @@ def _checked(model: Candidate, outcomes: list[Outcome], transform: ByName[ScaleL
     )
 
 
-def _common_response(model: Candidate, o: Observed, given: ByName[SupportLike | None]) -> tuple[np.ndarray, Space]:
-    """The data y of which the model observes a function, and their support under this model."""
+def _common_response(model: Candidate, o: Observed, given: ByName[SupportLike | None]) -> _Response:
+    """The response y behind an observed variable, and its support under this model, narrowed by any `given` one."""
     support = model.supports[o.name]
     y = o.data
     lower = support.lower
@@ -118,7 +158,8 @@ def _common_response(model: Candidate, o: Observed, given: ByName[SupportLike | 
     response = model.responses[o.name]
     stated = for_variable(given, o.name, None)
     if response is not None:
-        if any(isinstance(space, Surface) for space in (support, stated is None or parse_support(stated))):
+        stated_space = None if stated is None else parse_support(stated)
+        if isinstance(support, Surface) or isinstance(stated_space, Surface):
             raise ScoreError(f"'{o.name}' holds shares or directions, which have a scale of their own. Drop response=.")
         y = on_scale(y, response, backward=True)
         if support.discrete or not same_values(o.data, on_scale(y, response)):
@@ -126,28 +167,32 @@ def _common_response(model: Candidate, o: Observed, given: ByName[SupportLike | 
                 f"'{o.name}' cannot be that function of a response: it is discrete, or has values that the "
                 "function does not take. Correct response=."
             )
-        lower = np.maximum(lower, 0) if isinstance(response, SquareRoot) else lower
+        if isinstance(response, SquareRoot):
+            lower = np.maximum(lower, 0)
+        # A decreasing function swaps the two ends.
         lower, upper = np.sort([on_scale(end, response, backward=True) for end in (lower, upper)], axis=0)
     support = replace(support, lower=lower, upper=upper)
     if stated is not None:
         support = narrowest([support, o.shaped(parse_support(stated))])
-    return y, _reshaped(support, -1)
+    return _Response(o.name, y, _reshaped(support, -1))
 
 
 def _reshaped(space: Space, shape: int | tuple[int, ...]) -> Space:
     return replace(space, lower=np.reshape(space.lower, shape), upper=np.reshape(space.upper, shape))
 
 
-def _outcome(
-    model: Candidate, name: str, y: np.ndarray, own: Space, peers: list[Space], rule: RuleLike, scale: ScaleLike
-) -> Outcome:
+def _outcome(model: Candidate, variable: _Response, peers: list[Space], rule: RuleLike, scale: ScaleLike) -> Outcome:
+    """Choose the rule, the support and the scale of one variable. `peers` holds its support under each model."""
+    name = variable.variable
+    y = variable.y
+    own = variable.support
     o = model.observed[name]
     common = narrowest(peers)
     response = model.responses[o.name]
     chosen = choose_rule(rule, common.kind, o.name, binary=common.binary, has_lower_end=common.has_lower_end)
     if not chosen.is_local:
         _require_normalised_rule_applies(model, name, chosen, own, scale)
-    # A normalised rule judges each model on its own sample space.
+    # A rule that needs the normalised density, such as the log rule, judges each model on its own sample space.
     support = own if not chosen.is_local or own.kind == "circular" else common
     support = _reshaped(support, y.shape)
     transform = choose_transform(scale, support, o.name, chosen) if chosen.is_local else None
@@ -159,30 +204,34 @@ def _outcome(
     slopes, log_jacobian = _slopes(z, transform, response)
     outcome = Outcome(o, chosen, support, transform, z, slopes, log_jacobian)
     if not np.isfinite(z).all():
-        model.check({name: chosen})  # an atom at an end is the better explanation
+        # A value lies at or beyond an end of the support. If the density has an atom there, that is the more useful
+        # error, so the density is checked first.
+        model.check({name: chosen})
         _require_inside(outcome, response)
     return outcome
 
 
 def _slopes(z: np.ndarray, transform: Transform | None, response: Transform | None) -> tuple[np.ndarray, np.ndarray]:
+    """The first three derivatives of v in z, with shape (3, *z.shape), and log|dy/dz|."""
     if transform is None and response is None:
-        return np.broadcast_to(np.reshape([1.0, 0.0, 0.0], (3,) + (1,) * z.ndim), (3, *z.shape)), np.broadcast_to(
-            0.0, z.shape
-        )
-    point = pt.tensor(shape=z.shape, dtype="float64")
-    y = point if transform is None else transform.backward(point)
-    graphs = derivatives(y if response is None else response.forward(y), point)
-    *slopes, log_slope = evaluate([*graphs, pt.log(pt.abs(pt.grad(y.sum(), point)))], {point: z})
-    return np.array(slopes), np.broadcast_to(log_slope, z.shape)
+        of_identity = np.reshape([1.0, 0.0, 0.0], (3,) + (1,) * z.ndim)
+        return np.broadcast_to(of_identity, (3, *z.shape)), np.broadcast_to(0.0, z.shape)
+    z_input = pt.tensor(shape=z.shape, dtype="float64")
+    y = z_input if transform is None else transform.backward(z_input)
+    v = y if response is None else response.forward(y)
+    graphs = [*derivatives(v, z_input), pt.log(pt.abs(pt.grad(y.sum(), z_input)))]
+    *slopes, log_jacobian = evaluate(graphs, {z_input: z})
+    return np.array(slopes), np.broadcast_to(log_jacobian, z.shape)
 
 
 def _require_normalised_rule_applies(model: Candidate, name: str, rule: Rule, own: Space, scale: ScaleLike) -> None:
+    """Refuse the log, Brier or Tsallis rule where it cannot be computed. The last two integrate over all outcomes."""
     if model.kind == "joint" and not rule.integrates:
         raise ScoreError(
             'The joint log score is leave-one-out cross-validation: use az.loo, or rule="log" in pms.prequential_score.'
         )
     if not rule.integrates:
-        return  # it is on the scale of y, whatever the transform
+        return  # The log score is on the scale of y, whatever the transform.
     if model.kind == "joint" and not (own.discrete and np.isfinite(own.upper - own.lower).all()):
         raise ScoreError(
             f"A joint {type(rule).__name__} score exists for finite supports only, and '{name}' lives on {own}. Use "
@@ -196,6 +245,7 @@ def _require_normalised_rule_applies(model: Candidate, name: str, rule: Rule, ow
 
 
 def _require_inside(outcome: Outcome, response: Transform | None) -> None:
+    """Refuse data that lie outside the agreed support, or that the transform takes to infinity."""
     o = outcome.observed
     support = outcome.support
     y = on_scale(o.data, response, backward=True)
@@ -204,7 +254,10 @@ def _require_inside(outcome: Outcome, response: Transform | None) -> None:
 
 
 def _unit_warnings(outcomes: list[Outcome], transform: ByName[ScaleLike]) -> list[str]:
-    """Logarithms, logits and probabilities have no units; raw continuous responses do."""
+    """A warning if the scores of several variables are added, and one of them depends on its variable's units.
+
+    That is so for a continuous variable on its own scale. There is no warning if the user chose that scale.
+    """
     raw = [
         o
         for o in outcomes

@@ -1,4 +1,14 @@
-"""One model as it is written: what it observes, on which sample space, and whether it is a series."""
+"""Read one of the user's models, and answer the questions that a score asks about it.
+
+A `Candidate` is one of the models being scored or compared. It holds a private copy of the model's log density, as
+`Factors`: a PyTensor graph for the prior of each free variable and for the likelihood of each observed one. From those
+it works out, when first asked, each variable's sample space, whether the rows are a time series, and whether a scoring
+rule is proper for the density.
+
+A step is a row, or a group of rows, that is predicted at once. A latent is a free variable such as a random effect or a
+hidden state. A density is hand-written if no known distribution declares its sample space, as with a `pm.CustomDist` or
+a `pm.Potential`. A local rule, such as Hyvärinen's, reads the density only at and near the observed value.
+"""
 
 import copy
 from collections.abc import Callable, Hashable, Mapping
@@ -47,24 +57,31 @@ from pymc_scores.spaces.responses import named_response
 from pymc_scores.spaces.surface import Surface
 from pymc_scores.validation import for_variable, require_known
 
+# The longest multivariate Normal or Student t observation that each kind of score takes, since it needs a dense matrix.
 MAX_DENSE = {"prequential": 2000, "joint": 5000}
+SERIES_SLACK = 2  # a latent series may differ in length from the rows by this much, as the steps of a random walk do
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    model: Model
-    kind: str
-    names: list[str]  # of the variables scored
-    written: Factors
-    factors: Factors  # the same, but with angles and shares in canonical form, and series in steps
-    responses: dict[str, Transform | None]
-    stated: dict[str, Space]  # from support=, for the variables that are not a function of the response
-    groups: Groups
+    """One model, with all that has been read from it."""
+
+    model: Model  # the user's own, which is never changed
+    kind: str  # of the score: "prequential" or "joint"
+    names: list[str]  # of the observed variables that are scored
+    written: Factors  # the log density as the user wrote it
+    # The same density made ready for scoring. It takes angles and shares as the user holds them and, for a prequential
+    # score, a series is a product of one-step conditionals.
+    factors: Factors
+    responses: dict[str, Transform | None]  # from response=: the function of the common response that each variable is
+    stated: dict[str, Space]  # from support=, for the variables that are not such a function
+    groups: Groups  # from groups=: which rows form one step
     draws: np.ndarray | None = None  # a few parameter vectors from the user's fit
-    # Set once the models agree on a rule, a sample space and a scale.
-    outcomes: list[Outcome] = field(default_factory=list)
+
+    # The rest is filled in once all the models agree on a rule, a sample space and a scale.
+    outcomes: list[Outcome] = field(default_factory=list)  # how each variable is scored
     warnings: list[str] = field(default_factory=list)
-    unit_warnings: list[str] = field(default_factory=list)  # which weights would cure
+    unit_warnings: list[str] = field(default_factory=list)  # about units, to be shown only if the terms have no weights
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -86,6 +103,7 @@ class Candidate:
 
     @property
     def n_values(self) -> int:
+        """The number of observed values that are scored."""
         return sum(o.data.size for o in self.scored)
 
     @cached_property
@@ -93,18 +111,20 @@ class Candidate:
         """How many first rows of a series depend on the prior of its initial state."""
         sizes = [system.size for _, _, system in latent_series(self.factors, self.names)]
         for o in self.written.observed:
-            kind = family(o.dist) if o.dist is not None and o.data.ndim == 1 else ""
-            sizes += [o.state_space.size] if o.state_space else []
-            sizes += [getattr(o.dist.owner.op, "ar_order", 1)] if kind in SERIES and kind != "GARCH11" else []  # type: ignore[union-attr]
+            if o.state_space:
+                sizes.append(o.state_space.size)
+            if o.dist is not None and o.data.ndim == 1 and family(o.dist) in SERIES and family(o.dist) != "GARCH11":
+                sizes.append(getattr(o.dist.owner.op, "ar_order", 1))
         return max(sizes, default=0)
 
     @cached_property
     def vector(self) -> ParameterVector:
+        """All the free variables as one unconstrained vector, theta."""
         return ParameterVector(self.factors)
 
     @cached_property
     def probes(self) -> np.ndarray:
-        """Parameter vectors at which to inspect the densities."""
+        """A few values of theta at which to inspect the densities: the user's draws, or points near the initial one."""
         if self.draws is not None:
             return self.draws
         vector = self.vector
@@ -116,57 +136,84 @@ class Candidate:
 
     @cached_property
     def timeline(self) -> Timeline:
+        """Which of the scored rows are not missing, and which of them form a step."""
         present: dict[Hashable, np.ndarray] = {}
         for o in self.scored:
-            present.setdefault(self.dimensions[o.name], np.zeros(o.n_rows, bool))[o.rows] = True
-        return Timeline(present, named_column(self.model, self.groups) if isinstance(self.groups, str) else self.groups)
+            is_present = present.setdefault(self.dimensions[o.name], np.zeros(o.n_rows, bool))
+            is_present[o.rows] = True
+        groups = named_column(self.model, self.groups) if isinstance(self.groups, str) else self.groups
+        return Timeline(present, groups)
 
     @cached_property
     def dimensions(self) -> dict[str, Hashable]:
+        """The leading dimension of each observed variable. Variables that have the same one share their rows."""
         return dict(zip(self.observed, dimensions_of(self.factors.observed)))
 
     def steps_of(self, o: Observed) -> Callable[[np.ndarray], np.ndarray]:
-        """The function from an order to the step of each of a variable's rows. It holds no graph."""
+        """A function from an order of all the rows to the step of each of this variable's rows. It can be pickled."""
         return partial(self.timeline.steps_of, self.dimensions[o.name], o.rows, o.n_rows)
 
     @cached_property
     def series(self) -> Series | None:
-        parameters = self.factors.parameters
-        observed = self.factors.observed
-        for o in (o for o in observed if o.in_time_order or (o.gaps and o.layout.ndim == 1)):
-            return Series(f"'{o.name}' is a time series", is_binding=True)
-        for o in observed:
-            if o.precedence is None:
+        """Why the order of the rows is part of the model, or None if the rows may be shuffled."""
+        return self._observed_series() or self._latent_series()
+
+    def _observed_series(self) -> Series | None:
+        """A reason to keep the order because an observed row is predicted from other rows."""
+        for o in self.factors.observed:
+            if o.in_time_order or (o.gaps and o.layout.ndim == 1):
+                return Series(f"'{o.name}' is a time series", is_binding=True)
+        for o in self.factors.observed:
+            if o.precedence is None:  # No predictor holds the responses of other rows.
                 continue
-            if len(self.timeline.offsets) > 1 or len(self.timeline.present) != o.n_rows:
+            has_other_rows = len(self.timeline.offsets) > 1 or len(self.timeline.present) != o.n_rows
+            if has_other_rows:
                 return Series(f"'{o.name}' is a time series", is_binding=True)
             return Series.of_lags(o.precedence, f"a predictor holds earlier values of '{o.name}'")
-        for p in (p for p in parameters if family(p.dist) == "DiscreteMarkovChain"):
-            return Series(f"'{p.name}' is the hidden chain of a time series", is_binding=True)
-        for _, latents, _ in latent_series(self.factors, self.names) if self.groups is None else ():
-            return Series(f"'{latents[0].name}' is a latent series", is_filtered=True)
-        for o in observed:
-            name = switchpoint_of(o, self.factors)
-            if name:
-                return Series(f"'{name}' is a position in the rows")
-            sums = [v for v in ancestors([o.logp]) if v.owner and isinstance(v.owner.op, CumOp)]
-            for p in (p for p in parameters if p.initial.shape and abs(len(p.initial) - o.n_rows) <= 2):
-                if depends_on([o.logp] if family(p.dist) in SERIES else sums, p.value):
+        return None
+
+    def _latent_series(self) -> Series | None:
+        """A reason to keep the order because a free variable runs along the rows, or is a position in them."""
+        parameters = self.factors.parameters
+        for p in parameters:
+            if family(p.dist) == "DiscreteMarkovChain":
+                return Series(f"'{p.name}' is the hidden chain of a time series", is_binding=True)
+        if self.groups is None:
+            for _, latents, _ in latent_series(self.factors, self.names):
+                return Series(f"'{latents[0].name}' is a latent series", is_filtered=True)
+        for o in self.factors.observed:
+            switchpoint = switchpoint_of(o, self.factors)
+            if switchpoint:
+                return Series(f"'{switchpoint}' is a position in the rows")
+            cumulative_sums = [v for v in ancestors([o.logp]) if v.owner and isinstance(v.owner.op, CumOp)]
+            for p in parameters:
+                if not p.initial.shape or abs(len(p.initial) - o.n_rows) > SERIES_SLACK:
+                    continue
+                # The variable is a series if its own prior is one, or if the likelihood reads its cumulative sum.
+                readers = [o.logp] if family(p.dist) in SERIES else cumulative_sums
+                if depends_on(readers, p.value):
                     return Series(f"'{p.name}' is a latent series")
         return None
 
     @property
     def is_sorted_by_predictor(self) -> bool:
-        tables = (t for o in self.written.observed for t in predictors([o.logp], len(o.data)) if t.dtype.kind == "f")
-        return any(map(has_sorted_column, tables))
+        """Whether the rows are sorted by some continuous predictor."""
+        for o in self.written.observed:
+            for table in predictors([o.logp], len(o.data)):
+                if table.dtype.kind == "f" and has_sorted_column(table):
+                    return True
+        return False
 
     @cached_property
     def densities(self) -> dict[str, DensityGraph]:
         """Each hand-written density, split into the smallest observations that are independent."""
         found = {}
-        for o in (o for o in self.factors.observed if not o.support.declared):
+        for o in self.factors.observed:
+            if o.support.declared:
+                continue
             fixed = {other.value: pt.constant(other.data) for other in self.factors.observed if other is not o}
             logp = clone_replace(self.vector.bind([o.logp])[0], fixed)
+            # Sum over more and more of the last axes, until no term depends on the values of another.
             for ndim in range(logp.ndim, -1, -1):
                 summed = logp.sum(axis=list(range(ndim, logp.ndim))) if ndim < logp.ndim else logp
                 found[o.name] = DensityGraph(o.name, summed, o.value, o.data, [self.vector.theta])
@@ -176,7 +223,10 @@ class Candidate:
 
     @cached_property
     def supports(self) -> dict[str, Space]:
-        """The sample space of each observed variable, as the model itself sees it."""
+        """The sample space of each observed variable under this model alone.
+
+        That of a hand-written density comes from support=, or else is found by evaluating the density.
+        """
         supports = {name: o.space for name, o in self.observed.items()}
         for name, density in self.densities.items():
             o = self.observed[name]
@@ -187,31 +237,43 @@ class Candidate:
         return supports
 
     def point_at(self, theta: np.ndarray) -> Assignment:
-        """The value of each parameter, and the data."""
+        """A value for each input of the graphs: the free variables at `theta`, on their own scales, and the data."""
         values = [p.value for p in self.factors.parameters]
         data = {o.value: o.data for o in self.factors.observed}
-        return dict(zip(values, evaluate(self.vector.bind(values), {self.vector.theta: theta} | data))) | data
+        at_theta = evaluate(self.vector.bind(values), {self.vector.theta: theta} | data)
+        return dict(zip(values, at_theta)) | data
 
     def updated(self, **changes: Any) -> Self:
-        """A copy that keeps what is cached."""
+        """A copy with these fields changed. Unlike `dataclasses.replace`, it keeps the cached properties."""
         other = copy.copy(self)
         vars(other).update(changes)
         return other
 
     def check(self, rules: Mapping[str, Rule], thetas: np.ndarray | None = None) -> list[str]:
-        """Refuse a density on which its rule is not proper, or whose normaliser is missing. Returns notes."""
+        """Refuse a density on which its rule is not proper, or whose normaliser is missing. Return notes for the user.
+
+        `rules` holds the rule of each scored variable. A hand-written density is examined at the parameter vectors
+        `thetas`, or else at the `probes`.
+        """
         notes = []
-        points = list((self.probes if thetas is None else thetas)[:, None]) if self.densities else []
+        points = []
+        if self.densities:
+            thetas = self.probes if thetas is None else thetas
+            points = list(thetas[:, None])
         for name, o in self.observed.items():
             rule = rules.get(name)
             support = self.supports[name]
             notes += check_density(name, support, rule, self.densities.get(name), points, is_likelihood=True)
-            notes += self._rounding_notes(name, support) if isinstance(support, Surface) else []
-            if rule and (rule.is_local or self.kind == "joint"):  # the others predict it before its children
+            if isinstance(support, Surface):
+                notes += self._rounding_notes(name, support)
+            # These scores vary the value inside the densities of the variables that depend on it. The other scores
+            # predict it before those variables are seen.
+            if rule and (rule.is_local or self.kind == "joint"):
                 require_proper(name, self._obstacle_in_children(o), rule)
         return notes
 
     def _rounding_notes(self, name: str, surface: Surface) -> list[str]:
+        """Notes on shares or directions that were rounded off their simplex or sphere. The joint score refuses them."""
         (as_given,) = (o.data for o in self.written.observed if o.name == name)
         notes = surface.rounding_notes(name, as_given)
         if notes and self.kind == "joint":
@@ -222,8 +284,10 @@ class Candidate:
         return notes
 
     def _obstacle_in_children(self, parent: Observed) -> str | None:
-        """Why another variable's density is not smooth in this one, if it is not."""
-        for child in (o for o in self.factors.observed if o is not parent and depends_on([o.logp], parent.value)):
+        """Why the density of another observed variable is not smooth in this one, or None if all of them are."""
+        for child in self.factors.observed:
+            if child is parent or not depends_on([child.logp], parent.value):
+                continue
             if child.support.obstacle and not child.support.discrete:
                 return f"is a parent of '{child.name}', which {child.support.obstacle}"
             inputs = child.dist.owner.inputs if child.dist is not None and child.support.declared else [child.logp]
@@ -237,7 +301,7 @@ type Candidates = dict[Hashable, Candidate]
 
 
 def read_candidate(name: Hashable, model: Model, reading: Reading) -> Candidate:
-    """A private copy of the model as it stands now."""
+    """Read one model under the user's options. Later changes to the model do not reach the candidate's graphs."""
     model = built_bambi(model) if is_bambi(model) else model
     response = (reading.response or {}).get(name)
     potentials = (reading.potentials or {}).get(name)
@@ -247,34 +311,37 @@ def read_candidate(name: Hashable, model: Model, reading: Reading) -> Candidate:
             written = without_automatic_priors(written, automatic_priors(model), reading.kept_priors)
         names = _scored_names([o.name for o in written.observed], reading.var_names)
         require_known(response, "response", names)
-        responses = dict[str, Transform | None]()
+        responses: dict[str, Transform | None] = {}
         stated = {}
         for o in written.observed:
             if o.name in names:
                 responses[o.name] = None if o.is_censored else named_response(for_variable(response, o.name, None))
-            is_meant = o.name in names or isinstance(reading.support, Mapping)
-            support = for_variable(reading.support, o.name, None) if is_meant else None
+            # A single support= is meant for the scored variables only, but a dict may name any variable.
+            may_have_support = o.name in names or isinstance(reading.support, Mapping)
+            support = for_variable(reading.support, o.name, None) if may_have_support else None
             if support is not None and not responses.get(o.name) and not o.is_censored:
                 stated[o.name] = _checked_against(o, parse_support(support))
             if o.state_space and reading.kind == "joint":
                 raise ScoreError(
                     f"'{o.name}' is a state-space model, which has no joint score. Use the prequential score."
                 )
-        observed = [_reading_canonical(o, stated.get(o.name, o.support)) for o in written.observed]
+        observed = [_with_wrapped_angles(o, stated.get(o.name, o.support)) for o in written.observed]
         factors = continued_off_surfaces(replace(written, observed=observed), stated)
-        factors = factors if reading.kind == "joint" else with_given_states(as_steps(with_imputed_coordinates(factors)))
+        if reading.kind != "joint":
+            # The prequential score needs the density of each row given the earlier ones.
+            factors = with_given_states(as_steps(with_imputed_coordinates(factors)))
     return Candidate(model, reading.kind, names, written, factors, responses, stated, reading.groups)
 
 
 def _checked_against(observed: Observed, stated: Space) -> Space:
+    """The sample space from support=, unless it contradicts the variable's data type or distribution."""
     own = observed.support
     if not own.declared and observed.data.dtype.kind != "f" and not stated.discrete:
         raise ScoreError(
             f"'{observed.name}' is stored as integers, so its density has no derivative in it. Pass the data as floats."
         )
-    if own.declared and (
-        stated.discrete != own.discrete or own.kind != stated.kind in ("circular", "simplex", "sphere")
-    ):
+    has_other_geometry = stated.kind in ("circular", "simplex", "sphere") and stated.kind != own.kind
+    if own.declared and (stated.discrete != own.discrete or has_other_geometry):
         raise ScoreError(
             f"support= contradicts the distribution of '{observed.name}', which lives on {own}. Drop it, or "
             "change the likelihood."
@@ -282,19 +349,26 @@ def _checked_against(observed: Observed, stated: Space) -> Space:
     return stated
 
 
-def _reading_canonical(observed: Observed, space: Space) -> Observed:
-    """The variable with a density that takes the data as the user holds them, such as angles from 0 to 2π."""
+def _with_wrapped_angles(observed: Observed, space: Space) -> Observed:
+    """The variable with a density that wraps angles into its own range first, so that data from 0 to 2π are allowed."""
     if space.kind != "circular" or np.array_equal(space.canonical(observed.data), observed.data):
         return observed
-    fresh = observed.value.type()
-    logp = clone_replace(
-        clone_replace(observed.logp, {observed.value: fresh}), {fresh: space.canonical(observed.value)}
-    )
+    # The value is replaced by a function of itself, so a placeholder stands in for it in between.
+    placeholder = observed.value.type()
+    logp = clone_replace(observed.logp, {observed.value: placeholder})
+    logp = clone_replace(logp, {placeholder: space.canonical(observed.value)})
     return replace(observed, logp=logp)
 
 
 def _scored_names(observed: list[str], var_names: Names) -> list[str]:
-    names = observed if var_names is None else list(var_names) if is_list_like(var_names) else [var_names]
+    """The names in var_names= as a list, or those of all the observed variables if it is None."""
+    names: list[Any]
+    if var_names is None:
+        names = observed
+    elif is_list_like(var_names):
+        names = list(var_names)
+    else:
+        names = [var_names]
     if not names or not all(isinstance(name, str) and name in observed for name in names):
         raise ScoreError(f"var_names={var_names!r} must name some of the observed variables, {observed}.")
-    return names  # type: ignore[return-value]
+    return names

@@ -1,4 +1,10 @@
-"""Examine whether a start leaves every model proper, in each order of the rows."""
+"""Run the tests of propriety on every model, and turn what they find into rows to move or into an error message.
+
+A prequential score takes the rows in some order, in steps of one row or one group. The first steps, called the start,
+are conditioned on and not scored, and they must leave every model's posterior proper. The search for a start
+(`protocol.start.find_start`) knows nothing of models. It asks two questions about each order, which `Examiner` answers:
+which steps must be moved into the start (`needs`), and whether a posterior is still improper afterwards (`fault`).
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -13,6 +19,7 @@ from pymc_scores.results.text import listed
 from pymc_scores.smc.funnel import Funnel
 from pymc_scores.smc.laplace import Guess
 
+# The advice for a posterior that stays improper given all the data, by the cause that the test names.
 _REMEDIES = {
     "count": "There are more such parameters than data, as with more columns than rows. Use fewer, or proper priors.",
     "empty": "No row bears on it, as with an empty cell or an unused level. Drop it, or use a proper prior.",
@@ -29,28 +36,33 @@ class NoStart(ScoreError):
 class Launch:
     """Where one model's posterior lies after the start of one order. The sampler begins there."""
 
-    guesses: list[Guess]
-    straightened: tuple[Funnel, list[Guess]] | None  # other coordinates for the particles, and guesses in those
+    guesses: list[Guess]  # the shape and log mass of each mode, the heaviest first
+    # If the posterior is a funnel: coordinates in which it is nearly Normal, and its modes in them.
+    straightened: tuple[Funnel, list[Guess]] | None
 
 
 class Examiner:
-    """Answers the questions of `find_start` for all the models. It holds no graph, and can be sent to a worker.
+    """Checks all the models under a given order and start. It holds no PyTensor graph, so it can go to another process.
 
-    `first` holds each model's check of one order that is known to be proper. The searches in other orders begin at its
-    modes, which saves most of their time.
+    `is_minimal` says that the start should be as short as possible, as the training sample of a Bayes factor is.
+    `first` holds each model's check of one order that is known to be proper, if there is one. The searches in other
+    orders begin at its modes, which saves most of their time. `latest` holds the checks of the order last asked about.
     """
 
     def __init__(
         self, models: dict[Hashable, Posteriors], is_minimal: bool, first: dict[Hashable, ProprietyCheck]
     ) -> None:
         self.models = models
-        self.is_minimal = is_minimal  # whether the start is as long as it must be, whatever the reason
+        self.is_minimal = is_minimal
         self.first = first
         self._latest_key: tuple = ()
         self.latest: dict[Hashable, ProprietyCheck] = {}
 
     def examined(self, examine: Examine, start: int, k: int) -> tuple[Examined, list[Launch]]:
-        """Order `k` made proper, and each model's launch in it."""
+        """Order number `k` and its start once both are made proper, and where each model's posterior then lies.
+
+        `examine` does the reordering. It calls `needs` and `fault`, which leave their final checks in `latest`.
+        """
         self._latest_key = ()
         order_and_start = examine(k, start)
         # A start with no steps to spare leaves the posterior of a scale and its coefficients in the shape of a funnel.
@@ -61,7 +73,10 @@ class Examiner:
         return order_and_start, launches
 
     def _checks(self, order: np.ndarray, start: int) -> dict[Hashable, ProprietyCheck]:
+        """Each model's check for this order and start. The latest are kept, since `needs` and `fault` share them."""
+
         def check(name: Hashable, model: Posteriors) -> ProprietyCheck:
+            # If the support moves with a parameter, the mode of one order may be impossible in another.
             if name in self.first and self.first[name].start == start and not model.has_moving_support:
                 return self.first[name].carried_to(model.in_order(order))
             return ProprietyCheck(model.in_order(order), start, model.names, model.is_discrete)
@@ -73,51 +88,81 @@ class Examiner:
         return self.latest
 
     def needs(self, k: int, order: np.ndarray, start: int) -> set[int]:
-        checks = self._checks(order, start).values()
-        # These come first and one at a time, so that the same rows can identify the other parameters too.
-        found = [(check.replicate, model.is_weighted) for check, model in zip(checks, self.models.values())]
-        replicates = [step for own, is_weighted in found if own.improper or is_weighted for step in own.needed]
+        """The steps of this order that some model needs in the start. The order's number `k` is not used."""
+        checks = self._checks(order, start)
+        # A replicate is a further row of some group, which tells the noise from the group effects. It is needed after
+        # tied rows, and also under automatic weights, since its predictive has infinite information.
+        replicates: list[int] = []
+        for name, check in checks.items():
+            if check.replicate.improper or self.models[name].is_weighted:
+                replicates += check.replicate.needed
         if replicates:
+            # Replicates are moved first and one at a time, since the same rows may identify other parameters too.
             return {max(replicates)}
-        needed = {step for check in checks for step in check.rank.needed}
-        for check in checks if max(needed, default=-1) < start else ():
-            needed |= (check.by_search(check.wide) if check.wide.any() else check.search).needed
+
+        needed = {step for check in checks.values() for step in check.rank.needed}
+        if max(needed, default=-1) >= start:
+            return needed
+        # The start bears on every direction that any row does, so what is left to find is a fault such as separation.
+        for check in checks.values():
+            search = check.by_search(check.wide) if check.wide.any() else check.search
+            needed |= search.needed
         return needed
 
     def fault(self, k: int, order: np.ndarray, start: int) -> tuple[int, ScoreError] | None:
+        """None if every posterior is proper. Otherwise a length of start to try next, or 0, and the error to raise."""
         for name, check in self._checks(order, start).items():
             finding, is_too_short = first_fault(check)
             if finding.improper:
-                (text,) = prefixed(name, [explained(finding, start, check.posterior.schedule.n_steps)])
-                is_out_of_rows = not finding.hopeless and max(finding.needed) + 1 >= check.posterior.schedule.n_steps
-                error = NoStart(text) if is_out_of_rows else ScoreError(text)
-                if finding.hopeless:
-                    error = Improper(text, finding.improper + finding.involved)
-                return max(finding.needed, default=0) + 1 if is_too_short or self.is_minimal else 0, error
+                enough_steps = max(finding.needed, default=0) + 1
+                length_to_try = enough_steps if is_too_short or self.is_minimal else 0
+                return length_to_try, _error(name, finding, start, check.posterior.schedule.n_steps)
         return None
 
 
 def first_fault(check: ProprietyCheck) -> tuple[Finding, bool]:
-    """Why the posterior is improper, if it is, and whether any longer start would help, whatever its rows."""
+    """The first finding that the posterior is improper, and whether the cure is more steps and not particular ones.
+
+    If all the tests pass, the finding's `improper` is empty.
+    """
     search = check.search
-    best = check.search.guesses[0][0]
     count = check.by_count()
     if count.improper:
         return count, True
     if check.replicate.improper:
         return check.replicate, False
+
     rank = check.by_rank(check.flat)
-    if rank.improper and not search.improper:  # far from the data, rounding can hide a direction
-        rank = check.by_rank(check.flat, near=best)
-    if rank.improper or (search.improper and not search.hopeless):
-        return rank if rank.improper else search, False
-    profile = check.by_profile(best)  # a search that is lost in a funnel looks hopeless
-    if not (profile.improper or search.improper) and check.start <= len(check.point) + 1 and check.flat.any():
-        profile = check.by_funnel()
-    return (profile, True) if profile.improper else (search, False)
+    if rank.improper and not search.improper:
+        # Far from the data, rounding can hide a direction. So the test is repeated at the mode.
+        rank = check.by_rank(check.flat, near=check.mode)
+    if rank.improper:
+        return rank, False
+    if search.improper and not search.hopeless:
+        return search, False
+
+    # A search that is lost in a funnel looks hopeless although more rows would help, so funnels are tested first.
+    funnel = check.by_profile(check.mode)
+    has_few_steps = check.start <= len(check.point) + 1
+    if not funnel.improper and not search.improper and has_few_steps and check.flat.any():
+        funnel = check.by_funnel()
+    if funnel.improper:
+        return funnel, True
+    return search, False
+
+
+def _error(name: Hashable, finding: Finding, start: int, n_steps: int) -> ScoreError:
+    """The error for one model's improper posterior. Its class tells a caller whether there is another way on."""
+    (text,) = prefixed(name, [explained(finding, start, n_steps)])
+    if finding.hopeless:
+        return Improper(text, finding.improper + finding.involved)
+    if max(finding.needed) + 1 >= n_steps:
+        return NoStart(text)
+    return ScoreError(text)
 
 
 def explained(finding: Finding, start: int = 0, n_steps: int = 0) -> str:
+    """The message for an improper posterior, with its way out. A hopeless finding needs no `start` or `n_steps`."""
     names = listed(finding.improper)
     if finding.hopeless:
         remedy = _REMEDIES.get(

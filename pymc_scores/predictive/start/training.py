@@ -1,4 +1,12 @@
-"""A start, and an order of the rows, that leave every compared model with a proper posterior."""
+"""Choose the first rows, on which all the compared models are trained before any is scored.
+
+A prequential score takes the rows in one or more orders, in steps of one row or one group, and predicts each step from
+those before it. Under an improper prior the first steps have no prediction. So they are only conditioned on, and are
+called the start. All the models and orders share one length of start.
+
+`proper_start` begins with a default length. Where a posterior is still improper, it moves the rows that are needed to
+the front of the order, or lengthens the start. The `Protocol` holds the steps and orders that the models share.
+"""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
@@ -21,30 +29,40 @@ from pymc_scores.workers.pool import Workers
 
 @dataclass(frozen=True, eq=False)
 class Start:
-    length: int
-    orders: np.ndarray
-    launches: dict[Hashable, list[Launch]]  # for each model and order
-    checks: dict[Hashable, ProprietyCheck]  # of each model's posterior given the start, in one of the orders
-    n_scored: int
-    is_sorted: bool  # whether the rows come as they are held, sorted by a predictor
+    """A start that leaves every model's posterior proper, in each of several orders of the rows."""
+
+    length: int  # in steps
+    orders: np.ndarray  # (orders, rows), with the rows that the start needs moved to the front
+    launches: dict[Hashable, list[Launch]]  # for each model and order, where the posterior given the start lies
+    checks: dict[Hashable, ProprietyCheck]  # each model's tests of that posterior, in one of the orders
+    n_scored: int  # the number of steps after the start
+    is_sorted: bool  # whether the rows come in the user's own order, and that is sorted by a predictor
 
     def cautions(self, models: int) -> list[str]:
+        """The warnings about comparing this number of models on the steps that are left."""
         return before_scoring(models, self.n_scored, self.is_sorted)
 
     def joined(self, more: Self) -> Self:
+        """This start with the further orders of another that has the same length."""
         launches = {name: own + more.launches[name] for name, own in self.launches.items()}
         return replace(self, orders=np.vstack([self.orders, more.orders]), launches=launches)
 
 
 def require_spare_rows(candidates: Candidates) -> None:
-    """A proper prior would hide that the likelihood needs every row, as that of a saturated table does."""
+    """Raise `NoStart` if a model has as many parameters as observed values, as that of a saturated table does.
+
+    The count is checked directly, since a proper prior would hide from the tests of propriety that every row is needed.
+    """
     for name, candidate in candidates.items():
         if candidate.size >= candidate.n_values:
             raise NoStart(f"Model '{name}': It has a parameter for each row, so a start would take them all.")
 
 
 def proper_start(models: Sequentials, protocol: Protocol, workers: Workers, earlier: Start | None = None) -> Start:
-    """The start for the protocol's orders. It is no shorter than an `earlier` one, which was for other orders."""
+    """A start that leaves all the models proper in each of the protocol's orders.
+
+    `earlier` is a start that was found for other orders of the same rows. The new one is no shorter.
+    """
     examiner = Examiner(
         {name: model.posteriors for name, model in models.items()},
         is_minimal=protocol.request.purpose == "training",
@@ -52,9 +70,10 @@ def proper_start(models: Sequentials, protocol: Protocol, workers: Workers, earl
     )
     launches: dict[int, list[Launch]] = {}
 
-    def each(examine: Examine, numbers: list[int], start: int) -> Iterator[Examined]:
-        """One order is examined here, unless one is known for this start. The others begin at its modes."""
+    def examine_orders(examine: Examine, numbers: list[int], start: int) -> Iterator[Examined]:
+        """Make the orders with these numbers proper, in parallel where possible, and record their launches."""
         if not any(check.start == start for check in examiner.first.values()):
+            # One order is examined on its own first, so that the searches in the others can begin at its modes.
             k, *numbers = numbers
             examined, launches[k] = examiner.examined(examine, start, k)
             examiner.first = examiner.latest
@@ -64,8 +83,9 @@ def proper_start(models: Sequentials, protocol: Protocol, workers: Workers, earl
             launches[k] = found
             yield examined
 
-    length = max(_default_length(models, protocol), earlier.length if earlier else 0)
-    orders, length = find_start(protocol, first_start(protocol, length), examiner.needs, examiner.fault, each=each)
+    default_length = max(_default_length(models, protocol), earlier.length if earlier else 0)
+    first_length = first_start(protocol, default_length)  # A start= from the user takes the place of the default.
+    orders, length = find_start(protocol, first_length, examiner.needs, examiner.fault, each=examine_orders)
     candidates = [model.candidate for model in models.values()]
     return Start(
         length=length,
@@ -78,17 +98,19 @@ def proper_start(models: Sequentials, protocol: Protocol, workers: Workers, earl
 
 
 def _default_length(models: Sequentials, protocol: Protocol) -> int:
-    """The steps that a start has before any is found to be improper."""
+    """The number of steps in the start before any test of propriety, which depends on what the score is for."""
     steps = protocol.timeline.n_steps
     purpose = protocol.request.purpose
     candidates = [model.candidate for model in models.values()]
     if purpose == "formula":
+        # A plain score counts the parameters as the user wrote them.
         length = default_start(max(model.model.size_as_written for model in models.values()), steps)
     elif purpose == "training" and all(candidate.size < candidate.n_values for candidate in candidates):
-        # A minimal training sample has as many steps as hold one value for each parameter.
+        # The minimal training sample of a Bayes factor has as many steps as hold one value for each parameter.
         length = max(ceil(candidate.size * steps / candidate.n_values) for candidate in candidates)
         length = min(length + max(candidate.initial_rows for candidate in candidates), steps - 1)
     else:
+        # A comparison counts only the parameters that are left once latent variables are integrated out.
         sampled = max(model.model.graph.vector.size for model in models.values())
         length = default_start(sampled, steps, SPARE_STEPS["comparison"])
     # The first values of a series have no predictive density.
