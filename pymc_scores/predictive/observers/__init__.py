@@ -1,5 +1,5 @@
-"""The fifth stage of a score: keep what is wanted of the particles as they pass.
+"""The fifth stage of a prequential score: measure the posterior while the particle sampler runs through the data.
 
-Start with `base.py`. Each other observer measures one thing, such as the means that a rule needs or the sampler's
-health.
+The sampler knows nothing of scores. It shows its weighted particles to a list of observers, and each of them records
+one thing, such as the posterior means that a scoring rule needs, or the sampler's diagnostics. Read `base.py` first.
 """

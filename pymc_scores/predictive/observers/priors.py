@@ -1,4 +1,10 @@
-"""Measure how much each prior matters: by its mean under two posteriors, and by the fit that it costs."""
+"""Measure how much each variable's prior bears on a result, in two ways.
+
+`PriorMeans` records the posterior mean of each log prior while the particle sampler runs through the data. If a prior
+is raised to a power near 1, the log evidence of the scored rows changes at a rate that is the difference between that
+mean at the end of the run and at its beginning. `conflict` finds priors that are so tight, or so far from the data,
+that they hold the model well below its best fit.
+"""
 
 from dataclasses import dataclass
 
@@ -13,15 +19,16 @@ from pymc_scores.smc.laplace import approximations
 from pymc_scores.smc.particles import Position
 from pymc_scores.smc.rejuvenation import State
 
-LARGE_LOSS = 3.0  # of log likelihood, which is a factor of 20
-MOST_SEARCHED = 200  # variables, since a search costs the cube of their number
+LARGE_LOSS = 3.0  # a smaller loss of log likelihood or of log prior is not reported; this one is a factor of 20
+MOST_SEARCHED = 200  # larger models are not searched for a conflict, since a search costs the cube of their size
 
 
 @dataclass(frozen=True, eq=False)
 class PriorMeans(Observer):
-    """Keeps in ``log_priors`` their means by the number of steps taken, and in ``last_mean`` the final location.
+    """Records the posterior means of the log priors in ``log_priors``, a dict by the number of steps taken in.
 
-    Unless it is told to look at `every_step`, it looks at the start and at the end only.
+    It does so at the beginning and the end of the run, or else at `every_step`. ``last_mean`` is the final posterior
+    mean of the parameters, in non-centred coordinates.
     """
 
     log_priors: LogPriors
@@ -49,32 +56,41 @@ class PriorMeans(Observer):
 
 
 def conflict(posterior: Posterior, log_priors: LogPriors, near: np.ndarray) -> Conflict:
-    """The priors that keep the mode, which lies `near` this point, far below the maximum of the likelihood.
+    """The priors that hold the posterior's mode far below the maximum of the likelihood, and by how much.
 
-    The mean of a log prior cannot show this, since the data then have no say at any power.
+    The mode is sought from the point `near`, and then again with the priors removed. A prior is named if its log
+    density is much lower at the second mode. The means of `PriorMeans` cannot show such a prior, since it decides the
+    posterior however many rows have been seen.
     """
     if log_priors.are_flat or len(near) > MOST_SEARCHED:
         return Conflict()
-    own = posterior.likelihood
-    n_steps = posterior.schedule.n_steps
-    log_likelihood = own.density(posterior.schedule, n_steps, gradient=True, start=0)
-    # Latents that are still there keep their prior, and so do the scales of that prior.
-    is_freed = own.roles == "parameter" if "latent" in own.roles else np.ones(len(near), bool)
+    likelihood = posterior.likelihood
+    log_likelihood = likelihood.density(posterior.schedule, posterior.schedule.n_steps, gradient=True, start=0)
+    # Latent variables, such as random effects, keep their prior, and so do the hyperparameters of that prior.
+    has_latents = "latent" in likelihood.roles
+    loses_prior = likelihood.roles == "parameter" if has_latents else np.ones(len(near), bool)
 
-    def top(start: np.ndarray, is_free: np.ndarray) -> tuple[np.ndarray, float]:
+    def maximise(start: np.ndarray, is_flat: np.ndarray) -> tuple[np.ndarray, float]:
+        """The mode and the log density there, if the prior of the coordinates `is_flat` were constant."""
+
         def gradient(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             level, slope = log_likelihood(theta)
-            prior, pull = posterior.gradient(np.where(is_free, start, theta), Position(0))
-            return level + prior, slope + np.where(is_free, 0, pull)
+            # The posterior after no steps is the prior. Holding coordinates at `start` makes it constant in them.
+            log_prior, prior_slope = posterior.gradient(np.where(is_flat, start, theta), Position(0))
+            return level + log_prior, slope + np.where(is_flat, 0, prior_slope)
 
-        (shape, _), *_ = approximations(lambda t: gradient(t)[0], gradient, start[None], np.random.default_rng(0))
-        return shape.centre, gradient(shape.centre[None])[0][0]
+        def log_density(theta: np.ndarray) -> np.ndarray:
+            return gradient(theta)[0]
+
+        shape, _ = approximations(log_density, gradient, start[None], np.random.default_rng(0))[0]
+        return shape.centre, log_density(shape.centre[None])[0]
 
     with np.errstate(all="ignore"):
-        mode, height = top(near, np.zeros(len(near), bool))
-        freed, freed_height = top(mode, is_freed)
-        at_mode, when_freed = log_priors(np.array([mode, freed]), own.as_written)
-    loss = float(freed_height - height)
-    if not loss > LARGE_LOSS:
+        mode, height = maximise(near, is_flat=np.zeros(len(near), bool))
+        free_mode, free_height = maximise(mode, is_flat=loses_prior)
+        at_mode, at_free_mode = log_priors(np.array([mode, free_mode]), likelihood.as_written)
+    loss = float(free_height - height)
+    if not loss > LARGE_LOSS:  # This form of the test also catches NaN.
         return Conflict()
-    return Conflict([name for name, fall in zip(log_priors.names, at_mode - when_freed) if fall > LARGE_LOSS], loss)
+    names = [name for name, fall in zip(log_priors.names, at_mode - at_free_mode) if fall > LARGE_LOSS]
+    return Conflict(names, loss)

@@ -189,7 +189,7 @@ def log_likelihood(
 
 
 def _has_walls(parameter: Parameter) -> bool:
-    """Whether the parameter's density may stop abruptly, as at a bound without a transform. The identities then fail."""
+    """Whether the density may stop abruptly, as at a bound without a transform. The identities need not hold then."""
     if parameter.transformed or family(parameter.dist) == "Flat":
         return False
     try:
