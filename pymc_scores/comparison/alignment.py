@@ -1,4 +1,12 @@
-"""Match the variables of several fits by their labels, and refuse fits that are of different things."""
+"""Line up the draws of several fitted models, so that model averaging can mix them.
+
+Elements are matched by their coordinate labels and not by their positions. If one model has the coefficients
+β[age, sex] and another has β[sex], the mixture has β[age, sex], with β[age] = 0 in the second model's draws. Fits of
+different data, or with predictions for different rows, are refused.
+
+A group is one of ArviZ's, such as ``observed_data``, and `datasets` holds that group of each fit by model name. `rows`
+names the dimensions that are known to run over the observations. Along those, all the fits must have the same labels.
+"""
 
 from collections.abc import Collection, Hashable, Mapping
 from itertools import combinations
@@ -9,14 +17,17 @@ import xarray as xr
 from pymc_scores.errors import ScoreError
 from pymc_scores.validation import same_values
 
-BAMBI_ROWS = "__obs__"
+BAMBI_ROWS = "__obs__"  # Bambi's name for the dimension of the observations
 # Two models that both have some probability agree about a row's mean to within a few posterior standard deviations,
-# unless they extrapolate from unlike predictors.
+# unless they extrapolate from unlike predictors. A gap of more than this many gets a warning.
 FAR_APART = 8
 
 
 def shared_data(group: str, datasets: Mapping[Hashable, xr.Dataset], rows: Collection[Hashable]) -> xr.Dataset:
-    """The variables that all the fits hold alike. The responses must be the same, and so must the rows predicted."""
+    """The variables of a group of data that are the same in all the fits.
+
+    It is an error if the fits have different responses, or different predictors for the rows that they predict.
+    """
     (first, reference), *others = datasets.items()
     for name, own in others:
         if group == "observed_data" and not (_holds_all(own, reference) and _holds_all(reference, own)):
@@ -25,22 +36,30 @@ def shared_data(group: str, datasets: Mapping[Hashable, xr.Dataset], rows: Colle
                 "hold the same values. Fit all the models to the same rows, on one scale."
             )
         if group == "predictions_constant_data":
-            for v in (v for v in reference.data_vars if v in own and _differ_in_rows(reference[v], own[v], rows)):
-                raise ScoreError(
-                    f"The fits of '{first}' and '{name}' have different rows in '{v}' of {group}. Predict the same."
-                )
+            for v in reference.data_vars:
+                if v in own and _differ_in_rows(reference[v], own[v], rows):
+                    raise ScoreError(
+                        f"The fits of '{first}' and '{name}' have different rows in '{v}' of {group}. Predict the same."
+                    )
     alike = [v for v in reference.data_vars if all(v in own and _alike(reference[v], own[v]) for _, own in others)]
     return reference[alike].copy(deep=True)
 
 
 def _holds_all(ours: xr.Dataset, theirs: xr.Dataset) -> bool:
-    """A variable is held against its namesake, or else against all, since a response may have another name."""
-    rivals = {v: [ours[v]] if v in ours else ours.values() for v in theirs.data_vars}
-    return all(any(_alike(theirs[v], other) for other in own) for v, own in rivals.items())
+    """Whether the values of each variable of `theirs` are also in `ours`."""
+    for v in theirs.data_vars:
+        # Two models may give one response different names, so without a namesake any variable may match.
+        counterparts = [ours[v]] if v in ours else ours.values()
+        if not any(_alike(theirs[v], other) for other in counterparts):
+            return False
+    return True
 
 
 def _differ_in_rows(ours: xr.DataArray, theirs: xr.DataArray, rows: Collection[Hashable]) -> bool:
-    """Two design matrices may have different columns, so only those with the same label are compared."""
+    """Whether two fits' arrays of predictors are certainly for different rows. It is false if that cannot be told.
+
+    Two design matrices may have different columns, so only the columns with the same label are compared.
+    """
     columns = [dim for dim in ours.dims if dim not in rows]
     if len(columns) == ours.ndim:
         # No dimension is known to run over the rows, as when the user named none. One without labels is taken for it.
@@ -54,6 +73,7 @@ def _differ_in_rows(ours: xr.DataArray, theirs: xr.DataArray, rows: Collection[H
 
 
 def _alike(ours: xr.DataArray, theirs: xr.DataArray) -> bool:
+    """Whether two arrays hold the same values, once dimensions with the same labels are put in the same order."""
     if ours.shape == theirs.shape:
         for dim, other in zip(ours.dims, theirs.dims):
             labels = ours.get_index(dim)
@@ -65,20 +85,25 @@ def _alike(ours: xr.DataArray, theirs: xr.DataArray) -> bool:
 
 
 def _is_labelled(array: xr.DataArray, dim: Hashable) -> bool:
-    """ArviZ numbers the elements of a dimension that has no labels."""
+    """Whether a dimension has labels other than 0, 1, 2, …, which ArviZ supplies where the user gave none."""
     return not np.array_equal(array.get_index(dim), np.arange(array.sizes[dim]))
 
 
 def joined(
     v: Hashable, datasets: Mapping[Hashable, xr.Dataset], counts: Mapping[Hashable, int], rows: Collection[Hashable]
 ) -> xr.DataArray:
-    """One variable's draws from all the models, with zero where a model lacks it or one of its labels."""
+    """The draws of variable `v` from all the models, one model after another along the dimension ``sample``.
+
+    `counts` gives each model's number of draws. They are zero where a model lacks the variable or one of its labels.
+    """
     arrays = {
         name: own[v].reset_coords(drop=True).transpose("sample", ...) for name, own in datasets.items() if v in own
     }
-    first = max(arrays, key=lambda name: sum(_is_labelled(arrays[name], dim) for dim in arrays[name].dims[1:]))
+    # The model that labels the most dimensions lends its names and labels to the others.
+    reference = max(arrays, key=lambda name: sum(_is_labelled(arrays[name], dim) for dim in arrays[name].dims[1:]))
     for name in arrays:
-        arrays[name] = _in_dimensions_of(arrays[first], arrays[name], rows, f"'{v}' in '{first}' and in '{name}'")
+        subject = f"'{v}' in '{reference}' and in '{name}'"
+        arrays[name] = _in_dimensions_of(arrays[reference], arrays[name], rows, subject)
     parts = [arrays.get(name, xr.DataArray(np.zeros(count), dims="sample")) for name, count in counts.items()]
     aligned = xr.align(*parts, join="outer", fill_value=0, exclude=["sample"])
     return xr.concat(xr.broadcast(*aligned, exclude=["sample"]), "sample")
@@ -87,45 +112,60 @@ def joined(
 def _in_dimensions_of(
     reference: xr.DataArray, array: xr.DataArray, rows: Collection[Hashable], subject: str
 ) -> xr.DataArray:
-    """The array with the reference's names for its dimensions, and with its labels where it has none of its own."""
+    """The array with the reference's names for its dimensions, and the reference's labels where they match by position.
+
+    It is an error if the elements of the two cannot be matched. `subject` begins the message.
+    """
     advice = "Give it the same dims and labels in both, or leave it out of var_names=."
     if array.ndim != reference.ndim:
         raise ScoreError(f"{subject} has the dimensions {reference.dims[1:]} and {array.dims[1:]}. {advice}")
     unmatched = [dim for dim in array.dims if dim not in reference.dims]
     for dim in reference.dims[1:]:
         labels = set(reference.get_index(dim))
-        own = dim
+        own_dim = dim
         if dim not in array.dims:
             # Of the dimensions with another name, the first that shares the most labels is taken.
-            own = max(
-                unmatched, key=lambda other: _is_labelled(array, other) * len(labels & set(array.get_index(other)))
-            )
-            unmatched.remove(own)
-        theirs = set(array.get_index(own))
-        is_labelled = _is_labelled(array, own), _is_labelled(reference, dim)
-        by_position = array.sizes[own] == reference.sizes[dim] and theirs != labels and not all(is_labelled)
-        if by_position and (own != dim or not labels & theirs):
-            array = array.assign_coords({own: reference.get_index(dim).values})
-        elif theirs != labels and (dim in rows or own in rows):
+            in_common = [_labels_in_common(array, other, labels) for other in unmatched]
+            own_dim = unmatched.pop(int(np.argmax(in_common)))
+        own_labels = set(array.get_index(own_dim))
+        labels_differ = own_labels != labels
+        overlaps = bool(labels & own_labels)
+        is_renamed = own_dim != dim
+        are_both_labelled = _is_labelled(array, own_dim) and _is_labelled(reference, dim)
+        is_as_long = array.sizes[own_dim] == reference.sizes[dim]
+        if labels_differ and is_as_long and not are_both_labelled and (is_renamed or not overlaps):
+            # One side has no labels, so the elements are matched by position.
+            array = array.assign_coords({own_dim: reference.get_index(dim).values})
+        elif labels_differ and (dim in rows or own_dim in rows):
             raise ScoreError(f"{subject} is for different rows. Predict the same rows.")
-        elif theirs != labels and (_has_no_dims(array, own) or _has_no_dims(reference, dim)):
+        elif labels_differ and (_has_no_dims(array, own_dim) or _has_no_dims(reference, dim)):
             raise ScoreError(f"{subject} differs in length, and no labels show which elements match. {advice}")
-        elif not labels & theirs and (own != dim or not all(is_labelled)):
-            raise ScoreError(f"{subject} has no label in common along '{dim}' and '{own}'. {advice}")
-        array = array.rename({own: dim}) if own != dim else array
+        elif not overlaps and (is_renamed or not are_both_labelled):
+            raise ScoreError(f"{subject} has no label in common along '{dim}' and '{own_dim}'. {advice}")
+        if is_renamed:
+            array = array.rename({own_dim: dim})
     return array
 
 
+def _labels_in_common(array: xr.DataArray, dim: Hashable, labels: set[Hashable]) -> int:
+    """How many of these labels a dimension has. The numbers that ArviZ supplies do not count."""
+    return len(labels & set(array.get_index(dim))) if _is_labelled(array, dim) else 0
+
+
 def _has_no_dims(array: xr.DataArray, dim: Hashable) -> bool:
-    """ArviZ makes up such a name for a variable that was given no dims."""
+    """Whether the user gave this dimension neither a name nor labels. ArviZ then makes up a name like "b_dim_0"."""
     return str(dim).startswith(f"{array.name}_dim_") and not _is_labelled(array, dim)
 
 
 def far_apart(posteriors: Mapping[Hashable, xr.Dataset]) -> list[str]:
-    """Bambi keeps no record of the rows that it predicted. So only the predictions can show that they were others."""
+    """A warning if two Bambi fits disagree so much about some row that they seem to have predicted different data.
+
+    Bambi keeps no record of the rows that it predicted, so only the predictions themselves can show this.
+    """
     for (name, ours), (other, theirs) in combinations(posteriors.items(), 2):
-        for v in (v for v in ours.data_vars if v in theirs and BAMBI_ROWS in ours[v].dims):
-            if ours[v].shape[2:] != theirs[v].shape[2:]:
+        for v in ours.data_vars:
+            # The first two axes are the chain and the draw.
+            if v not in theirs or BAMBI_ROWS not in ours[v].dims or ours[v].shape[2:] != theirs[v].shape[2:]:
                 continue
             means = [own[v].mean(["chain", "draw"]).values for own in (ours, theirs)]
             variances = [own[v].var(["chain", "draw"]).values for own in (ours, theirs)]

@@ -1,4 +1,9 @@
-"""Bayesian model averaging of the users' own fits."""
+"""Bayesian model averaging of the user's own fits.
+
+`select` gives each model a posterior probability. `average` then takes draws from each model's fit in proportion to
+that probability, and shuffles them into one set of draws that ArviZ can read. A group is one of ArviZ's, such as
+``posterior`` or ``predictions``.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -15,10 +20,11 @@ from pymc_scores.results.text import listed
 from pymc_scores.validation import RandomSeed, generator, require_known
 
 CHAINS = 4  # of the result, so that ArviZ's diagnostics are defined
-NEGLIGIBLE = 0.01  # the probability that the models without a fit may have between them
+NEGLIGIBLE = 0.01  # the models without a fit must have less than this probability between them
+DECIMALS = 6  # a number of draws is rounded to these first, so that 999.9999999 is not cut down to 999
 PREDICTIVE = ("posterior_predictive", "predictions")
-MIXED = ("posterior", *PREDICTIVE)
-DATA = ("observed_data", "constant_data", "predictions_constant_data")
+MIXED = ("posterior", *PREDICTIVE)  # the groups whose draws are mixed
+DATA = ("observed_data", "constant_data", "predictions_constant_data")  # the groups that are copied where fits agree
 
 type Datasets = dict[Hashable, xr.Dataset]  # one group of each fit, by model name
 
@@ -42,8 +48,8 @@ def average(
         Its ``probability`` gives the weights. Use `Selection.with_prior` for other prior odds.
     fits : dict
         By model name, the draws from ``pm.sample`` or Bambi's ``fit``, or the pairs ``(model, idata)`` that `select`
-        took. They may differ in length, and are not changed. Models
-        with under 1% of the probability between them may be left out.
+        took. They may differ in length, and are not changed. Models with under 1% of the probability between them may
+        be left out.
     var_names : str or list of str, optional
         Variables of the posterior to average too. Name only those that mean the same in each model. A variable or a
         label that a model lacks is zero there.
@@ -73,38 +79,31 @@ def average(
     weights = _weights(selection, fits)
     fits = {name: entry[-1] if isinstance(entry, tuple | list) else entry for name, entry in fits.items()}
     rng = generator(random_seed)
-    for_each(fits, lambda _, fit: posterior_group(fit))
+    for_each(fits, lambda _, fit: posterior_group(fit))  # This raises an error for a fit without a posterior.
     groups = _common_groups({name: fits[name] for name in weights})
-    of_rows = [own for group in ("observed_data", *PREDICTIVE) for own in groups.get(group, {}).values()]
-    rows = {BAMBI_ROWS, *(dim for own in of_rows for dim in own.dims)} - {"chain", "draw"}
+    rows = _row_dimensions(groups)
     data = {group: shared_data(group, groups[group], rows) for group in DATA if group in groups}
+    variables = _variables_to_mix(groups, var_names)
 
-    variables = {group: _predictions(groups[group], group) for group in PREDICTIVE if group in groups}
-    of_posterior = _posterior_variables(groups["posterior"], var_names)
-    if of_posterior:
-        variables["posterior"] = of_posterior
-    if not variables:
-        raise ScoreError(
-            "The fits have no predictions in common, and a coefficient may mean something else in each model. Add "
-            "predictions to every fit, or name the variables that mean the same in all of them with var_names=."
-        )
-
+    # The same draws are taken from every group of a fit, so that its predictions stay with their parameters.
     picks = _pick_draws({name: [groups[group][name] for group in variables] for name in weights}, weights, rng)
     counts = {name: own["draw"].size for name, own in picks.items()}
-    order = rng.permutation(sum(counts.values())).reshape(CHAINS, -1)
-    places = xr.DataArray(order, {"chain": range(CHAINS), "draw": range(order.shape[1])})
-    mixed = {
-        "sample_stats": xr.Dataset({"model": ("sample", np.repeat(list(map(str, counts)), list(counts.values())))})
-    }
+    model_of_draw = np.repeat([str(name) for name in counts], list(counts.values()))
+    mixed = {"sample_stats": xr.Dataset({"model": ("sample", model_of_draw)})}
+    shuffled = rng.permutation(len(model_of_draw)).reshape(CHAINS, -1)
     for group, names in variables.items():
         taken = {name: own.sel(picks[name]).drop_vars(["chain", "draw"]) for name, own in groups[group].items()}
         mixed[group] = xr.Dataset({v: joined(v, taken, counts, rows) for v in names})
     warn(far_apart({name: own for name, own in groups["posterior"].items() if weights[name] >= NEGLIGIBLE}))
+
+    # So far the draws lie one model after another. They are dealt out at random into chains.
+    places = xr.DataArray(shuffled, {"chain": range(CHAINS), "draw": range(shuffled.shape[1])})
     in_chains = {group: own.isel(sample=places).transpose("chain", "draw", ...) for group, own in mixed.items()}
     return xr.DataTree.from_dict(in_chains | data)
 
 
 def _weights(selection: Selection, fits: Mapping[Hashable, xr.DataTree]) -> dict[Hashable, float]:
+    """The probabilities of the models that have a fit, rescaled to add up to 1."""
     if not isinstance(selection, Selection) or not isinstance(fits, Mapping):
         raise ScoreError("average takes the Selection from pms.select, and a dict of fits by model name.")
     table = selection.table
@@ -123,6 +122,7 @@ def _weights(selection: Selection, fits: Mapping[Hashable, xr.DataTree]) -> dict
 
 
 def _common_groups(fits: Mapping[Hashable, xr.DataTree]) -> dict[str, Datasets]:
+    """The groups that every fit has. There is a warning for a group of draws that only some have."""
     groups = {}
     for group in (*MIXED, *DATA):
         having = [name for name, fit in fits.items() if group in fit.children]
@@ -135,7 +135,33 @@ def _common_groups(fits: Mapping[Hashable, xr.DataTree]) -> dict[str, Datasets]:
     return groups
 
 
+def _row_dimensions(groups: Mapping[str, Datasets]) -> set[Hashable]:
+    """The dimensions that run over observations: Bambi's own, and those of the responses and their predictions."""
+    dimensions: set[Hashable] = {BAMBI_ROWS}
+    for group in ("observed_data", *PREDICTIVE):
+        for dataset in groups.get(group, {}).values():
+            dimensions.update(dataset.dims)
+    return dimensions - {"chain", "draw"}
+
+
+def _variables_to_mix(
+    groups: Mapping[str, Datasets], var_names: str | Sequence[str] | None
+) -> dict[str, list[Hashable]]:
+    """The names of the variables that are averaged, by group."""
+    variables = {group: _predictions(groups[group], group) for group in PREDICTIVE if group in groups}
+    of_posterior = _posterior_variables(groups["posterior"], var_names)
+    if of_posterior:
+        variables["posterior"] = of_posterior
+    if not variables:
+        raise ScoreError(
+            "The fits have no predictions in common, and a coefficient may mean something else in each model. Add "
+            "predictions to every fit, or name the variables that mean the same in all of them with var_names=."
+        )
+    return variables
+
+
 def _in_all(datasets: Datasets) -> list[Hashable]:
+    """The names of the variables that every fit has."""
     first, *others = datasets.values()
     return [v for v in first.data_vars if all(v in own for own in others)]
 
@@ -148,6 +174,7 @@ def _predictions(datasets: Datasets, group: str) -> list[Hashable]:
 
 
 def _posterior_variables(datasets: Datasets, var_names: str | Sequence[str] | None) -> list[Hashable]:
+    """The posterior's variables to average: those named, or else Bambi's parameters for each row, such as ``mu``."""
     if var_names is None:
         return [v for v in _in_all(datasets) if all(BAMBI_ROWS in own[v].dims for own in datasets.values())]
     known = list(dict.fromkeys(v for own in datasets.values() for v in own.data_vars))
@@ -160,18 +187,26 @@ def _posterior_variables(datasets: Datasets, var_names: str | Sequence[str] | No
 def _pick_draws(
     groups: dict[Hashable, list[xr.Dataset]], weights: dict[Hashable, float], rng: np.random.Generator
 ) -> dict[Hashable, dict[str, xr.Variable]]:
-    """The chain and the draw of each model's share. They are as many as can be had without taking any twice."""
-    # A predictive group may hold only some of the draws.
+    """Choose at random which draws to take from each model, as the labels of their ``chain`` and ``draw``.
+
+    The total is as large as it can be without taking any draw twice, but no larger than the largest fit.
+    """
+    # A predictive group may hold only some of the draws, so a model's pool is the draws that all its groups have.
     pools = {name: xr.align(*(own[["chain", "draw"]] for own in datasets))[0] for name, datasets in groups.items()}
     sizes = np.array([pool.sizes["chain"] * pool.sizes["draw"] for pool in pools.values()])
     shares = np.array([weights[name] for name in pools])
-    most = min(sizes.max(), np.round(sizes / shares.clip(1 / sizes.sum() ** 2), 6).min())
-    total = int(most) // CHAINS * CHAINS
+    # Each model can supply its share of a total of size/share. The floor on a share only prevents division by zero.
+    largest_totals = np.round(sizes / shares.clip(min=1 / sizes.sum() ** 2), DECIMALS)
+    total = int(min(sizes.max(), largest_totals.min())) // CHAINS * CHAINS
     if not total:
         raise ScoreError("A fit has too few draws that its posterior and predictive groups share. Sample more.")
+    # Rounding the running sum makes the counts add up to the total exactly.
     counts = np.diff(np.round(total * shares.cumsum()), prepend=0).astype(int)
     picks = {}
     for (name, pool), size, count in zip(pools.items(), sizes, counts):
-        places = np.divmod(rng.permutation(size)[:count], pool.sizes["draw"])
-        picks[name] = {dim: xr.Variable("sample", pool[dim].values[at]) for dim, at in zip(("chain", "draw"), places)}
+        chains, draws = np.divmod(rng.permutation(size)[:count], pool.sizes["draw"])
+        picks[name] = {
+            "chain": xr.Variable("sample", pool["chain"].values[chains]),
+            "draw": xr.Variable("sample", pool["draw"].values[draws]),
+        }
     return picks

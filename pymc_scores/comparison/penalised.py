@@ -1,8 +1,15 @@
 """Choose among models of which some lack their normalising constant.
 
-Such a model has no Bayesian predictive distribution, but it predicts each unit from the estimate of the earlier ones.
-Prediction t then costs tr(K⁻¹J)/2t more than the best one would. So over n units the prequential score is, up to a
-bounded term, ΣS(yᵢ, θ̂) + ½ tr(K⁻¹J) log n. Under the log rule and a true model, that is half of BIC.
+Such a model is written with a `ScorePotential`, and is fitted by minimising a score S that needs no constant. It has no
+Bayesian predictive distribution, but it can predict each unit of the data from the estimate θ̂ of the earlier ones. A
+unit is a row, or else a group or block of rows that the user chose. Prediction t then costs tr(K⁻¹J)/2t more than the
+best one would, where K is the Hessian of a unit's score and J the variance of its gradient. So over n units the total
+score of the predictions is, up to a bounded term,
+
+    ΣS(yᵢ, θ̂) + ½ tr(K⁻¹J) log n.
+
+The models are ranked by this penalised score. Under the log rule and a true model, it is half of BIC. A `Loss` is one
+scored variable of a model, with its data and its rule.
 """
 
 from collections.abc import Hashable, Mapping
@@ -38,25 +45,32 @@ NO_FACTORS = "There are no Bayes factors and no check of fit, since these need e
 
 
 def has_score_potential(model: Model) -> bool:
-    """Bambi writes no ScorePotential, and building its graph to look would take long."""
+    """Whether the model has a ScorePotential. A Bambi model never does, so its graph is not built to look."""
     return not is_bambi(model) and has_scores(as_pymc_model(model))
 
 
 @dataclass(frozen=True, eq=False)
 class FittedModel:
-    fit: Sandwich
-    estimate: ScoreEstimate
+    """One model at its minimum score."""
+
+    fit: Sandwich  # its `whitened` holds each unit's gradient, in coordinates in which the Hessian is the identity
+    estimate: ScoreEstimate  # the same fit as the user sees it; its `penalty` is tr(K⁻¹J)
+
+    @property
+    def n_interior(self) -> int:
+        """The number of parameters that have a minimum. The estimates of the others lie at an edge of their range."""
+        return self.fit.whitened.shape[1]
 
     @property
     def cost_of_a_parameter(self) -> float:
-        """tr(K⁻¹J)/p, the inverse of the learning rate. It is NaN if no parameter has a minimum."""
-        directions = self.fit.whitened.shape[1]
-        return self.estimate.penalty / directions if directions else np.nan
+        """tr(K⁻¹J) for each parameter that has a minimum, or NaN if none has. It is 1 for a true log likelihood."""
+        return self.estimate.penalty / self.n_interior if self.n_interior else np.nan
 
 
 def select_by_penalised_score(
     models: Mapping[Hashable, Model], groups: ByName[Groups], block_size: ByName[BlockSize] | None
 ) -> Selection:
+    """Fit all the models under one rule, and rank them by their penalised scores. Nothing is sampled."""
     fits = _fit_alike(models, groups, block_size)
     units = matching_units({name: fitted.estimate for name, fitted in fits.items()})
     costs = {name: fitted.cost_of_a_parameter for name, fitted in fits.items()}
@@ -73,7 +87,7 @@ def select_by_penalised_score(
     estimates = {name: fitted.estimate for name, fitted in fits.items() if fitted.fit.parameters.variables}
     scores = Scores(
         terms=paired(results),
-        # Twice the score times the leader's learning rate behaves as a deviance does.
+        # Twice a gap in score, over the best model's cost of a parameter, behaves as a gap in deviance does.
         deviance_scale=2 / costs[leader],
         warnings={name: fitted.estimate.warnings for name, fitted in fits.items()},
         notes=[NO_FACTORS, *by_model({name: fitted.estimate.notes for name, fitted in fits.items()})],
@@ -90,7 +104,8 @@ def _fit_alike(
     losses = for_each(scored, lambda _, model: read_losses(model))
     examples = [loss for own in losses.values() for loss in own]
     has_own_units = [name for name, own in losses.items() if any(given is not None for given in own_units(own))]
-    first = (has_own_units or list(scored))[0]
+    # The model that is fitted first sets the units. One whose ScorePotential has groups or blocks is preferred.
+    first = has_own_units[0] if has_own_units else next(iter(scored))
 
     def fit(name: Hashable, model: Model, groups: ByName[Groups], block_size: ByName[BlockSize] | None) -> FittedModel:
         found = fit_sandwich(_with_rules_of(examples, model), groups, block_size, may_end_at_edge=True)
@@ -102,7 +117,8 @@ def _fit_alike(
     reference = fits[first].fit
 
     def fit_like_the_first(name: Hashable, model: Model) -> FittedModel:
-        # An ordinary model sees a lattice as rows, so it would make other blocks of the same block_size=.
+        # The first model's units are passed on as groups. A model without a ScorePotential sees a lattice as plain
+        # rows, so the same block_size= would give it other blocks.
         if reference.clusters.chosen and len(reference.losses) == 1 and name not in has_own_units:
             return fit(name, model, groups=reference.clusters.index[0], block_size=None)
         return fit(name, model, groups, block_size)
@@ -125,16 +141,20 @@ def _with_rules_of(examples: list[Loss], model: Model) -> Model:
         is_by_coordinate = scoring.conditional or scoring.states is not None
         rules[rv.name] = Conditional(scoring.rule, scoring.states) if is_by_coordinate else scoring.rule
         supports[rv.name] = scoring.support
-        # Without bounds there was no scale to choose, and this model may have bounds of its own.
-        is_chosen = scoring.transform is not None or (scoring.support.bounded and not scoring.support.discrete)
-        transforms[rv.name] = scoring.transform if is_chosen else "auto"
+        # The example's scale is copied only if it had one to choose. Otherwise this model, which may have bounds where
+        # the example has none, chooses its own.
+        had_a_choice = scoring.transform is not None or (scoring.support.bounded and not scoring.support.discrete)
+        transforms[rv.name] = scoring.transform if had_a_choice else "auto"
     if not rules:
         return model
     return replace_likelihood(model, var_names=list(rules), rule=rules, support=supports, transform=transforms)
 
 
 def _counterpart(name: str, data: np.ndarray | None, examples: list[Loss]) -> Loss | None:
-    """The ScorePotential that has these data, or else this name, or else is the only piece that there is."""
+    """The ScorePotential among the `examples` that corresponds to another model's observed variable, if any does.
+
+    It is the one with the same data. Failing that, it is the only variable of the examples, or the one of this name.
+    """
     scores = [loss for loss in examples if getattr(loss.source.tag, "score_potential", None)]
     if data is not None:
         for loss in scores:
@@ -146,12 +166,17 @@ def _counterpart(name: str, data: np.ndarray | None, examples: list[Loss]) -> Lo
 
 
 def _penalised_score(fitted: FittedModel, units: np.ndarray, cost_of_a_parameter: float) -> ScoreResult:
-    """The criterion, shared out among the values scored. `units` lists the fit's units in the order of the first's."""
+    """The penalised score as a result with a term for each scored value, so that differences have standard errors.
+
+    `units` holds the indices that put this fit's units in the order that all the models share.
+    """
     fit = fitted.fit
     count = fit.clusters.count
     # A parameter at an edge has no variance, but the model could have used it, so it costs what the others do.
-    at_edge = fit.minimum.parameters - fit.whitened.shape[1]
-    penalties = ((fit.whitened**2).sum(axis=1) + at_edge * cost_of_a_parameter / count) * np.log(count) / 2
+    n_at_edge = fit.minimum.parameters - fitted.n_interior
+    # The squared lengths of the units' whitened gradients add up to tr(K⁻¹J).
+    trace_by_unit = (fit.whitened**2).sum(axis=1) + n_at_edge * cost_of_a_parameter / count
+    penalty_by_unit = trace_by_unit * np.log(count) / 2
 
     variables = []
     values = []
@@ -159,7 +184,7 @@ def _penalised_score(fitted: FittedModel, units: np.ndarray, cost_of_a_parameter
     pieces = fitted.estimate._pieces()
     for loss, terms, (piece, stored) in zip(fit.losses, fit.minimum.objective.values(fit.minimum.theta), pieces):
         data = np.atleast_1d(loss.data)
-        values_per_term = data.size // terms.size
+        values_per_term = data.size // terms.size  # A term that covers several values is shared equally among them.
         values.append(np.repeat(terms.ravel() / values_per_term, values_per_term))
         unit_of_value.append(stored["unit"].values)
         scored = Scored(
@@ -172,11 +197,13 @@ def _penalised_score(fitted: FittedModel, units: np.ndarray, cost_of_a_parameter
         )
         variables.append(scored)
     own_unit = np.concatenate(unit_of_value)
-    shares = np.concatenate(values) + (penalties / np.bincount(own_unit))[own_unit]
+    penalty_by_value = (penalty_by_unit / np.bincount(own_unit))[own_unit]
+    penalised = np.concatenate(values) + penalty_by_value
+    shared_unit = np.argsort(units)[own_unit]
     return build_result(
         "penalised",
         variables,
-        Terms(shares[None, None], np.argsort(units)[own_unit][None], start=0),
+        Terms(penalised[None, None], shared_unit[None], start=0),
         orders=np.arange(count)[None],
         warnings=fitted.estimate.warnings,
         notes=fitted.estimate.notes,
@@ -184,6 +211,7 @@ def _penalised_score(fitted: FittedModel, units: np.ndarray, cost_of_a_parameter
 
 
 def _summary(fits: Mapping[Hashable, FittedModel]) -> PlanSummary:
+    """The description of the comparison that ``selection.plan`` prints. Its texts are clauses of longer sentences."""
     first = next(iter(fits.values()))
     scales = [getattr(loss.scoring.transform, "name", "") for loss in first.fit.losses]
     responses = [
@@ -196,7 +224,7 @@ def _summary(fits: Mapping[Hashable, FittedModel]) -> PlanSummary:
         sizes=[fitted.fit.minimum.parameters for fitted in fits.values()],
         variables=[{"parameters": [rv.name for rv in fitted.fit.parameters.reported]} for fitted in fits.values()],
         score="penalised",
-        # An ordinary model of single values has no other coordinates, and so does not call its rule conditional.
+        # The longest name is taken, since a model of independent values leaves "conditional" out of the same rule's.
         rule=max((fitted.estimate.rule for fitted in fits.values()), key=len),
         weights="none",
         response=" of " + " and ".join(responses),

@@ -1,4 +1,9 @@
-"""Score several models of the same data, so that their scores can be compared."""
+"""Score several models of the same data, so that their scores can be compared.
+
+A prequential score predicts each step (a row, or a group of rows) from the steps before it. The first steps, called the
+start, only train the model and are not scored. Scores of different models compare only if they share all such choices,
+so `score_models` makes them once for all the models. A joint score predicts each row from all the others instead.
+"""
 
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Executor
@@ -110,7 +115,11 @@ def score_models(
 
 
 def scores_of(models: Models, options: Options, compared: int = 0) -> dict[Hashable, ScoreResult]:
-    """`compared` is the number of models among which the results will decide, if they will."""
+    """Score the models under options that are already checked, and raise the warnings.
+
+    If the results are to be ranked, `compared` is the number of models in the ranking. Any doubts about that ranking,
+    such as too few scored steps, are then raised before the sampler runs.
+    """
     cautions = []
     if options.reading.kind == "joint":
         results = joint_scores(models, options.reading, options.request.rule, options.compute)
@@ -121,7 +130,7 @@ def scores_of(models: Models, options: Options, compared: int = 0) -> dict[Hasha
             if compared > 1:
                 options.announce(plan.scoring.start.cautions(compared))
             results = results_of(run_chains(plan.scoring, workers))
-        cautions = plan.cautions
+        cautions = plan.cautions  # These warnings concern all the models. They are raised already, and are only stored.
     for name, result in results.items():
         options.announce(result.warnings, name)
     return {name: result._with_warnings(cautions) for name, result in results.items()}

@@ -1,4 +1,10 @@
-"""A plan in words and numbers, for `selection.plan`."""
+"""Describe how a comparison is made, for the user to read as ``selection.plan``.
+
+Before anything is sampled, a comparison settles its scoring rule, its weights, the orders in which the rows are
+predicted, how many first steps (the start) are left unscored, and the kind of Bayes factor. Those decisions are spread
+over several objects that hold compiled models. This file copies them into a `PlanSummary`, which holds only numbers and
+text, and so can be printed and stored.
+"""
 
 from dataclasses import replace
 
@@ -20,6 +26,13 @@ def summarise(
     evidence: EvidencePlan | None,
     request: EvidenceRequest | None,
 ) -> PlanSummary:
+    """The summary of a comparison's decisions.
+
+    `candidates` are the models as they were read, and `protocol` holds the weights and orders that they share.
+    `scoring` is the plan of the scores, `evidence` that of the Bayes factors, and `request` what the user asked of
+    those factors. Each of these three is None if there is no such part.
+    """
+    # An outcome holds the rule and the scale of one scored variable. All the models agree on them.
     outcomes = next(iter(candidates.values())).outcomes
     # The texts are clauses, which `PlanSummary` puts into its sentences when it is printed.
     summary = PlanSummary(
@@ -35,7 +48,7 @@ def summarise(
         evidence=evidence.kind if evidence else None,
     )
     if summary.weights == "auto" and not any(o.rule.has_information for o in outcomes):
-        summary = replace(summary, weights="none")
+        summary = replace(summary, weights="none")  # Automatic weights have no effect under such rules as the log rule.
     if scoring:
         start = scoring.start
         summary = replace(summary, start=start.length, steps=start.n_scored, orders=len(start.orders))
@@ -45,34 +58,36 @@ def summarise(
     if isinstance(method, FractionalPlan):
         return replace(
             summary,
-            # Aliased columns count once in the d of the fraction d/n, so these sizes can be smaller than the models'
-            # own.
+            # The fraction is d/n. Aliased columns count once in d, so it can be less than a model's own size.
             sizes=[model.size for model in method.models.values()],
             observations=[request.n_obs or model.observations for model in method.models.values()],
             is_n_given=request.n_obs is not None,
         )
     if isinstance(method, OrdinaryPlan):
         return summary
+    # What is left is a partial or intrinsic Bayes factor, whose training samples are the starts of several orders.
     return replace(summary, training_steps=method.start.length, training_samples=len(method.start.orders))
 
 
 def _variables_by_role(candidate: Candidate) -> dict[str, list[str]]:
+    """The names of a model's parameters, hyperparameters, latent variables and prior Potentials, under `ROLES`."""
     free = candidate.factors.parameters
     names = [[p.name for p in free if p.role == role] for role in ("parameter", "hyperparameter", "latent")]
     return dict(zip(ROLES, [*names, candidate.written.potential_names]))
 
 
 def _response(outcome: Outcome) -> str:
-    """The variable's name, and the scale on which it is scored."""
+    """A phrase with the variable's name and the scale on which it is scored, such as "'y' on the log scale"."""
     name = f"'{outcome.observed.name}'"
-    # No other scale would change a difference of these scores.
+    # A scale is chosen only for continuous data under a local rule, such as Hyvärinen's.
     if not outcome.rule.is_local or outcome.support.discrete:
         return name
+    transform_name = getattr(outcome.transform, "name", "")
     if outcome.transform is None:
         scale = "its own scale"
-    elif transform := getattr(outcome.transform, "name", ""):
-        scale = f"the {transform} scale"
+    elif transform_name:
+        scale = f"the {transform_name} scale"
     else:
         scale = "a transformed scale"
-    is_standardised = getattr(outcome.rule, "_unit", 1.0) != 1
+    is_standardised = getattr(outcome.rule, "_unit", 1.0) != 1  # Only the log cosh rule has a unit.
     return f"{name} on {scale} in units of its standard deviation" if is_standardised else f"{name} on {scale}"

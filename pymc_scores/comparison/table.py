@@ -1,4 +1,9 @@
-"""The comparison table, and the score factor of two models."""
+"""`compare`, which ranks models in a table as ``az.compare`` does, and `score_factor`, which compares two.
+
+Both take models, scores that were computed earlier, or a mixture of the two. They score whatever is not yet scored, and
+then pair the models' terms step by step, so that a difference has its own standard error. A step is a row, or a group
+of rows, that is predicted at once. The start is the number of first steps that are not scored. Lower scores are better.
+"""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
@@ -23,6 +28,8 @@ from pymc_scores.results.terms import Terms
 from pymc_scores.results.text import as_html, rounded
 from pymc_scores.rules.choice import RULES_BY_NAME
 from pymc_scores.validation import require_two_names
+
+CLOSE = 2  # the data cannot tell two models apart if their gap is under this many standard errors
 
 
 def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> pd.DataFrame:
@@ -51,6 +58,10 @@ def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> p
         draws add ``r_hat``, ``ess_bulk`` and ``divergences``. The warnings' text is in ``attrs["warnings"]``,
         and the rule, the start and the number of steps are in the table's corner and in ``attrs``.
 
+    References
+    ----------
+    Dawid and Musio (2015). Bayesian model selection based on proper scoring rules. Bayesian Analysis 10, 479–499.
+
     Examples
     --------
     >>> import numpy as np, pymc_scores as pms
@@ -72,18 +83,17 @@ def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> p
 
     announce = Announcer()
     results = _results(models, kwargs, announce)
-    terms = dict(sorted(paired(results, kwargs.get("start")).items(), key=lambda item: item[1].total))
+    terms = _best_first(paired(results, kwargs.get("start")))
     names = list(terms)
     doubts = _doubts(results, terms)
     all_doubts = list(dict.fromkeys(text for texts in doubts.values() for text in texts))
     announce(all_doubts)
     doubtful = {name for name in names if results[name].warnings or doubts[name]}
-    first = results[names[0]]
-    start = terms[names[0]].start
-    steps = terms[names[0]].by_step.shape[1]
+    best = names[0]
+    n_steps = terms[best].by_step.shape[1]
     columns = ranking_columns(terms, doubtful)
     columns |= arviz_columns({name: entries[name] for name in names}, results, loo, kwargs.get("potentials") or {})
-    table = as_table(columns, names, first.rule, start, steps)
+    table = as_table(columns, names, results[best].rule, terms[best].start, n_steps)
     table.attrs |= {
         "warnings": _warnings_of(results) + all_doubts,
         "notes": list(dict.fromkeys(n for r in results.values() for n in r.notes)),
@@ -91,19 +101,32 @@ def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> p
     return table
 
 
+def _best_first(terms: Mapping[Hashable, Terms]) -> dict[Hashable, Terms]:
+    return {name: terms[name] for name in sorted(terms, key=lambda name: terms[name].total)}
+
+
 def _doubts(results: Results, terms: Mapping[Hashable, Terms]) -> dict[Hashable, list[str]]:
-    """The doubts about each model's gap from the first. That one has them all."""
-    (best, lowest), *others = terms.items()
-    gaps = {name: Difference(own, lowest) for name, own in others}
-    doubts = {name: gap.doubts(best, name) for name, gap in gaps.items()}
-    for name, gap in list(gaps.items())[:1]:
-        doubts[name] += few_decide(gap, best, name, deviance_scale(lowest, results[best].rule, unit_free=False))
-    is_sorted = any(result._attrs.get("sorted_by_predictor") for result in results.values())
-    general = before_scoring(len(terms), lowest.by_step.shape[1], is_sorted) if others else []
-    general += close_field(len(terms), 1 + sum(gap.total < 2 * gap.se for gap in gaps.values()))
-    return {best: general + [text for texts in doubts.values() for text in texts]} | {
-        name: general + own for name, own in doubts.items()
-    }
+    """For each model, the warnings about its gap from the best one. `terms` must have the best model first.
+
+    Warnings about the ranking as a whole go to every model, and the best model gets those of all its rivals.
+    """
+    (best, best_terms), *rivals = terms.items()
+    gaps = {name: Difference(own, best_terms) for name, own in rivals}
+    by_rival = {name: gap.doubts(best, name) for name, gap in gaps.items()}
+    general = []
+    if rivals:
+        runner_up = next(iter(gaps))
+        scale = deviance_scale(best_terms, results[best].rule, unit_free=False)
+        by_rival[runner_up] += few_decide(gaps[runner_up], best, runner_up, scale)
+        is_sorted = any(result._attrs.get("sorted_by_predictor") for result in results.values())
+        general += before_scoring(len(terms), best_terms.by_step.shape[1], is_sorted)
+    close_rivals = [name for name, gap in gaps.items() if gap.total < CLOSE * gap.se]
+    general += close_field(len(terms), close=1 + len(close_rivals))
+
+    doubts = {best: general + [text for texts in by_rival.values() for text in texts]}
+    for name, texts in by_rival.items():
+        doubts[name] = general + texts
+    return doubts
 
 
 @dataclass(frozen=True, repr=False)
@@ -124,8 +147,9 @@ class ScoreFactor:
     def __repr__(self) -> str:
         a, b = self.names
         orders = "" if np.isnan(self.shuffle_sd) else f", sd over orders {rounded(self.shuffle_sd, 3)}"
-        verdict = f"It favours '{a if self.value < 0 else b}'" if self.value else "It favours neither"
-        caution = ", by less than two standard errors" if 0 < abs(self.value) < 2 * self.se else ""
+        favoured = a if self.value < 0 else b
+        verdict = f"It favours '{favoured}'" if self.value else "It favours neither"
+        caution = ", by less than two standard errors" if 0 < abs(self.value) < CLOSE * self.se else ""
         rule = f"{self.rule} rule, " if self.rule else ""
         errors = f"{rule}se {rounded(self.se, 3)}, mcse {rounded(self.mcse, 2)}{orders}"
         headline = f"Score factor of '{a}' against '{b}': {self.value:.6g} ({errors}). {verdict}{caution}."
@@ -139,7 +163,7 @@ def score_factor(a: Any, b: Any, *, names: tuple[str, str] = ("a", "b"), **kwarg
     """The score factor S(a) − S(b) of one model against another. A negative one favours `a`.
 
     Models are scored as `select` scores them: with weights that free the score of units, and averaged over random
-    orders. ``weights=None, shuffles=0`` gives the paper's plain sum, in the order of the rows.
+    orders. ``weights=None, shuffles=0`` gives the plain sum, in the order of the rows.
 
     Parameters
     ----------
@@ -171,8 +195,9 @@ def score_factor(a: Any, b: Any, *, names: tuple[str, str] = ("a", "b"), **kwarg
     results = _results(dict(zip(names, (a, b))), kwargs, announce)
     terms = paired(results, kwargs.get("start"))
     gap = Difference(*terms.values())
-    ranked = dict(sorted(terms.items(), key=lambda item: item[1].total))
-    doubts = _doubts(results, ranked)[next(iter(ranked))]
+    ranked = _best_first(terms)
+    better = next(iter(ranked))
+    doubts = _doubts(results, ranked)[better]
     announce(doubts)
     return ScoreFactor(
         value=gap.total,
@@ -186,12 +211,16 @@ def score_factor(a: Any, b: Any, *, names: tuple[str, str] = ("a", "b"), **kwarg
 
 
 def _results(models: Mapping[Any, Any], given: dict[str, Any], announce: Announcer) -> dict[Hashable, ScoreResult]:
-    """Score the models that are not yet scored. Beside results, they are scored as those were."""
+    """A result for every entry. If some entries are results already, the other models are scored as those were.
+
+    `given` holds the user's keyword arguments, and `announce` raises each warning once.
+    """
     done = {name: model for name, (model, _) in entries_of(models).items() if isinstance(model, ScoreResult)}
     pending = {name: entry for name, entry in models.items() if name not in done}
     if not done:
         return scores_of(pending, replace(read_options(given), announce=announce), compared=len(models))
 
+    # The result with the latest start is the example to follow, since all the terms will be cut to that start.
     example = max(done, key=lambda name: done[name].start)
     latest = done[example]
     if not pending:
@@ -201,7 +230,8 @@ def _results(models: Mapping[Any, Any], given: dict[str, Any], announce: Announc
             raise ScoreError(f"{sorted(unused)} cannot change results that are already scored. Pass the models.")
         return done
 
-    # The Monte Carlo error of a difference is paired only if both scores take theirs from the orders.
+    # A "comparison" takes its Monte Carlo error from the spread over random orders, and a "formula" from its chains.
+    # The new scores must do as the example did, or the errors of their differences could not be paired.
     purpose: Purpose = "comparison" if latest._terms().errors == "orders" or latest.kind == "joint" else "formula"
     options = read_options(_options_of(latest) | given, purpose)
     results = done | scores_of(pending, replace(options, announce=announce), compared=len(models))
@@ -219,10 +249,12 @@ def _options_of(result: ScoreResult) -> dict[str, Any]:
         options["groups"] = result._datasets["terms"]["groups"].values
     if result.kind == "prequential":
         options |= {"weights": None, "shuffles": 0}
-        if result.order.ndim == 2 or (np.diff(result.order) < 0).any():
+        has_several_orders = result.order.ndim == 2
+        if has_several_orders or (np.diff(result.order) < 0).any():
             options["order"] = result.order
     return options
 
 
 def _warnings_of(results: Mapping[Hashable, ScoreResult]) -> list[str]:
+    """The warnings of all the results, each with its model's name in front."""
     return [text for name, result in results.items() for text in prefixed(name, result.warnings)]

@@ -1,10 +1,13 @@
-"""Whether one model has fixed effects where another has latents, so that the fractional factor would be unfair.
+"""Detect when one model has fixed effects where another has random ones, for which the fractional factor is unfair.
 
-That factor centres each parameter's prior on its own estimate, which is worth about half a unit of log evidence. Forty
-fixed effects thus gain twenty units on a hierarchy for the same effects, whose latents get no such help.
+The fractional Bayes factor in effect centres each parameter's prior on its own estimate, which is worth about half a
+unit of log evidence. Random effects, here called latents, keep their own prior and get no such help. So forty fixed
+effects would gain twenty units on a hierarchy for the same effects.
 
-The test is one of linear algebra. Each element of a variable moves the rows' log densities in some direction. A rival's
-parameters do the work of a model's latents if their directions lie among those of the latents.
+The test is one of linear algebra. Each element of a variable moves the vector of the rows' log densities in some
+direction, as a column of a design matrix does. A rival's parameters do the work of a model's latents if their
+directions lie among those of the latents. A `Candidate` is one model as it was read. Each of its free variables has a
+role: "latent", "hyperparameter" (of the latents' prior) or plain "parameter".
 """
 
 from collections.abc import Hashable
@@ -31,6 +34,8 @@ NEW_DIRECTION = 1e-7  # the least singular value, among columns of length 1, tha
 
 @dataclass(frozen=True)
 class Rivalry:
+    """The names of two models, of which the second has fixed effects in place of the first one's latents."""
+
     hierarchy: Hashable
     fixed: Hashable
 
@@ -40,7 +45,10 @@ class Rivalry:
 
 @dataclass(frozen=True)
 class Directions:
-    """The derivatives of the rows' log densities, with a column for each element of each variable."""
+    """The rows' log densities at one point, and their derivatives there.
+
+    Each variable has one matrix of derivatives, with a column for each of its elements.
+    """
 
     log_densities: np.ndarray
     parameters: list[np.ndarray]
@@ -50,7 +58,7 @@ class Directions:
 def rivalries(candidates: Candidates) -> list[Rivalry]:
     """Each pair in which one model's parameters do the work of the other's latents."""
     sizes = [sum(p.initial.size for p in [*_parameters(own), *_latents(own)]) for own in candidates.values()]
-    count = sum(sorted(sizes)[-2:])
+    count = sum(sorted(sizes)[-2:])  # No pair of models can have more directions between them.
 
     @cache
     def directions(name: Hashable) -> Directions | None:
@@ -69,6 +77,7 @@ def rivalries(candidates: Candidates) -> list[Rivalry]:
             continue
         shared = _shared_directions(directions(name), directions(rival_name))
         if shared is None:
+            # The directions cannot be compared, so count the latents that seem to have become parameters.
             more_parameters = _size(_parameters(rival)) - _size(_parameters(model))
             fewer_latents = _size(_latents(model)) - _size(_latents(rival))
             shared = min(more_parameters, fewer_latents)
@@ -78,10 +87,12 @@ def rivalries(candidates: Candidates) -> list[Rivalry]:
 
 
 def with_fair_roles(candidates: Candidates) -> Candidates:
-    """The models, with the effects of a saturated one taken as latents where it has no other Bayes factor.
+    """The models, with a saturated model's effects turned into latents if it would otherwise have no Bayes factor.
 
-    A model with a parameter for each row has no training sample. It has no fair fraction either if it meets a
-    hierarchy, or if each row is one observation. Then its effects are integrated out under their proper prior.
+    A saturated model has a parameter for each observed value. An intrinsic factor is impossible, since its training
+    sample would take all the rows. The fractional factor is unfair if a rival is a hierarchy for the same effects, and
+    impossible if the effects are as many as the observations. As latents, the effects are integrated out under their
+    proper prior instead.
     """
     saturated = [name for name, own in candidates.items() if own.size >= own.n_values and _effects(own)]
     if not saturated:
@@ -90,9 +101,10 @@ def with_fair_roles(candidates: Candidates) -> Candidates:
     changed = dict(candidates)
     for name in saturated:
         own = candidates[name]
-        has_no_fraction = max(p.size for p in _effects(own)) >= count_observations(own)
+        effects = _effects(own)
+        # A row may hold several observations, as a binomial row holds its trials.
+        has_no_fraction = max(p.size for p in effects) >= count_observations(own)
         if name in meets_hierarchy or has_no_fraction:
-            effects = _effects(own)
             free = [replace(p, role="latent", is_fixed=True) if p in effects else p for p in own.factors.parameters]
             changed[name] = replace(own, factors=replace(own.factors, parameters=free))
     return changed
@@ -108,11 +120,12 @@ def _effects(candidate: Candidate) -> list[Parameter]:
 
 
 def _parameters(candidate: Candidate) -> list[Parameter]:
+    """The free variables that are neither latents nor hyperparameters."""
     return [p for p in candidate.factors.parameters if p.role == "parameter"]
 
 
 def _latents(candidate: Candidate) -> list[Parameter]:
-    """The continuous latents. No parameter stands in for a label or for a missing value."""
+    """The latents that fixed effects could replace, which excludes discrete labels and imputed missing values."""
     return [
         p
         for p in candidate.factors.parameters
@@ -125,7 +138,10 @@ def _size(variables: list[Parameter]) -> int:
 
 
 def _directions(candidate: Candidate, count: int) -> Directions | None:
-    """The directions where all the unconstrained variables are zero, or None if they are not defined there."""
+    """The directions at the point where all the unconstrained variables are zero, or None if they are undefined there.
+
+    The derivatives are taken of `count` random combinations of the rows, which keeps all ranks up to that number.
+    """
     parameters = _parameters(candidate)
     latents = _latents(candidate)
     point = candidate.point_at(np.zeros(candidate.vector.size))
@@ -148,7 +164,9 @@ def _shared_directions(model: Directions | None, rival: Directions | None) -> in
         return None
 
     def added_by_rival(blocks: list[np.ndarray]) -> int:
+        """The rank that the rival's parameters add to these columns."""
         return rank_of([*blocks, *rival.parameters], NEW_DIRECTION) - rank_of(blocks, NEW_DIRECTION)
 
+    # Directions that the model has as parameters too, or that the rival has as latents too, give no unfair advantage.
     common = [*model.parameters, *rival.latents]
     return added_by_rival(common) - added_by_rival([*common, *model.latents])

@@ -1,8 +1,9 @@
 """The mass of a model's prior, by which its marginal likelihood is divided.
 
 PyMC does not renormalise a prior that a transform or a Potential restricts, so an ordered prior on three values has the
-mass 1/6. The variables of which that may be true are gathered in independent groups, with all their parents, and the
-mass of each group is measured. Every other variable integrates to 1.
+mass 1/6. The variables whose prior may not integrate to 1 are gathered, with all the variables on which their priors
+depend, into groups that are independent of each other. The mass of each group is measured by importance sampling. Every
+other variable integrates to 1. `Factors` holds a model's log density, or a group's, as PyTensor graphs.
 """
 
 from dataclasses import dataclass
@@ -29,7 +30,8 @@ from pymc_scores.smc.propriety import escapes
 FLAT = ("Flat", "HalfFlat")
 # PyMC's constants for these are missing or in doubt, and a user's own density may lack one too.
 UNSURE = ("LKJ", "Wishart", "ICAR", "Custom")
-MOST_MEASURED = 200  # variables in one group
+MOST_MEASURED = 200  # a group with more elements is refused, as too large for importance sampling
+COMPARED_POINTS = 4  # two improper priors are compared by their log densities at this many fixed points
 EFFORT = 4  # a prior is cheap to evaluate, so it gets this many times the usual draws
 
 
@@ -39,7 +41,7 @@ class ImproperPrior:
 
     names: tuple[str, ...]
     shapes: tuple[tuple[int, ...], ...]
-    levels: np.ndarray
+    levels: np.ndarray  # the log densities; the points are the same for every group of this size
 
     def is_like(self, other: "ImproperPrior") -> bool:
         """Whether the two differ by a constant factor at most."""
@@ -50,19 +52,27 @@ class ImproperPrior:
 
 @dataclass(frozen=True)
 class PriorMass:
-    """An improper prior counts with its height at one point, so that the same prior cancels between two models."""
+    """The log mass of a model's whole prior.
+
+    An improper group has no mass, and counts with its density at one fixed point instead. The same improper prior then
+    cancels between two models, whatever constant each has.
+    """
 
     log_value: float
-    mcse: float
-    measured: list[str]
+    mcse: float  # the Monte Carlo error of `log_value`
+    measured: list[str]  # the names of the variables whose mass was measured
     improper: list[ImproperPrior]
 
 
 class GroupPrior:
-    """The joint prior of some variables, on their unconstrained scale. It is the same at every position."""
+    """The joint prior of one group of variables, as a function of a batch of unconstrained vectors `theta`.
+
+    The importance sampler passes a `position`, which says how much of the data to include. A prior ignores it.
+    """
 
     def __init__(self, factors: Factors) -> None:
-        vector = self.vector = ParameterVector(factors)
+        vector = ParameterVector(factors)
+        self.vector = vector
         data = {o.value: pt.constant(o.data) for o in factors.observed}
         total = pt.add(np.float64(0), *factors.prior_terms)
         total = simplified(clone_replace(vector.bind([total])[0], data))
@@ -71,6 +81,7 @@ class GroupPrior:
         self._function = compile_function([batch], vectorised([total, gradient], {vector.theta: batch}), stable=True)
 
     def gradient(self, theta: np.ndarray, position: Position | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The log density at each row of `theta`, and its gradient."""
         levels, slopes = self._function(theta)
         levels = np.broadcast_to(levels, len(theta))
         return np.where(np.isfinite(levels), levels, -np.inf), np.broadcast_to(slopes, theta.shape)
@@ -80,7 +91,9 @@ class GroupPrior:
 
 
 def prior_mass(factors: Factors, rng: np.random.Generator) -> PriorMass:
-    log_value = variance = 0.0
+    """The mass of a model's prior, as the product over its groups. It refuses a group that cannot be measured."""
+    log_value = 0.0
+    variance = 0.0
     measured = []
     improper = []
     for group in _groups(factors):
@@ -93,7 +106,7 @@ def prior_mass(factors: Factors, rng: np.random.Generator) -> PriorMass:
         with np.errstate(all="ignore"):
             replicates = None if _is_flat(group) else _log_mass(prior, group, rng)
         if replicates is None:
-            points = np.random.default_rng(0).normal(size=(4, prior.vector.size))
+            points = np.random.default_rng(0).normal(size=(COMPARED_POINTS, prior.vector.size))
             shapes = tuple(p.initial.shape for p in group.parameters)
             improper.append(ImproperPrior(tuple(names), shapes, prior.log_density(points)))
             log_value += improper[-1].levels[0]
@@ -105,21 +118,29 @@ def prior_mass(factors: Factors, rng: np.random.Generator) -> PriorMass:
 
 
 def _groups(factors: Factors) -> list[Factors]:
-    def read_by(graphs: list[Variable]) -> list[Parameter]:
-        return [p for p in factors.parameters if depends_on(graphs, p.value)]
+    """The independent groups of variables and Potentials whose joint prior may not integrate to 1."""
 
-    involved = set(read_by(factors.potentials))
+    def read_by(graphs: list[Variable]) -> set[Parameter]:
+        return {p for p in factors.parameters if depends_on(graphs, p.value)}
+
+    involved = read_by(factors.potentials)
     involved |= {p for p in factors.parameters if p.is_restricted or _has_flat_part(p) or _is_unsure(p)}
-    while parents := set(read_by([p.logp for p in involved])) - involved:
+    # Add the variables on which their priors depend, and so on up the hierarchy.
+    while True:
+        parents = read_by([p.logp for p in involved]) - involved
+        if not parents:
+            break
         involved |= parents
     variables = [p for p in factors.parameters if p in involved]
 
     # The variables and the Potentials are the nodes of a graph, with an edge from each to the variables that it reads.
     terms = [*(p.logp for p in variables), *factors.potentials]
+    if not terms:
+        return []
     edges = np.zeros((len(terms), len(terms)), bool)
     for j, p in enumerate(variables):
         edges[:, j] = [depends_on([term], p.value) for term in terms]
-    count, labels = connected_components(edges, directed=False) if terms else (0, [])
+    count, labels = connected_components(edges, directed=False)
     return [
         Factors(
             parameters=[p for p, label in zip(variables, labels) if label == k],
@@ -131,33 +152,42 @@ def _groups(factors: Factors) -> list[Factors]:
 
 
 def _has_flat_part(p: Parameter) -> bool:
-    """A series may have a flat prior on its first value."""
+    """Whether a variable's prior is flat, or is built from a flat one, as a series with a flat first value is."""
     return any(family(v) in FLAT for v in (p.dist, *p.dist.owner.inputs) if v.owner)
 
 
 def _is_unsure(p: Parameter) -> bool:
+    """Whether a variable's own density may lack its normalising constant."""
     return any(word in family(p.dist) for word in UNSURE)
 
 
 def _is_flat(group: Factors) -> bool:
+    """Whether a group is certainly improper: it has a flat prior, and no Potential that could make it proper."""
     return not group.potentials and any(map(_has_flat_part, group.parameters))
 
 
 def _log_mass(prior: GroupPrior, group: Factors, rng: np.random.Generator) -> np.ndarray | None:
-    """Replicates of it, or None if the prior is improper."""
+    """Several independent estimates of a group's log mass, or None if its prior is improper."""
     start = prior.vector.initial
-    if not len(start):  # a Potential that is a constant
+    if not len(start):
+        # The group is a constant Potential. Its value is given twice, so that the estimates have a variance of zero.
         return prior.log_density(np.empty((2, 0)))
-    (shape, _), *_ = approximations(prior.log_density, prior.gradient, start[None], rng)
-    # The search may end against a wall, where the curvature says nothing of the prior's extent.
+    mode, _ = approximations(prior.log_density, prior.gradient, start[None], rng)[0]
+    # The search for the mode may end against a bound, where the curvature says nothing of the prior's extent. So the
+    # proposal gets a second component, around the initial point.
     scales = coordinate_scales(prior.log_density, start)
-    guesses = [shape, LocationScale.diagonal(start, scales)]
-    may_be_improper = any(_has_flat_part(p) or _is_unsure(p) for p in group.parameters)
-    if may_be_improper and escapes(
-        prior.log_density, start, scales, shape.root[np.linalg.norm(shape.root / scales, axis=1) > 1]
-    ):
-        return None
-    masses = log_masses(prior, [guesses], 1, [0], EFFORT, lambda theta, weights: weights.sum(), rng)  # type: ignore[arg-type]
+    proposal = [mode, LocationScale.diagonal(start, scales)]
+    if any(_has_flat_part(p) or _is_unsure(p) for p in group.parameters):
+        # The prior is improper if it fails to fall along a coordinate, or along one of the mode's wide axes.
+        wide_axes = mode.root[np.linalg.norm(mode.root / scales, axis=1) > 1]
+        if escapes(prior.log_density, start, scales, wide_axes):
+            return None
+
+    def unused_statistic(theta: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return weights.sum()
+
+    # The sampler integrates a sequence of densities. Here that has one member, whose index is 0.
+    masses = log_masses(prior, [proposal], 1, [0], EFFORT, unused_statistic, rng)  # type: ignore[arg-type]
     if masses is None:
         raise _unmeasured([p.name for p in group.parameters])
     return masses.logs[:, 0]

@@ -1,4 +1,9 @@
-"""The mean of each log prior under that prior itself, which gives its effect on an ordinary Bayes factor."""
+"""The mean of each variable's log prior density under that prior itself, by drawing from it.
+
+It shows how much a prior bears on an ordinary Bayes factor. Suppose that a prior π is raised to a power near 1, and
+normalised again. The log marginal likelihood then changes at the rate E[log π | data] − E[log π]. The first mean comes
+from the posterior, and this file finds the second.
+"""
 
 import numpy as np
 import pymc as pm
@@ -11,16 +16,21 @@ from pymc_scores.graph.families import family
 from pymc_scores.predictive.integrate.sequential import Sequential
 from pymc_scores.workers.settings import WITHOUT_C
 
-DRAWS = 4000  # of each prior, and fewer where the model is so large that they would hold more than MOST_VALUES
-MOST_VALUES = 2**20
-FEWEST_POSSIBLE = 100  # a transform, such as an ordering, rejects the draws that it cannot take
+DRAWS = 4000  # of each prior
+MOST_VALUES = 2**20  # a large model gets fewer draws, so that draws × parameters stays within this
+# A transform, such as an ordering, cannot take every draw. A prior with fewer usable draws than this gets no mean.
+FEWEST_POSSIBLE = 100
 
 
 def means_under_prior(model: Sequential, centre: np.ndarray) -> dict[str, float]:
-    """Each variable is drawn with all the others held at `centre`. One that cannot be drawn is left out."""
-    vector = model.model.graph.vector
+    """E[log π] for each variable of a compiled model, by name.
+
+    Each variable is drawn from its prior with all the others held at `centre`, an unconstrained parameter vector.
+    Latent variables, flat priors and priors that PyMC cannot draw from are left out.
+    """
+    vector = model.model.graph.vector  # It maps between the variables and the unconstrained vector.
     log_priors = model.log_priors
-    as_written = np.ones(vector.size, bool)
+    as_written = np.ones(vector.size, bool)  # Each hierarchy stays centred or non-centred, as the user wrote it.
     point = {vector.theta: centre, vector.as_written: as_written} | {o.value: o.data for o in model.model.observed}
     values = evaluate(vector.bind([p.value for p in vector.parameters]), point)
     fixed = {p.value: pt.constant(value) for p, value in zip(vector.parameters, values)}
@@ -33,15 +43,15 @@ def means_under_prior(model: Sequential, centre: np.ndarray) -> dict[str, float]
             continue
         draws = [np.broadcast_to(value, (count, *np.shape(value))) for value in values]
         try:
-            with WITHOUT_C:
+            with WITHOUT_C:  # Compiling C code would take longer than the draws do.
                 # One seed serves all the models, so that the error of a prior that they share cancels.
                 dist = change_dist_size(clone_replace(p.dist, fixed), (count,), expand=True)
                 draws[j] = pm.draw(dist, random_seed=0, mode="FAST_COMPILE")
         except NotImplementedError:
             continue
         theta = vector.unconstrain(draws, count)
-        levels = log_priors(theta, as_written)[:, log_priors.names.index(p.name)]
-        is_possible = np.isfinite(levels) & np.isfinite(theta).all(axis=1)
+        log_densities = log_priors(theta, as_written)[:, log_priors.names.index(p.name)]
+        is_possible = np.isfinite(log_densities) & np.isfinite(theta).all(axis=1)
         if is_possible.sum() >= FEWEST_POSSIBLE:
-            means[p.name] = float(levels[is_possible].mean())
+            means[p.name] = float(log_densities[is_possible].mean())
     return means

@@ -1,4 +1,13 @@
-"""Evidence from training samples: log m(y) − log m(y_ℓ), which is minus the log score after the start ℓ."""
+"""Partial and intrinsic Bayes factors, which spend a few rows on making improper priors proper.
+
+Under an improper prior the marginal likelihood m(y) has an arbitrary constant. It cancels in m(y)/m(y_ℓ), where y_ℓ is
+a training sample of a few rows. The log of that ratio is the sum of the log predictive densities of the other rows,
+each given those before it. That is minus a prequential log score whose start, the first rows that are not scored, is
+y_ℓ. So this file only sets up that score and runs it.
+
+One order of the rows gives a partial Bayes factor. The mean of its log over random orders, each with its own training
+sample, gives the geometric intrinsic Bayes factor of Berger and Pericchi (1996).
+"""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -20,7 +29,11 @@ from pymc_scores.workers.pool import Workers
 def plan_training(
     candidates: Candidates, reading: Reading, protocol: Protocol, compute: Compute, workers: Workers
 ) -> Scoring:
-    """Log scores in the protocol's orders, after starts that are minimal unless their size was given."""
+    """Compile the models for a log score, and choose the training samples. Nothing is sampled yet.
+
+    The samples are as small as leaves every model proper, unless the user gave start=. `candidates` are the models as
+    they were read. `protocol` is that of the comparison, from which the user's start, order and shuffles are taken.
+    """
     asked = protocol.request
     order = None
     if asked.order is not None:
@@ -32,6 +45,7 @@ def plan_training(
 
 
 def training_evidence(scoring: Scoring, workers: Workers) -> Evidence:
+    """Run the particle sampler, and return each model's log evidence given the training samples."""
     runs = run_chains(scoring, workers)
     results = results_of(runs)
     effects = {name: run.prior_effects for name, run in runs.items()}
@@ -48,10 +62,16 @@ def training_evidence(scoring: Scoring, workers: Workers) -> Evidence:
 
 
 def _training_rows(scoring: Scoring) -> np.ndarray:
-    """A row of indices for each training sample. Groups may differ in size, so the rows are padded with −1."""
+    """The indices of the data's rows in each training sample, with shape (orders, rows of the largest sample).
+
+    Where the data arrive in groups of different sizes, the samples differ in size, and are padded with −1.
+    """
     timeline = scoring.protocol.timeline
-    start = scoring.start
-    samples = [order[(timeline.steps(order)[order] < start.length) & timeline.present[order]] for order in start.orders]
+    samples = []
+    for order in scoring.start.orders:
+        is_in_start = timeline.steps(order) < scoring.start.length
+        is_training = is_in_start & timeline.present  # A row whose response is missing trains nothing.
+        samples.append(order[is_training[order]])
     rows = np.full((len(samples), max(map(len, samples))), -1)
     for row, sample in zip(rows, samples):
         row[: len(sample)] = sample

@@ -1,4 +1,8 @@
-"""The keyword arguments of a predictive score: how to read the models, what is asked, and how to compute it."""
+"""The keyword arguments of the predictive scores, gathered and checked.
+
+`Reading` holds those that say how to understand the models and their data. `Compute` holds those that say only how to
+run the computation. The user's documentation of each is in the docstring of `prequential_score`.
+"""
 
 import multiprocessing
 import os
@@ -20,8 +24,11 @@ from pymc_scores.spaces.scales import ScaleLike
 from pymc_scores.validation import ByName, RandomSeed, generator, whole_number
 from pymc_scores.workers.pool import ProcessContext, Workers
 
+# Larger requests are refused as mistakes, since they would cost much time or memory for little accuracy.
 MAX_PARTICLES = 2**20
 MAX_CHAINS = 10_000
+# Smaller ones are refused too. The Monte Carlo error is the spread between chains, so it needs two of them.
+LEAST = {"particles": 32, "chains": 2, "cores": 1}
 DEFAULT_CORES = 4  # as in pm.sample
 
 type Names = str | Sequence[str] | None
@@ -31,16 +38,18 @@ type Models = Mapping[Any, Model | Entry]
 
 @dataclass(frozen=True)
 class Reading:
-    """What the user says of the models and their data. See `prequential_score`."""
+    """What the user says of the models and their data. A `ByName` is one value, or a dict of them by variable."""
 
-    kind: str = "prequential"
-    var_names: Names = None
-    transform: ByName[ScaleLike] = "auto"
-    support: ByName[SupportLike | None] = None
+    kind: str = "prequential"  # which predicts each row from the earlier ones; "joint" predicts it from all the others
+    var_names: Names = None  # the observed variables to score, or None for all
+    transform: ByName[ScaleLike] = "auto"  # the scale on which to score them
+    support: ByName[SupportLike | None] = None  # their sample space, where the distribution does not say
+    # By model: the function of the other models' response that it observes, such as "log".
     response: Mapping[Hashable, ByName[ScaleLike]] | None = None
+    # By model: whether each Potential is a prior or a likelihood.
     potentials: Mapping[Hashable, Mapping[str, str] | None] | None = None
-    groups: Groups = None
-    # The variables that keep Bambi's automatic priors. None stands for all, as it does outside a comparison.
+    groups: Groups = None  # a label for each row; the rows of a group are predicted together
+    # A comparison replaces Bambi's automatic priors, except on the variables named here. None keeps them all.
     kept_priors: frozenset[str] | None = None
 
     def __post_init__(self) -> None:
@@ -50,10 +59,10 @@ class Reading:
 
 @dataclass(frozen=True)
 class Compute:
-    """These change a score by Monte Carlo error at most."""
+    """How to run the computation. These options change a score by Monte Carlo error at most."""
 
-    particles: int | None = None
-    chains: int | None = None
+    particles: int | None = None  # in each chain
+    chains: int | None = None  # independent runs of the particle sampler
     cores: int | None = None
     executor: Executor | None = None
     mp_ctx: ProcessContext = None
@@ -62,7 +71,7 @@ class Compute:
     backend: str | None = None
 
     def __post_init__(self) -> None:
-        for argument, least in {"particles": 32, "chains": 2, "cores": 1}.items():
+        for argument, least in LEAST.items():
             if getattr(self, argument) is not None:
                 whole_number(getattr(self, argument), argument, least)
         if (self.particles or 0) > MAX_PARTICLES or (self.chains or 0) > MAX_CHAINS:
@@ -71,7 +80,7 @@ class Compute:
                 "as the root of their product."
             )
         check_backend(self.backend)
-        generator(self.random_seed)
+        generator(self.random_seed)  # This raises an error if the seed is not valid.
         if self.executor is not None and not callable(getattr(self.executor, "submit", None)):
             raise ScoreError("executor= must be a concurrent.futures.Executor. For Dask, pass client.get_executor().")
         methods = multiprocessing.get_all_start_methods()
@@ -79,15 +88,17 @@ class Compute:
             raise ScoreError(f"mp_ctx={self.mp_ctx!r} must be a multiprocessing context, or one of {methods}.")
 
     def seeds(self, models: int) -> list[np.random.SeedSequence]:
-        """One for the orders, then one for each model."""
-        return np.random.SeedSequence(generator(self.random_seed).integers(2**63, size=2).tolist()).spawn(1 + models)
+        """Independent seeds: the first for shuffling the rows, and then one for each of this number of models."""
+        entropy = generator(self.random_seed).integers(2**63, size=2).tolist()
+        return np.random.SeedSequence(entropy).spawn(1 + models)
 
     def reseeded(self, stream: int) -> Self:
-        """For further chains, which must not repeat the first. Each `stream` is independent of the others."""
-        state = self.seeds(0)[0].generate_state(4)
-        return replace(self, random_seed=np.random.default_rng([*state, stream]))
+        """The same options with a new seed, for further runs. Each number `stream` gives an independent one."""
+        (seed,) = self.seeds(models=0)
+        return replace(self, random_seed=np.random.default_rng([*seed.generate_state(n_words=4), stream]))
 
     def workers(self, default_cores: int = DEFAULT_CORES) -> Workers:
+        """The pool of processes that these options ask for."""
         cores = self.cores or min(default_cores, os.cpu_count() or 1)
         return Workers(
             # JAX has threads of its own, which a fork would break.
@@ -100,7 +111,7 @@ class Compute:
 
 
 def entries_of(models: Models) -> dict[Hashable, Entry]:
-    """Each entry as a pair of a model and its draws, or None."""
+    """The user's dict of models with each entry as a pair (model, idata), in which idata is None if none was given."""
     if not isinstance(models, Mapping) or not models:
         raise ScoreError('Expected a dict of models by name, such as {"pooled": pooled, "varying": varying}.')
     entries = {name: tuple(e) if isinstance(e, tuple | list) else (e, None) for name, e in models.items()}

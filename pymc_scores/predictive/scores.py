@@ -1,4 +1,10 @@
-"""The formulas: the paper's scores of one PyMC model, in the order given and without weights."""
+"""The public functions that score the predictions of one PyMC model, as in Dawid and Musio (2015).
+
+`prequential_score` predicts each observation from those before it, and runs its own particle sampler to do so.
+`joint_score` predicts each from all the others, with the user's draws. By default both give the plain sum of the terms,
+with the rows in the order given. To compare several models use `score_models` or `select`, which also weight the terms
+and average over random orders.
+"""
 
 from collections.abc import Mapping
 from concurrent.futures import Executor
@@ -52,6 +58,7 @@ def prequential_score(
 
     Under the Hyvärinen rule a term is 2u′ + u², with u = E[g] and u′ = E[h] + Var[g] for the derivatives g
     and h of log p(yₜ | past, θ) in yₜ, under the posterior given y₁ … yₜ. Priors may be improper.
+    Each t is one step: a row of the data, or a group of rows.
 
     Parameters
     ----------
@@ -107,6 +114,13 @@ def prequential_score(
     -------
     ScoreResult
 
+    References
+    ----------
+    Dawid and Musio (2015). Bayesian model selection based on proper scoring rules. Bayesian Analysis 10, 479–499.
+
+    Shao, Jacob, Ding and Tarokh (2019). Bayesian model comparison with the Hyvärinen score: computation and
+    consistency. Journal of the American Statistical Association 114, 1826–1837.
+
     Examples
     --------
     >>> import numpy as np, pymc as pm, pymc_scores as pms
@@ -137,10 +151,12 @@ def prequential_score(
         progressbar=progressbar,
         backend=backend,
     )
-    announce = Announcer()
+    announce = Announcer()  # It raises each warning only once, although the result repeats the early ones.
     with compute.workers() as workers:
         with stage(progressbar, "Compiling"):
-            candidates, protocol = settle(read_models({UNNAMED: model}, reading), reading, request, compute)
+            # The functions below take a dict of models by name. UNNAMED keeps that name out of the messages.
+            candidates = read_models({UNNAMED: model}, reading)
+            candidates, protocol = settle(candidates, reading, request, compute)
             scoring = plan_scoring(candidates, protocol, compute, workers)
         announce(scoring.warnings[UNNAMED])
         result = results_of(run_chains(scoring, workers))[UNNAMED]
@@ -179,6 +195,10 @@ def joint_score(
     Returns
     -------
     ScoreResult
+
+    References
+    ----------
+    Dawid and Musio (2015). Bayesian model selection based on proper scoring rules. Bayesian Analysis 10, 479–499.
 
     Examples
     --------
