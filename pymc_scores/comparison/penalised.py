@@ -63,7 +63,7 @@ class FittedModel:
 
     @property
     def cost_of_a_parameter(self) -> float:
-        """tr(K⁻¹J) for each parameter that has a minimum, or NaN if none has. It is 1 for a true log likelihood."""
+        """tr(K⁻¹J) for each parameter that has a minimum, or NaN if none has. Under the log rule it is about 1."""
         return self.estimate.penalty / self.n_interior if self.n_interior else np.nan
 
 

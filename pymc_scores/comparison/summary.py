@@ -65,7 +65,7 @@ def summarise(
         )
     if isinstance(method, OrdinaryPlan):
         return summary
-    # What is left is a partial or intrinsic Bayes factor, whose training samples are the starts of several orders.
+    # What is left is a partial or intrinsic Bayes factor, whose training samples are the starts of its orders.
     return replace(summary, training_steps=method.start.length, training_samples=len(method.start.orders))
 
 

@@ -30,7 +30,7 @@ from pymc_scores.smc.propriety import escapes
 FLAT = ("Flat", "HalfFlat")
 # PyMC's constants for these are missing or in doubt, and a user's own density may lack one too.
 UNSURE = ("LKJ", "Wishart", "ICAR", "Custom")
-MOST_MEASURED = 200  # a group with more elements is refused, as too large for importance sampling
+MOST_MEASURED = 200  # a group with more elements is too large for importance sampling, and is refused unless flat
 COMPARED_POINTS = 4  # two improper priors are compared by their log densities at this many fixed points
 EFFORT = 4  # a prior is cheap to evaluate, so it gets this many times the usual draws
 
@@ -54,8 +54,8 @@ class ImproperPrior:
 class PriorMass:
     """The log mass of a model's whole prior.
 
-    An improper group has no mass, and counts with its density at one fixed point instead. The same improper prior then
-    cancels between two models, whatever constant each has.
+    An improper group has no finite mass, and counts with its density at one fixed point instead. The same improper
+    prior then cancels between two models, whatever constant each has.
     """
 
     log_value: float

@@ -1,4 +1,4 @@
-"""The public functions that score the predictions of one PyMC model, as in Dawid and Musio (2015).
+"""The public functions that score the predictions of one PyMC model.
 
 `prequential_score` predicts each observation from those before it, and runs its own particle sampler to do so.
 `joint_score` predicts each from all the others, with the user's draws. By default both give the plain sum of the terms,
@@ -198,7 +198,7 @@ def joint_score(
 
     References
     ----------
-    Dawid and Musio (2015). Bayesian model selection based on proper scoring rules. Bayesian Analysis 10, 479–499.
+    Musio and Dawid. Local scoring rules: a versatile tool for inference.
 
     Examples
     --------
