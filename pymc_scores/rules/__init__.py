@@ -1,7 +1,11 @@
 """Proper scoring rules. Pass an instance, or a rule's name, as ``rule=``.
 
-To read the code, start with `base.py`. `continuous.py` and `counts.py` hold the local rules, and `normalised.py` those
-that need a density's constant.
+A scoring rule S(y, Q) is the loss of the forecast distribution Q when y is observed. It is *proper* if no forecast has
+a lower expected loss than the true distribution. It is *local* if it reads the density only at and near y, and does not
+need its normalising constant.
+
+To read the code, start with `base.py`. `continuous.py`, `weighted.py` and `counts.py` hold the local rules, and
+`normalised.py` those that need the constant. `choice.py` turns a name into a rule.
 """
 
 from pymc_scores.rules.base import DerivativeRule, RatioRule, Rule

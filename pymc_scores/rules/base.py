@@ -1,7 +1,12 @@
-"""The kinds of rule, told apart by what each needs to know about a forecast q at the outcome y.
+"""The base classes of the scoring rules.
 
-Every formula is written once, on PyTensor variables, and applied elementwise. It serves both a symbolic
-density and a predictive density whose local description was averaged over posterior draws.
+A scoring rule is the loss of a forecast density q when the value y is observed. The classes differ in what they need to
+know about q: a `DerivativeRule` needs the derivatives of log q at y, and a `RatioRule` needs the ratios of the
+probabilities of counts near y. Neither needs the normalising constant of q, and such a rule is called *local*.
+
+Every formula is written once, on PyTensor variables, and applied elementwise. The caller supplies the derivatives or
+the ratios, either from the graph of a density or, for a posterior predictive density, from averages over posterior
+draws.
 """
 
 from abc import ABC, abstractmethod
@@ -18,12 +23,15 @@ class Rule:
     is_local = False  # whether it does without the forecast's normalising constant
     differentiates = False  # whether it needs the forecast's derivatives
     integrates = False  # whether it needs the forecast at every outcome
-    has_information = False  # whether its expected score is minus the information, which weights="auto" divides out
+    # Whether a true forecast's expected score is minus a measure of its information, as it is −E[(∂ log q/∂y)²] under
+    # the Hyvärinen rule. weights="auto" divides each term of a score by that information, to remove the data's units.
+    has_information = False
     reaches_ends = False  # whether it stays on the data's own scale, and so can score a value at a bound
     expects_outliers = False  # whether searches and sums should follow the bulk of the data, and not all of them
 
     def __init_subclass__(cls) -> None:
-        # A changed formula must not pass for its parent's, when results are compared or terms are weighted.
+        # A subclass may change the formula, so it inherits neither `has_information` nor a fixed `name`. Otherwise its
+        # terms could be weighted wrongly, and its results compared with those of its parent's rule.
         cls.has_information = vars(cls).get("has_information", False)
         if "name" not in vars(cls) and isinstance(cls.name, str):
             cls.name = Rule.name  # type: ignore[method-assign]
@@ -31,8 +39,8 @@ class Rule:
     @property
     def name(self) -> str:
         """The label kept on results. Only results with the same label are compared."""
-        plain = int | float | str | tuple | list | np.generic | np.ndarray | Rule
-        settings = ", ".join(f"{k}={v!r}" for k, v in vars(self).items() if isinstance(v, plain))
+        printable = int | float | str | tuple | list | np.generic | np.ndarray | Rule
+        settings = ", ".join(f"{key}={value!r}" for key, value in vars(self).items() if isinstance(value, printable))
         return f"{type(self).__name__}({settings})"
 
     def __repr__(self) -> str:
@@ -49,11 +57,15 @@ class DerivativeRule(Rule, ABC):
     ...         return du + u**2 / 2
     """
 
-    is_local = differentiates = True
+    is_local = True
+    differentiates = True
 
     @abstractmethod
     def score(self, y: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
-        """The score of each coordinate, with all three arguments on the scale scored."""
+        """The score of each value in y, given u and its derivative `du` there.
+
+        If the data are scored on another scale, such as the log, then y, u and `du` all refer to that scale.
+        """
 
 
 class RatioRule(Rule, ABC):
@@ -76,8 +88,11 @@ class RatioRule(Rule, ABC):
     def score(
         self, y: TensorVariable, ratio: Mapping[int, TensorVariable], inside: Mapping[int, TensorVariable]
     ) -> TensorVariable:
-        """The score of each count. Where y + k leaves the support, ``inside[k]`` is false, ``ratio[k]`` 1."""
+        """The score of each count in y, given ``ratio[k]`` = q(y + k)/q(y) for each offset k.
+
+        Where y + k lies outside the support, ``inside[k]`` is false and ``ratio[k]`` is 1.
+        """
 
     def between(self, lower: "ArrayLike | TensorVariable", upper: "ArrayLike | TensorVariable") -> "RatioRule":
-        """The rule for a support with these ends, which matter to few rules."""
+        """The rule to use on the integers from `lower` to `upper`. Only a rule that needs the bounds overrides this."""
         return self

@@ -1,4 +1,8 @@
-"""From what a user passes as ``rule=`` to the rule for one kind of data."""
+"""Turn what a user passes as ``rule=`` into a scoring rule that suits the variable's kind of data.
+
+The user may pass "auto", a name such as "brier", or an instance of a rule. A rule that has no meaning for the data,
+such as one that takes derivatives of the probability of a count, is refused with a message that names an alternative.
+"""
 
 from typing import Literal
 
@@ -16,7 +20,11 @@ RULES_BY_NAME = {rule.name: rule for rule in (Hyvarinen(), LogCosh(), Brier(), L
 
 
 def choose_rule(rule: RuleLike, kind: DataKind, variable: str, *, binary: bool, has_lower_end: bool) -> Rule:
-    """Resolve a name to a rule, and refuse a rule that has no meaning for this kind of data."""
+    """The rule that `rule` stands for on this kind of data.
+
+    `variable` is the name to use in error messages. `binary` says that the variable has only two possible values, and
+    `has_lower_end` that its support has a finite lower bound.
+    """
     discrete = kind in ("counts", "categories")
     if rule == "auto" and (kind == "categories" or binary):
         rule = "brier"
@@ -35,7 +43,15 @@ def choose_rule(rule: RuleLike, kind: DataKind, variable: str, *, binary: bool, 
             "in pms.rules, such as pms.rules.CentralDifference()."
         )
     if discrete and type(chosen) is Hyvarinen:
+        # On counts, differences take the place of the Hyvärinen score's derivatives.
         chosen = ForwardDifference()
+    _require_suited(chosen, kind, variable)
+    return chosen
+
+
+def _require_suited(chosen: Rule, kind: DataKind, variable: str) -> None:
+    """Refuse a rule that is not defined, or not proper, for this kind of data."""
+    discrete = kind in ("counts", "categories")
     if discrete and isinstance(chosen, DerivativeRule):
         raise ScoreError(
             f"'{variable}' is discrete, and the rule {chosen.name} needs a density's derivatives. "
@@ -56,7 +72,6 @@ def choose_rule(rule: RuleLike, kind: DataKind, variable: str, *, binary: bool, 
             f"'{variable}' is circular, so KeyLocal is proper only for a G(y, u) with a period of 2π in y. "
             "Write G in sines and cosines of y."
         )
-    return chosen
 
 
 def spelling(rule: Rule) -> str:
@@ -65,6 +80,7 @@ def spelling(rule: Rule) -> str:
 
 
 def rule_notes(rule: Rule) -> list[str]:
+    """The notes to print beside a result that was scored by this rule."""
     if type(rule) is not ForwardDifference:
         return []
     return ["These counts are scored by forward differences, which waste much of the data. pms.rules.Root() does not."]

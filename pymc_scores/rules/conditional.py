@@ -1,4 +1,7 @@
-"""Composite scores built from the full conditionals."""
+"""The rule that scores each coordinate of an observation given all the others, as a pseudo-likelihood does.
+
+The class only records the user's choice. The conditional distributions are built in `pymc_scores.estimation`.
+"""
 
 from collections.abc import Iterable
 
@@ -38,16 +41,21 @@ class Conditional(Rule):
 
     @property
     def name(self) -> str:
-        return f"Conditional({self.rule}{'' if self.states is None else f', states={self.states}'})"
+        if self.states is None:
+            return f"Conditional({self.rule})"
+        return f"Conditional({self.rule}, states={self.states})"
 
 
 def _sorted_states(states: Iterable[float]) -> tuple[float, ...]:
+    """The states in increasing order, as integers if all are whole numbers."""
     try:
         values = np.array(list(states), dtype=float)
     except (TypeError, ValueError):
-        values = np.empty(0)
-    if values.ndim != 1 or not 1 < values.size == np.unique(values).size or not np.isfinite(values).all():
+        values = np.empty(0)  # An empty list is refused below.
+    is_list = values.ndim == 1 and values.size > 1
+    if not (is_list and np.unique(values).size == values.size and np.isfinite(values).all()):
         raise ScoreError(
             f"states={states!r} must list two or more distinct finite numbers, such as (-1, 1) or range(5)."
         )
-    return tuple(np.sort(values).astype(int if (values % 1 == 0).all() else float).tolist())
+    dtype = int if (values % 1 == 0).all() else float
+    return tuple(np.sort(values).astype(dtype).tolist())

@@ -1,4 +1,12 @@
-"""Key local rules for continuous data."""
+"""Scoring rules for continuous data that do not need the density's normalising constant.
+
+They read a density q only through u = ∂ log q/∂y and u′ = ∂² log q/∂y² at the observed y. Multiplying q by a constant
+changes neither. In the code, u′ is `du`.
+
+Every function G(y, u) that is concave in u gives such a rule, and the rule is proper: the true density has the least
+expected score. Parry, Dawid and Lauritzen (2012), Proper local scoring rules, call these the *key local* rules.
+`KeyLocal` takes any G, and `Hyvarinen` and `LogCosh` are two cases written out.
+"""
 
 import zlib
 from collections.abc import Callable
@@ -12,7 +20,10 @@ from pytensor.tensor import TensorVariable
 from pymc_scores.errors import ScoreError
 from pymc_scores.rules.base import DerivativeRule
 
-ROUNDING = 1e-9  # of a curvature that is zero
+ROUNDING = 1e-9  # A second derivative of G that is positive, but smaller than this, is taken for zero.
+# Arbitrary values at which a user's G is evaluated, to name it and to see whether it is periodic.
+_SOME_Y = [0.3, 0.7, 1.9]
+_SOME_U = [-1.1, 0.4, 2.3]
 
 
 class Hyvarinen(DerivativeRule):
@@ -47,14 +58,18 @@ class LogCosh(DerivativeRule):
     _unit = 1.0
 
     def _in_units_of(self, unit: float) -> "LogCosh":
+        """Make this instance score y/`unit` in place of y, and return it."""
         self._unit = unit
         return self
 
     def score(self, y: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
         u = u * np.float64(self._unit)
         du = du * np.float64(self._unit**2)
-        near_zero = pt.log1p(2 * pt.sinh(pt.clip(u, -2, 2) / 2) ** 2)  # data in large units have a tiny u
-        log_cosh = pt.where(pt.abs(u) < 1, near_zero, pt.softplus(2 * u) - u - np.log(2))
+        # log cosh u has two forms. The first keeps its precision for a tiny u, which widely spread data have, and is
+        # clipped so that it stays finite where it is not used. The second does not overflow for a large u.
+        near_zero = pt.log1p(2 * pt.sinh(pt.clip(u, -2, 2) / 2) ** 2)
+        far_from_zero = pt.softplus(2 * u) - u - np.log(2)
+        log_cosh = pt.where(pt.abs(u) < 1, near_zero, far_from_zero)
         return u * pt.tanh(u) - log_cosh + du * (1 - pt.tanh(u) ** 2)
 
 
@@ -77,18 +92,19 @@ class KeyLocal(DerivativeRule):
 
     @cached_property
     def name(self) -> str:  # type: ignore[override]
-        # Two lambdas share a name, so tell rules apart by their values.
-        y = pt.constant([0.3, 0.7, 1.9])
-        u = pt.constant([-1.1, 0.4, 2.3])
+        # All lambdas have the same name, so the label is a checksum of a few values of G.
+        y = pt.constant(_SOME_Y)
+        u = pt.constant(_SOME_U)
         values = pt.as_tensor(self.G(y, u)).eval(mode="FAST_COMPILE")
         return f"keylocal-{zlib.crc32(np.float32(values).tobytes()):08x}"
 
     @property
     def is_periodic(self) -> bool:
         """Whether G takes the same values at y = −π and y = π, as it must on the circle."""
-        u = pt.constant([-1.1, 0.4, 2.3])
-        ends = (self._partials(pt.constant(end), u)[0].eval(mode="FAST_COMPILE") for end in (-np.pi, np.pi))
-        return bool(np.allclose(next(ends), next(ends)))
+        u = pt.constant(_SOME_U)
+        at_minus_pi = self._partials(pt.constant(-np.pi), u)[0].eval(mode="FAST_COMPILE")
+        at_pi = self._partials(pt.constant(np.pi), u)[0].eval(mode="FAST_COMPILE")
+        return bool(np.allclose(at_minus_pi, at_pi))
 
     def score(self, y: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
         self._require_concave()
@@ -96,14 +112,18 @@ class KeyLocal(DerivativeRule):
         return G - u * G_u - G_yu - G_uu * du
 
     def _partials(self, y: TensorVariable, u: TensorVariable) -> list[TensorVariable]:
+        """G and its partial derivatives G_u, G_yu and G_uu, at (y, u)."""
         y, u = (pt.cast(v, "float64") for v in pt.broadcast_arrays(y, u))
-        free_y, free_u = y.type(), u.type()  # u is a function of y, and these are partial derivatives
+        # The graph of u depends on y. Partial derivatives must ignore that, so they are taken in new variables.
+        free_y = y.type()
+        free_u = u.type()
         G = pt.as_tensor(self.G(free_y, free_u))
         G_u = pt.grad(G.sum(), free_u, disconnected_inputs="ignore")
         G_yu, G_uu = pt.grad(G_u.sum(), [free_y, free_u], disconnected_inputs="ignore")
         return graph_replace([G, G_u, G_yu, G_uu], {free_y: y, free_u: u}, strict=False)
 
     def _require_concave(self) -> None:
+        """Refuse a G whose second derivative in u, on a grid of values, is ever positive or never negative."""
         y, u = np.meshgrid([0.1, 0.5, 0.9, 3.0], np.sinh(np.linspace(-4.1, 4, 28)))
         curvature = self._partials(pt.constant(y), pt.constant(u))[3].eval(mode="FAST_COMPILE")
         if (curvature > ROUNDING).any() or not (curvature < 0).any():

@@ -1,4 +1,11 @@
-"""Local rules for counts."""
+"""Scoring rules for counts that do not need the distribution's normalising constant.
+
+They read the probabilities q only through ratios q(y + k)/q(y) near the observed count y, in which the constant
+cancels. Each class lists the k that it needs in `offsets`. Its `score` is given ``ratio[k]``, and ``inside[k]``, which
+says whether y + k lies in the support.
+
+Dawid, Lauritzen and Parry (2012), Proper local scoring rules on discrete sample spaces, describe such rules.
+"""
 
 import copy
 from collections.abc import Mapping
@@ -61,9 +68,10 @@ class CentralDifference(RatioRule):
 class Root(RatioRule):
     """4 Σ w(y, y′)[√(q(y′)/q(y)) − 1], over y′ = y ± 1 in the support. Also written ``rule="root"``.
 
-    Counting from the support's lower end, the edge from k to k + 1 has w = k + 1, or (k + 1)(n − k)/n on 0 … n.
-    It is far more efficient than `ForwardDifference`, and does not care which outcome of a binomial is the success.
-    For large counts, its differences tend to differences in deviance.
+    The weight of two neighbouring counts is w(k, k + 1) = k + 1, or (k + 1)(n − k)/n if the support is 0 … n. Here k is
+    counted from the support's lower end. The rule is far more efficient than `ForwardDifference`, and does not depend
+    on which outcome of a binomial is the success. For large counts, the difference between the scores of two models
+    tends to the difference between their deviances.
 
     References
     ----------
@@ -94,10 +102,13 @@ class Root(RatioRule):
     ) -> TensorVariable:
         k = y - self._lower
         n = pt.as_tensor(self._upper) - self._lower
-        edges = {1: root_weight(k, n), -1: root_weight(k - 1, n)}
-        return 4 * sum(pt.where(inside[j], edges[j] * (pt.sqrt(ratio[j]) - 1), 0) for j in self.offsets)
+        weights = {1: root_weight(k, n), -1: root_weight(k - 1, n)}
+        return 4 * sum(pt.where(inside[j], weights[j] * (pt.sqrt(ratio[j]) - 1), 0) for j in self.offsets)
 
 
 def root_weight(k: TensorVariable, n: TensorVariable) -> TensorVariable:
-    """The root rule's weight on the edge from k to k + 1, for counts up to n. It takes arrays too."""
-    return (k + 1) * (1 - k / (n + (n < 1)))
+    """The root rule's weight w(k, k + 1) on the counts 0 … n, where n may be infinite. It takes NumPy arrays too."""
+    # A support with a single value has n = 0, and is given a divisor of 1.
+    where = pt.where if isinstance(n, TensorVariable) else np.where
+    divisor = where(n < 1, n + 1, n)
+    return (k + 1) * (1 - k / divisor)

@@ -1,4 +1,8 @@
-"""Rules that need the forecast's normalising constant."""
+"""The log, Tsallis and Brier scores, which need the forecast density q to be normalised.
+
+Each is a loss for the forecast when y is observed, so lower is better. The classes hold only the formulas: the caller
+supplies log q(y) and, where it is needed, the integral of a power of q.
+"""
 
 from numbers import Real
 
@@ -52,15 +56,18 @@ class Tsallis(Rule):
     """
 
     power: float
-    integrates = reaches_ends = expects_outliers = True
+    integrates = True
+    reaches_ends = True
+    expects_outliers = True
 
     def __init__(self, power: float) -> None:
-        if isinstance(power, bool) or not isinstance(power, Real) or not 0 < float(power) < float("inf"):
+        is_number = isinstance(power, Real) and not isinstance(power, bool)
+        if not (is_number and 0 < float(power) < float("inf")):
             raise ScoreError(f'Tsallis needs a positive power, such as 0.5, and got {power!r}. For 0, use rule="log".')
         self.power = float(power)
 
     def score(self, log_density: TensorVariable, integral: TensorVariable) -> TensorVariable:
-        """From log q(y) and ∫q^(1+α)."""
+        """The score of each observation, from its `log_density` log q(y) and the `integral` ∫q^(1+α)."""
         power = pt.constant(self.power, dtype="float64")
         return power * integral - (1 + power) * pt.exp(power * log_density)
 
@@ -79,7 +86,7 @@ class Brier(Tsallis):
     expects_outliers = False
 
     def __init__(self) -> None:
-        pass
+        """The power is fixed at 1, so there is no argument."""
 
     def score(self, log_density: TensorVariable, squared_norm: TensorVariable) -> TensorVariable:
         return super().score(log_density, squared_norm)

@@ -1,4 +1,9 @@
-"""The Hyvärinen score with a weight that vanishes at the edge of the sample space."""
+"""The Hyvärinen score with a weight that vanishes at the edge of the sample space.
+
+The Hyvärinen score of a density q is 2u′ + u², where u = ∂ log q/∂y and u′ (`du` in the code) is its derivative. The
+proof that the true density has the least expected score integrates by parts, and fails if the support has an edge at
+which a boundary term is left. A weight w(y) that is zero at the edge removes that term.
+"""
 
 import copy
 import zlib
@@ -52,21 +57,27 @@ class Weighted(DerivativeRule):
 
     @staticmethod
     def _from_weights(w: TensorVariable, dw: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
+        """The score, from the weight w and its derivative `dw` at the data."""
         return w * (2 * du + u**2) + 2 * dw * u
 
     def _weight(self, y: TensorVariable) -> TensorVariable:
-        """With as many axes as y."""
+        """The weight at y. Axes of length 1 are appended, so that one weight for each row broadcasts against y."""
         w = pt.cast(pt.as_tensor(self.w(y)), "float64")
         return pt.shape_padright(w, y.ndim - w.ndim)
 
     def _weights(self, y: TensorVariable) -> list[TensorVariable]:
-        """The weight, and its derivative in each value."""
+        """The weight at y, and its derivative with respect to each value of y."""
         free = y.type()
         w = self._weight(free)
         return graph_replace([w, pt.grad(w.sum(), free, disconnected_inputs="ignore")], {free: y}, strict=False)
 
     def _named_by(self, weights: np.ndarray) -> "Weighted":
-        """Two lambdas share a name, so results tell them apart by their values at the data."""
+        """A copy whose name holds a checksum of the `weights` at the data.
+
+        Results are compared only if their rules have the same name, and the name of a lambda does not identify it.
+        """
         other = copy.copy(self)
-        vars(other)["name"] = f"weighted-{zlib.crc32(np.float32(weights + 0.0).tobytes()):08x}"
+        # Adding 0.0 turns −0.0 into 0.0, which has other bytes.
+        checksum = zlib.crc32(np.float32(weights + 0.0).tobytes())
+        vars(other)["name"] = f"weighted-{checksum:08x}"
         return other

@@ -1,4 +1,10 @@
-"""What every sample space says: its bounds, its members, and whether a local rule is proper on it."""
+"""The base class of the sample spaces, which say what values an observed variable can take.
+
+The space decides how a variable is scored: counts by ratios of probabilities, and continuous values by derivatives of
+the log density, usually after a bounded interval has been mapped onto the real line. Such *local* rules are proper,
+which means that they favour the true density, only if the density is smooth and its support is fixed. So a space also
+records an *obstacle*: the feature of the density, if it has one, that breaks these conditions.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -11,7 +17,7 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.rules.choice import DataKind
 from pymc_scores.spaces.scales import Bound, Unbounded
 
-# Obstacles: what is wrong with a density, worded to follow the variable's name.
+# The possible obstacles. Each is worded to follow a variable's name in a message: "'y' has a kink in its density".
 KINK = "has a kink in its density"
 JUMP = "has a jump in its density"
 ATOM = "has an atom (a value with a probability of its own) among continuous data"
@@ -30,12 +36,15 @@ class Space(ABC):
     lower: Bound = -np.inf
     upper: Bound = np.inf
     obstacle: str | None = None
-    declared: bool = field(default=True, kw_only=True)  # False if no table of distributions vouches for it
-    # The graph and the value of each bound that was read from pm.Data, and so may change.
+    # True if the space is known from the variable's distribution or from support=. For a density that the user wrote by
+    # hand it is False at first, and the bounds are a guess.
+    declared: bool = field(default=True, kw_only=True)
+    # For each bound that depends on a pm.Data, and so may change: its graph, and its value when it was read.
     sources: tuple[tuple[Variable, np.ndarray], ...] = field(default=(), kw_only=True)
 
     @property
     def binary(self) -> bool:
+        """Whether the space holds no more than two values."""
         return self.discrete and bool(np.all(np.subtract(self.upper, self.lower) <= 1))
 
     @property
@@ -44,24 +53,28 @@ class Space(ABC):
 
     @property
     def bounded(self) -> bool:
+        """Whether any lower or upper bound is finite."""
         return bool(np.isfinite(self.lower).any() or np.isfinite(self.upper).any())
 
     @property
     def scale(self) -> Unbounded:
-        """The map onto the real line, along which densities are traced and integrated."""
+        """The map from the space onto the real line, such as the log for positive values."""
         return Unbounded(self.lower, self.upper)
 
     def canonical[T](self, y: T) -> T:
-        """The values, as an array or a graph, in the form that a density on this space expects."""
+        """The values y, an array or a graph, in their standard form: an angle, for example, between −π and π."""
         return y
 
     @abstractmethod
     def contains(self, y: np.ndarray, ends: bool = False) -> np.ndarray:
-        """Whether each value can be scored. A derivative rule puts the `ends` of an interval infinitely far away."""
+        """Whether each value lies in the space.
+
+        The bounds of a continuous interval count only if `ends` is true, since `scale` maps them to infinity.
+        """
 
     @abstractmethod
     def nudged(self, y: np.ndarray) -> np.ndarray:
-        """Other members of the space, each near its y."""
+        """Values in the space that differ slightly from y, for testing what a density depends on."""
 
     def __str__(self) -> str:
         return f"({np.min(self.lower):g}, {np.max(self.upper):g})"
@@ -70,14 +83,19 @@ class Space(ABC):
 def require_inside(
     name: str, y: np.ndarray, inside: np.ndarray, space: Space | str, rows: np.ndarray | None = None
 ) -> None:
-    """Refuse the values that are not `inside`. `rows` gives the user's number for each row."""
+    """Raise an error that names the first value of y for which `inside` is false, if there is one.
+
+    If y holds only some rows of the user's data, `rows` gives their original row numbers for the message.
+    """
     if inside.all():
         return
     outside = np.atleast_1d(~inside)
-    first = np.argwhere(outside)[0][0]
+    first_value = np.broadcast_to(y, outside.shape)[outside][0]
+    position = np.argwhere(outside)[0][0]
+    row = position if rows is None else rows[position]
     raise ScoreError(
         f"'{name}' has {outside.sum()} values outside its support, at an end of it, or outside the domain of its "
-        f"transform; the first is {np.broadcast_to(y, outside.shape)[outside][0]:g}, in row "
-        f"{first if rows is None else rows[first]}. The support is {space}. Correct the data, support= or transform=, "
-        'or use a density that allows such values. If they are exact zeros, a hurdle model with rule="log" does.'
+        f"transform; the first is {first_value:g}, in row {row}. The support is {space}. Correct the data, support= "
+        "or transform=, or use a density that allows such values. If they are exact zeros, a hurdle model with "
+        'rule="log" does.'
     )

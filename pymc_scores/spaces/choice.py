@@ -1,4 +1,11 @@
-"""From what a user passes as ``support=``, and what the models say, to one sample space."""
+"""Choose a variable's sample space, and the scale on which it is scored, from the user's arguments.
+
+`parse_support` reads ``support=``, and `narrowest` combines the spaces that several models give to the same data.
+`choose_transform` reads ``transform=``: a rule that differentiates the density needs a space without edges, so positive
+data, for example, are scored on the log scale by default.
+
+A `Surface` is the simplex or the sphere, on which a constraint ties the coordinates of each observation.
+"""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -20,11 +27,19 @@ from pymc_scores.spaces.surface import Surface
 
 type SupportLike = str | range | tuple[ArrayLike | None, ArrayLike | None] | Space
 
-_BY_NAME = {"real": REAL, "positive": POSITIVE, "unit": UNIT, "circular": CIRCLE, "counts": COUNTS}
-_BY_NAME |= {"simplex": SIMPLEX, "sphere": SPHERE}
+_BY_NAME = {
+    "real": REAL,
+    "positive": POSITIVE,
+    "unit": UNIT,
+    "circular": CIRCLE,
+    "counts": COUNTS,
+    "simplex": SIMPLEX,
+    "sphere": SPHERE,
+}
 
 
 def parse_support(support: SupportLike) -> Space:
+    """The space that a name, a range of integers or a pair of bounds stands for. A bound of None is infinite."""
     if isinstance(support, Space):
         return support
     if isinstance(support, str) and support in _BY_NAME:
@@ -32,7 +47,8 @@ def parse_support(support: SupportLike) -> Space:
     if isinstance(support, range) and support.step == 1 and len(support) > 1:
         return Integers(float(support[0]), float(support[-1]))
     if isinstance(support, tuple | list) and len(support) == 2:
-        lower, upper = (np.asarray(end if b is None else b, float) for b, end in zip(support, (-np.inf, np.inf)))
+        lower = np.asarray(-np.inf if support[0] is None else support[0], float)
+        upper = np.asarray(np.inf if support[1] is None else support[1], float)
         if np.all(lower < upper):
             return Interval(lower, upper)
     raise ScoreError(
@@ -42,23 +58,35 @@ def parse_support(support: SupportLike) -> Space:
 
 
 def narrowest(spaces: Sequence[Space]) -> Space:
-    """The sample space that several models of the same data have in common."""
-    surface = next((s for s in spaces if isinstance(s, Surface)), None)
+    """The intersection of the sample spaces that several models give to the same data."""
+    surface = next((space for space in spaces if isinstance(space, Surface)), None)
     if surface:
-        least = max(np.min(surface.lower), -1)
         for other in spaces:
-            around = isinstance(other, Interval) and np.max(other.lower) <= least and np.min(other.upper) >= 1
-            if not around and type(other) is not type(surface):
+            if type(other) is not type(surface) and not _encloses(other, surface):
                 raise ScoreError(f"Data on {surface} cannot also be scored on {other}. Correct support=.")
         return surface
-    kind = next(k for k in (Categories, Integers, Interval, Circle) if any(type(s) is k for s in spaces))
-    return kind(reduce(np.maximum, (s.lower for s in spaces)), reduce(np.minimum, (s.upper for s in spaces)))
+    # If the spaces are of different classes, the first in this list is taken.
+    classes = {type(space) for space in spaces}
+    space_class = next(own for own in (Categories, Integers, Interval, Circle) if own in classes)
+    lower = reduce(np.maximum, (space.lower for space in spaces))
+    upper = reduce(np.minimum, (space.upper for space in spaces))
+    return space_class(lower, upper)
+
+
+def _encloses(space: Space, surface: Surface) -> bool:
+    """Whether `space` is an interval that holds every coordinate: from 0 to 1 on a simplex, or −1 to 1 on a sphere."""
+    least = max(np.min(surface.lower), -1)
+    return bool(isinstance(space, Interval) and np.max(space.lower) <= least and np.min(space.upper) >= 1)
 
 
 def choose_transform(transform: ScaleLike, support: Space, name: str, rule: Rule) -> Transform | None:
-    """The map from the response to the scale scored. None is the identity."""
+    """The map from the values of the variable `name` to the scale on which they are scored. None is the identity.
+
+    A rule that `reaches_ends`, such as the log or the Brier score, always stays on the data's own scale.
+    """
     if isinstance(transform, str) and transform == "auto":
-        return support.scale if support.bounded and not support.discrete and not rule.reaches_ends else None
+        has_edge = support.bounded and not support.discrete
+        return support.scale if has_edge and not rule.reaches_ends else None
     if isinstance(support, Surface) and not rule.reaches_ends and (transform is not None or support.bounded):
         raise ScoreError(f"'{name}' lives on {support}, which has a scale of its own. Leave transform at 'auto'.")
     if support.discrete and transform is not None:

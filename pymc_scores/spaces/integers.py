@@ -1,4 +1,4 @@
-"""Counts, and labels of categories."""
+"""The sample spaces of discrete data: counts, and categories that are labelled by integers."""
 
 from typing import ClassVar
 
@@ -9,15 +9,17 @@ from pymc_scores.spaces.base import Space
 
 
 class Integers(Space):
-    """The bounds are members."""
+    """The integers from `lower` to `upper`, both included. Either bound may be infinite."""
 
     kind: ClassVar[DataKind] = "counts"
     discrete = True
 
     def contains(self, y: np.ndarray, ends: bool = False) -> np.ndarray:
+        """Whether each value is a whole number within the bounds. The bounds always count, so `ends` is ignored."""
         return (y >= self.lower) & (y <= self.upper) & (y == np.round(y))
 
     def nudged(self, y: np.ndarray) -> np.ndarray:
+        """A neighbour of each value: the integer below it, or above it for the smallest value in y."""
         return np.where(y > y.min(), y - 1, y + 1)
 
     def __str__(self) -> str:

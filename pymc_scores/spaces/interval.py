@@ -1,23 +1,35 @@
-"""The real line, and intervals of it."""
+"""The sample spaces of ordinary continuous data: the real line, and intervals of it."""
 
 import numpy as np
 
 from pymc_scores.spaces.base import Space
 from pymc_scores.spaces.scales import on_scale
 
-AT_AN_END = 1e300  # a value on the unbounded scale that stands for infinity
+AT_AN_END = 1e300  # A log or a logit maps a bound to infinity, which this finite number replaces.
+NUDGE = 1e-3  # The largest size of a slight change to a value, in standard deviations of the data.
 
 
 class Interval(Space):
+    """The real numbers between `lower` and `upper`. Either bound may be infinite."""
+
     kind = "continuous"
 
     def contains(self, y: np.ndarray, ends: bool = False) -> np.ndarray:
-        return (y >= self.lower) & (y <= self.upper) if ends else (y > self.lower) & (y < self.upper)
+        """Whether each value lies in the interval, which is closed if `ends` is true and open otherwise."""
+        if ends:
+            return (y >= self.lower) & (y <= self.upper)
+        return (y > self.lower) & (y < self.upper)
 
     def nudged(self, y: np.ndarray) -> np.ndarray:
-        z = on_scale(y, self.scale).clip(-1e300, 1e300)
-        step = 1e-3 * (np.std(z[np.abs(z) < AT_AN_END]) or 1.0) * np.random.default_rng(0).uniform(0.5, 1, z.shape)
-        return self.scale.inverse(z + step)[0]
+        """Values that differ slightly from y.
+
+        They are moved after the interval is mapped onto the real line, so that none can cross a bound.
+        """
+        z = on_scale(y, self.scale).clip(-AT_AN_END, AT_AN_END)
+        spread = np.std(z[np.abs(z) < AT_AN_END]) or 1.0
+        step = NUDGE * spread * np.random.default_rng(0).uniform(0.5, 1, z.shape)
+        moved, _, _ = self.scale.inverse(z + step)
+        return moved
 
 
 REAL = Interval()

@@ -1,4 +1,10 @@
-"""A model that observes any smooth monotone function of the common response."""
+"""Invert the function that a user passes as ``response=``.
+
+Models can be compared only on a common response y. If one of them observes f(y), such as a Box–Cox transform of y, the
+user passes f, and we need its inverse to get back to y. The inverse is found numerically. A function need not be
+monotone everywhere (y² is not), so the real line is first cut into *stretches*: the intervals on which f only rises or
+only falls. The inverse is then found by bisection on the stretch that holds the data.
+"""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -14,19 +20,29 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.spaces.scales import ScaleLike, named_transform
 from pymc_scores.validation import same_values
 
-_SIZES = np.logspace(-30, 30, 2401)
-NEAR_ZERO = 1e-12  # a stretch that ends this near to zero is taken to reach it
+_SIZES = np.logspace(-30, 30, 2401)  # The function is first evaluated at these values and at their negatives.
+NEAR_ZERO = 1e-12  # A stretch that ends this near to zero is taken to reach it.
+BISECTIONS = 64  # This many halvings narrow a cell of the grid to the precision of a float.
+ROUNDING = 1e-9  # A smaller relative change of the function against its slope is not taken for a pole.
+# The ends of the stretches are located by refining the grid around them.
+REFINEMENTS = 6
+NODES_PER_REFINEMENT = 200
+MOST_REFINED_CELLS = 50  # This limits the work for a function with very many turns, such as a sine.
 
 
 def named_response(response: ScaleLike) -> Transform | None:
-    """Read ``response=``."""
+    """The transform that ``response=`` stands for: a name, a PyMC transform or a function. None is the identity."""
     if callable(response) and not isinstance(response, Transform):
         return Monotone(response)
     return named_transform(response, "response")
 
 
 class Monotone(Transform):
-    """A function, with its inverse found by bisection on a stretch where it is monotone."""
+    """A user's function as a PyMC transform, with a numerical inverse on one stretch.
+
+    The inverse, `backward`, works only on the copy that `fitted` returns. That copy has the `ends` of the stretch, and
+    a `grid` of points along it.
+    """
 
     name = "function"
 
@@ -48,61 +64,95 @@ class Monotone(Transform):
         return self.function(value.ravel()).reshape(value.shape)
 
     def backward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
-        """For constants. A value that the function never takes goes to the nearer end of the stretch."""
+        """The y at which the function equals `value`, which must be a constant.
+
+        A value that the function never takes goes to the nearer end of the stretch.
+        """
         (wanted,) = evaluate([value])
         levels = self.evaluate(self.grid)[0]
+        # Multiplying by this sign makes the function an increasing one.
         sign = 1 if levels[-1] > levels[0] else -1
         target = sign * wanted.ravel()
         place = np.searchsorted(np.maximum.accumulate(sign * levels), target)
         low = self.grid[(place - 1).clip(0)]
         high = self.grid[place.clip(max=len(levels) - 1)]
-        for _ in range(64):
-            below = sign * self.evaluate(middle := (low + high) / 2)[0] < target
-            low = np.where(below, middle, low)
-            high = np.where(below, high, middle)
-        found = np.select([target <= sign * levels[0], target >= sign * levels[-1]], self.ends, high)
+        for _ in range(BISECTIONS):
+            middle = (low + high) / 2
+            is_too_low = sign * self.evaluate(middle)[0] < target
+            low = np.where(is_too_low, middle, low)
+            high = np.where(is_too_low, high, middle)
+        found = np.select([target <= sign * levels[0], target >= sign * levels[-1]], self.ends, default=high)
         return pt.constant(found.reshape(wanted.shape))
 
     def fitted(self, name: str, observed: np.ndarray, responses: Sequence[np.ndarray]) -> "Monotone":
-        """The function on the stretch that holds the data. `responses` are the data of rivals that observe y itself."""
+        """A copy of the transform whose inverse uses the stretch that holds the data.
+
+        `observed` holds the values f(y) of the variable `name`. `responses` holds the data of the other models that
+        observe y itself, if there are any. They settle which stretch is meant.
+        """
+
+        def gives_observed(y: np.ndarray) -> bool:
+            return same_values(self.evaluate(y)[0], observed.ravel())
+
         responses = [y.ravel().astype(float) for y in responses if y.size == observed.size]
-        matching = [y for y in responses if same_values(self.evaluate(y)[0], observed.ravel())]
+        matching = [y for y in responses if gives_observed(y)]
         if responses and not matching:
             raise ScoreError(f"'{name}' is not that function of the other models' data. Correct response=.")
-        stretches = [(s, s.backward(pt.constant(observed.ravel())).data) for s in self._stretches(matching)]
-        stretches = [(s, y) for s, y in stretches if same_values(self.evaluate(y)[0], observed.ravel())]
-        if matching:
-            stretches = [(s, y) for s, y in stretches if same_values(y, matching[0])]
-        elif len(stretches) > 1:  # as for a square, whose response is taken to be positive
-            stretches = [(s, y) for s, y in stretches if s.ends == (0, np.inf)]
-        if len(stretches) != 1:
+        possible = []
+        for stretch in self._stretches(matching):
+            y = stretch.backward(pt.constant(observed.ravel())).data
+            if gives_observed(y) and (not matching or same_values(y, matching[0])):
+                possible.append(stretch)
+        if not matching and len(possible) > 1:
+            # Nothing shows which is meant, as for a square, so the response is taken to be positive.
+            possible = [stretch for stretch in possible if stretch.ends == (0, np.inf)]
+        if len(possible) != 1:
             raise ScoreError(
                 f"The function in response= is not monotone on the data of '{name}', or does not take their values. "
                 "Correct response=."
             )
-        return stretches[0][0]
+        return possible[0]
 
     def _stretches(self, points: Sequence[np.ndarray]) -> list["Monotone"]:
+        """A copy of the transform for each interval on which it is monotone. The `points` are added to the grid."""
         grid = np.unique(np.concatenate([-_SIZES, _SIZES, *points]))
-        for _ in range(6):  # close in on each turn, pole and end of the domain
+        for _ in range(REFINEMENTS):
             levels, slopes = self.evaluate(grid)
-            # Where the function overflows or levels out, it keeps the direction that it had.
-            known = np.flatnonzero(np.abs(slopes) > 0)
-            if not known.size:
+            if not (np.abs(slopes) > 0).any():
                 return []
-            signs = np.sign(slopes)[known[np.searchsorted(known, np.arange(len(grid))).clip(max=len(known) - 1)]]
-            signs = np.where(np.isnan(levels), 0, signs)
+            directions = _directions(levels, slopes)
+            # A stretch ends where the direction changes, and at a pole, where the function jumps against its slope.
             with np.errstate(invalid="ignore"):
-                against = signs[1:] * np.diff(levels) < -1e-9 * np.abs(levels[1:])
-            breaks = np.flatnonzero((np.diff(signs) != 0) | against)
-            inner = [np.linspace(grid[i], grid[i + 1], 200) for i in breaks[:50] if grid[i] * grid[i + 1] > 0]
-            pieces = zip(np.split(grid, breaks + 1), np.split(signs, breaks + 1))
-            grid = np.unique(np.concatenate([grid, *inner]))
+                jumps_back = directions[1:] * np.diff(levels) < -ROUNDING * np.abs(levels[1:])
+            breaks = np.flatnonzero((np.diff(directions) != 0) | jumps_back)
+            pieces = zip(np.split(grid, breaks + 1), np.split(directions, breaks + 1))
+            # A cell that spans zero is narrow enough already.
+            cells = [i for i in breaks[:MOST_REFINED_CELLS] if grid[i] * grid[i + 1] > 0]
+            new_nodes = [np.linspace(grid[i], grid[i + 1], NODES_PER_REFINEMENT) for i in cells]
+            grid = np.unique(np.concatenate([grid, *new_nodes]))
+
         stretches = []
-        for piece in (piece for piece, own in pieces if own[0] and len(piece) > 1):
-            stretch = copy(self)
-            stretches.append(stretch)
-            ends = [0.0 if abs(x) <= NEAR_ZERO else np.inf * x if abs(x) >= _SIZES[-1] else x for x in piece[[0, -1]]]
-            stretch.grid = piece
-            stretch.ends = (ends[0], ends[1])
+        for nodes, own_directions in pieces:
+            if own_directions[0] != 0 and len(nodes) > 1:
+                stretch = copy(self)
+                stretch.grid = nodes
+                stretch.ends = (_true_end(nodes[0]), _true_end(nodes[-1]))
+                stretches.append(stretch)
         return stretches
+
+
+def _directions(levels: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    """At each node of a grid: 1 if the function rises, −1 if it falls, and 0 if it is not defined."""
+    # Where overflow or rounding leaves no slope, the next node that has one is used, or else the last that does.
+    with_slope = np.flatnonzero(np.abs(slopes) > 0)
+    following = np.searchsorted(with_slope, np.arange(len(slopes))).clip(max=len(with_slope) - 1)
+    return np.where(np.isnan(levels), 0, np.sign(slopes)[with_slope[following]])
+
+
+def _true_end(node: float) -> float:
+    """The end of a stretch whose outermost node is this one. The grid itself reaches neither zero nor infinity."""
+    if abs(node) <= NEAR_ZERO:
+        return 0.0
+    if abs(node) >= _SIZES[-1]:
+        return np.inf * node
+    return node

@@ -1,4 +1,13 @@
-"""Shares of a whole. A density is one of all the shares but the last, as that of ``pm.Dirichlet`` is."""
+"""The simplex: the sample space of rows of D positive shares that sum to one.
+
+A density q on it is that of all the shares but the last, as the density of ``pm.Dirichlet`` is. It is scored on the
+centred log ratios, log x − mean(log x), so that the order of the shares does not matter. Those have the density
+q(x)·∏x, up to a constant.
+
+Derivatives are easier to take in coordinates that can vary one at a time. So the density is *continued* to all positive
+rows y, through x = y/Σy, in such a way that the density of log y is q(x)·∏x. Adding a constant to log y does not change
+this, so scoring log y gives the score of the centred log ratios.
+"""
 
 import numpy as np
 import pytensor.tensor as pt
@@ -10,34 +19,48 @@ from pymc_scores.spaces.surface import Surface, first_row
 
 
 class Simplex(Surface):
-    """Scored on centred log ratios, on which the density of D shares x is q(x)·∏x."""
+    """Rows of positive shares, along the last axis, that sum to one."""
 
     kind = "simplex"
     radii = "sum"
 
     @property
     def scale(self) -> Unbounded:
-        scale = Unbounded(0.0)
-        scale.name = "log-ratio"  # the continuation ignores what centring would remove
+        """The log of each share. It is named for the log ratios, whose score it gives."""
+        scale = Unbounded(lower=0.0)
+        scale.name = "log-ratio"
         return scale
 
     def radius(self, y: TensorVariable) -> TensorVariable:
         return y.sum(axis=-1, keepdims=True)
 
     def continued(self, log_density: TensorVariable, y: TensorVariable) -> TensorVariable:
-        """Less D log Σy, so that the Jacobian of log y leaves q(x)·∏x."""
+        """The log density continued to any positive y, given `log_density`, its value at x = y/Σy.
+
+        It is log q(x) − D log Σy. Multiplying that density by ∏y, the Jacobian of the log scale, gives q(x)·∏x.
+        """
         log_density = super().continued(log_density, y)
-        parts = y.type.shape[-1] or y.shape[-1]
-        return log_density - parts * pt.log(y.sum(axis=-1)).sum(axis=tuple(range(log_density.ndim, y.ndim - 1)))
+        n_shares = y.type.shape[-1] or y.shape[-1]
+        # One observation may hold several rows of shares.
+        axes_of_rows = tuple(range(log_density.ndim, y.ndim - 1))
+        return log_density - n_shares * pt.log(y.sum(axis=-1)).sum(axis=axes_of_rows)
 
     def contains(self, y: np.ndarray, ends: bool = False) -> np.ndarray:
+        """Whether each share is positive. `require_members` checks the sums."""
         return y > 0
 
     def information(self, squared_slopes: np.ndarray) -> np.ndarray:
+        """The divisor of each coordinate's score under ``weights="auto"``.
+
+        `squared_slopes` is the mean square of the log density's derivative in each log share. It is multiplied by D/(D
+        − 1), since D shares have D − 1 degrees of freedom.
+        """
         return squared_slopes / (1 - 1 / squared_slopes.shape[-1])
 
     def require_members(self, name: str, y: np.ndarray, rows: np.ndarray | None = None) -> None:
-        if y.ndim and (empty := y <= 0).any():
+        """Refuse data with a share that is not positive, or with a row that does not sum to one."""
+        empty = y <= 0
+        if y.ndim > 0 and empty.any():
             raise ScoreError(
                 f"'{name}' has {empty.sum()} shares that are zero or negative; the first is {y[empty][0]:g}, in row "
                 f"{first_row(empty, rows)}. A log ratio needs every share to be positive. Merge rare parts, or drop "

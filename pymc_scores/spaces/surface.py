@@ -1,8 +1,10 @@
-"""Sample spaces whose coordinates, along the last axis, are tied by one constraint.
+"""What the simplex and the sphere share: each row of the data, along the last axis, has a *radius* of one.
 
-A density on such a surface is continued off it along rays from the origin, so that its coordinates can vary one at
-a time. On the space's scale the continuation is flat along each ray, and so its ordinary Hyvärinen score is that of
-the surface, whatever the formula gave off it.
+The radius of a row is its sum on the simplex, and its length on the sphere. This constraint ties the coordinates, but
+the Hyvärinen score differentiates the log density in one coordinate at a time. So the density is *continued* off the
+surface: any row y is divided by its radius, and the density is evaluated there. On the scale that is scored, the result
+is constant along each ray from the origin. Its ordinary Hyvärinen score is therefore the score on the surface, and it
+does not matter what the user's formula would give elsewhere.
 """
 
 from abc import abstractmethod
@@ -14,47 +16,61 @@ from pytensor.tensor import TensorVariable
 from pymc_scores.errors import ScoreError
 from pymc_scores.spaces.base import Space
 
-ROUNDING = 0.005  # of one value that is given to two decimals
-EXACT = 1e-6  # single precision is this close
+ROUNDING = 0.005  # The largest error of a coordinate that was rounded to two decimals.
+LARGEST_MISS = 0.05  # A radius that is further from 1 is refused, however many coordinates were rounded.
+EXACT = 1e-6  # A radius that is this close to 1 counts as exact, which allows for single precision.
+NUDGE = 1e-3  # The largest relative size of a slight change to a coordinate.
 
 
 class Surface(Space):
     """The rows whose `radius` is one."""
 
-    radii: ClassVar[str]  # what the radii are called
+    radii: ClassVar[str]  # The word for the radius in messages: "sum" or "length".
 
     @abstractmethod
     def radius[T: (np.ndarray, TensorVariable)](self, y: T) -> T:
-        """Of each row, with the last axis kept."""
+        """The radius of each row, with a last axis of length 1."""
 
     @abstractmethod
     def information(self, squared_slopes: np.ndarray) -> np.ndarray:
-        """From E[u²] of each coordinate, the information by which its term can be divided and stay proper."""
+        """The divisor of the score's terms under ``weights="auto"``, chosen so that the score stays proper.
+
+        `squared_slopes` estimates, for each coordinate, the mean square of the derivative of the log density in it.
+        """
 
     @abstractmethod
     def _remedy(self, y: np.ndarray) -> str:
-        """For data that are far from the surface."""
+        """The advice to give in the error for data that are far from the surface."""
 
     def canonical(self, y: TensorVariable) -> TensorVariable:
+        """The rows moved onto the surface."""
         return y / self.radius(y)
 
     def continued(self, log_density: TensorVariable, y: TensorVariable) -> TensorVariable:
-        """The continuation, from the log density at ``canonical(y)``. A row is never more than one observation."""
+        """The continued log density at y, given `log_density`, its value at ``canonical(y)``.
+
+        If that has a term for each coordinate, the terms are summed, since a row is a single observation.
+        """
         return log_density.sum(axis=-1) if log_density.ndim == y.ndim else log_density
 
     def nudged(self, y: np.ndarray) -> np.ndarray:
-        steps = np.random.default_rng(0).uniform(-1e-3, 1e-3, y.shape)
+        """Rows on the surface that differ slightly from y."""
+        steps = np.random.default_rng(0).uniform(-NUDGE, NUDGE, y.shape)
         return self.canonical(y + steps * np.where(y == 0, 1, y))
 
     def require_members(self, name: str, y: np.ndarray, rows: np.ndarray | None = None) -> None:
-        """Refuse data that rounding alone cannot have moved off the surface. `rows` are the user's numbers."""
+        """Refuse data that are further from the surface than rounding can explain.
+
+        If y holds only some rows of the user's data, `rows` gives their original row numbers for the message.
+        """
         if y.ndim == 0 or y.shape[-1] < 2:
             raise ScoreError(
                 f"'{name}' lives on {self}, so each observation needs two or more coordinates along the last axis, "
                 f"and the data have shape {y.shape}. Give one row for each observation."
             )
         radii = self.radius(np.atleast_2d(y))
-        slack = min(ROUNDING * self.radius(np.ones(y.shape[-1])).item(), 0.05) + EXACT
+        worst_rounding = ROUNDING * self.radius(np.ones(y.shape[-1])).item()
+        slack = min(worst_rounding, LARGEST_MISS) + EXACT
         far = np.abs(radii - 1) > slack
         if far.any():
             raise ScoreError(
@@ -63,6 +79,7 @@ class Surface(Space):
             )
 
     def rounding_notes(self, name: str, y: np.ndarray) -> list[str]:
+        """A note for the user if the rows were not exactly on the surface, and so had to be rescaled."""
         miss = np.abs(self.radius(y) - 1).max()
         text = (
             f"The rows of '{name}' miss a {self.radii} of 1 by up to {miss:.2g}. Each was divided by its {self.radii}."
@@ -71,5 +88,6 @@ class Surface(Space):
 
 
 def first_row(marked: np.ndarray, rows: np.ndarray | None) -> int:
+    """The number of the first row with a true entry in `marked`. `rows`, if given, holds the number of each row."""
     first = np.argwhere(np.atleast_2d(marked))[0][0]
     return int(first if rows is None else rows[first])
