@@ -1,5 +1,6 @@
-"""Check that a density which a user wrote is what a rule takes it for: smooth, normalised, and on the right support.
+"""Check that a hand-written density suits its scoring rule: smooth, normalised, and on the right support.
 
-Start with `density.py`, which gives the one verdict and calls the other files. The checks are numerical, and work on
-arrays and functions. `base.py` says what they need of a density.
+Start with `density.py`, whose `check_density` decides which checks a rule needs and calls most of the other files. The
+checks are numerical: they evaluate the density at chosen values of the data and the parameters. `base.py` describes the
+interface through which they do so.
 """

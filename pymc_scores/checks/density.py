@@ -1,4 +1,13 @@
-"""The one verdict on a density, whether it is compared or fitted."""
+"""Decide whether a scoring rule may be used with a density, and raise an error if it may not.
+
+A *local* rule, such as the Hyvärinen score, reads only the slopes or the ratios of a density. It is *proper*, which
+means that it favours the true density, only if there is no *obstacle*: a kink, a jump, a point mass, a support that
+moves with a parameter, or coordinates that are tied by a constraint. The log, Brier and Tsallis rules need the density
+to integrate to one.
+
+For PyMC's own distributions these facts are known, and are recorded on the sample space. A density that the user wrote
+by hand is examined numerically.
+"""
 
 from collections.abc import Sequence
 
@@ -25,43 +34,73 @@ def check_density(
     *,
     is_likelihood: bool = False,
 ) -> list[str]:
-    """Refuse a density on which `rule` is not proper, or that lacks a normaliser which is needed.
+    """Refuse a density on which `rule` is not proper, or that lacks a normalising constant which is needed.
 
-    For one of PyMC's distributions, `space` says it all. A hand-written `density` is examined at the `points`.
-    The rule is None for a variable that is only conditioned on. A density that `is_likelihood` may lack a constant,
-    but nothing that depends on a parameter. Returns a note on whatever went unchecked.
+    Parameters
+    ----------
+    name
+        The observed variable, for messages.
+    space
+        Its sample space, with any obstacle that is known already.
+    rule
+        None for a variable that is conditioned on, and not scored.
+    density, points
+        A hand-written density, and the values of its parameters at which to examine it. They are left out for one of
+        PyMC's distributions.
+    is_likelihood
+        Whether a posterior will be computed from the density. Its integral must then be the same for all values of the
+        parameters, even under a local rule.
+
+    Returns
+    -------
+    list of str
+        A note for the user if the integral could not be checked.
     """
     obstacle = space.obstacle
     if isinstance(rule, Root) and not space.has_lower_end:
         obstacle = obstacle or "has a support with no lower end to count from"
     if density is not None and obstacle is None:
-        if isinstance(space, Circle) and rule is not None and rule.differentiates:
-            require_periodic(density, points, space)
-        weight = Weight(name, rule, density.data, space) if isinstance(rule, Weighted) else None
-        try:
-            obstacle = find_obstacle(density, points, space, weight)
-        except NO_DERIVATIVE:
-            obstacle = NO_CURVATURE
-        if obstacle == MOVING and weight:
-            obstacle = "has a density that ends where the weight w does not vanish"
-        elif obstacle == MOVING:
-            obstacle = f"has a density that ends inside {space}: pass its fixed bounds as support=, or it {MOVING}"
+        obstacle = _search_for_obstacle(name, space, rule, density, points)
     may_be_on_a_surface = density is not None and obstacle == CONSTRAINED
-    require_proper(name, obstacle, rule, _ON_A_SURFACE if may_be_on_a_surface else "")
+    require_proper(name, obstacle, rule, hint=_ON_A_SURFACE if may_be_on_a_surface else "")
 
-    exactly = rule is not None and not rule.is_local
-    if density is None or not (exactly or is_likelihood):
+    must_be_one = rule is not None and not rule.is_local
+    if density is None or not (must_be_one or is_likelihood):
         return []
-    # Tied values at a jump are censored ones, whose probability no integral would count.
-    if obstacle in (ATOM, CONSTRAINED) or (obstacle == JUMP and len(np.unique(density.data)) < density.data.size):
+    # A jump together with tied values suggests censoring, and an integral would miss the probability of those values.
+    may_be_censored = obstacle == JUMP and len(np.unique(density.data)) < density.data.size
+    if obstacle in (ATOM, CONSTRAINED) or may_be_censored:
         reason: str | None = f"it {obstacle}"
     else:
-        reason = check_normaliser(density, points, space, exactly)
+        reason = check_normaliser(density, points, space, must_be_one=must_be_one)
     return [] if reason is None else [f"The normaliser of '{name}' went unchecked: {reason}. Make sure of it yourself."]
 
 
+def _search_for_obstacle(
+    name: str, space: Space, rule: Rule | None, density: Density, points: Sequence[Point]
+) -> str | None:
+    """The obstacle of a hand-written density, worded to follow the variable's name. None if none is found."""
+    if isinstance(space, Circle) and rule is not None and rule.differentiates:
+        require_periodic(density, points, space)
+    weight = Weight(name, rule, density.data, space) if isinstance(rule, Weighted) else None
+    try:
+        obstacle = find_obstacle(density, points, space, weight)
+    except NO_DERIVATIVE:
+        return NO_CURVATURE
+    if obstacle != MOVING:
+        return obstacle
+    # The search shows only that the density ends somewhere. That end may be fixed, and merely undeclared.
+    if weight:
+        return "has a density that ends where the weight w does not vanish"
+    return f"has a density that ends inside {space}: pass its fixed bounds as support=, or it {MOVING}"
+
+
 def require_proper(name: str, obstacle: str | None, rule: Rule | None, hint: str = "") -> None:
-    """The log rule bears any obstacle, a rule that integrates the density bears a kink, and a local rule none."""
+    """Raise `NotProper` if the obstacle rules out this rule. The `hint` is added to the message.
+
+    The log rule allows any obstacle. The rules that read slopes or ratios allow none. The others take no derivative of
+    the density, and so allow a kink or a missing second derivative.
+    """
     if obstacle is None or rule is None or isinstance(rule, Log):
         return
     if isinstance(rule, DerivativeRule | RatioRule) or obstacle not in (KINK, NO_CURVATURE):

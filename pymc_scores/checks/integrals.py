@@ -1,4 +1,11 @@
-"""The integral of a density: by quadrature in one coordinate, and by importance sampling in several."""
+"""Integrate a density numerically, so that the caller can see whether it is normalised.
+
+`log_mass` integrates over one coordinate, by quadrature. `log_normaliser` integrates over several, by importance
+sampling: it climbs to the density's modes, measures the shape of the *peak* around each, and draws from a mixture of
+Student t distributions with those shapes. Both give NaN where they cannot find a reliable answer.
+
+A peak is a `LocationScale`, which maps a standard Normal row z to ``centre + z @ root``.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -9,20 +16,36 @@ from pymc_scores.smc.laplace import climb
 from pymc_scores.smc.location_scale import LocationScale, StudentMixture
 from pymc_scores.spaces.scales import sinh_nodes
 
-type WithGradient = Callable[[np.ndarray], Sequence[np.ndarray]]  # points in rows -> log densities, gradients
+# A function from points, of shape (n, d), to their log densities, of shape (n,), and gradients, of shape (n, d).
+type WithGradient = Callable[[np.ndarray], Sequence[np.ndarray]]
 
-MAX_ERROR = 0.03  # of a log integral that is found by sampling
-_TAILS = ((100, 1.0), (3, 1.2), (1, 3.0))  # (degrees of freedom, width) of the proposals around each mode
-LOST = 1e8  # spreads of the data: a search that goes further has found no mode
-SETTLED_WIDTH = 0.05  # the change in the log of a peak's width at which it is left alone
-WORST_CONDITION = 1e7  # a peak that is more elongated is a ridge, which sampling cannot measure
-SETTLED_MASS = 1e-4  # the most by which halving the nodes may change a log integral
+# Importance sampling
+MAX_ERROR = 0.03  # A log integral with a larger standard error is not reported.
+LOST = 1e8  # A climb that travels this many standard deviations of the data has found no mode.
+CLIMBING_STEPS = 300
+FIRST_WIDTH = 1e-3  # The first guess at a peak's width, in standard deviations of the data.
+MOST_RESHAPINGS = 30
+SETTLED_WIDTH = 0.05  # A peak's shape is final once the log of its width changes by less along every axis.
+WORST_CONDITION = 1e7  # A peak that is more elongated is a ridge, which sampling cannot measure.
+# Each peak gets three proposals, from nearly Normal to Cauchy. These are their degrees of freedom and relative widths.
+_TAILS = ((100, 1.0), (3, 1.2), (1, 3.0))
+DRAWS = 2**14  # The number of draws for each of the three, shared among the peaks.
+FEWEST_DRAWS = 256  # Each proposal gets at least this many, however many peaks there are.
+CHUNK = 512  # About this many draws are passed to the density at once.
+
+# Sums and quadrature
+FURTHEST_COUNT = 2048.0  # A sum over integers runs this far to each side of the observed one.
+SETTLED_MASS = 1e-4  # Dropping every second node may change a log integral by no more than this.
+# The log of each outermost term must lie this far below the log of the total, or mass may lie beyond it.
+END_OF_SUM = 25
+END_OF_INTEGRAL = 14
 
 
 def log_normaliser(surface: WithGradient, rows: np.ndarray, spread: np.ndarray, searches: int) -> tuple[float, float]:
-    """The log of the integral and its standard error, or NaN where sampling cannot tell.
+    """The log of the integral of a density over all of Rᵈ, and its standard error. Both are NaN if sampling fails.
 
-    Modes are sought `searches` times, from the observed `rows` and from around the modes found so far.
+    `surface` gives the log density and its gradient. `rows` holds the observed data, of shape (n, d), and `spread`
+    their standard deviation in each coordinate. `searches` is the number of climbs to a mode.
     """
     rng = np.random.default_rng(0)
     size = rows.shape[1]
@@ -30,12 +53,15 @@ def log_normaliser(surface: WithGradient, rows: np.ndarray, spread: np.ndarray, 
     with np.errstate(all="ignore"):
         for search in range(searches):
             start = rows[rng.integers(len(rows))]
-            if peaks and search % 2:
+            if peaks and search % 2 == 1:
+                # A mode may have no data near it, so every second climb starts 2 to 100 widths from a known peak.
                 known = peaks[rng.integers(len(peaks))]
-                start = known.centre + 10 ** rng.uniform(0.3, 2) * rng.normal(size=size) @ known.root
-            mode = climb(surface, start, spread, 300)
-            is_lost = not np.abs((mode - start) / spread).max() < LOST or not np.isfinite(surface(mode[None])[0][0])
-            if is_lost or any(np.linalg.norm(other.standardise(mode)) < 1 for other in peaks):
+                distance = 10 ** rng.uniform(0.3, 2)
+                start = known.centre + distance * rng.normal(size=size) @ known.root
+            mode = climb(surface, start, spread, CLIMBING_STEPS)
+            travelled = np.abs((mode - start) / spread).max()
+            is_found = travelled < LOST and np.isfinite(surface(mode[None])[0][0])
+            if not is_found or any(np.linalg.norm(other.standardise(mode)) < 1 for other in peaks):
                 continue
             peak = _peak(surface, mode, spread)
             if peak is not None:
@@ -43,15 +69,28 @@ def log_normaliser(surface: WithGradient, rows: np.ndarray, spread: np.ndarray, 
         return _sampled(surface, peaks, rng) if peaks else (np.nan, np.nan)
 
 
+def importance_estimate(log_weights: np.ndarray) -> tuple[float, float]:
+    """The log of the mean importance weight, and its standard error. Both are NaN if that error is too large."""
+    count = len(log_weights)
+    total = logsumexp(log_weights)
+    error = float(np.exp(log_weights - total).std() * np.sqrt(count))
+    return (total - np.log(count), error) if error < MAX_ERROR else (np.nan, np.nan)
+
+
 def _peak(surface: WithGradient, mode: np.ndarray, spread: np.ndarray) -> LocationScale | None:
-    """The curvature over steps as wide as the peak itself, since a kink at the mode has no Hessian."""
-    peak = LocationScale.diagonal(mode, 1e-3 * spread)
-    for _ in range(30):
-        secant = (surface(mode - peak.root)[1] - surface(mode + peak.root)[1]) @ peak.root.T / 2
+    """A Normal approximation to the density around a mode, or None if there is no usable one.
+
+    A kink at the mode has no Hessian. So the curvature is taken from the gradients one width to either side, and the
+    widths are adjusted until they agree with that curvature.
+    """
+    peak = LocationScale.diagonal(mode, FIRST_WIDTH * spread)
+    for _ in range(MOST_RESHAPINGS):
+        gradient_change = surface(mode - peak.root)[1] - surface(mode + peak.root)[1]
+        secant = gradient_change @ peak.root.T / 2  # This is the identity matrix once the widths are right.
         if not np.isfinite(secant).all():
             return None
-        curvatures, axes = np.linalg.eigh(secant + secant.T)
-        stretch = np.clip(np.abs(curvatures / 2) ** -0.5, 0.1, 10)
+        doubled_curvatures, axes = np.linalg.eigh(secant + secant.T)
+        stretch = np.clip(np.abs(doubled_curvatures / 2) ** -0.5, 0.1, 10)
         peak = peak.reshaped(np.zeros(len(mode)), axes * stretch**2 @ axes.T)
         if np.abs(np.log(stretch)).max() < SETTLED_WIDTH:
             break
@@ -59,13 +98,20 @@ def _peak(surface: WithGradient, mode: np.ndarray, spread: np.ndarray) -> Locati
 
 
 def _rescaled(surface: WithGradient, peak: LocationScale, rng: np.random.Generator) -> LocationScale:
-    """In many dimensions the mass lies far from the mode. Stein's identity gives the width that reaches it."""
+    """The peak, widened by a factor between 1 and 2 so that it reaches the bulk of the density.
+
+    In many dimensions the mass lies far from the mode, where the curvature may be different. Draws x from the density
+    satisfy Stein's identity, −E[(xᵢ − modeᵢ) ∂ log q/∂xᵢ] = 1. The factor is adjusted so that draws from the widened
+    peak do too, on average over the coordinates i.
+    """
     steps = rng.normal(size=(64, len(peak.centre))) @ peak.root
-    scale = 1.0
+    factor = 1.0
     for _ in range(6):
-        pull = -scale * np.mean(steps * surface(peak.centre + scale * steps)[1])
-        scale = np.clip(scale / np.sqrt(pull), 1, 2) if pull > 0 else scale
-    return _widened(peak, scale)
+        gradients = surface(peak.centre + factor * steps)[1]
+        stein_mean = -factor * np.mean(steps * gradients)
+        if stein_mean > 0:
+            factor = np.clip(factor / np.sqrt(stein_mean), 1, 2)
+    return _widened(peak, factor)
 
 
 def _widened(peak: LocationScale, factor: float) -> LocationScale:
@@ -73,42 +119,62 @@ def _widened(peak: LocationScale, factor: float) -> LocationScale:
 
 
 def _sampled(surface: WithGradient, peaks: list[LocationScale], rng: np.random.Generator) -> tuple[float, float]:
-    shapes, tails = zip(*((_widened(peak, width), nu) for peak in peaks for nu, width in _TAILS))
-    mixture = StudentMixture(shapes, np.full(len(shapes), 1 / len(shapes)), tails)
-    points = mixture.draws([max(2**14 // len(peaks), 256)] * len(shapes), rng)
-    levels = np.concatenate([surface(chunk)[0] for chunk in np.array_split(points, len(points) // 512)])
-    log_weights = np.where(np.isnan(levels), -np.inf, levels) - mixture.log_density(points)
-    total = logsumexp(log_weights)
-    error = float(np.exp(log_weights - total).std() * np.sqrt(len(points)))
-    return (total - np.log(len(points)), error) if error < MAX_ERROR else (np.nan, np.nan)
+    """The log integral and its standard error, from an equal mixture of Student t distributions around the peaks."""
+    shapes = []
+    freedoms = []
+    for peak in peaks:
+        for freedom, width in _TAILS:
+            shapes.append(_widened(peak, width))
+            freedoms.append(freedom)
+    mixture = StudentMixture(shapes, np.full(len(shapes), 1 / len(shapes)), freedoms)
+    draws_of_each = max(DRAWS // len(peaks), FEWEST_DRAWS)
+    draws = mixture.draws([draws_of_each] * len(shapes), rng)
+    log_q = np.concatenate([surface(chunk)[0] for chunk in np.array_split(draws, len(draws) // CHUNK)])
+    return importance_estimate(np.where(np.isnan(log_q), -np.inf, log_q) - mixture.log_density(draws))
 
 
 def log_mass(
-    log_density: Callable[[np.ndarray], np.ndarray], observed: np.ndarray, spread: float, discrete: bool
+    log_density: Callable[[np.ndarray], np.ndarray], observed: np.ndarray, spread: float, *, discrete: bool
 ) -> np.ndarray:
-    """The log of each curve's integral or sum: +inf if it diverges, NaN where quadrature cannot tell."""
+    """The log integral over the real line, or the log sum over the integers, of each of several densities.
+
+    `log_density` maps a grid of shape (nodes, densities) to an array of that shape. `observed` holds an observed value
+    for each density, and `spread` is the standard deviation of the data. A result is +inf if the integral diverges, and
+    NaN if it could not be found.
+    """
 
     def evaluate(grid: np.ndarray) -> np.ndarray:
         return np.nan_to_num(log_density(grid), nan=-np.inf, neginf=-np.inf, posinf=np.inf)
 
     with np.errstate(all="ignore"):
-        if discrete:
-            values = evaluate(observed + np.arange(-2048.0, 2049.0)[:, None])
-            total = logsumexp(values, axis=0)
-            return np.where(np.maximum(values[0], values[-1]) < total - 25, total, np.nan)
+        return _log_sum(evaluate, observed) if discrete else _log_integral(evaluate, observed, spread)
 
-        centre = observed
-        columns = np.arange(len(observed))
-        for scale in (spread, 1e-3 * spread, 1e-6 * spread):
-            grid = sinh_nodes(centre, scale, 12.0, 513)[0]
-            values = evaluate(grid)
-            centre = grid[values.argmax(axis=0), columns]
-        near_peak = values > values.max(axis=0) - 0.5
-        width = np.maximum(np.where(near_peak, np.abs(grid - centre), 0).max(axis=0), scale)
-        grid, spacing = sinh_nodes(centre, width, 16.0, 4097)
-        terms = evaluate(grid) + np.log(spacing)
-        fine = logsumexp(terms, axis=0)
-        coarse = logsumexp(terms[::2], axis=0) + np.log(2)
-        ends = np.maximum(terms[0], terms[-1])
-        settled = (np.abs(fine - coarse) < SETTLED_MASS) & (ends < fine - 14)
-        return np.where(settled, fine, np.where(ends >= terms.max(axis=0), np.inf, np.nan))
+
+def _log_sum(log_density: Callable[[np.ndarray], np.ndarray], observed: np.ndarray) -> np.ndarray:
+    """The log sum over the integers around each observed one, or NaN if the terms have not died away by the ends."""
+    terms = log_density(observed + np.arange(-FURTHEST_COUNT, FURTHEST_COUNT + 1)[:, None])
+    total = logsumexp(terms, axis=0)
+    return np.where(np.maximum(terms[0], terms[-1]) < total - END_OF_SUM, total, np.nan)
+
+
+def _log_integral(log_density: Callable[[np.ndarray], np.ndarray], observed: np.ndarray, spread: float) -> np.ndarray:
+    """The log integral of each density, by the trapezoid rule on nodes that are dense at its mode."""
+    # The mode is found on finer and finer grids, since the peak may be far narrower than the spread of the data.
+    centre = observed
+    columns = np.arange(len(observed))
+    for resolution in (spread, 1e-3 * spread, 1e-6 * spread):
+        grid, _ = sinh_nodes(centre, resolution, reach=12.0, count=513)
+        values = log_density(grid)
+        centre = grid[values.argmax(axis=0), columns]
+    # A Normal log density falls by 0.5 at one standard deviation from its mode.
+    near_peak = values > values.max(axis=0) - 0.5
+    width = np.maximum(np.where(near_peak, np.abs(grid - centre), 0).max(axis=0), resolution)
+
+    grid, spacing = sinh_nodes(centre, width, reach=16.0, count=4097)
+    terms = log_density(grid) + np.log(spacing)
+    fine = logsumexp(terms, axis=0)
+    coarse = logsumexp(terms[::2], axis=0) + np.log(2)
+    outermost = np.maximum(terms[0], terms[-1])
+    is_reliable = (np.abs(fine - coarse) < SETTLED_MASS) & (outermost < fine - END_OF_INTEGRAL)
+    diverges = outermost >= terms.max(axis=0)
+    return np.select([is_reliable, diverges], [fine, np.inf], default=np.nan)

@@ -1,20 +1,28 @@
-"""Keep the points at which a density is inspected within reach of the data, whatever the units of the predictors.
+"""Keep the parameter values at which a density is checked close enough to the data for the checks to work.
 
-A step of 0.3 in the slope of a date would put the mean millions away from the data, where no check can find it.
+A hand-written density is checked at a few points, which are made by perturbing the initial values of its parameters.
+The right size of a perturbation depends on the units of the predictors. Adding 0.3 to the coefficient of a date in
+seconds would put the mean millions away from the data, where a numerical integral cannot find it. So each parameter's
+perturbation is shrunk until it changes the log likelihood only moderately.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 
-MOST_CHANGE = 10  # of the log likelihood, as a multiple of its own size plus the number of values
-SHRINKAGES = 10.0 ** -np.arange(20)
+# A moderate change of the log likelihood is at most this multiple of (its absolute value + the number of data values).
+MOST_CHANGE = 10
+SHRINKAGES = 10.0 ** -np.arange(20)  # The factors 1, 0.1, 0.01, … are tried in turn.
 
 
 def within_reach(
     points: np.ndarray, origin: np.ndarray, log_likelihood: Callable[[np.ndarray], np.ndarray], n_values: int
 ) -> np.ndarray:
-    """The points, with each coordinate drawn towards `origin` until it alone changes the likelihood moderately."""
+    """The points, with each parameter drawn towards `origin` until moving it alone has a moderate effect.
+
+    `points` has the shape (points, parameters), and `origin` holds the initial values. `log_likelihood` takes one
+    vector of parameters, and `n_values` is the number of values in the data.
+    """
     with np.errstate(all="ignore"):
         level = log_likelihood(origin)
         allowed = MOST_CHANGE * (abs(level) + n_values)
@@ -22,8 +30,12 @@ def within_reach(
         def is_moderate(step: np.ndarray) -> bool:
             return all(abs(log_likelihood(origin + sign * step) - level) <= allowed for sign in (-1, 1))
 
+        def shrinkage(step: np.ndarray) -> float:
+            return next((factor for factor in SHRINKAGES if is_moderate(factor * step)), 0.0)
+
         if not np.isfinite(level) or all(is_moderate(point - origin) for point in points):
             return points
+        # Row i moves parameter i alone, by as much as any of the points does.
         steps = np.diag(np.abs(points - origin).max(axis=0))
-        shrinkages = [next((own for own in SHRINKAGES if is_moderate(own * step)), 0.0) for step in steps]
+        shrinkages = [shrinkage(step) for step in steps]
     return origin + (points - origin) * shrinkages

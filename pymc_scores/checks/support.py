@@ -1,4 +1,10 @@
-"""The sample space of a density that does not declare one, and doubts about a space."""
+"""Guess the support of a hand-written density, and warn where a support may make the score wrong.
+
+A PyMC distribution knows its support, but a log density that a user wrote does not. The support matters, because a
+score that differentiates the density is taken on the log scale for positive data, and on the logit scale for data
+between 0 and 1. If the user did not pass ``support=``, we guess it from the range of the data and from whether the
+density is zero beyond that range.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,28 +17,50 @@ from pymc_scores.rules import Rule
 from pymc_scores.spaces.base import Space
 from pymc_scores.spaces.scales import on_scale
 
+JUST_BEYOND = 1e-9  # The relative distance beyond 0 or 1 at which the density is evaluated to see if it ends there.
+
 
 def find_support(density: Density, points: Sequence[Point], space: Space) -> Space:
-    """The usual support that the density keeps to. Any other edge is later found as an obstacle."""
+    """`space` with the bounds that the density appears to have at all the `points`, the values of its parameters.
+
+    For continuous data only the bounds 0 and 1 are tried. A density that ends elsewhere is caught by the check of
+    smoothness. For integers, the lower bound may be 0 or 1, and the upper bound the largest observation.
+    """
     lines = Lines(density, space)
     y = density.data
 
     def excludes(*values: float) -> bool:
+        """Whether the density is zero or undefined at all these values, for each of a few observations."""
         grid = np.tile(np.array(values)[:, None], len(lines.elements))
         return not any(np.isfinite(lines.at_values(point, grid)).any() for point in points)
 
     if space.discrete:
-        lower = 1.0 if y.min() == 1 and excludes(0, -1) else 0.0 if y.min() >= 0 else -np.inf
-        return replace(space, lower=lower, upper=float(y.max()) if excludes(y.max() + 1, y.max() + 2) else np.inf)
-    if y.min() > 0 and excludes(-1e-9 * y.min(), -y.min(), -y.max()):
-        return replace(space, lower=0.0, upper=1.0 if y.max() < 1 and excludes(1 + 1e-9, 2) else np.inf)
+        if y.min() == 1 and excludes(0, -1):
+            lower = 1.0
+        elif y.min() >= 0:
+            lower = 0.0
+        else:
+            lower = -np.inf
+        upper = float(y.max()) if excludes(y.max() + 1, y.max() + 2) else np.inf
+        return replace(space, lower=lower, upper=upper)
+    if y.min() > 0 and excludes(-JUST_BEYOND * y.min(), -y.min(), -y.max()):
+        ends_at_one = y.max() < 1 and excludes(1 + JUST_BEYOND, 2)
+        return replace(space, lower=0.0, upper=1.0 if ends_at_one else np.inf)
     return space
 
 
 def guess_warnings(name: str, y: np.ndarray, space: Space, rule: Rule) -> list[str]:
-    """A warning if the data suggest another support than a hand-written density may have been taken to have."""
-    trait = "integers" if (y == np.round(y)).all() else "positive" if (y >= 0).all() else None
-    if trait is None or y.size == 1 or not rule.is_local:
+    """A warning that the guessed `space` may be wrong, if the data y are all integers or none is negative.
+
+    Only a local rule, which reads the density's slopes or ratios, gets this warning.
+    """
+    if y.size == 1 or not rule.is_local:
+        return []
+    if (y == np.round(y)).all():
+        trait = "integers"
+    elif (y >= 0).all():
+        trait = "positive"
+    else:
         return []
     return [
         f"The support of '{name}' is not declared and its data are all {trait}; it was taken to be {space}. The "
@@ -41,6 +69,7 @@ def guess_warnings(name: str, y: np.ndarray, space: Space, rule: Rule) -> list[s
 
 
 def edge_warnings(name: str, space: Space, transform: Transform | None, rule: Rule) -> list[str]:
+    """A warning if the rule differentiates the density on a scale where the support still has a finite bound."""
     ends = (on_scale(end, transform) for end in (space.lower, space.upper))
     if not rule.differentiates or rule.reaches_ends or not any(np.isfinite(end).any() for end in ends):
         return []

@@ -1,63 +1,89 @@
-"""The integral of a density over the simplex or the sphere, by importance sampling."""
+"""Integrate a density over the simplex or the unit sphere, by importance sampling, to see whether it is normalised.
+
+Both functions return the log of the integral and its standard error, or two NaNs if sampling gives no reliable answer.
+Both take the observed data as `rows`, of shape (n, d), and work harder for a larger number of `searches`.
+"""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy.special import gammaln, log_softmax, logsumexp, softmax
+from scipy.special import gammaln, log_softmax, softmax
 
-from pymc_scores.checks.integrals import MAX_ERROR, log_normaliser
+from pymc_scores.checks.integrals import importance_estimate, log_normaliser
 
-LARGEST_EXPONENT = 700  # a share with a more negative log underflows
+LARGEST_EXPONENT = 700  # A share whose log is below minus this number is about to underflow.
 
-type Row = Callable[[np.ndarray, int], Sequence[np.ndarray]]  # rows, order -> log densities[, gradients]
+# On the sphere, the proposal is adapted in rounds of a few draws, and the integral is then taken from many.
+MOST_ROUNDS = 40
+DRAWS_PER_ROUND = 2000
+FINAL_DRAWS = 40_000
+CHUNK = 1000  # The number of draws that are passed to the density at once.
+CAPPED_PER_DIMENSION = 10  # While adapting, this many times d of the largest weights are cut to the least of them.
+RIDGE = 1e-12  # This is added to the diagonal of the proposal's covariance, to keep it positive definite.
+
+# A function of points, of shape (n, d), and an order. It returns [log densities] for order 0, and [log densities,
+# gradients] for order 1.
+type LogDensity = Callable[[np.ndarray, int], Sequence[np.ndarray]]
 
 
-def over_simplex(log_density: Row, rows: np.ndarray, searches: int) -> tuple[float, float]:
-    """The log integral and its standard error, or NaN, from the log ratios to the last share."""
+def over_simplex(log_density: LogDensity, rows: np.ndarray, searches: int) -> tuple[float, float]:
+    """The log integral over the simplex, and its standard error.
+
+    The logs of the ratios of each share to the last one range over all of Rᵈ⁻¹, so the integral is taken in them. The
+    Jacobian is the product of the shares.
+    """
 
     def in_log_ratios(z: np.ndarray) -> list[np.ndarray]:
-        logs = log_softmax(np.pad(z, ((0, 0), (0, 1))), axis=1)
-        shares = np.exp(logs)
+        log_shares = log_softmax(np.pad(z, ((0, 0), (0, 1))), axis=1)
+        shares = np.exp(log_shares)
         log_q, gradient = log_density(shares, 1)
-        # The density is continued off the simplex so that this is already its slope along the simplex.
-        return [
-            np.where(logs.min(axis=1) > -LARGEST_EXPONENT, log_q + logs.sum(axis=1), -np.inf),
-            (gradient * shares + 1)[:, :-1],
-        ]
+        is_representable = log_shares.min(axis=1) > -LARGEST_EXPONENT
+        with_jacobian = np.where(is_representable, log_q + log_shares.sum(axis=1), -np.inf)
+        # Off the simplex, the density that we are given is q(y/Σy)/(Σy)ᵈ. Its product with the Jacobian does not change
+        # when y is rescaled, so the chain rule needs no term for keeping the sum at one.
+        slopes = gradient * shares + 1
+        return [with_jacobian, slopes[:, :-1]]
 
     ratios = np.log(rows[:, :-1] / rows[:, -1:])
-    return log_normaliser(in_log_ratios, ratios, np.where(ratios.std(axis=0) > 0, ratios.std(axis=0), 1.0), searches)
+    spread = np.where(ratios.std(axis=0) > 0, ratios.std(axis=0), 1.0)
+    return log_normaliser(in_log_ratios, ratios, spread, searches)
 
 
-def over_sphere(log_density: Row, rows: np.ndarray, searches: int) -> tuple[float, float]:
-    """Likewise, from the directions of a centred Normal, whose shape can follow a cap, two poles or a girdle."""
+def over_sphere(log_density: LogDensity, rows: np.ndarray, searches: int) -> tuple[float, float]:
+    """The log integral over the unit sphere, and its standard error.
+
+    The proposal is the direction of a Normal vector with mean zero. Its covariance is adapted to the density, and can
+    gather the draws at a pair of opposite poles or around an equator. A tenth of the draws are uniform on the sphere,
+    so that no region is missed.
+    """
     rng = np.random.default_rng(0)
     d = rows.shape[1]
     log_area = np.log(2) + d / 2 * np.log(np.pi) - gammaln(d / 2)
 
-    def sample(shape: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Directions, a tenth of them uniform; their squared lengths under `shape`; and their log weights."""
-        root = np.linalg.cholesky(shape)
+    def sample(covariance: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Unit vectors x from the proposal, with x′·covariance⁻¹·x and the log importance weight of each."""
+        root = np.linalg.cholesky(covariance)
+        n_uniform = count // 10
         x = rng.normal(size=(count, d))
-        x[count // 10 :] = x[count // 10 :] @ root.T
+        x[n_uniform:] = x[n_uniform:] @ root.T
         x /= np.linalg.norm(x, axis=1, keepdims=True)
-        lengths = ((x @ np.linalg.inv(root).T) ** 2).sum(axis=1)
-        shaped = -np.log(np.diag(root)).sum() - d / 2 * np.log(lengths)
-        proposal = np.logaddexp(np.log(0.1), np.log(0.9) + shaped) - log_area
-        levels = np.concatenate([log_density(part, 0)[0] for part in np.array_split(x, count // 1000)])
-        return x, lengths, np.where(np.isnan(levels), -np.inf, levels) - proposal
+        quadratic_forms = ((x @ np.linalg.inv(root).T) ** 2).sum(axis=1)
+        log_ratio_to_uniform = -np.log(np.diag(root)).sum() - d / 2 * np.log(quadratic_forms)
+        log_proposal = np.logaddexp(np.log(0.1), np.log(0.9) + log_ratio_to_uniform) - log_area
+        log_q = np.concatenate([log_density(chunk, 0)[0] for chunk in np.array_split(x, count // CHUNK)])
+        return x, quadratic_forms, np.where(np.isnan(log_q), -np.inf, log_q) - log_proposal
 
-    shape = np.eye(d)
+    covariance = np.eye(d)
     with np.errstate(all="ignore"):
-        for _ in range(min(2 * searches, 40)):
-            x, lengths, log_weights = sample(shape, 2000)
+        for _ in range(min(2 * searches, MOST_ROUNDS)):
+            x, quadratic_forms, log_weights = sample(covariance, DRAWS_PER_ROUND)
             if not np.isfinite(log_weights.max()):
                 return np.nan, np.nan
-            # Capped weights keep one lucky draw from deciding the shape. The update is Tyler's fixed point.
-            weights = softmax(np.minimum(log_weights, max(np.sort(log_weights)[-10 * d], -1e300)))
-            shape = (x.T * weights / lengths) @ x
-            shape = shape / np.trace(shape) + 1e-12 * np.eye(d)
-        log_weights = sample(shape, 40_000)[2]
-        total = logsumexp(log_weights)
-        error = float(np.exp(log_weights - total).std() * np.sqrt(len(log_weights)))
-    return (total - np.log(len(log_weights)), error) if error < MAX_ERROR else (np.nan, np.nan)
+            # Capping the weights keeps one lucky draw from deciding the covariance. The cap itself must be finite.
+            cap = max(np.sort(log_weights)[-CAPPED_PER_DIMENSION * d], -1e300)
+            weights = softmax(np.minimum(log_weights, cap))
+            # This is one step of Tyler's fixed-point iteration, which fits a covariance to directions.
+            covariance = (x.T * weights / quadratic_forms) @ x
+            covariance = covariance / np.trace(covariance) + RIDGE * np.eye(d)
+        _, _, log_weights = sample(covariance, FINAL_DRAWS)
+        return importance_estimate(log_weights)

@@ -1,4 +1,10 @@
-"""Whether the weight of `rules.Weighted` keeps the score proper."""
+"""Check the weight function w(y) that a user gives to the weighted Hyvärinen score, `rules.Weighted`.
+
+That score is w(2u′ + u²) + 2w′u, where u is the derivative of the log density in the data. It is proper, which means
+that the true density has the least expected score, only under conditions on w. It must be a function of its own
+observation alone, be continuous, not be negative, and fall to zero at the bounds of the support, such as w(y) = y for
+positive data. These conditions are tested numerically, at and around the data.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -14,14 +20,30 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.rules import Weighted
 from pymc_scores.spaces.base import Space
 
-NEGLIGIBLE = 1e-6  # of a typical weight
-MARGIN = 1e-3  # on the exponents at an end, which are found numerically
+NEGLIGIBLE = 1e-6  # A weight counts as zero up to this fraction of the mean positive weight at the data.
+MARGIN = 1e-3  # The error that is allowed in the exponents k and m of `Weight.doubts`, which are found numerically.
+# Those exponents are measured at a distance from the bound of this fraction of the data's largest distance from it. The
+# second fraction, of the bound itself, is a floor that keeps the distance from being lost in rounding.
+NEAR_THE_BOUND = 1e-8
+RESOLUTION = 1e-11
+MOST_COORDINATES = 100  # If a row has one weight, at most this many of its coordinates are moved to each bound.
+SEGMENT_LENGTH = 3  # Jumps are sought within about this many standard deviations of each observation.
+BISECTIONS = 45
+# After the bisections, a change is a jump if it exceeds this multiple of a negligible weight, plus this fraction of the
+# weight at that place.
+JUMP_IN_NEGLIGIBLES = 1e3
+RELATIVE_JUMP = 1e-6
 
-type DataGradient = Callable[[np.ndarray], list[np.ndarray]]  # from data to the gradient of log q in them
+# A function from data to a list whose only entry is the gradient of the log density in those data.
+type DataGradient = Callable[[np.ndarray], list[np.ndarray]]
 
 
 class Weight:
-    """A rule's weight as a function of arrays in the shape of the data. Building it makes the checks on w alone."""
+    """The weight function of a rule, compiled for NumPy arrays in the shape of the data.
+
+    Creating it runs all the checks that do not involve the density, and raises a ScoreError if one fails. `values` and
+    `slopes` hold w and w′ at the data. `rule` is a copy of the rule, with a name that identifies this weight.
+    """
 
     def __init__(self, name: str, rule: Weighted, data: np.ndarray, space: Space) -> None:
         self.name = name
@@ -33,14 +55,15 @@ class Weight:
             inputs = [v for v in graph_inputs([w]) if v is not y and not isinstance(v, Constant)]
             if any(isinstance(v.type, RandomType) or not isinstance(v, SharedVariable) for v in inputs):
                 raise ValueError("it depends on a parameter")
-            probe = w.type()
             function = compile_function([y], [w])
-            self._pullback = compile_function([y, probe], [pt.grad((w * probe).sum(), y, disconnected_inputs="ignore")])
+            multipliers = w.type()
+            gradient = pt.grad((w * multipliers).sum(), y, disconnected_inputs="ignore")
+            self._gradient_of_sum = compile_function([y, multipliers], [gradient])
             self._raw = lambda values: function(values)[0]
             self.values = self._raw(self.data)
             if np.broadcast_shapes(self.values.shape, data.shape) != data.shape:
                 raise ValueError(f"it has shape {self.values.shape} for data of shape {data.shape}")
-            self.slopes = self._pullback(self.data, np.ones(self.values.shape))[0]
+            self.slopes = self._gradient_of_sum(self.data, np.ones(self.values.shape))[0]
         except (TypeError, ValueError, IndexError, NotImplementedError, AssertionError) as error:
             raise self._refusal(
                 f"cannot be used ({error})",
@@ -48,39 +71,46 @@ class Weight:
             ) from error
         self.rule = rule._named_by(np.broadcast_to(self.values, data.shape))
         self._require_usable_at_the_data()
+        self._require_own_values_only()
         self._negligible = NEGLIGIBLE * self.values[self.values > 0].mean()
         self._require_zero_at_the_ends()
         self._require_continuous()
 
     def __call__(self, y: np.ndarray) -> np.ndarray:
-        """Zero outside the region in which it is positive."""
+        """The weight at y, with zero in place of a negative or undefined value."""
         with np.errstate(all="ignore"):
             return np.fmax(self._raw(y), 0)
 
     def vanishes(self, element: int, value: float) -> bool:
-        """Whether the weight of one of the data's values is zero when it alone is changed."""
+        """Whether the number at position `element` of the flattened data would have zero weight if it were `value`."""
         y = self.data.copy()
         y.flat[element] = value
         return bool(np.broadcast_to(self(y), y.shape).flat[element] <= self._negligible)
 
     def doubts(self, slopes: DataGradient, *, fitted: bool = True) -> list[str]:
-        """A density that goes as δᵏ at a distance δ from a bound needs a weight that dies fast enough.
+        """A warning if the weight falls to zero too slowly at a bound where the log density is unbounded.
 
-        If that goes as δᵐ, the score is proper for k + m > 1, and has a variance for k + 2m > 3. A `fitted` k is
-        biased up to the first of these limits where the true one is below it, so the second is asked for too.
+        At a small distance δ from the bound, let the density be proportional to δᵏ and the weight to δᵐ. The score is
+        proper if k + m > 1, and has a finite variance if k + 2m > 3.
+
+        If the density is not `fitted`, k is known, and an error is raised when the first condition fails. A fitted k is
+        biased up to the limit of that condition when the true k is below it, so a test of it would show nothing. The
+        warning then tests the second condition.
         """
-        for end, moved, inward in self._ends():
-            reach = np.maximum(1e-8 * np.abs(np.where(moved, self.data - end, 0)).max(), 1e-11 * np.abs(end))
-            near, nearer = (np.where(moved, end + inward * reach * step, self.data) for step in (10, 1))
+        for bound, moved, inward in self._bounds():
+            largest_distance = np.abs(np.where(moved, self.data - bound, 0)).max()
+            distance = np.maximum(NEAR_THE_BOUND * largest_distance, RESOLUTION * np.abs(bound))
+            near = np.where(moved, bound + inward * distance * 10, self.data)
+            nearer = np.where(moved, bound + inward * distance, self.data)
             with np.errstate(all="ignore"):
-                k = np.broadcast_to(slopes(nearer)[0] * (nearer - end), moved.shape)
+                k = np.broadcast_to(slopes(nearer)[0] * (nearer - bound), moved.shape)
                 m = np.broadcast_to(np.log10(self(near) / self(nearer)), moved.shape)
-            steep = moved & (np.abs(k) > MARGIN)
-            cause = f"vanishes too slowly at {end[moved][0]:g} for this density, whose log is unbounded there"
+            unbounded = moved & (np.abs(k) > MARGIN)
+            cause = f"vanishes too slowly at {bound[moved][0]:g} for this density, whose log is unbounded there"
             remedy = "Use the square of the distance to the bound, or the default rule"
-            if not fitted and (steep & (k + m < 1 + MARGIN)).any():
+            if not fitted and (unbounded & (k + m < 1 + MARGIN)).any():
                 raise self._refusal(f"{cause}, so the score is not proper", remedy)
-            if fitted and (steep & (k + 2 * m < 3 - MARGIN)).any():
+            if fitted and (unbounded & (k + 2 * m < 3 - MARGIN)).any():
                 return [str(self._refusal(f"{cause}, so the result may be far off, whatever its error", remedy))]
         return []
 
@@ -88,6 +118,7 @@ class Weight:
         return ScoreError(f"The weight w of '{self.name}' {cause}. {remedy}.")
 
     def _require_usable_at_the_data(self) -> None:
+        """Refuse a weight that is negative or not finite at some observation, or zero at all of them."""
         wrong = np.atleast_1d(~((self.values >= 0) & np.isfinite(self.values) & np.isfinite(self.slopes)))
         if wrong.any():
             raise self._refusal(
@@ -96,34 +127,45 @@ class Weight:
             )
         if not self.values.any():
             raise self._refusal("is zero at all the data", "Make it positive inside the support")
-        probe = np.random.default_rng(0).uniform(1, 2, self.values.shape)
-        mixed = self._pullback(self.data, probe)[0]
-        atol = 1e-9 * np.abs(self.slopes).max()
-        if not np.allclose(mixed, probe * self.slopes, rtol=1e-7, atol=atol):
+
+    def _require_own_values_only(self) -> None:
+        """Refuse a weight that depends on other data than its own value or row.
+
+        If it does not, multiplying each weight by a random number multiplies its own slopes by that number.
+        """
+        multipliers = np.random.default_rng(0).uniform(1, 2, self.values.shape)
+        slopes = self._gradient_of_sum(self.data, multipliers)[0]
+        if not np.allclose(slopes, multipliers * self.slopes, rtol=1e-7, atol=1e-9 * np.abs(self.slopes).max()):
             raise self._refusal(
                 "reads other values than its own",
                 "Compute each weight from one value, or reduce the last axis to one weight for each observation",
             )
 
-    def _ends(self) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
-        """Each finite bound, a set of values that can go to it together, and the direction inwards."""
+    def _bounds(self) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
+        """The ways of moving data to a finite bound, as (the bound, a mask of the values to move, the way inwards).
+
+        The way inwards is 1 from a lower bound and −1 from an upper one. Values that share a weight, as the coordinates
+        of a row may, are moved one at a time, since the weight must vanish when any one of them reaches the bound.
+        """
         shape = self.data.shape
-        shared = [n if own == 1 else 1 for n, own in zip(shape, self.values.shape)]
-        places = np.arange(np.prod(shared, dtype=int)).reshape(shared)  # of the values that share a weight
+        # The values that share a weight lie along the axes on which the weights have length 1.
+        shape_of_sharers = [n if n_weights == 1 else 1 for n, n_weights in zip(shape, self.values.shape)]
+        places = np.arange(np.prod(shape_of_sharers, dtype=int)).reshape(shape_of_sharers)
         for bound, inward in ((self.space.lower, 1), (self.space.upper, -1)):
             finite = np.broadcast_to(np.isfinite(bound), shape)
-            for place in np.unique(np.linspace(0, places.size - 1, 100).astype(int)):
+            for place in np.unique(np.linspace(0, places.size - 1, MOST_COORDINATES).astype(int)):
                 moved = finite & (places == place)
                 if moved.any():
                     yield np.where(finite, bound, 0.0), moved, inward
 
     def _require_zero_at_the_ends(self) -> None:
-        for end, moved, _ in self._ends():
-            left = moved & (self(np.where(moved, end, self.data)) > self._negligible)
-            if left.any():
+        """Refuse a weight that is positive at a bound of the support, or that is not periodic on the circle."""
+        for bound, moved, _ in self._bounds():
+            positive = moved & (self(np.where(moved, bound, self.data)) > self._negligible)
+            if positive.any():
                 raise self._refusal(
-                    f"does not vanish at {end[left][0]:g}, where the support {self.space} ends, so the score would "
-                    "not be proper",
+                    f"does not vanish at {bound[positive][0]:g}, where the support {self.space} ends, so the score "
+                    "would not be proper",
                     "Multiply it by the distance to each bound",
                 )
         if self.space.kind == "circular":
@@ -132,24 +174,31 @@ class Weight:
                 raise self._refusal("differs at −π and π", "Write it in sines and cosines")
 
     def _require_continuous(self) -> None:
-        """From each observation, bisect a segment towards where the weight changes most abruptly."""
+        """Refuse a weight with a jump.
+
+        A random segment is drawn from each observation. It is halved many times, always keeping the half over which the
+        weight changes more. A change that is left at the end is a jump.
+        """
         spread = self.data.std(axis=0) if self.data.ndim else 0.0
         noise = np.random.default_rng(0).normal(size=self.data.shape)
-        step = 3 * np.where(spread > 0, spread, 1 + np.abs(self.data)) * noise
+        step = SEGMENT_LENGTH * np.where(spread > 0, spread, 1 + np.abs(self.data)) * noise
         for sign in (-1, 1):
-            span = np.clip(self.data + sign * step, self.space.lower, self.space.upper) - self.data
+            segment = np.clip(self.data + sign * step, self.space.lower, self.space.upper) - self.data
+            # The part that is kept begins at the fraction `start` of the segment. `before` and `after` are the weights
+            # at its two ends.
             start = np.zeros(self.values.shape)
             before = self(self.data)
-            after = self(self.data + span)
-            for width in 0.5 ** np.arange(1, 46):
-                middle = self(self.data + (start + width) * span)
-                # An edge of the region comes first, since a steep rise elsewhere could hide it.
-                by_size = np.abs(after - middle) > np.abs(middle - before)
-                later = np.where((before > 0) & (after == 0), middle > 0, by_size)
-                start += width * later
-                before = np.where(later, middle, before)
-                after = np.where(later, after, middle)
-            if (np.abs(after - before) > 1e3 * self._negligible + 1e-6 * before).any():
+            after = self(self.data + segment)
+            for half in 0.5 ** np.arange(1, BISECTIONS + 1):
+                middle = self(self.data + (start + half) * segment)
+                changes_more_later = np.abs(after - middle) > np.abs(middle - before)
+                # Where the weight reaches zero, that place is followed, since a steep rise elsewhere could hide a jump.
+                reaches_zero = (before > 0) & (after == 0)
+                keeps_later_half = np.where(reaches_zero, middle > 0, changes_more_later)
+                start = np.where(keeps_later_half, start + half, start)
+                before = np.where(keeps_later_half, middle, before)
+                after = np.where(keeps_later_half, after, middle)
+            if (np.abs(after - before) > JUMP_IN_NEGLIGIBLES * self._negligible + RELATIVE_JUMP * before).any():
                 raise self._refusal(
                     "has a jump, so the score would not be proper",
                     "Let it fall to zero at the edge of the region, as the distance to that edge does",
