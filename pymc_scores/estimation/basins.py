@@ -1,4 +1,12 @@
-"""Look for a lower minimum than the one that was found, as a mixture or a frequency may have."""
+"""Look for a lower minimum of the total score than the one that a local search has found.
+
+The total score is the loss that a fit minimises, a sum of *terms* over the observations. It may have several local
+minima, as for a mixture or an unknown frequency. The *basin* of a minimum is the region from which going downhill leads
+to it. We evaluate the score at random points, and go downhill from those that seem to lie in another basin.
+
+`theta` is the vector of all parameters, with the bounded ones on a log or logit scale. `losses` has an entry for each
+scored variable, with its data. K is the Hessian of the total score.
+"""
 
 from collections.abc import Iterator
 
@@ -6,35 +14,34 @@ import numpy as np
 from scipy import optimize
 
 from pymc_scores.estimation.losses import Loss, cost_of_a_pass
-from pymc_scores.estimation.optimiser import Objective, SearchResult, inverse_root
+from pymc_scores.estimation.optimiser import Objective, SearchResult, inverse_root, score_size
 from pymc_scores.graph.parameters import Parameters, SmoothFunction
 
-# Each point costs one pass over the data, and each descent a few dozen. Long data get fewer of both.
+# Each random point costs one pass over the data, and each descent a few dozen. Long data get fewer of both.
 MOST_POINTS = 192
 FEWEST_POINTS = 12
-SCREENING_BUDGET = 10**6  # the most that the points times the cost of a pass may come to
+SCREENING_BUDGET = 10**6  # The budget for the number of points times the number of density values in one pass.
 POINTS_PER_DESCENT = 24
 PASSES_PER_DESCENT = 40
-# Points lie at these distances from the minimum, in units of the move that would double the size of the score.
+# Points lie between these distances from the minimum. At distance 1, a quadratic score has risen by half its *size*,
+# which is the sum of the absolute values of its terms.
 NEAREST = 0.3
 FURTHEST = 30.0
-LOG_REACH = 2.0  # how far a parameter on a log or logit scale is moved, since further out many scores are flat
-FIRST_GUESSES = 4
-ROUNDING = 1e-9  # two totals that differ by less than this share are equal
-QUANTILE_SAMPLE = 10**4  # values, from which the quantiles of longer data are taken
-# A scale that collapses onto a few close observations lowers a local score without limit, and means nothing. It shows
-# as a score that is pulled down by under this share of the terms that pull it down elsewhere.
-COLLAPSED = 0.2
-MOVED_SHARE = 0.5  # of the coordinates, on average
+LOG_REACH = 2.0  # The furthest that a parameter on a log or logit scale is moved. Further out, many scores are flat.
+MOVED_SHARE = 0.5  # The chance that each coordinate is moved.
+FIRST_GUESSES = 4  # The number of starting points that `first_guesses` offers.
+ROUNDING = 1e-9  # Two totals that differ by less than this share are equal.
+QUANTILE_SAMPLE = 10**4  # Longer data are thinned to about this many values before their quantiles are taken.
+COLLAPSED = 0.2  # A fit has collapsed if the terms that pull its score down number under this share of another fit's.
 
 
 def first_guesses(objective: Objective, parameters: Parameters, losses: list[Loss]) -> Iterator[np.ndarray]:
-    """Points on the scale of the data, for when no search from near the initial values finds a minimum."""
+    """Starting points on the scale of the data, lowest score first, for when searches from elsewhere have failed."""
     rng = np.random.default_rng(0)
     points = [_near_the_data(parameters, losses, rng) for _ in range(_number_of_points(losses))]
     with np.errstate(all="ignore"):
-        totals = np.nan_to_num([objective.total_and_gradient(point)[0] for point in points], nan=np.inf, neginf=np.inf)
-    for k in np.argsort(totals)[:FIRST_GUESSES]:
+        totals = [objective.total_and_gradient(point)[0] for point in points]
+    for k in np.argsort(np.nan_to_num(totals, nan=np.inf, neginf=np.inf))[:FIRST_GUESSES]:
         yield points[k]
 
 
@@ -43,11 +50,13 @@ def lower_points(
 ) -> Iterator[np.ndarray]:
     """Points at which the score is below the minimum that was `found`.
 
-    Points are scattered about it. Where the score has one basin, it slopes back towards the minimum from all of them,
-    and nothing more is done. From the lowest of those where it does not, the slope is followed downhill.
+    A third of the random points are on the scale of the data, and the rest are scattered about the minimum. If the
+    score has one basin, it slopes back towards the minimum from all of them, and nothing more is done. Otherwise we go
+    downhill from the lowest of the points at which it does not.
     """
     rng = np.random.default_rng(0)
-    size = sum(np.abs(terms).sum() for terms in objective.values(found.theta)) or 1.0
+    size = score_size(objective, found.theta) or 1.0
+    # A move along any one of these columns raises the score by half its size, if the score is quadratic.
     axes = inverse_root(found.hessian) * np.sqrt(size)
     count = _number_of_points(losses)
 
@@ -71,14 +80,15 @@ def lower_points(
 
 
 def is_better(objective: SmoothFunction, minimum: SearchResult, than: SearchResult) -> bool:
-    """Whether a minimum is lower than another, both as it stands and after `select`'s penalty for its parameters.
+    """Whether one minimum is lower than another, both as it stands and after a penalty for overfitting.
 
     In a small sample, a scale that shrinks onto a chance cluster can make a minimum far below the sensible one. That
     gain rests on few terms, so its penalty is larger still.
     """
     if not _is_below(minimum.total, than.total):
         return False
-    ours, theirs = (penalised(objective, own.theta, inverse_root(own.hessian)) for own in (minimum, than))
+    ours = penalised(objective, minimum.theta, inverse_root(minimum.hessian))
+    theirs = penalised(objective, than.theta, inverse_root(than.hessian))
     return ours < theirs
 
 
@@ -87,18 +97,34 @@ def _is_below(total: float, other: float) -> bool:
 
 
 def penalised(objective: SmoothFunction, theta: np.ndarray, root: np.ndarray) -> float:
-    """ΣS + ½ tr(K⁻¹J) log n, with each term taken as a unit. `root` is R, with RRᵀ = K⁻¹."""
+    """The total score plus ½ tr(K⁻¹J) log n, the counterpart of BIC's penalty by which `pms.select` ranks models.
+
+    Here n is the number of terms, and J is the sum of the outer products of their gradients. `root` is a matrix R with
+    RRᵀ = K⁻¹, so the trace is the sum of the terms' squared slopes along the columns of R.
+    """
+    trace = 0.0
+    for direction in root.T:
+        for slopes in objective.slopes(theta, direction):
+            trace += (slopes**2).sum()
     terms = objective.values(theta)
-    trace = sum((slopes**2).sum() for direction in root.T for slopes in objective.slopes(theta, direction))
-    return float(sum(own.sum() for own in terms) + trace * np.log(sum(own.size for own in terms)) / 2)
+    total = sum(own.sum() for own in terms)
+    n_terms = sum(own.size for own in terms)
+    return float(total + trace * np.log(n_terms) / 2)
 
 
 def has_collapsed(objective: Objective, theta: np.ndarray, beside: np.ndarray) -> bool:
+    """Whether the fit at `theta` owes its low score to far fewer observations than the fit at `beside` does.
+
+    A scale that shrinks onto a few close observations can lower a score without limit, and such a fit means nothing.
+    """
     return _gaining_terms(objective, theta) < COLLAPSED * _gaining_terms(objective, beside)
 
 
 def _gaining_terms(objective: Objective, theta: np.ndarray) -> float:
-    """The effective number of terms that pull the score down. An outlier pushes it up, and so does not count."""
+    """The effective number of terms that pull the score down, by lying below the median term.
+
+    It is (Σg)²/Σg², for the gaps g below the median. An outlier pushes the score up, and so does not count.
+    """
     terms = np.concatenate([own.ravel() for own in objective.values(theta)])
     gains = np.maximum(np.median(terms) - terms, 0)
     with np.errstate(all="ignore"):
@@ -110,28 +136,36 @@ def _number_of_points(losses: list[Loss]) -> int:
 
 
 def _scattered(theta: np.ndarray, axes: np.ndarray, parameters: Parameters, rng: np.random.Generator) -> np.ndarray:
-    """A point in a random direction from `theta`. Some coordinates stay, so that the others still fit the data."""
+    """A point in a random direction from `theta`, at a distance whose log is uniform, in units of the `axes`."""
     direction = rng.normal(size=theta.size)
     step = axes @ direction / np.linalg.norm(direction) * NEAREST * (FURTHEST / NEAREST) ** rng.uniform()
-    step = np.where(parameters.transformed & ~parameters.circular, step.clip(-LOG_REACH, LOG_REACH), step)
-    moves = rng.uniform(size=theta.size) < MOVED_SHARE
-    moves[rng.integers(theta.size)] = True
-    return theta + np.where(moves, step, 0)
+    on_log_scale = parameters.transformed & ~parameters.circular
+    step = np.where(on_log_scale, step.clip(-LOG_REACH, LOG_REACH), step)
+    # Some coordinates keep their fitted values, so that part of the model still fits the data. At least one moves.
+    is_moved = rng.uniform(size=theta.size) < MOVED_SHARE
+    is_moved[rng.integers(theta.size)] = True
+    return theta + np.where(is_moved, step, 0)
 
 
 def _near_the_data(parameters: Parameters, losses: list[Loss], rng: np.random.Generator) -> np.ndarray:
-    """A point whose locations are quantiles of the data, and whose scales are a power of their spread."""
+    """A random point on the scale of the data.
+
+    A parameter without bounds may be a location, and gets a quantile of the data. A positive one gets a power of their
+    spread. Any other bounded one gets a standard Normal draw on its unconstrained scale.
+    """
+    n_parameters = parameters.start.size
     data = losses[rng.integers(len(losses))].data.ravel()
-    locations = np.quantile(data[:: 1 + data.size // QUANTILE_SAMPLE], rng.uniform(size=parameters.start.size))
+    thinned = data[:: 1 + data.size // QUANTILE_SAMPLE]
+    locations = np.quantile(thinned, rng.uniform(size=n_parameters))
     log_spread = np.log(data.std() or 1.0) - rng.uniform(0, LOG_REACH)
     # A positive parameter may be a standard deviation, a variance, a rate, a precision, or have no units.
-    log_scales = rng.choice([1, 2, -1, -2, 0], p=[0.6, 0.1, 0.1, 0.1, 0.1]) * log_spread
-    others = np.where(parameters.logged, log_scales, rng.normal(size=parameters.start.size))
-    return np.where(parameters.transformed & ~parameters.circular, others, locations)
+    power = rng.choice([1, 2, -1, -2, 0], p=[0.6, 0.1, 0.1, 0.1, 0.1])
+    bounded = np.where(parameters.logged, power * log_spread, rng.normal(size=n_parameters))
+    return np.where(parameters.transformed & ~parameters.circular, bounded, locations)
 
 
 def _descend(objective: Objective, origin: np.ndarray, axes: np.ndarray, size: float) -> tuple[np.ndarray, float]:
-    """A short search that needs no Hessian. Returns where it ends, and the score there."""
+    """Go downhill from `origin` for a few steps of L-BFGS. Returns the point reached, and the total score there."""
     # The first step has length 1 in these coordinates, and must not leap over the basin in which the point lies.
     basis = axes * NEAREST
 

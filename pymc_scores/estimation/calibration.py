@@ -1,4 +1,10 @@
-"""A score posterior whose spread is that of the estimate's sampling error."""
+"""Rescale a score so that the posterior which it gives has honest intervals.
+
+A score ΣS can stand in for a log likelihood, to give the posterior prior(θ)·exp(−w ΣS). The spread of that posterior is
+set by the *learning rate* w and by the Hessian K of the score. For no fixed w need it match the sampling error of the
+estimate θ̂. So we first minimise the score, and estimate the covariance V of θ̂. We then choose w, and stretch the
+score linearly about θ̂, so that under a flat prior the posterior has the covariance V.
+"""
 
 import numpy as np
 import pymc as pm
@@ -16,7 +22,9 @@ from pymc_scores.graph.model import Model
 from pymc_scores.protocol.timeline import Groups
 from pymc_scores.validation import ByName
 
-_REACH = 6.0  # standard errors beyond the posterior's bulk
+# With p parameters, the posterior's mass lies about √p standard errors from the estimate. This many standard errors
+# further out, a Normal tail takes over from the score.
+_REACH = 6.0
 
 
 def calibrate(
@@ -53,7 +61,9 @@ def calibrate(
     parameters = fit.parameters
     new, copies = copy_without(parameters.model, [loss.source for loss in fit.losses], [*pieces, tails])
     for loss, piece in zip(fit.losses, pieces):
-        potential = copies[piece].sum(tuple(range(len(loss.dims) or loss.density.batch_ndim, piece.ndim)))
+        # The Potential keeps the axes that have dims, or else those that run over observations.
+        kept_ndim = len(loss.dims) or loss.density.batch_ndim
+        potential = copies[piece].sum(axis=tuple(range(kept_ndim, piece.ndim)))
         pm.Potential(loss.name, potential, model=new, dims=loss.dims[: potential.ndim] or None)
         potential.tag.score_potential = CALIBRATED
     pm.Potential("calibrated_tails", copies[tails], model=new)
@@ -63,7 +73,10 @@ def calibrate(
 
 
 def calibrated_terms(fit: Sandwich) -> tuple[list[TensorVariable], TensorVariable]:
-    """The log density's terms for each loss, and for the tails, as graphs of the model's variables."""
+    """The calibrated log density, as graphs of the model's variables.
+
+    Returns an array of terms for each scored variable, and one more term for the Normal tails, which is zero near θ̂.
+    """
     if fit.obstacle is not None:
         raise ScoreError(f"There is no variance to calibrate to: {fit.obstacle}")
     names = fit.degenerate
@@ -79,21 +92,31 @@ def calibrated_terms(fit: Sandwich) -> tuple[list[TensorVariable], TensorVariabl
     rate, linear_map, standardiser = _adjustment(fit)
     offset = parameters.unconstrained() - estimate
     if parameters.circular.any():
+        # The difference of two angles is brought into the range from −π to π.
         offset = pt.where(parameters.circular, pt.arctan2(pt.sin(offset), pt.cos(offset)), offset)
-    # Far out a score may level off or overflow, and either traps a chain that starts there.
-    limit = (np.sqrt(estimate.size) + _REACH) ** 2
-    distance = pt.maximum(pt.sum((standardiser @ offset) ** 2), limit)
-    theta = parameters.theta.type.filter_variable(estimate + linear_map @ offset * pt.sqrt(limit / distance))
+    # Far out a score may level off or overflow, and either traps a chain that starts there. So beyond a certain
+    # distance, in standard errors, the score is read at that distance, and the Normal tail supplies the rest of the
+    # fall.
+    squared_limit = (np.sqrt(estimate.size) + _REACH) ** 2
+    squared_distance = pt.maximum(pt.sum((standardiser @ offset) ** 2), squared_limit)
+    shrinkage = pt.sqrt(squared_limit / squared_distance)
+    theta = parameters.theta.type.filter_variable(estimate + linear_map @ offset * shrinkage)
     losses = graph_replace(fit.minimum.objective.arrays, {parameters.theta: theta}, strict=False)
+    # The calibration holds only for the present data, so the tails also raise an error once pm.set_data changes them.
     data = shared_inputs([loss.terms for loss in fit.losses], parameters.variables)
-    tails = require_unchanged((limit - distance) / 2, [(var, var.get_value()) for var in data], "the calibration")
+    present_values = [(var, var.get_value()) for var in data]
+    tails = require_unchanged((squared_limit - squared_distance) / 2, present_values, "the calibration")
     return [-rate * loss for loss in losses], tails
 
 
 def _adjustment(fit: Sandwich) -> tuple[float, np.ndarray, np.ndarray]:
-    """The rate w, the map C, and a matrix that turns θ − θ̂ into standard errors."""
-    values, vectors = np.linalg.eigh(fit.moves.T @ fit.moves)
-    rate = 1 / values.mean()
-    # Of all the maps that give the right curvature, this one does not depend on the parameters' units.
-    standardiser = (vectors / np.sqrt(values)) @ vectors.T @ (fit.root.T @ fit.minimum.hessian)
-    return float(rate), fit.root @ standardiser / np.sqrt(rate), standardiser
+    """The rate w = p/tr(KV), a map C with Cᵀ(wK)C = V⁻¹, and a matrix that turns θ − θ̂ into standard errors."""
+    # `fit.root` is a matrix R with RᵀKR = I. In the coordinates R⁻¹θ, the Hessian is the identity and V is this matrix.
+    covariance = fit.moves.T @ fit.moves
+    variances, axes = np.linalg.eigh(covariance)
+    rate = 1 / variances.mean()
+    # Many maps give the right curvature. The symmetric root, in these coordinates, does not depend on the units of θ.
+    inverse_of_root = fit.root.T @ fit.minimum.hessian
+    standardiser = (axes / np.sqrt(variances)) @ axes.T @ inverse_of_root
+    linear_map = fit.root @ standardiser / np.sqrt(rate)
+    return float(rate), linear_map, standardiser

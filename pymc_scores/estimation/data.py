@@ -1,4 +1,9 @@
-"""Reading the data that a symbolic score is taken at, and their sample space."""
+"""Read and check the observed data, and their sample space, before the graph of a score is built.
+
+The sample space (a `Space`) is the set of values that the variable can take. Three things may tell it: the PyMC
+distribution, the user's ``support=``, and `states`, the sorted list of a discrete coordinate's values that the user may
+give to `rules.Conditional`. They must agree with each other and with the data.
+"""
 
 from dataclasses import replace
 
@@ -25,56 +30,71 @@ from pymc_scores.validation import as_numbers
 def read_support(
     name: str, rv: Variable | None, given: SupportLike | None, states: np.ndarray | None
 ) -> tuple[Space, bool]:
-    """The sample space, and whether the density is hand-written, so that no table vouches for it."""
-    own = Interval(declared=False) if rv is None else support_of(rv, name)
-    space = stated = None if given is None else parse_support(given)
+    """The variable's sample space, and whether its density is hand-written, and so has to be checked numerically.
+
+    `rv` is its PyMC distribution, or None if the density is a plain function. `given` is the user's ``support=``.
+    """
+    # The space that a distribution implies is `declared` if it is known for certain, as for PyMC's own families.
+    implied = Interval(declared=False) if rv is None else support_of(rv, name)
+    space = None if given is None else parse_support(given)
     if states is not None:
-        if stated and not (stated.discrete and stated.contains(states).all()):
-            raise ScoreError(f"The states of '{name}' do not lie in its support, {stated}. Drop support=.")
+        if space and not (space.discrete and space.contains(states).all()):
+            raise ScoreError(f"The states of '{name}' do not lie in its support, {space}. Drop support=.")
         space = Integers(float(states[0]), float(states[-1]))
     if space is None:
-        space = own
-    elif rv is not None and own.discrete != space.discrete:
-        kind = "discrete" if own.discrete else "continuous"
+        space = implied
+    elif rv is not None and implied.discrete != space.discrete:
+        kind = "discrete" if implied.discrete else "continuous"
         raise ScoreError(f"'{name}' has a {kind} distribution, which cannot be scored on {space}.")
-    elif own.declared and isinstance(space, Surface) and own.kind != space.kind:
+    elif implied.declared and isinstance(space, Surface) and implied.kind != space.kind:
         raise ScoreError(
             f"The distribution of '{name}' does not live on {space}. To restrict its formula to {space}, pass a "
             "function of the value, such as lambda v: pm.logp(dist, v)."
         )
-    elif own.declared and (own.bounded or not isinstance(space, Circle)):
-        space = narrowest([own, space])
+    elif implied.declared and (implied.bounded or not isinstance(space, Circle)):
+        # The two spaces are intersected, except that a distribution on the whole line may be scored on the circle.
+        space = narrowest([implied, space])
     lower = _collapsed(space.lower)
     upper = _collapsed(space.upper)
-    return replace(space, lower=lower, upper=upper, obstacle=own.obstacle, sources=own.sources), not own.declared
+    space = replace(space, lower=lower, upper=upper, obstacle=implied.obstacle, sources=implied.sources)
+    return space, not implied.declared
 
 
-def as_outcomes(
+def read_data(
     name: str, value: ArrayLike | Variable, support: Space, states: np.ndarray | None
 ) -> tuple[TensorVariable, np.ndarray | None, list[str]]:
-    """The data as a variable, in double precision or as integers; their values if they have any yet; and notes."""
-    whole = support.discrete and (states is None or states.dtype.kind == "i")
-    dtype = "int64" if whole else "float64"
+    """The data as a PyTensor variable, the same data as an array, and notes for the user on any rescaling.
+
+    The array is None if `value` is symbolic and has no value yet. The variable has the dtype int64 for whole numbers,
+    and float64 otherwise. Both are in the space's standard form: angles lie between −π and π, and shares sum to one.
+    """
+    is_integer = support.discrete and (states is None or states.dtype.kind == "i")
+    dtype = "int64" if is_integer else "float64"
     if isinstance(value, Variable):
         variable = pt.as_tensor(value, allow_xtensor_conversion=True)
-        data = concrete(variable)
-        data = None if data is None else as_numbers(data, f"'{name}'")
+        present_value = concrete(variable)
+        if present_value is None:
+            return support.canonical(pt.cast(variable, dtype)), None, []
+        data = as_numbers(present_value, f"'{name}'")
     else:
         data = as_numbers(value, f"'{name}'")
-        variable = pt.constant(data)
-    if data is not None and (whole or isinstance(support, Circle)):
-        require_inside(name, data, data % 1 == 0 if whole else support.contains(data), support)
+
+    # These faults are caught here, because the cast or the standard form would hide them.
     notes = []
-    if data is not None and isinstance(support, Surface):
+    if is_integer:
+        require_inside(name, data, data % 1 == 0, support)
+    elif isinstance(support, Circle):
+        require_inside(name, data, support.contains(data), support)
+    elif isinstance(support, Surface):
         support.require_members(name, data)
         notes = support.rounding_notes(name, data)
     if not isinstance(value, Variable):
-        variable = pt.constant(np.asarray(data).astype(dtype))
-    return support.canonical(pt.cast(variable, dtype)), None if data is None else support.canonical(data), notes
+        variable = pt.constant(data.astype(dtype))
+    return support.canonical(pt.cast(variable, dtype)), support.canonical(data), notes
 
 
 def require_scorable(name: str, data: np.ndarray, support: Space, states: np.ndarray | None, rule: Rule) -> None:
-    """Refuse data outside the sample space. Only a derivative needs them clear of its ends."""
+    """Refuse data outside the sample space. A continuous value at a bound passes only if the rule can score it."""
     if states is not None:
         return require_inside(name, data, np.isin(data, states), f"the states {np.array2string(states, threshold=8)}")
     if isinstance(support, Surface):

@@ -1,7 +1,12 @@
-"""A score whose least value is a limit, as that of a negative binomial is where it becomes a Poisson.
+"""Score a model whose least score is reached only in a limit, which we call an *edge*.
 
-Such a model has no estimate, but it has a score: the one at a point from which going further gains next to nothing. The
-directions in which the score levels off are held there, and the others have a minimum as usual.
+A negative binomial that is fitted to Poisson counts is an example: its score keeps falling as its shape parameter
+grows, but levels off. Such a model has no estimate, and the search for a minimum fails. It can still be compared with
+other models, by its score at a point from which going further gains next to nothing. The directions in which the score
+levels off are held at that point, and the other directions have a minimum as usual.
+
+`theta` is the vector of unconstrained parameters. The total score is a sum of *terms*, its *size* is the sum of their
+absolute values, and K is its Hessian.
 """
 
 from dataclasses import dataclass
@@ -9,32 +14,40 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_scores.estimation.basins import has_collapsed, penalised
-from pymc_scores.estimation.optimiser import SearchResult, equilibrated, inverse_root, loaded_on
+from pymc_scores.estimation.optimiser import SearchResult, equilibrated, inverse_root, loaded_on, score_size
 from pymc_scores.graph.parameters import Parameters, SmoothFunction
 
-# These two are shares of the size of the score. The search goes on until it finds only rounding error, which is large
-# far out. So we go back to its first point from which under the first share is left to gain. That point must also be
-# within the second share of where the search ended.
-LEFT_TO_GAIN = 1e-6
-NEAR_THE_END = 1e-4
-FLAT = 1e-9  # an eigenvalue this small, of a Hessian with a unit diagonal, is rounding
-# Near a minimum a Newton step leaves the curvature as it is. On the way to a limit it takes off about two thirds.
+# A point counts as being at the edge if it meets two limits, which are shares of the size of the score.
+LEFT_TO_GAIN = 1e-6  # The limit on gᵀK⁻¹g for the gradient g, which is twice the gain that a Newton step promises.
+NEAR_THE_END = 1e-4  # The limit on how far its score lies above that at the end of the failed search.
+FLAT = 1e-9  # An eigenvalue this small, of a Hessian rescaled to have a unit diagonal, is taken for zero.
+# Near a minimum, a Newton step leaves the curvature as it is. On the way to a limit, it takes off about two thirds. A
+# direction has a minimum if its curvature changes by less than this share.
 STEADY = 0.2
-INDEPENDENT = 1e-7  # the least singular value, among columns of length 1, that is not rounding
+INDEPENDENT = 1e-7  # A smaller singular value, of a matrix whose columns have length 1, is taken for zero.
 
 
 @dataclass(frozen=True)
 class Edge:
+    """A point at which the score has levelled off in some directions, and is least in the others."""
+
     theta: np.ndarray
-    root: np.ndarray  # R, with a column for each direction that has a minimum, and RᵀKR the identity
-    held: np.ndarray  # which coordinates take part in the other directions
-    parameters: int  # how many the model has away from the edge, without any that never bear on the score
+    root: np.ndarray  # A matrix R with a column for each direction that has a minimum, such that RᵀKR = I.
+    held: np.ndarray  # A mask of the coordinates that take part in the directions without a minimum.
+    parameters: int  # The number of parameters that affect the score away from the edge.
 
 
 def lowest_edge(objective: SmoothFunction, parameters: Parameters, searches: list[SearchResult]) -> Edge | None:
-    """The lowest edge at which a search failed. None if there is none, or if the last search found a better minimum."""
+    """The lowest edge that one of the failed `searches` was heading for.
+
+    Only the last search may have found a minimum. Returns None if there is no edge, or if that minimum is better once
+    both are penalised for their number of parameters.
+    """
     ends = sorted((search for search in searches if np.isfinite(search.total)), key=lambda search: search.total)
-    for search in (search for search in ends if search.status != "minimum"):
+    for search in ends:
+        if search.status == "minimum":
+            continue
+        # A scale that has shrunk onto a few observations is a false limit.
         if any(has_collapsed(objective, search.theta, beside=other.theta) for other in ends):
             continue
         edge = _edge_on_the_way(objective, parameters, search)
@@ -43,16 +56,23 @@ def lowest_edge(objective: SmoothFunction, parameters: Parameters, searches: lis
         last = searches[-1]
         if last.status != "minimum":
             return edge
-        # A parameter at the edge costs what the others do, as it does in `select`.
-        edge_root = edge.root * np.sqrt(edge.parameters / max(edge.root.shape[1], 1))
+        # The penalty sums over the columns of the root. Scaling them up charges each held parameter as much as the
+        # average free one, as `pms.select` does.
+        n_free = max(edge.root.shape[1], 1)
+        edge_root = edge.root * np.sqrt(edge.parameters / n_free)
         at_minimum = penalised(objective, last.theta, inverse_root(last.hessian))
-        return edge if penalised(objective, edge.theta, edge_root) < at_minimum else None
+        at_edge = penalised(objective, edge.theta, edge_root)
+        return edge if at_edge < at_minimum else None
     return None
 
 
 def _edge_on_the_way(objective: SmoothFunction, parameters: Parameters, failed: SearchResult) -> Edge | None:
-    """The edge towards which a search went before it failed. None if the score never levels off."""
-    size = sum(np.abs(terms).sum() for terms in objective.values(failed.theta))
+    """The edge that a failed search was heading for, or None if the score never levels off along its path.
+
+    The search ends far out, where rounding error swamps the derivatives. So we take the first point on its path that is
+    as good as the end.
+    """
+    size = score_size(objective, failed.theta)
     for theta in failed.path:
         total, gradient = objective.total_and_gradient(theta)
         if not total <= failed.total + NEAR_THE_END * size:
@@ -68,28 +88,37 @@ def _edge_on_the_way(objective: SmoothFunction, parameters: Parameters, failed: 
 
 
 def _edge_at(theta: np.ndarray, hessian: np.ndarray, objective: SmoothFunction, parameters: Parameters) -> Edge | None:
+    """Sort the directions at `theta` into those with a minimum and those that level off. None if none levels off.
+
+    A direction levels off if it has no curvature, or if one Newton step changes its curvature markedly.
+    """
     scale, curvatures, directions = equilibrated(hessian)
     is_curved = curvatures > FLAT
     root = directions[:, is_curved] / np.sqrt(curvatures[is_curved]) / scale[:, None]
-    theta = theta - root @ (root.T @ objective.total_and_gradient(theta)[1])
+    _, gradient = objective.total_and_gradient(theta)
+    theta = theta - root @ (root.T @ gradient)
+    # Before the step this matrix was the identity, so its eigenvalues are the ratios of new curvatures to old.
     after_the_step = root.T @ objective.hessian(theta) @ root
     if not np.isfinite(after_the_step).all():
         return None
     ratios, axes = np.linalg.eigh(after_the_step)
     is_steady = np.abs(ratios - 1) < STEADY
-    level = np.column_stack([directions[:, ~is_curved], scale[:, None] * (root @ axes[:, ~is_steady])])
-    if not level.size:
+    levelling_off = np.column_stack([directions[:, ~is_curved], scale[:, None] * (root @ axes[:, ~is_steady])])
+    if levelling_off.size == 0:
         return None
-    held = loaded_on(level)
+    held = loaded_on(levelling_off)
     root = root @ axes[:, is_steady] / np.sqrt(ratios[is_steady])
-    size = _rank(objective, np.where(held, parameters.start, theta))
-    return Edge(theta, root, held, parameters=max(size, root.shape[1]))
+    # A held parameter has no effect at the edge, so it is put back at its initial value before parameters are counted.
+    n_effective = _rank(objective, np.where(held, parameters.start, theta))
+    return Edge(theta, root, held, parameters=max(n_effective, root.shape[1]))
 
 
 def _rank(objective: SmoothFunction, theta: np.ndarray) -> int:
-    """The number of directions in which the terms of the score change."""
+    """The number of independent directions in which the terms of the score change: the rank of their Jacobian."""
+    columns = []
     with np.errstate(all="ignore"):
-        slopes = [np.concatenate([s.ravel() for s in objective.slopes(theta, e)]) for e in np.eye(theta.size)]
-    columns = np.nan_to_num(np.column_stack(slopes), posinf=0, neginf=0)
-    lengths = np.linalg.norm(columns, axis=0)
-    return int(np.linalg.matrix_rank(columns / np.where(lengths > 0, lengths, 1), tol=INDEPENDENT))
+        for direction in np.eye(theta.size):
+            columns.append(np.concatenate([slopes.ravel() for slopes in objective.slopes(theta, direction)]))
+    jacobian = np.nan_to_num(np.column_stack(columns), posinf=0, neginf=0)
+    lengths = np.linalg.norm(jacobian, axis=0)
+    return int(np.linalg.matrix_rank(jacobian / np.where(lengths > 0, lengths, 1), tol=INDEPENDENT))

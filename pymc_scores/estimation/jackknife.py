@@ -1,8 +1,13 @@
-"""How far the estimate moves when one unit is left out.
+"""The jackknife: how far an estimate moves when each independent unit of the data is left out.
 
-The sandwich takes that move to be K⁻¹g, for the unit's gradient g. This ignores the unit's own share of the curvature
-K, and so is too small in small samples. Here the score is minimised again without the unit. The outer products of these
-moves sum to the covariance known as HC3 for the rows of a regression, and as CV3 for its clusters.
+The estimate minimises a total score, whose Hessian is K. A *unit* is a row of the data, or a block or group of rows.
+The sandwich covariance takes the move without a unit to be K⁻¹g, for that unit's gradient g. This ignores the unit's
+own share of the curvature K, and so is too small in small samples. Here the score is minimised again without the unit,
+which we call a *refit*. The outer products of these moves sum to the covariance known as HC3 for the rows of a
+regression, and as CV3 for its clusters.
+
+Gradients and moves are *whitened*: they are given in coordinates in which K is the identity, so that the sandwich's
+move is g itself. Multiplying a move by `minimum.root` turns it back into a change of the parameters.
 
 MacKinnon and White (1985). Some heteroskedasticity-consistent covariance matrix estimators with improved finite sample
 properties. Journal of Econometrics 29, 305–325.
@@ -19,8 +24,8 @@ REFITS = 128
 REFITS_PER_PARAMETER = 3
 FEWEST_REFITS = 16
 MOST_REFITS = 512
-REFITTING_BUDGET = 2 * 10**6  # the most that the refits times the cost of a pass may come to
-TOLERANCE = 1e-4  # a refit ends when a step is this share of the whole move
+REFITTING_BUDGET = 2 * 10**6  # The budget for the number of refits times the number of density values in one pass.
+TOLERANCE = 1e-4  # A refit ends when a step is no longer than this share of the whole move.
 MOST_STEPS = 25
 # Without some unit, the score may have no minimum at all. Its move then stops at this multiple of the sandwich's, which
 # is where a row of a regression with a leverage of 0.9 would end.
@@ -28,16 +33,21 @@ LONGEST_MOVE = 10
 
 
 def jackknife_moves(minimum: Minimum, clusters: Clusters, whitened: np.ndarray, cost_of_a_pass: int) -> np.ndarray:
-    """Each unit's move, in the coordinates where K is the identity. `whitened` has the units' gradients there.
+    """The whitened move of the estimate without each unit, of shape (units, parameters).
 
-    If there are too many units to refit, the most influential are refitted, and an even sample of the others. The rest
-    are lengthened by the factor that was found in that sample.
+    `whitened` holds the units' whitened gradients, in the same shape. `cost_of_a_pass` is the number of density values
+    that one evaluation of the score takes.
+
+    If there are too many units to refit, three quarters of the refits go to those with the longest gradients, and a
+    quarter to an evenly spaced sample of the others. The rest get their gradients as moves, lengthened by the factor
+    that was found in that sample.
     """
     count, size = whitened.shape
     wanted = min(REFITS + REFITS_PER_PARAMETER * size, REFITTING_BUDGET // cost_of_a_pass)
     refits = int(np.clip(wanted, FEWEST_REFITS, MOST_REFITS))
     by_influence = np.argsort(-np.linalg.norm(whitened, axis=1), kind="stable")
-    leading, others = np.split(by_influence, [count if count <= refits else 3 * refits // 4])
+    n_leading = count if count <= refits else 3 * refits // 4
+    leading, others = np.split(by_influence, [n_leading])
 
     moves = whitened.copy()
     for unit in leading:
@@ -52,11 +62,15 @@ def jackknife_moves(minimum: Minimum, clusters: Clusters, whitened: np.ndarray, 
 
 
 def _move_without(unit: int, minimum: Minimum, clusters: Clusters, gradient: np.ndarray) -> np.ndarray:
-    """Newton steps from the estimate. Each takes its curvature from the change of slope along the step before."""
+    """The whitened move to the minimum of the score without one unit, whose whitened `gradient` is given.
+
+    It takes secant steps from the estimate: each uses a single curvature for all directions, from the change of slope
+    along the step before.
+    """
     is_kept = [index != unit for index in clusters.index]
     longest = LONGEST_MOVE * np.linalg.norm(gradient)
     move = np.zeros_like(gradient)
-    slope = -gradient
+    slope = -gradient  # The gradients of all the units sum to zero at the estimate.
     curvature = 1.0
     for _ in range(MOST_STEPS):
         step = -slope / curvature
@@ -66,8 +80,9 @@ def _move_without(unit: int, minimum: Minimum, clusters: Clusters, gradient: np.
         if np.linalg.norm(step) <= TOLERANCE * length:
             return move + step
         with np.errstate(all="ignore"):
-            (new_slope,) = minimum.objective.gradient_of_some(minimum.theta + minimum.root @ (move + step), *is_kept)
-            new_slope = minimum.root.T @ new_slope
+            theta = minimum.theta + minimum.root @ (move + step)
+            (gradient_of_kept,) = minimum.objective.gradient_of_some(theta, *is_kept)
+            new_slope = minimum.root.T @ gradient_of_kept
             curvature = (new_slope - slope) @ step / (step @ step)
         move = move + step
         slope = new_slope

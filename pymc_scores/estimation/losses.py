@@ -1,7 +1,12 @@
-"""Writing a score into a model as a Potential, and reading a model's scores back.
+"""Store a score in a PyMC model as a Potential, and read a model's scores back in order to fit it.
 
-The parts of a score are found by tags on its graph. Tags follow the graph when PyMC copies a model, where a
-stored reference to a variable would go stale.
+`pms.ScorePotential` adds a score to a model in place of a likelihood, and `register_score` does the storing. Later,
+`read_losses` gives a `Loss` for each such score, and for each ordinary observed variable, whose score is its negative
+log likelihood. The ``require_`` functions refuse models that minimising these losses would fit wrongly.
+
+A Potential is only a graph, so the parts that a fit needs (the data, the log density, the weight and the terms) are
+marked by PyTensor tags. Tags follow the graph when PyMC copies a model, whereas a stored reference to a variable would
+go stale.
 """
 
 from collections.abc import Sequence
@@ -25,12 +30,17 @@ from pymc_scores.graph.potentials import may_hold_data
 from pymc_scores.graph.probing import concrete
 from pymc_scores.validation import as_numbers
 
+# The tag `score_potential` of a score's Potential holds its ScoreSettings. In a model from pms.calibrate it holds this.
 CALIBRATED = "calibrated"
-TAGGED_PARTS = 4  # of the graph of a score, all of which a rewrite must have left in place
+TAGGED_PARTS = 4  # The number of parts that `register_score` tags. If one is missing, the graph has been rewritten.
 
 
 class NeedsCalibration(Op):
-    """Wraps a score whose learning rate is still to be found. It refuses to give a value or a gradient."""
+    """An Op that wraps a score until its learning rate, the factor that sets the posterior's spread, is known.
+
+    The model replaces it when it builds its log density. Should that not happen, as in a copy of the model, the Op
+    raises an error when it is asked for a value or a gradient.
+    """
 
     __props__ = ()
 
@@ -53,23 +63,25 @@ class NeedsCalibration(Op):
 
 
 def needs_calibration(var: Variable) -> bool:
+    """Whether `var` is a score that is wrapped in `NeedsCalibration`."""
     return var.owner is not None and isinstance(var.owner.op, NeedsCalibration)
 
 
 def has_scores(model: BaseModel) -> bool:
+    """Whether any of the model's Potentials is a score."""
     return any(getattr(p.tag, "score_potential", None) or needs_calibration(p) for p in model.potentials)
 
 
 @dataclass(frozen=True)
 class Loss:
-    """One piece of a composite score: weighted terms, whose leading axes run over observations."""
+    """The score of one variable. A fit minimises the sum of the terms of all the model's losses."""
 
-    source: Variable  # the Potential or the observed variable
-    terms: TensorVariable
-    weight: np.ndarray
+    source: Variable  # The Potential, or the observed variable.
+    terms: TensorVariable  # The weighted score of each observation, or of each coordinate of each observation.
+    weight: np.ndarray  # The user's weight, which `terms` already includes.
     density: SymbolicDensity
     data: np.ndarray
-    scoring: ScoreSettings
+    scoring: ScoreSettings  # The rule, the sample space and the other settings.
     dims: tuple[str | None, ...]
 
     @property
@@ -85,22 +97,27 @@ def cost_of_a_pass(losses: Sequence[Loss]) -> int:
 def register_score(
     model: BaseModel, score: SymbolicScore, weight: TensorVariable, learning_rate: float | str, dims: tuple | None
 ) -> TensorVariable:
-    """Add −learning_rate × weight × score to the model's log density."""
+    """Add −learning_rate × weight × score to the model as a Potential, and return that."""
     density = score.density
     name = score.scoring.name
+    # The copies give the tags nodes of their own, apart from any other use of the same variables.
     weight = weight.copy()
-    padded = (
-        weight if weight.ndim > density.batch_ndim else pt.shape_padright(weight, score.terms.ndim - density.batch_ndim)
-    )
-    terms = (padded * score.terms).copy()
+    if weight.ndim > density.batch_ndim:
+        weight_of_terms = weight
+    else:
+        # A weight for each observation is repeated over its coordinates, which are the trailing axes.
+        weight_of_terms = pt.shape_padright(weight, score.terms.ndim - density.batch_ndim)
+    terms = (weight_of_terms * score.terms).copy()
     parts = {"value": density.value, "log_density": density.log_density, "weight": weight, "terms": terms}
     for role, var in parts.items():
         var.tag.score_part = (name, role)
+
+    # The Potential has one entry for each observation, unless `dims` also names the axes of the coordinates.
     if dims is None or len(dims) == density.batch_ndim:
-        terms = terms.sum(tuple(range(density.batch_ndim, terms.ndim)))
+        terms = terms.sum(axis=tuple(range(density.batch_ndim, terms.ndim)))
     potential = NeedsCalibration()(-terms) if learning_rate == "auto" else -np.float64(learning_rate) * terms
     potential.tag.score_potential = score.scoring
-    return pm.Potential(name, potential, model=model, dims=dims and dims[: potential.ndim])
+    return pm.Potential(name, potential, model=model, dims=None if dims is None else dims[: potential.ndim])
 
 
 def read_losses(model: BaseModel) -> list[Loss]:
@@ -121,15 +138,19 @@ def read_losses(model: BaseModel) -> list[Loss]:
 
 
 def require_fixed_parameters(model: BaseModel, losses: list[Loss]) -> None:
-    """Refuse a model with a parameter that only its prior can pin down."""
+    """Refuse a model with a discrete parameter or a random effect, which minimising a score cannot estimate.
+
+    A random effect is recognised as a parameter whose prior depends on another parameter that no score reads.
+    """
     free = model.free_RVs
     for rv in free:
         if not rv.dtype.startswith("float"):
             raise ScoreError(f"'{rv.name}' is discrete, so the score has no slope in it. Sum it out, or fix it.")
-    read = set(ancestors([loss.terms for loss in losses], blockers=model.basic_RVs))
+    read_by_scores = set(ancestors([loss.terms for loss in losses], blockers=model.basic_RVs))
     for rv in free:
         parents = set(ancestors(rv.owner.inputs, blockers=free))
-        if rv in read and (hidden := [f"'{v.name}'" for v in free if v in parents and v not in read]):
+        hidden = [f"'{other.name}'" for other in free if other in parents and other not in read_by_scores]
+        if rv in read_by_scores and hidden:
             raise ScoreError(
                 f"'{rv.name}' is a random effect: its distribution depends on {', '.join(hidden)}, and "
                 "priors play no part in a minimum-score estimate. Integrate it out, make it a fixed effect "
@@ -138,7 +159,10 @@ def require_fixed_parameters(model: BaseModel, losses: list[Loss]) -> None:
 
 
 def require_priors_only(model: BaseModel, shapes: dict[Variable, tuple[int, ...]]) -> None:
-    """Refuse a plain Potential that may be part of the likelihood, since the estimate would leave it out."""
+    """Refuse a plain Potential that may be part of the likelihood, since the estimate would leave it out.
+
+    `shapes` gives the shape of each parameter and of each scored variable's data.
+    """
     for potential in model.potentials:
         if not getattr(potential.tag, "score_potential", None) and may_hold_data(model, potential, shapes):
             raise ScoreError(
@@ -149,7 +173,8 @@ def require_priors_only(model: BaseModel, shapes: dict[Variable, tuple[int, ...]
 
 
 def observed_data(model: BaseModel, rv: Variable) -> Variable:
-    """The data of an observed variable, which must be complete."""
+    """The data of an observed variable. Raises an error if some of them are missing."""
+    # PyMC splits a variable "y" with missing values into "y_observed" and "y_unobserved".
     if rv.name.endswith("_observed") and f"{rv.name.removesuffix('observed')}unobserved" in model.named_vars:
         raise ScoreError(
             f"'{rv.name.removesuffix('_observed')}' has missing values, which PyMC imputes and a score "
@@ -159,6 +184,7 @@ def observed_data(model: BaseModel, rv: Variable) -> Variable:
 
 
 def _from_potential(model: BaseModel, potential: Variable) -> Loss:
+    """The loss of a ScorePotential, put together from the tagged parts of its graph, with the present data."""
     scoring = potential.tag.score_potential
     parts: dict[str, TensorVariable] = {}
     for var in ancestors([potential], blockers=model.basic_RVs):
@@ -168,6 +194,7 @@ def _from_potential(model: BaseModel, potential: Variable) -> Loss:
     if len(parts) < TAGGED_PARTS:
         raise _rewritten(potential)
     data = as_numbers(concrete(parts["value"]), f"'{potential.name}'")
+    # pm.set_data may have changed the data, so they are checked again, unless it may have changed the bounds too.
     if not scoring.live_bounds:
         require_scorable(potential.name, data, scoring.support, scoring.states, scoring.rule)
     density = SymbolicDensity(potential.name, parts["value"], parts["log_density"], scoring.support, data)
@@ -181,8 +208,9 @@ def _rewritten(potential: Variable) -> ScoreError:
 
 
 def _from_observed(model: BaseModel, rv: Variable) -> Loss:
+    """The loss of an ordinary observed variable: its negative log likelihood."""
     with model:
-        score = symbolic_score(rv.name, rv, observed_data(model, rv), "log", "auto", None)
+        score = symbolic_score(rv.name, rv, observed_data(model, rv), rules="log", transforms="auto", support=None)
     data = score.density.data
     if data is None:
         raise ScoreError(f"'{rv.name}' sees a random pm.Minibatch. Build the model on the whole data.")
@@ -191,7 +219,7 @@ def _from_observed(model: BaseModel, rv: Variable) -> Loss:
 
 
 def checked_weight(name: str, weight: ArrayLike | Variable) -> np.ndarray:
-    """The present values of a weight, which must keep the score proper."""
+    """The present values of a score's weight. They must be fixed, not negative, and not all zero."""
     values = concrete(weight) if isinstance(weight, Variable) else weight
     if values is None:
         raise ScoreError(f"The weight of '{name}' depends on a parameter, which is not proper. Use fixed weights.")

@@ -1,4 +1,13 @@
-"""The minimum-score estimate."""
+"""`minimum_score`, which estimates a model's parameters by minimising a score, as maximum likelihood does −log L.
+
+`fit_sandwich` does the fitting, and returns a `Sandwich`: the minimum, on the parameters' unconstrained scale, with
+what its covariance needs. This file turns that into the `ScoreEstimate` that the user sees, on the parameters' own
+scale.
+
+A `Loss` is the score of one variable, an array of *terms*. A *unit* is a part of the data that is independent of the
+rest: by default, one row. A parameter is *at an edge* if the score is least in a limit of it, so that it has no
+estimate.
+"""
 
 import numpy as np
 import xarray as xr
@@ -21,7 +30,8 @@ def minimum_score(
 ) -> ScoreEstimate:
     """Estimate the parameters by minimising the total score Σᵢ S(yᵢ, P_θ). Priors play no part.
 
-    The covariance is the jackknife's, Σ (θ̂₋ᵢ − θ̂)(θ̂₋ᵢ − θ̂)′ over the independent units i. In large samples it is the
+    The covariance is the jackknife's, Σ (θ̂₋ᵢ − θ̂)(θ̂₋ᵢ − θ̂)′ over the independent units i. In large samples it is
+    the
     sandwich K⁻¹JK⁻¹, with K the Hessian of the total score and J the sum of the outer products of the units' gradients.
     ΣS + tr(K⁻¹J) estimates the score on new data. If the score has several minima, the lowest found is kept.
 
@@ -63,14 +73,18 @@ def minimum_score(
 
 
 def estimate_of(fit: Sandwich) -> ScoreEstimate:
+    """A fit as the result for the user, with labelled estimates, standard errors and warnings."""
     parameters = fit.parameters
     theta = fit.minimum.theta
     values = parameters.own_scale.values(theta) if theta.size else []
     covariance = _covariance(fit) if theta.size else np.empty((0, 0))
-    errors = np.split(np.sqrt(np.maximum(np.diag(covariance), 0)), np.cumsum([np.size(v) for v in values], dtype=int))
+    # The covariance runs over the elements of all the variables, so its diagonal is cut into one piece for each.
+    all_errors = np.sqrt(np.maximum(np.diag(covariance), 0))
+    ends = np.cumsum([np.size(value) for value in values], dtype=int)
+    errors = [piece.reshape(np.shape(value)) for piece, value in zip(np.split(all_errors, ends), values)]
     datasets = {
         "estimate": parameters.labelled(values),
-        "se": parameters.labelled([e.reshape(np.shape(v)) for e, v in zip(errors, values)]),
+        "se": parameters.labelled(errors),
         "covariance": xr.Dataset({"covariance": (("row", "column"), covariance)}),
         "units": _by_unit(fit),
     }
@@ -92,11 +106,17 @@ def estimate_of(fit: Sandwich) -> ScoreEstimate:
 
 
 def _covariance(fit: Sandwich) -> np.ndarray:
-    """On the parameters' own scale. It is NaN for the values that depend on a coordinate at an edge."""
+    """The covariance of the estimate on the parameters' own scale, by the delta method.
+
+    It is NaN in the rows and columns of the values that depend on a parameter at an edge.
+    """
     theta = fit.minimum.theta
-    own_scale = fit.parameters.own_scale
-    columns = [np.concatenate([np.ravel(s) for s in own_scale.slopes(theta, e)]) for e in np.eye(theta.size)]
+    columns = []
+    for direction in np.eye(theta.size):
+        slopes = fit.parameters.own_scale.slopes(theta, direction)
+        columns.append(np.concatenate([np.ravel(own) for own in slopes]))
     jacobian = np.column_stack(columns)
+    # Each row of `moves`, multiplied by `root`, is the change in the unconstrained estimate when one unit is left out.
     to_own_scale = jacobian @ fit.root
     covariance = to_own_scale @ (fit.moves.T @ fit.moves) @ to_own_scale.T
     is_at_edge = jacobian[:, fit.minimum.at_edge].any(axis=1)
@@ -104,6 +124,7 @@ def _covariance(fit: Sandwich) -> np.ndarray:
 
 
 def _description(loss: Loss) -> dict[str, str | bool]:
+    """How one variable was scored, as plain values that can be stored with the result."""
     return {
         "name": loss.name,
         "rule": loss.scoring.rule_name,
@@ -113,15 +134,21 @@ def _description(loss: Loss) -> dict[str, str | bool]:
 
 
 def _by_unit(fit: Sandwich) -> xr.Dataset:
+    """Each unit's total score, and its share of the information criterion's penalty tr(K⁻¹J)."""
     scores = fit.clusters.totals(fit.minimum.objective.values(fit.minimum.theta))
     return xr.Dataset({"score": ("unit", scores), "penalty": ("unit", (fit.whitened**2).sum(axis=1))})
 
 
 def _scored_data(loss: Loss, index: np.ndarray) -> xr.Dataset:
-    """What two fits must share to be compared: the data on the scale scored, their weights and units."""
+    """What two fits must share to be compared: each data value on the scale scored, with its weight and its unit.
+
+    `index` gives the unit of each term of the loss.
+    """
 
     def for_each_value(array: np.ndarray, ndim: int) -> np.ndarray:
-        return np.broadcast_to(array.reshape(array.shape + (1,) * (loss.data.ndim - ndim)), loss.data.shape).ravel()
+        """An array that broadcasts over the first `ndim` axes of the data, repeated for every value, and flattened."""
+        padded = array.reshape(array.shape + (1,) * (loss.data.ndim - ndim))
+        return np.broadcast_to(padded, loss.data.shape).ravel()
 
     weight_ndim = loss.density.batch_ndim if loss.weight.ndim <= loss.density.batch_ndim else loss.data.ndim
     return xr.Dataset(
@@ -134,7 +161,10 @@ def _scored_data(loss: Loss, index: np.ndarray) -> xr.Dataset:
 
 
 def _space(loss: Loss) -> str:
-    """The sample space, as far as it changes the rule: one for counts drops terms at the ends."""
+    """A label for the sample space, with only as much detail as affects the score. Fits are compared by it.
+
+    A rule for counts drops terms at the bounds of the support, so its label gives those bounds.
+    """
     support = loss.scoring.support
     if isinstance(loss.scoring.rule, RatioRule):
         return str(support)

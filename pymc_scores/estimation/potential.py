@@ -1,9 +1,16 @@
-"""Scores as graphs, and as terms of a model."""
+"""The public functions that put a scoring rule to work in PyMC, where a likelihood would stand.
 
-from collections.abc import Sequence
+A scoring rule S(y, Q) is a loss for the distribution Q when y is observed. Some rules do not need the normalising
+constant of Q, so they can fit models whose likelihood cannot be computed.
+
+- `score` gives the graph of S, as ``pm.logp`` gives that of the log density.
+- `ScorePotential` adds −S to a model's log density, as an observed variable adds its log likelihood.
+- `replace_likelihood` copies an existing model, with such Potentials for its observed variables.
+"""
+
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -132,12 +139,7 @@ def ScorePotential(
     ...     y = pms.ScorePotential("y", lambda v: -a * v**4, observed=[-0.9, 0.2, 1.1])
     """
     model = as_pymc_model(model)
-    is_number = isinstance(learning_rate, int | float | np.number) and not isinstance(learning_rate, bool)
-    is_auto = isinstance(learning_rate, str) and learning_rate == "auto"
-    if not (is_auto or (is_number and 0 < float(learning_rate) < np.inf)):
-        raise ScoreError(
-            f"The learning_rate of '{name}' must be \"auto\" or a positive number, and is {learning_rate!r}."
-        )
+    _require_learning_rate(name, learning_rate)
     weights = checked_weight(name, weight)
     given = concrete(observed) if isinstance(observed, Variable) else observed
     if given is None:
@@ -147,12 +149,14 @@ def ScorePotential(
         )
     with model:
         built = symbolic_score(name, dist, observed, rule, transform, support)
+    # Parameters with more axes than the data would have broadcast them to a larger shape.
     shape = built.density.probe.data.shape if built.density.data is None else built.density.data.shape
     if shape != np.shape(given):
         raise wrong_shape(name, shape, np.shape(given))
     _require_weight_shape(name, weights.shape, shape, built)
-    dims = None if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
-    _require_dims(model, name, dims, shape, built.density.batch_ndim)
+    if dims is not None:
+        dims = (dims,) if isinstance(dims, str) else tuple(dims)
+    _register_dims(model, name, dims, shape, built.density.batch_ndim)
     if groups is not None and block_size is not None:
         raise ScoreError("Pass groups= or block_size=, not both. To block within clusters, label the blocks.")
     # The labels are copied, so that a later change to the user's array does not reach the model.
@@ -161,7 +165,7 @@ def ScorePotential(
     warn(built.scoring.warnings)
     weight = pt.as_tensor(weight if isinstance(weight, Variable) else weights).astype("float64")
     potential = register_score(model, built, weight, learning_rate, dims)
-    if is_auto:
+    if learning_rate == "auto":
         calibrate_on_use(model)
     return potential
 
@@ -204,8 +208,9 @@ def replace_likelihood(
     var_names = [var_names] if isinstance(var_names, str) else var_names
     names = list(dict.fromkeys(observed if var_names is None else var_names))
     for name, rv in observed.items():
-        if {name, name.removesuffix("_observed")} & set(names):
-            observed_data(model, rv)  # refuses missing values
+        # PyMC renames "y" to "y_observed" if it has missing values. Under either name, this raises the error for those.
+        if name in names or name.removesuffix("_observed") in names:
+            observed_data(model, rv)
     if not names or set(names) - set(observed):
         raise ScoreError(f"There is no observed variable to replace among {names}. The model's are {list(observed)}.")
     options = {"rule": rule, "transform": transform, "support": support}
@@ -214,31 +219,59 @@ def replace_likelihood(
 
     new, copies = copy_without(model, [observed[name] for name in names])
     for name in names:
-        own: dict[str, Any] = {
-            key: for_variable(given, name, None if key == "support" else "auto") for key, given in options.items()
-        }
-        dist = copies[observed[name]]
-        data = copies[observed_data(model, observed[name])]
-        dims = model.named_vars_to_dims.get(name)
-        own |= {"learning_rate": learning_rate, "groups": groups, "block_size": block_size}
-        ScorePotential(name, dist, data, dims=dims, model=new, **own)
+        ScorePotential(
+            name,
+            dist=copies[observed[name]],
+            observed=copies[observed_data(model, observed[name])],
+            rule=rule.get(name, "auto") if isinstance(rule, Mapping) else rule,
+            transform=for_variable(transform, name, default="auto"),
+            support=for_variable(support, name, default=None),
+            learning_rate=learning_rate,
+            groups=groups,
+            block_size=block_size,
+            dims=model.named_vars_to_dims.get(name),
+            model=new,
+        )
     return new
 
 
-def _require_weight_shape(name: str, weight: tuple, data: tuple, built: SymbolicScore) -> None:
-    batch_ndim = built.density.batch_ndim
-    target = data[:batch_ndim] if len(weight) <= batch_ndim else data[: built.terms.ndim]
-    if len(weight) > len(target) or any(w not in (1, n) for w, n in zip(weight[::-1], target[::-1])):
+def _require_learning_rate(name: str, learning_rate: float | str) -> None:
+    """Refuse a learning rate that is neither "auto" nor a finite positive number."""
+    is_number = isinstance(learning_rate, int | float | np.number) and not isinstance(learning_rate, bool)
+    is_auto = isinstance(learning_rate, str) and learning_rate == "auto"
+    if not (is_auto or (is_number and 0 < float(learning_rate) < np.inf)):
         raise ScoreError(
-            f"The weight of '{name}' has shape {weight}. Give one number, or an array that broadcasts to {target}."
+            f"The learning_rate of '{name}' must be \"auto\" or a positive number, and is {learning_rate!r}."
         )
 
 
-def _require_dims(model: BaseModel, name: str, dims: tuple | None, shape: tuple, batch_ndim: int) -> None:
-    if dims is not None and len(dims) not in (len(shape), batch_ndim):
+def _require_weight_shape(name: str, weight_shape: tuple, data_shape: tuple, built: SymbolicScore) -> None:
+    """Refuse a weight that broadcasts neither to the observations nor, if it has more axes, to the score's terms."""
+    batch_ndim = built.density.batch_ndim
+    target = data_shape[:batch_ndim] if len(weight_shape) <= batch_ndim else data_shape[: built.terms.ndim]
+    lengths_fit = all(length in (1, wanted) for length, wanted in zip(reversed(weight_shape), reversed(target)))
+    if len(weight_shape) > len(target) or not lengths_fit:
+        raise ScoreError(
+            f"The weight of '{name}' has shape {weight_shape}. Give one number, or an array that broadcasts to "
+            f"{target}."
+        )
+
+
+def _register_dims(model: BaseModel, name: str, dims: tuple | None, shape: tuple, batch_ndim: int) -> None:
+    """Check `dims` against the shape of the data, and add to the model any dimension that it lacks.
+
+    They may name all the axes, or only the first `batch_ndim`, which run over observations.
+    """
+    if dims is None:
+        return
+    if len(dims) not in (len(shape), batch_ndim):
         raise ScoreError(f"'{name}' has data of shape {shape} and dims={dims}. Name one dimension for each axis.")
-    for dim, length in zip(dims or (), shape):
-        if dim is not None and dim not in model.dim_lengths:
+    for dim, length in zip(dims, shape):
+        if dim is None:
+            continue
+        if dim not in model.dim_lengths:
             model.add_coord(dim, length=length)
-        elif dim is not None and (expected := concrete(model.dim_lengths[dim])) not in (None, length):
+            continue
+        expected = concrete(model.dim_lengths[dim])
+        if expected is not None and expected != length:
             raise ScoreError(f"'{name}' has {length} values along '{dim}', which has length {expected}. Check dims=.")

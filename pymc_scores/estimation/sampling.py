@@ -1,10 +1,16 @@
 """Calibrate a model's scores when its log density is built, so that `pm.sample` gives honest intervals by default.
 
-The calibration needs the whole model, which does not exist yet when a `ScorePotential` is added. So the Potential is
-wrapped in `NeedsCalibration`, which refuses to be computed. PyMC passes every Potential through the model's method
-`replace_rvs_by_values` on its way into a log density, and there `CalibrateOnUse` swaps in the calibrated one.
+A `ScorePotential` puts a score into a model in place of a log likelihood. The posterior that results has an arbitrary
+spread. To *calibrate* it is to fit the model, and rescale the score so that this spread matches the estimate's sampling
+error.
 
-A copy that PyMC makes of the model lacks that hook. Its Potential then refuses, and cannot give an arbitrary spread.
+That needs the whole model, which does not exist yet when a `ScorePotential` is added. So the Potential is wrapped in
+`NeedsCalibration`, an Op that refuses to be computed. PyMC passes every Potential through the model's method
+`replace_rvs_by_values` on its way into a log density. We replace that method with `CalibrateOnUse`, which first swaps
+in the calibrated Potentials.
+
+A copy that PyMC makes of the model has the ordinary method. Sampling it raises an error, and so cannot give intervals
+of the wrong width.
 """
 
 from collections.abc import Sequence
@@ -29,7 +35,10 @@ def calibrate_on_use(model: BaseModel) -> None:
 
 
 class CalibrateOnUse:
-    """Stands in for one model's `replace_rvs_by_values`. It keeps the calibration while the model stays as it is."""
+    """A replacement for one model's method `replace_rvs_by_values`, which calibrates the scores before calling it.
+
+    The calibration is cached until the model's variables or its data change.
+    """
 
     def __init__(self, model: BaseModel) -> None:
         self._model = model
@@ -43,14 +52,15 @@ class CalibrateOnUse:
         return type(self._model).replace_rvs_by_values(self._model, graphs, **options)
 
     def _replacements(self) -> dict[Variable, Variable]:
+        """A map from each score's Potential to its calibrated graph, computed afresh only if the model has changed."""
         model = self._model.root
         variables = [*model.basic_RVs, *model.potentials]
         inputs = [*variables, *model.data_vars, *(model.rvs_to_values[rv] for rv in model.observed_RVs)]
         data = [var.get_value() for var in shared_inputs(inputs, blockers=[])]
-        is_same_model = variables == self._variables
-        if not (
-            is_same_model and all(np.array_equal(now, then, equal_nan=True) for now, then in zip(data, self._data))
-        ):
+        is_unchanged = variables == self._variables and all(
+            np.array_equal(present, cached, equal_nan=True) for present, cached in zip(data, self._data)
+        )
+        if not is_unchanged:
             self._calibrated = _calibrated_potentials(model)
             self._variables = variables
             self._data = data
@@ -58,7 +68,10 @@ class CalibrateOnUse:
 
 
 def _calibrated_potentials(model: BaseModel) -> dict[Variable, Variable]:
-    """For each score, the graph that takes its place. Together they give the log density of `calibrate`'s copy."""
+    """For each score's Potential, the calibrated graph that takes its place.
+
+    With these, the model has the same log density as the copy that `pms.calibrate` makes of it.
+    """
     scores = [p for p in model.potentials if getattr(p.tag, "score_potential", None)]
     plain = [p.name for p in scores if not needs_calibration(p)]
     if plain:
@@ -76,13 +89,15 @@ def _calibrated_potentials(model: BaseModel) -> dict[Variable, Variable]:
         ) from None
 
     replacements = {}
-    # What belongs to no score goes with the first. An observed variable keeps its log likelihood in the model, so that
-    # is taken out again here.
+    # `pieces` has the calibrated terms of each score and of each ordinary observed variable. `tails` is one more term,
+    # which pulls back a chain that is far from the estimate. Only the scores' Potentials can be replaced, so the other
+    # terms are collected in `rest`, and spread evenly over the entries of the first score.
     rest = tails
     for loss, piece in zip(fit.losses, pieces):
         if loss.source in scores:
             replacements[loss.source] = piece.sum(tuple(range(loss.source.ndim, piece.ndim)))
         else:
+            # The model still holds this variable's log likelihood. Its loss is minus that, so adding it cancels it.
             rest = rest + piece.sum() + loss.terms.sum()
     replacements[scores[0]] += rest / replacements[scores[0]].size
     return {old: old.type.filter_variable(new) for old, new in replacements.items()}

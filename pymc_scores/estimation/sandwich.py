@@ -1,4 +1,13 @@
-"""The covariance of a minimum-score estimate, and when not to trust it."""
+"""Fit a model by minimising its total score, and find the covariance of the estimate and the reasons to doubt it.
+
+A score is not a log likelihood, so the inverse of its Hessian K is not the covariance. The data are split into
+independent *units*: by default rows, or else the user's blocks or groups. With J the sum of the outer products of the
+units' gradients, the covariance in large samples is the sandwich K⁻¹JK⁻¹. We report the jackknife, which tends to the
+same and is more accurate in small samples.
+
+The work is done in *whitened* coordinates, in which K is the identity. With a matrix R such that RRᵀ = K⁻¹, a gradient
+g becomes Rᵀg, and a whitened move m changes the parameters by Rm. A `Loss` is the score of one variable.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -27,48 +36,61 @@ from pymc_scores.graph.parameters import Parameters
 from pymc_scores.protocol.timeline import Groups
 from pymc_scores.validation import ByName
 
-FEW_UNITS = 20
-_FALSE_ALARMS = 5e-4  # how often independent rows are taken for correlated ones
+FEW_UNITS = 20  # With fewer units, the standard errors come with a warning.
+NO_VARIATION = 1e-13  # An eigenvalue of the whitened J that is this small a share of the largest is taken for zero.
+
+# The test for correlation between neighbouring rows.
+_FALSE_ALARMS = 5e-4  # The chance that independent rows are taken for correlated ones.
+SMALLEST_CORRELATION = 0.1  # A weaker correlation is not reported, however sure it is.
+NEIGHBOURS = 5  # The local variance is the mean square of this many rows on each side of a pair.
+VARIANCE_FLOOR = 0.01  # This share of the overall variance is added to the local one, which may be near zero.
 
 
 @dataclass(frozen=True)
 class Sandwich:
-    """A fit. With R Rᵀ = K⁻¹ and each unit's gradient g, `whitened` has the rows Rᵀg."""
+    """A fitted model, with the gradients from which the covariance of its estimate is found."""
 
     parameters: Parameters
     losses: list[Loss]
     minimum: Minimum
-    clusters: Clusters
-    whitened: np.ndarray
-    obstacle: str | None  # why there is no variance
+    clusters: Clusters  # The unit to which each term of the score belongs.
+    whitened: np.ndarray  # Each unit's whitened gradient at the minimum, of shape (units, parameters).
+    obstacle: str | None  # Why no covariance can be found, or None if one can. With an obstacle, `whitened` is NaN.
 
     @property
     def root(self) -> np.ndarray:
+        """The matrix R, with RRᵀ = K⁻¹."""
         return self.minimum.root
 
     @cached_property
     def moves(self) -> np.ndarray:
-        """For each unit, R⁻¹ times the estimate's move without it. The covariance is R·movesᵀmoves·Rᵀ."""
+        """The whitened move of the estimate when each unit is left out, as rows. The covariance is R·movesᵀmoves·Rᵀ."""
         if self.obstacle is not None or not self.whitened.size:
             return self.whitened
         return jackknife_moves(self.minimum, self.clusters, self.whitened, cost_of_a_pass(self.losses))
 
     @property
     def degrees_of_freedom(self) -> int:
-        """For t intervals: n − p if each unit is one row, and one fewer than the groups or blocks otherwise."""
+        """The degrees of freedom of t intervals: n − p for n rows and p parameters, or G − 1 for G groups or blocks."""
         count, size = self.whitened.shape
         rows = max(len(np.atleast_1d(index)) for index in self.clusters.index)
-        return count - 1 if self.clusters.chosen and count != rows else count - size
+        is_grouped = self.clusters.chosen and count != rows
+        return count - 1 if is_grouped else count - size
 
     @property
     def degenerate(self) -> str:
-        """The parameters along which the gradient does not vary between units, if there are any."""
+        """The names of the parameters along which the gradient does not vary between units, or "" if there are none."""
         values, vectors = np.linalg.eigh(self.whitened.T @ self.whitened)
-        flat = values <= 1e-13 * values.max(initial=0)
-        directions = np.sqrt(np.abs(np.diag(self.minimum.hessian)))[:, None] * (self.root @ vectors[:, flat])
-        return self.parameters.names(loaded_on(directions)) if flat.any() else ""
+        is_flat = values <= NO_VARIATION * values.max(initial=0)
+        if not is_flat.any():
+            return ""
+        # Each parameter's part in a direction is scaled by its curvature, so that its units do not matter.
+        scales = np.sqrt(np.abs(np.diag(self.minimum.hessian)))
+        directions = scales[:, None] * (self.root @ vectors[:, is_flat])
+        return self.parameters.names(loaded_on(directions))
 
     def warnings(self) -> Iterator[str]:
+        """The reasons to doubt the estimate or its standard errors, as messages for the user."""
         yield from self.minimum.warnings
         if self.obstacle is not None:
             yield f"No standard errors or information criterion are available: {self.obstacle}"
@@ -95,23 +117,31 @@ class Sandwich:
             )
 
     def _serially_correlated(self) -> bool:
-        for loss in self.losses:  # sorting independent rows by the response correlates them harmlessly
-            steps = np.diff(loss.data.reshape(len(np.atleast_1d(loss.data)), -1), axis=0)
-            if steps.size and ((steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)).any():
+        """Whether neighbouring rows have correlated gradients, for another reason than that the data are sorted."""
+        # Sorting independent rows by the response correlates their gradients, and does no harm.
+        for loss in self.losses:
+            table = loss.data.reshape(len(np.atleast_1d(loss.data)), -1)
+            differences = np.diff(table, axis=0)
+            is_sorted_column = (differences >= 0).all(axis=0) | (differences <= 0).all(axis=0)
+            if differences.size and is_sorted_column.any():
                 return False
         return serially_correlated(self.whitened)
 
 
 def serially_correlated(gradients: np.ndarray) -> bool:
-    """Whether any column's neighbouring entries are correlated beyond chance, and enough to matter."""
+    """Whether any column has a lag-one autocorrelation that is beyond chance, and large enough to matter."""
     products = gradients[1:] * gradients[:-1]
     squares = gradients**2
-    # Each product is judged against the rows around it, or a few large ones would hide the rest.
-    nearby = convolve1d(squares, np.r_[np.ones(5), 0, 0, np.ones(5)] / 10, axis=0)[:-1]
-    weights = 1 / (nearby + 0.01 * squares.mean(axis=0) + np.finfo(float).tiny)
+    # Each product is divided by the variance of the rows around its pair, or a few large ones would hide the rest.
+    window = np.r_[np.ones(NEIGHBOURS), 0, 0, np.ones(NEIGHBOURS)] / (2 * NEIGHBOURS)
+    local_variance = convolve1d(squares, window, axis=0)[:-1]
+    weights = 1 / (local_variance + VARIANCE_FLOOR * squares.mean(axis=0) + np.finfo(float).tiny)
     total = np.abs((weights * products).sum(axis=0))
-    chance = -ndtri(_FALSE_ALARMS / 2 / total.size) * np.sqrt(((weights * products) ** 2).sum(axis=0))
-    return bool((total > np.maximum(chance, 0.1 * (weights * squares[1:]).sum(axis=0))).any())
+    # The test is two-sided, with Bonferroni's correction for the number of columns.
+    critical_value = -ndtri(_FALSE_ALARMS / 2 / total.size)
+    by_chance = critical_value * np.sqrt(((weights * products) ** 2).sum(axis=0))
+    too_weak = SMALLEST_CORRELATION * (weights * squares[1:]).sum(axis=0)
+    return bool((total > np.maximum(by_chance, too_weak)).any())
 
 
 def fit_sandwich(
@@ -123,11 +153,13 @@ def fit_sandwich(
 ) -> Sandwich:
     """Check the model, minimise its score, and take the gradient of each unit.
 
-    A model needs no estimate to be compared with others. So if it `may_end_at_edge`, it may have its least score at a
-    limit, or have no parameters at all.
+    `groups` and `block_size` define the units, as in `pms.minimum_score`. A model that is only to be compared with
+    others needs no estimate. With `may_end_at_edge`, it may therefore have no parameters, or have its least score in a
+    limit, as a negative binomial has when the counts are Poisson.
     """
 
     def labels(given: Groups) -> Groups:
+        """The labels themselves, if a string names a column or a variable of the model that holds them."""
         return named_column(model, given) if isinstance(given, str) else given
 
     pymc_model = with_own_intercepts(model)
@@ -138,27 +170,36 @@ def fit_sandwich(
         require_fixed_parameters(pymc_model, losses)
         if groups is None and block_size is None:
             groups, block_size = own_units(losses)
-        groups = {k: labels(v) for k, v in groups.items()} if isinstance(groups, Mapping) else labels(groups)
-        return _fit(pymc_model, losses, find_clusters(losses, groups, block_size), may_end_at_edge)
+        if isinstance(groups, Mapping):
+            groups = {name: labels(given) for name, given in groups.items()}
+        else:
+            groups = labels(groups)
+        clusters = find_clusters(losses, groups, block_size)
+        return _fit(pymc_model, losses, clusters, may_end_at_edge=may_end_at_edge)
 
 
 def own_units(losses: list[Loss]) -> tuple[ByName[Groups], ByName[BlockSize] | None]:
-    """The groups and the block size that were given to the ScorePotentials. If only one has them, they serve all."""
+    """The `groups` and the `block_size` that were given to the model's ScorePotentials.
+
+    Each is None if no score has it, a single value for all scores if one has it, and a dict by name if several do.
+    """
 
     def shared[T](by_name: dict[str, T | None]) -> ByName[T] | None:
         given = {name: value for name, value in by_name.items() if value is not None}
         return given if len(given) > 1 else next(iter(given.values()), None)
 
     groups = shared({loss.name: loss.scoring.groups for loss in losses})
-    return groups, shared({loss.name: loss.scoring.block_size for loss in losses})
+    block_size = shared({loss.name: loss.scoring.block_size for loss in losses})
+    return groups, block_size
 
 
-def _fit(pymc_model: BaseModel, losses: list[Loss], clusters: Clusters, may_end_at_edge: bool) -> Sandwich:
+def _fit(pymc_model: BaseModel, losses: list[Loss], clusters: Clusters, *, may_end_at_edge: bool) -> Sandwich:
+    """Minimise the total of the losses, and take the whitened gradient of each unit at the minimum."""
     parameters = Parameters(pymc_model)
     shapes = {rv: np.shape(value) for rv, value in parameters.values(parameters.start).items()}
     require_priors_only(pymc_model, shapes | {loss.source: loss.data.shape for loss in losses})
 
-    minimum = find_minimum(parameters, losses, may_end_at_edge)
+    minimum = find_minimum(parameters, losses, may_end_at_edge=may_end_at_edge)
     size = minimum.root.shape[1]
     obstacle = clusters.obstacle
     if obstacle is None and clusters.count <= size:
@@ -169,12 +210,25 @@ def _fit(pymc_model: BaseModel, losses: list[Loss], clusters: Clusters, may_end_
     if obstacle is not None or size == 0:
         whitened = np.full((clusters.count, size), np.nan)
     else:
-        slopes = (clusters.totals(minimum.objective.slopes(minimum.theta, e)) for e in np.eye(minimum.theta.size))
-        whitened = np.column_stack(list(slopes)) @ minimum.root
-    # Two steps from the estimate: one that raises the score by a few typical terms, and one standard error.
+        directions = np.eye(minimum.theta.size)
+        columns = [clusters.totals(minimum.objective.slopes(minimum.theta, direction)) for direction in directions]
+        whitened = np.column_stack(columns) @ minimum.root
+    fit = Sandwich(parameters, losses, minimum, clusters, whitened, obstacle)
+    _require_smooth_nearby(fit)
+    return fit
+
+
+def _require_smooth_nearby(fit: Sandwich) -> None:
+    """Refuse a score with a jump or a kink near the estimate, since the covariance rests on its derivatives.
+
+    Two random steps are tested: one that raises the score by a few typical terms, and one of about a standard error.
+    """
+    count, size = fit.whitened.shape
+    if size == 0:
+        return
     rng = np.random.default_rng(0)
-    steps = [rng.choice([-3, 3], size) * np.sqrt(minimum.typical_term)]
-    steps += [whitened.T @ rng.normal(size=clusters.count)] if obstacle is None else []
-    for step in steps if size else ():
-        require_smooth(minimum, minimum.root @ step / np.sqrt(size), parameters, losses)
-    return Sandwich(parameters, losses, minimum, clusters, whitened, obstacle)
+    whitened_steps = [rng.choice([-3, 3], size) * np.sqrt(fit.minimum.typical_term)]
+    if fit.obstacle is None:
+        whitened_steps.append(fit.whitened.T @ rng.normal(size=count))
+    for step in whitened_steps:
+        require_smooth(fit.minimum, fit.root @ step / np.sqrt(size), fit.parameters, fit.losses)

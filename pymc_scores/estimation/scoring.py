@@ -1,4 +1,17 @@
-"""The score of a distribution, or of an unnormalised density, as a graph."""
+"""Build the PyTensor graph of a score, from a density, its data and a scoring rule.
+
+The density is a PyMC distribution, or a function that gives an unnormalised log density. `symbolic_score` settles the
+sample space, the rule and the scale, checks that they suit the density, and builds the *terms*: the score of each
+observation, or of each of its coordinates. There are three kinds of rule:
+
+- A `DerivativeRule`, such as the Hyvärinen score, reads the derivatives of the log density in the data.
+- A `RatioRule`, for counts, reads the ratios of the probabilities of neighbouring counts.
+- `Log` and `Tsallis` need a normalised density. They score either the *joint* density of a PyMC distribution, or each
+  coordinate's *conditional* density given the others, which is normalised here.
+
+The first two kinds need no normalising constant, and are called *local*. A density is *hand-written* if it is not one
+of PyMC's own. It is then checked numerically at a *probe*: the data, with a few trial values of the parameters.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +35,7 @@ from pymc_scores.checks.support import edge_warnings, find_support, guess_warnin
 from pymc_scores.checks.weights import Weight
 from pymc_scores.errors import ScoreError
 from pymc_scores.estimation.conditionals import SymbolicDensity, ignores_its_argument, require_unchanged, wrong_shape
-from pymc_scores.estimation.data import as_outcomes, read_support, require_scorable
+from pymc_scores.estimation.data import read_data, read_support, require_scorable
 from pymc_scores.estimation.integrals import normalised_conditionals, power_integral
 from pymc_scores.graph.distributions import log_density_of, lowered
 from pymc_scores.graph.families import family, unwrap
@@ -39,6 +52,8 @@ from pymc_scores.validation import ByName, for_variable, require_known
 
 type Dist = TensorVariable | Callable[[TensorVariable], TensorVariable]
 
+CHECKED_POINTS = 2  # A hand-written density is checked at this many of the probe's values of the parameters.
+
 
 @dataclass(frozen=True, eq=False)
 class ScoreSettings:
@@ -46,27 +61,32 @@ class ScoreSettings:
 
     name: str
     rule: Rule
-    conditional: bool  # whether a normalised rule is applied to each coordinate given the rest
-    rule_name: str
+    conditional: bool  # Whether a log or Tsallis rule is applied to each coordinate given the rest.
+    rule_name: str  # The label for results, such as "hyvarinen" or "conditional log".
     support: Space
-    states: np.ndarray | None
-    transform: Transform | None
-    normalised: bool
+    states: np.ndarray | None  # The values that a discrete coordinate can take, if they are listed.
+    transform: Transform | None  # The map to the scale on which the data are scored. None is the identity.
+    normalised: bool  # Whether the density is a PyMC distribution, and not a plain function.
     hand_written: bool
-    live_bounds: bool  # whether the ends of the support follow pm.Data
-    colours: np.ndarray | None = None  # if the Hessian's sparsity was found numerically
-    dense: bool = False
-    copies: int = 1  # of the data, that the score holds at once, as for the nodes of a quadrature
+    live_bounds: bool  # Whether the bounds of the support depend on a pm.Data, and so may change.
+    # If the Hessian in the data was found to be sparse: a label for each coordinate, shared only by ones that do not
+    # interact.
+    colours: np.ndarray | None = None
+    dense: bool = False  # Whether every coordinate of an observation is taken to interact with every other.
+    copies: int = 1  # The most copies of the data that the score holds at once, as for the nodes of a quadrature.
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    # The units that the user gave to ScorePotential.
+    # The user's arguments to ScorePotential that say which parts of the data are independent.
     groups: Groups = None
     block_size: int | tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)
 class SymbolicScore:
-    """`terms` has an entry for each coordinate where the rule has one, and else for each observation."""
+    """The graph of a score, with the density and the settings from which it was built.
+
+    `terms` has the shape of the data if the rule scores each coordinate, and one entry for each observation otherwise.
+    """
 
     terms: TensorVariable
     density: SymbolicDensity
@@ -74,6 +94,7 @@ class SymbolicScore:
 
     @property
     def by_observation(self) -> TensorVariable:
+        """The score of each observation: the terms, summed over its coordinates."""
         return self.terms.sum(tuple(range(self.density.batch_ndim, self.terms.ndim)))
 
 
@@ -85,108 +106,159 @@ def symbolic_score(
     transforms: ByName[ScaleLike],
     support: ByName[SupportLike | None],
 ) -> SymbolicScore:
-    """Check the pairing of density, data and rule, and build the score."""
+    """The score of the data `value` under `dist`. Raises a ScoreError if the rule does not suit them.
+
+    The last three arguments are the user's ``rule=``, ``transform=`` and ``support=``. Each may be a dict with an entry
+    for `name`.
+    """
     for argument, option in {"rule": rules, "transform": transforms, "support": support}.items():
         require_known(option, argument, [name])
-    rule = rules.get(name, "auto") if isinstance(rules, Mapping) else rules
-    transform = for_variable(transforms, name, "auto")
-    is_distribution = isinstance(dist, Variable)
-    if isinstance(dist, type) or not (callable(dist) or (is_distribution and dist.owner is not None)):
-        raise ScoreError(
-            f"The density of '{name}' must be a PyMC distribution, such as pm.Normal.dist(mu, sigma), or a "
-            f"function from a value to its unnormalised log density; got {dist!r}."
-        )
-    conditional = isinstance(rule, Conditional)
-    states = np.array(rule.states) if isinstance(rule, Conditional) and rule.states is not None else None
-    rv = unwrap(lowered(dist)) if is_distribution else None
+    asked = rules.get(name, "auto") if isinstance(rules, Mapping) else rules
+    _require_density(name, dist)
+    rv = unwrap(lowered(dist)) if isinstance(dist, Variable) else None
     if isinstance(dist, XTensorVariable) and isinstance(value, XTensorVariable):
         value = value.transpose(*dist.dims, missing_dims="ignore")
-    space, hand_written = read_support(name, rv, for_variable(support, name, None), states)
-    given = value
-    (value, data, rounding) = as_outcomes(name, value, space, states)
-    density = _density(name, dist if rv is None else rv, value, data, space)
+
+    # Read the sample space, the data and the density. If nothing declares the space, it is guessed from the density.
+    states = np.array(asked.states) if isinstance(asked, Conditional) and asked.states is not None else None
+    space, hand_written = read_support(name, rv, for_variable(support, name, default=None), states)
+    variable, data, rounding_notes = read_data(name, value, space, states)
+    density = _density(name, dist if rv is None else rv, variable, data, space)
     if hand_written:
         _require_one_for_each(density)
-    guessed = not space.declared and data is not None
-    if guessed:
-        density.support = space = find_support(density.graph, density.probe.points[:2], space)
+    is_guessed = not space.declared and data is not None
+    if is_guessed:
+        space = find_support(density.graph, density.probe.points[:CHECKED_POINTS], space)
+        density.support = space
 
-    binary = space.binary or (states is not None and len(states) == 2)
-    asked = rule.rule if isinstance(rule, Conditional) else rule
-    chosen = choose_rule(asked, space.kind, name, binary=binary, has_lower_end=space.has_lower_end)
-    if space.discrete and not chosen.is_local:
-        # A finite sum is no obstacle, for a single coordinate; for several, the default goes through each.
-        simple = not density.event_axes or rule == "auto"
-        conditional = conditional or (simple and not is_distribution)
-        states = _states(name, space) if conditional and states is None else states
-    if conditional and isinstance(space, Surface):
-        raise ScoreError(f"On {space}, the other coordinates of '{name}' fix each one. Use rule=\"hyvarinen\".")
-    if density.data is not None:
-        require_scorable(name, density.data, space, states, chosen)
-    if isinstance(chosen, Weighted):
-        chosen = _checked_weighted(density, chosen)
-    scale = _scale(name, chosen, transform, space, density.data)
-    joint_rule = not chosen.is_local and not conditional
-    if joint_rule and rv is None:
-        raise ScoreError(
-            f"The {chosen.name} score needs the normalising constant of '{name}', and a callable has none. "
-            f'Use rule="hyvarinen", or pms.rules.Conditional({spelling(chosen)}), which normalises each '
-            "coordinate given the rest. If it is normalised, wrap it in pm.CustomDist.dist(logp=...)."
-        )
-    if joint_rule and family(rv) == "Uniform":  # its ∫q² is known wherever its ends are
-        space = replace(space, obstacle=None)
-    scoring = ScoreSettings(
-        name=name,
-        rule=chosen,
-        conditional=not chosen.is_local and conditional,
-        rule_name=f"conditional {chosen.name}"
-        if conditional and density.event_axes and not chosen.is_local
-        else chosen.name,
-        support=replace(space, sources=()),
-        states=states,
-        transform=scale,
-        normalised=is_distribution,
-        hand_written=hand_written,
-        live_bounds=bool(space.sources),
-    )
-    notes = check_scoring(density, scoring, density.probe.points[:2] if hand_written else [])
-    warnings = edge_warnings(name, space, scale, chosen)
-    if guessed and (rv is None or family(rv) == "CustomDist") and (scale is None or space.bounded):
-        warnings += guess_warnings(name, density.probe.data, space, chosen)
+    transform = for_variable(transforms, name, default="auto")
+    scoring = _settings(density, rv, asked, transform, states, hand_written=hand_written)
+    notes = check_scoring(density, scoring, density.probe.points[:CHECKED_POINTS] if hand_written else [])
+    warnings = edge_warnings(name, space, scoring.transform, scoring.rule)
+    is_users_formula = rv is None or family(rv) == "CustomDist"
+    if is_guessed and is_users_formula and (scoring.transform is None or space.bounded):
+        warnings += guess_warnings(name, density.probe.data, space, scoring.rule)
 
-    if isinstance(chosen, DerivativeRule):
-        terms = _derivative_terms(density, chosen, scale)
-    elif isinstance(chosen, RatioRule):
-        terms = _ratio_terms(density, chosen, states)
-    else:
-        assert isinstance(chosen, Log | Tsallis)
-        terms = _normalised_terms(density, chosen, None if conditional else rv, states)
+    terms = _terms(density, scoring, rv)
+    # Building the terms has shown how the coordinates interact, and how much memory the score takes.
     scoring = replace(
         scoring,
         colours=density.colours,
         dense=density.dense,
         copies=density.copies,
         warnings=tuple(warnings),
-        notes=(*rounding, *notes, *rule_notes(chosen)),
+        notes=(*rounding_notes, *notes, *rule_notes(scoring.rule)),
     )
-    terms = _guarded(pt.as_tensor(terms), density, scoring, joint_rule)
-    if isinstance(given, Variable) and given.dtype.startswith("float") and value.dtype == "int64":
-        fractions = pt.as_tensor(given, allow_xtensor_conversion=True) % 1
+    terms = _guarded(pt.as_tensor(terms), density, scoring)
+    if isinstance(value, Variable) and value.dtype.startswith("float") and variable.dtype == "int64":
+        # The cast to integers would silently truncate any fractions that pm.set_data brings later.
+        fractions = pt.as_tensor(value, allow_xtensor_conversion=True) % 1
         terms = require_unchanged(terms, [(fractions, 0)], f"the fact that '{name}' holds whole numbers")
     return SymbolicScore(terms, density, scoring)
 
 
+def _require_density(name: str, dist: Dist) -> None:
+    """Refuse anything but a function or a distribution, such as the class pm.Normal in place of pm.Normal.dist()."""
+    is_distribution = isinstance(dist, Variable) and dist.owner is not None
+    if isinstance(dist, type) or not (callable(dist) or is_distribution):
+        raise ScoreError(
+            f"The density of '{name}' must be a PyMC distribution, such as pm.Normal.dist(mu, sigma), or a "
+            f"function from a value to its unnormalised log density; got {dist!r}."
+        )
+
+
+def _settings(
+    density: SymbolicDensity,
+    rv: Variable | None,
+    asked: RuleLike,
+    transform: ScaleLike,
+    states: np.ndarray | None,
+    *,
+    hand_written: bool,
+) -> ScoreSettings:
+    """Settle the rule and the scale from what the user `asked` for. `rv` is None if the density is a plain function."""
+    name = density.name
+    space = density.support
+    binary = space.binary or (states is not None and len(states) == 2)
+    inner = asked.rule if isinstance(asked, Conditional) else asked
+    rule = choose_rule(inner, space.kind, name, binary=binary, has_lower_end=space.has_lower_end)
+
+    conditional = isinstance(asked, Conditional)
+    if space.discrete and not rule.is_local:
+        # A plain function of discrete data can be normalised by a sum over each coordinate's values. With several
+        # coordinates that changes the score, so it is done unasked only if the user left the rule at "auto".
+        if rv is None and (not density.event_axes or asked == "auto"):
+            conditional = True
+        if conditional and states is None:
+            states = _states(name, space)
+    if conditional and isinstance(space, Surface):
+        raise ScoreError(f"On {space}, the other coordinates of '{name}' fix each one. Use rule=\"hyvarinen\".")
+    # A local rule gives the same score on the conditionals as on the joint density, so it needs no special treatment.
+    conditional = conditional and not rule.is_local
+
+    if density.data is not None:
+        require_scorable(name, density.data, space, states, rule)
+    if isinstance(rule, Weighted):
+        rule = _checked_weighted(density, rule)
+    scale = _scale(name, rule, transform, space, density.data)
+    needs_constant = not rule.is_local and not conditional
+    if needs_constant and rv is None:
+        raise ScoreError(
+            f"The {rule.name} score needs the normalising constant of '{name}', and a callable has none. "
+            f'Use rule="hyvarinen", or pms.rules.Conditional({spelling(rule)}), which normalises each '
+            "coordinate given the rest. If it is normalised, wrap it in pm.CustomDist.dist(logp=...)."
+        )
+    if needs_constant and family(rv) == "Uniform":
+        # The integral of a Uniform has a closed form, so bounds that depend on a parameter do no harm.
+        space = replace(space, obstacle=None)
+    return ScoreSettings(
+        name=name,
+        rule=rule,
+        conditional=conditional,
+        rule_name=f"conditional {rule.name}" if conditional and density.event_axes else rule.name,
+        support=replace(space, sources=()),
+        states=states,
+        transform=scale,
+        normalised=rv is not None,
+        hand_written=hand_written,
+        live_bounds=bool(space.sources),
+    )
+
+
+def _terms(density: SymbolicDensity, scoring: ScoreSettings, rv: Variable | None) -> TensorVariable:
+    """The terms of the score, by the formula for its kind of rule."""
+    rule = scoring.rule
+    if isinstance(rule, DerivativeRule):
+        return _derivative_terms(density, rule, scoring.transform)
+    if isinstance(rule, RatioRule):
+        return _ratio_terms(density, rule, scoring.states)
+    assert isinstance(rule, Log | Tsallis)
+    if scoring.conditional:
+        return _conditional_terms(density, rule, scoring.states)
+    if isinstance(rule, Tsallis):
+        return rule.score(density.log_density, power_integral(rv, density, rule))
+    return rule.score(density.log_density)
+
+
 def pilot_terms(density: SymbolicDensity, scoring: ScoreSettings) -> TensorVariable | None:
-    """A score that is easier to minimise from afar, and has its minimum nearby, if there is one."""
+    """The terms of another score, whose minimum is easier to find from afar and makes a good starting point.
+
+    That is the log score for a PyMC distribution, and the Hyvärinen score for a function of continuous data. Returns
+    None if neither applies, or if the score is already of that kind.
+    """
     if scoring.normalised:
         return None if isinstance(scoring.rule, Log) else -density.log_density
     if scoring.support.discrete or isinstance(scoring.rule, Hyvarinen | Weighted):
         return None
-    return _derivative_terms(density, Hyvarinen(), choose_transform("auto", scoring.support, scoring.name, Hyvarinen()))
+    scale = choose_transform("auto", scoring.support, scoring.name, Hyvarinen())
+    return _derivative_terms(density, Hyvarinen(), scale)
 
 
 def check_scoring(density: SymbolicDensity, scoring: ScoreSettings, points: Sequence[Point]) -> list[str]:
-    """Refuse a density that does not suit its rule at these `points`. Returns notes on what went unchecked."""
+    """Refuse a density that does not suit its rule at the parameter values `points`.
+
+    Returns notes for the user on whatever could not be checked.
+    """
     graph = density.graph if scoring.hand_written else None
     if graph and not density.local.elementwise and is_coupled(graph, points[0], scoring.support):
         raise ScoreError(
@@ -199,18 +271,22 @@ def check_scoring(density: SymbolicDensity, scoring: ScoreSettings, points: Sequ
 
 
 def _checked_weighted(density: SymbolicDensity, rule: Weighted) -> Weighted:
+    """Check the weight function of a weighted Hyvärinen rule, and return the rule under a name that identifies it."""
     probe = density.probe
     if density.data is None:
         raise ScoreError(
             f"The weight w is checked at the data, and '{density.name}' has none. Pass an array or a pm.Data."
         )
     weight = Weight(density.name, rule, density.data, density.support)
-    if density.support.bounded and not probe.parameters:  # or else the check waits for their estimate
-        weight.doubts(probe.compile(density.derivatives()[:1]), fitted=False)
+    # The weight must vanish fast enough at a bound for this density. With parameters, that is checked after the fit.
+    if density.support.bounded and not probe.parameters:
+        gradient, _ = density.derivatives()
+        weight.doubts(probe.compile([gradient]), fitted=False)
     return weight.rule
 
 
 def _require_one_for_each(density: SymbolicDensity) -> None:
+    """Refuse a log density that does not give exactly one value for each observation."""
     probe = density.probe
     shape = np.shape(density.graph.whole(probe.points[0], probe.data))
     if shape != probe.data.shape[: density.batch_ndim]:
@@ -218,17 +294,19 @@ def _require_one_for_each(density: SymbolicDensity) -> None:
 
 
 def _density(name: str, dist: Dist, value: TensorVariable, data: np.ndarray | None, space: Space) -> SymbolicDensity:
+    """Apply the distribution or the function to the data `value`, and check the graph that results."""
     if isinstance(dist, Variable):
         given = value
         value = _broadcast_like_logp(dist, value)
-        data = data if data is None or value is given else concrete(value)
-    # Copies give the graph nodes of its own, apart from any use of the same data as a predictor.
+        if data is not None and value is not given:
+            data = concrete(value)
+    # The same data may also serve as a predictor. With a copy, derivatives in `value` leave that use out.
     value = value.copy()
-    read = space.canonical(value) if isinstance(space, Surface) else value
+    # On the simplex or the sphere, the density reads each row rescaled onto it, so that coordinates can vary freely.
+    argument = space.canonical(value) if isinstance(space, Surface) else value
     try:
-        log_density = pt.as_tensor(
-            log_density_of(dist, read) if isinstance(dist, Variable) else dist(read), allow_xtensor_conversion=True
-        )
+        returned = log_density_of(dist, argument) if isinstance(dist, Variable) else dist(argument)
+        log_density = pt.as_tensor(returned, allow_xtensor_conversion=True)
     except (NotImplementedError, TypeError, ValueError, IndexError) as error:
         raise ScoreError(
             f"The log density of '{name}' could not be built: {error}. A distribution's shape must fit the "
@@ -246,20 +324,26 @@ def _density(name: str, dist: Dist, value: TensorVariable, data: np.ndarray | No
 
 
 def _broadcast_like_logp(rv: TensorVariable, value: TensorVariable) -> TensorVariable:
-    """Give each of several distributions its own copy of a value that they share."""
+    """`value`, broadcast against the distribution's parameters, so that each log density has a value of its own.
+
+    For example, one number under a Normal with three means becomes three numbers, each with its own derivative.
+    """
     try:
         log_density = log_density_of(rv, value)
     except (NotImplementedError, TypeError, ValueError, IndexError):
-        return value  # reported when the density is built
+        return value  # The caller meets the same error, and reports it.
     event_ndim = max(getattr(rv.owner.op, "ndim_supp", 0) or 0, value.ndim - log_density.ndim)
     template = pt.shape_padright(log_density, event_ndim)
-    shared = pt.atleast_Nd(value, n=template.ndim).type.broadcastable
-    if template.ndim == value.ndim and not any(a and not b for a, b in zip(shared, template.type.broadcastable)):
+    single_in_value = pt.atleast_Nd(value, n=template.ndim).type.broadcastable
+    single_in_template = template.type.broadcastable
+    is_stretched = any(own and not wanted for own, wanted in zip(single_in_value, single_in_template))
+    if template.ndim == value.ndim and not is_stretched:
         return value
     return value + pt.zeros(pm.pytensorf.resolve_shapes([*template.shape]), value.dtype)
 
 
 def _states(name: str, space: Space) -> np.ndarray:
+    """All the integers of a discrete space, which must be finite."""
     lower = np.min(space.lower)
     upper = np.max(space.upper)
     if not np.isfinite(upper - lower):
@@ -272,6 +356,7 @@ def _states(name: str, space: Space) -> np.ndarray:
 
 
 def _scale(name: str, rule: Rule, transform: ScaleLike, space: Space, data: np.ndarray | None) -> Transform | None:
+    """The map to the scale on which the data are scored, checked against the data. None is the identity."""
     scale = choose_transform(transform, space, name, rule)
     if getattr(scale, "ndim_supp", None):
         raise ScoreError(f"The transform of '{name}' mixes its coordinates. Use one that acts on each alone.")
@@ -281,64 +366,75 @@ def _scale(name: str, rule: Rule, transform: ScaleLike, space: Space, data: np.n
 
 
 def _derivative_terms(density: SymbolicDensity, rule: DerivativeRule, scale: Transform | None) -> TensorVariable:
+    """The score of each coordinate, from the first two derivatives u and du of the log density on the `scale`."""
     u, du = density.derivatives()
     if scale is None:
         return rule.score(density.value, u, du)
+    # The chain rule needs the derivatives of the inverse map y(z). They are taken in a stand-in for the scaled data.
     scaled = scale.forward(density.value)
     z = scaled.type()
-    return rule.score(scaled, *graph_replace(change_scale(u, du, derivatives(scale.backward(z), z)), {z: scaled}))
+    in_z = change_scale(u, du, derivatives(scale.backward(z), z))
+    scaled_u, scaled_du = graph_replace(in_z, {z: scaled})
+    return rule.score(scaled, scaled_u, scaled_du)
 
 
-def _normalised_terms(
-    density: SymbolicDensity, rule: Log | Tsallis, joint: Variable | None, states: np.ndarray | None
-) -> TensorVariable:
-    """The score of the `joint` distribution, or without one, of each coordinate's conditional."""
-    if joint is None:
-        log_q, integral, penalty = normalised_conditionals(density, states, getattr(rule, "power", 0.0))
-        return penalty + (rule.score(log_q, integral) if isinstance(rule, Tsallis) else rule.score(log_q))
-    if isinstance(rule, Tsallis):
-        return rule.score(density.log_density, power_integral(joint, density, rule))
-    return rule.score(density.log_density)
+def _conditional_terms(density: SymbolicDensity, rule: Log | Tsallis, states: np.ndarray | None) -> TensorVariable:
+    """The score of each coordinate under its density given the others. It is infinite if that cannot be normalised."""
+    log_q, integral, penalty = normalised_conditionals(density, states, power=getattr(rule, "power", 0.0))
+    terms = rule.score(log_q, integral) if isinstance(rule, Tsallis) else rule.score(log_q)
+    return penalty + terms
 
 
 def _ratio_terms(density: SymbolicDensity, rule: RatioRule, states: np.ndarray | None) -> TensorVariable:
+    """The score of each count y, from the ratios q(y + k)/q(y) for the rule's offsets k.
+
+    If the `states` are listed, y + k stands for the state that lies k places further along the list.
+    """
     y = density.value
     support = density.support
-    here = density.conditional(y)
+    at_data = density.conditional(y)
     ratio = {}
     inside = {}
     for k in rule.offsets:
         if states is not None:
-            position = pt.searchsorted(pt.constant(states), y.ravel()).reshape(y.shape) + k
-            inside[k] = (position >= 0) & (position < len(states))
-            other = pt.constant(states)[pt.clip(position, 0, len(states) - 1)]
-        elif support.sources:  # bounds that follow pm.Data
-            other = y + k
+            place = _place_among(states, y) + k
+            inside[k] = (place >= 0) & (place < len(states))
+            neighbour = pt.constant(states)[pt.clip(place, 0, len(states) - 1)]
+        elif support.sources:
+            # pm.set_data may move the bounds, so the density itself is asked where the support ends.
+            neighbour = y + k
             inside[k] = pt.isfinite(disconnected_grad(density.conditional(y + k)))
         else:
-            other = y + k
+            neighbour = y + k
             inside[k] = (y + k >= support.lower) & (y + k <= support.upper)
-        ratio[k] = pt.exp(density.conditional(pt.where(inside[k], other, y)) - here)
-    if states is not None and isinstance(rule, Root):  # it counts along the states
-        places = pt.searchsorted(pt.constant(states), y.ravel()).reshape(y.shape)
-        return rule.between(0, len(states) - 1).score(places, ratio, inside)
+        ratio[k] = pt.exp(density.conditional(pt.where(inside[k], neighbour, y)) - at_data)
+    if states is not None and isinstance(rule, Root):
+        # The root rule's weights depend on the count itself, for which the place in the list stands.
+        return rule.between(0, len(states) - 1).score(_place_among(states, y), ratio, inside)
     return rule.between(support.lower, support.upper).score(y, ratio, inside)
 
 
-def _guarded(
-    terms: TensorVariable, density: SymbolicDensity, scoring: ScoreSettings, joint_rule: bool
-) -> TensorVariable:
-    """Derivatives forget a density's checks, so restore them: invalid parameters or data cost infinity."""
+def _place_among(states: np.ndarray, y: TensorVariable) -> TensorVariable:
+    """The index of each value of y in the sorted array `states`."""
+    return pt.searchsorted(pt.constant(states), y.ravel()).reshape(y.shape)
+
+
+def _guarded(terms: TensorVariable, density: SymbolicDensity, scoring: ScoreSettings) -> TensorVariable:
+    """The terms, made infinite wherever the parameters are invalid or the data lie outside the support.
+
+    A log density is −inf there, but its derivatives and ratios may well be finite.
+    """
     y = density.value
     support = density.support
     if terms.ndim not in (y.ndim, density.batch_ndim):
         raise ScoreError(f"The rule {scoring.rule.name} must return one score for each value of '{scoring.name}'.")
-    if joint_rule:
-        return terms
+    if not scoring.rule.is_local and not scoring.conditional:
+        return terms  # They hold the log density itself, with its own checks.
     valid = density.per_coordinate(pt.isfinite(disconnected_grad(density.log_density)))
     if scoring.states is not None:
         valid &= pt.eq(pt.shape_padright(y), scoring.states).any(axis=-1)
     elif support.sources and isinstance(scoring.rule, RatioRule) and not isinstance(scoring.rule, Root):
+        # These terms use no stored bound, so they stay right when pm.set_data moves the bounds.
         return pt.where(valid, terms, np.inf)
     elif support.discrete or isinstance(scoring.rule, Weighted):
         valid &= (y >= support.lower) & (y <= support.upper)
