@@ -60,7 +60,7 @@ def lower_points(
     axes = inverse_root(found.hessian) * np.sqrt(size)
     count = _number_of_points(losses)
 
-    elsewhere = []
+    elsewhere = []  # The points that seem to lie in another basin, each with its total score.
     for k in range(count):
         if k % 3 == 0:
             point = _near_the_data(parameters, losses, rng)
@@ -132,6 +132,7 @@ def _gaining_terms(objective: Objective, theta: np.ndarray) -> float:
 
 
 def _number_of_points(losses: list[Loss]) -> int:
+    """How many random points to try, given the cost of evaluating the score at one."""
     return int(np.clip(SCREENING_BUDGET // cost_of_a_pass(losses), FEWEST_POINTS, MOST_POINTS))
 
 

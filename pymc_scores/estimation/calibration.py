@@ -94,9 +94,8 @@ def calibrated_terms(fit: Sandwich) -> tuple[list[TensorVariable], TensorVariabl
     if parameters.circular.any():
         # The difference of two angles is brought into the range from −π to π.
         offset = pt.where(parameters.circular, pt.arctan2(pt.sin(offset), pt.cos(offset)), offset)
-    # Far out a score may level off or overflow, and either traps a chain that starts there. So beyond a certain
-    # distance, in standard errors, the score is read at that distance, and the Normal tail supplies the rest of the
-    # fall.
+    # Far out a score may level off or overflow, and either traps a chain that starts there. So a point beyond the limit
+    # is pulled back to it before the score is read, and a Normal tail makes the density fall further.
     squared_limit = (np.sqrt(estimate.size) + _REACH) ** 2
     squared_distance = pt.maximum(pt.sum((standardiser @ offset) ** 2), squared_limit)
     shrinkage = pt.sqrt(squared_limit / squared_distance)

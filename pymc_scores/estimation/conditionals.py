@@ -192,8 +192,7 @@ class SymbolicDensity:
         indicators = self._unit_vectors
         n_products = size
         if size is not None and size > SMALL_EVENT:
-            # A linear solve may link every coordinate at other parameter values than the probe's, so its colours are
-            # not trusted.
+            # Colours are not trusted after a linear solve, which may link all coordinates at other parameter values.
             nodes = [var.owner for var in self.local.moving if var.owner]
             has_solve = any("Solve" in type(operation(node)).__name__ for node in nodes)
             colours = find_colours(self._hessian_product(), self.probe.data.shape[self.batch_ndim :])

@@ -28,7 +28,7 @@ NO_CURVATURE = "has a density without a second derivative in PyMC"
 
 @dataclass(frozen=True, eq=False)
 class Space(ABC):
-    """A sample space, whose bounds broadcast against the data."""
+    """A sample space. Its `lower` and `upper` bounds are numbers, or arrays that broadcast against the data."""
 
     kind: ClassVar[DataKind]
     discrete: ClassVar[bool] = False
@@ -36,8 +36,8 @@ class Space(ABC):
     lower: Bound = -np.inf
     upper: Bound = np.inf
     obstacle: str | None = None
-    # True if the space is known from the variable's distribution or from support=. For a density that the user wrote by
-    # hand it is False at first, and the bounds are a guess.
+    # Whether the space is known, from a PyMC distribution or from support=. If not, the density is one that the user
+    # wrote by hand, and the bounds are a guess.
     declared: bool = field(default=True, kw_only=True)
     # For each bound that depends on a pm.Data, and so may change: its graph, and its value when it was read.
     sources: tuple[tuple[Variable, np.ndarray], ...] = field(default=(), kw_only=True)
