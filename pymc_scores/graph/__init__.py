@@ -1,6 +1,10 @@
-"""Read a PyMC or Bambi model.
+"""Read a PyMC or Bambi model: its variables, its data and the PyTensor graphs of its log densities.
 
-For prediction, start with `factors.py`, which describes a private copy of a model as the factors of its joint density.
-`reading.py` makes that copy, `rows.py` writes it as a function of any chosen rows, and `likelihood.py` compiles it.
-Estimation leaves the user's graph live, since its score goes back into the model: see `parameters.py` and `probing.py`.
+A model is read in one of two ways.
+
+- Predictive scores and Bayes factors work on a private copy, which they may rewrite at will. Start with `factors.py`,
+  which describes that copy as the factors of the joint density. `reading.py` makes the copy, `rows.py` writes its
+  likelihood as a function of any chosen rows of the data, and `likelihood.py` compiles that function.
+- Estimation by minimising a score works on the user's own variables, since the score goes back into a model that the
+  user samples. See `parameters.py` and `probing.py`.
 """

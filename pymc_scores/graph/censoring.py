@@ -1,4 +1,9 @@
-"""Censored rows that are written as a Potential: the log probability of a tail for each."""
+"""Treat censored observations that are written as a ``pm.Potential`` as rows of data.
+
+A survival model often has an observed variable for the times of the events, and a Potential that holds log P(T > t) for
+each censored row. All that is seen of such a row is that it lies in the tail. So it is described here as a binary
+observation that equals 1, and whose log probability is the Potential's term for that row.
+"""
 
 import numpy as np
 import pytensor.tensor as pt
@@ -7,52 +12,72 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 
 from pymc_scores.backend.interpreter import NumPyFunction
-from pymc_scores.graph.factors import Factors, Observed, ParameterVector
+from pymc_scores.graph.factors import JITTER, Factors, Observed, ParameterVector
 from pymc_scores.spaces.integers import Categories
 
-ROUNDING = 1e-12  # of a probability
-WELL_BELOW_ONE = 0.5  # a tail probability must fall at least this far, or it may be a constant
+ROUNDING = 1e-12  # a probability that moves the wrong way by less than this still counts as monotone
+WELL_BELOW_ONE = 0.5  # a tail probability must fall below this somewhere, or it may be a constant
+# The positive values at which a supposed tail probability is tried, as multiples of the size of the data.
+RELATIVE_GRID = np.logspace(-40, 8, 49)
+N_TRIALS = 2  # the number of random parameter vectors at which it is tried
 
 
 def censored_rows(name: str, logp: Variable, count: int) -> Observed:
-    """What is seen of each such row is the event that it lies in the tail."""
+    """A binary observed variable for `count` censored rows, given the log probability of the tail of each."""
     value = pt.tensor(name, shape=(count,), dtype="int64")
-    layout = xr.DataArray(np.zeros(count), dims=f"{name}_dim_0")
-    logp = value * pt.specify_shape(logp, count)
     return Observed(
-        name, value, np.ones(count, int), logp, None, Categories(0.0, 1.0), layout, np.arange(count), is_censored=True
+        name=name,
+        value=value,
+        data=np.ones(count, int),
+        logp=value * pt.specify_shape(logp, count),
+        dist=None,
+        support=Categories(lower=0.0, upper=1.0),
+        layout=xr.DataArray(np.zeros(count), dims=f"{name}_dim_0"),
+        positions=np.arange(count),
+        is_censored=True,
     )
 
 
 def with_tails_as_censored(factors: Factors) -> Factors:
-    """Beside the events, a Potential that is a tail probability of its pm.Data stands for censored rows."""
-    candidates = [o for o in factors.observed if o.dist is None and not o.support.declared and o.logp.ndim == 1]
-    tails = [
-        censored_rows(o.name, clone_replace(o.logp, {o.value: pt.constant(o.data)}), len(o.data))
-        for o in candidates
-        if len(candidates) < len(factors.observed) and o.data.ndim == 1 and _is_tail(o, factors)
-    ]
-    return factors.without([], tails)
+    """The model, with each hand-written likelihood that is in fact a tail probability turned into censored rows.
+
+    The user may declare a Potential to be the likelihood of a ``pm.Data`` that holds censoring times. That is
+    recognised only if the model has another observed variable, for the events.
+    """
+    hand_written = [o for o in factors.observed if o.dist is None and not o.support.declared and o.logp.ndim == 1]
+    if len(hand_written) == len(factors.observed):
+        return factors
+    censored = []
+    for observed in hand_written:
+        if observed.data.ndim == 1 and _is_tail(observed, factors):
+            logp_at_data = clone_replace(observed.logp, {observed.value: pt.constant(observed.data)})
+            censored.append(censored_rows(observed.name, logp_at_data, len(observed.data)))
+    return factors.without([], replaced=censored)
 
 
-def _is_tail(o: Observed, factors: Factors) -> bool:
-    """Whether it is monotone in the value, and reaches a probability of 1 at one end for any parameters."""
+def _is_tail(observed: Observed, factors: Factors) -> bool:
+    """Whether exp(logp) behaves like a cdf or a survival function of the variable's value, and not like a density.
+
+    In each row it must be monotone, reach 1, and fall well below 1. That is tried on a grid of positive values, and
+    failing that on the whole line.
+    """
     vector = ParameterVector(factors)
-    rng = np.random.default_rng(0)
-    others = {other.value: pt.constant(other.data) for other in factors.observed if other is not o}
-    function = NumPyFunction([vector.theta, o.value], clone_replace(vector.bind([o.logp]), others))
-    sizes = (1 + np.abs(o.data).max()) * np.logspace(-40, 8, 49)
+    other_data = {other.value: pt.constant(other.data) for other in factors.observed if other is not observed}
+    log_density = NumPyFunction([vector.theta, observed.value], clone_replace(vector.bind([observed.logp]), other_data))
 
-    def passes(theta: np.ndarray, grid: np.ndarray) -> bool:
-        levels = np.exp([function(theta, np.full(o.data.shape, x))[0] for x in grid])
-        steps = np.nan_to_num(np.diff(levels, axis=0))
-        is_monotone = (steps <= ROUNDING).all(axis=0) | (steps >= -ROUNDING).all(axis=0)
-        return bool(
-            is_monotone.all()
-            and np.allclose(np.fmax.reduce(levels), 1)
-            and (np.fmin.reduce(levels) < WELL_BELOW_ONE).all()
-        )
+    def is_tail_on(grid: np.ndarray, theta: np.ndarray) -> bool:
+        probabilities = np.exp([log_density(theta, np.full(observed.data.shape, x))[0] for x in grid])  # (grid, rows)
+        changes = np.nan_to_num(np.diff(probabilities, axis=0))
+        is_monotone = (changes <= ROUNDING).all(axis=0) | (changes >= -ROUNDING).all(axis=0)
+        highest = np.fmax.reduce(probabilities)
+        lowest = np.fmin.reduce(probabilities)
+        return bool(is_monotone.all() and np.allclose(highest, 1) and (lowest < WELL_BELOW_ONE).all())
 
-    thetas = vector.initial + rng.uniform(-0.3, 0.3, (2, vector.size))
+    positive = (1 + np.abs(observed.data).max()) * RELATIVE_GRID
+    whole_line = np.concatenate([-positive[::-1], positive])
+    thetas = vector.initial + np.random.default_rng(0).uniform(-JITTER, JITTER, (N_TRIALS, vector.size))
     with np.errstate(all="ignore"):
-        return any(all(passes(theta, g) for theta in thetas) for g in (sizes, np.concatenate([-sizes[::-1], sizes])))
+        for grid in (positive, whole_line):
+            if all(is_tail_on(grid, theta) for theta in thetas):
+                return True
+    return False

@@ -1,10 +1,19 @@
-"""The one check on every reading and rewrite of a model: its density is still the one that PyMC would fit.
+"""Check numerically that a model still has the density that PyMC would fit, after it is read or rewritten.
 
-Readers and passes match patterns, and a pattern that matches too much would give a wrong number in silence. A reading
-is held against PyMC's own log density, and each rewrite against the density before it, at a few random points.
+The package copies a model's graph, and integrates latent variables out of the copy where it recognises a pattern, such
+as Normal group effects in the mean of a Normal. A pattern that matched too much would give a wrong number in silence.
+So the copy is compared with PyMC's own log density, and each rewrite with the density before it, at a few random
+values of the parameters. Such a check is called a certificate.
+
+Write y for the data, z for the latents that are integrated out, and θ for the other parameters.
+
+- If z is Gaussian, log p(y, z | θ) is quadratic in z. Its value, gradient and Hessian then give the integral
+  log p(y | θ) exactly, and the rewritten likelihood must equal that.
+- If z is summed over, or integrated by quadrature, one term of the sum must equal log p(y, z | θ) at that term's z.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,45 +28,66 @@ from pymc_scores.backend.compiled import evaluate
 from pymc_scores.backend.graphs import simplified_together, vectorised
 from pymc_scores.backend.interpreter import NumPyFunction
 from pymc_scores.errors import ScoreError
-from pymc_scores.graph.factors import Factors, Observed, Parameter
+from pymc_scores.graph.factors import JITTER, Factors, Observed, Parameter
 from pymc_scores.graph.operations import by_row, depends_on
 
-type Assignment = dict[Variable, np.ndarray]
-type Differentiable = Callable[[np.ndarray], list[np.ndarray]]  # from points in rows to values and gradients
+type Assignment = dict[Variable, np.ndarray]  # a value for each input of a graph: the parameters and the data
+# From points with shape (points, size) to a function's values, (points,), and its gradients, (points, size).
+type Differentiable = Callable[[np.ndarray], list[np.ndarray]]
 
-NEGLIGIBLE = 1e-3  # in a log density: far below the Monte Carlo error of any score
-WHOLE, PIECE = 500, 100  # of more rows than the first, a Gaussian integral is checked on the second
-BAND, MAX_DENSE = 33, 4000  # a Hessian is tried as a band of this width, and then in full up to this size
+NEGLIGIBLE = 1e-3  # a difference in a log density that is far below the Monte Carlo error of any score
+RELATIVE_ERROR = 1e-6  # what rounding may add to that difference, as a share of the log density
+RELATIVE_ERROR_IN_FLOAT32 = 1e-3  # the same, if any variable has single precision
+ROUND_TRIP_ERROR = 1e-4  # the relative error within which a transform and its inverse must return a value
+
+MAX_CHECKED_IN_FULL = 500  # with more rows than this, a Gaussian integral is checked on its first rows, to save time
+FIRST_ROWS = 100  # the number of those rows
+BATCH_ELEMENTS = 2**20  # the rough size of the arrays when many values of z are tried at once, which bounds the memory
+BAND = 33  # a Hessian is first taken to be zero outside this many central diagonals, which costs as many gradients
+MAX_DENSE = 4000  # if that fails, it is computed in full for up to this many latents
+TEST_SCALES = (0.1, 3.0, 100.0)  # a function must be quadratic at random z of each of these sizes
+NEWTON_STEPS = 3  # one step would reach the mode of a quadratic, but for rounding
 
 
 @dataclass(frozen=True)
 class Pieces:
-    """What a sum or a quadrature adds up, at one `state` of its latents. Both may depend on the other parameters."""
+    """One term of a sum or a quadrature over latents, as a rewrite computes it. Both fields may depend on θ."""
 
-    logp: Variable
-    state: Mapping[Variable, Variable | np.ndarray]
+    logp: Variable  # the sum of the factors of log p(y, z | θ) that depend on z
+    state: Mapping[Variable, Variable | np.ndarray]  # the z of this term, as a value for each latent
 
 
 def rewritten(
     factors: Factors, latents: list[Parameter], replaced: Sequence[Observed], how: str, pieces: Pieces | None = None
 ) -> Factors:
-    """The factors with the `latents` integrated out of the `replaced` variables, or as they were if that is not right.
+    """The model with `latents` integrated out if the check succeeds, and otherwise `factors` unchanged.
 
-    Without `pieces`, the latents are Gaussian.
+    `replaced` holds the observed variables with their new, integrated likelihoods. `how` names the method for the
+    user, as in "by quadrature". A sum or a quadrature passes one of its terms as `pieces`. Without that, the latents
+    are taken to be Gaussian.
     """
     holds = _pieces_hold(factors, latents, pieces) if pieces else gaussian_integral_holds(factors, latents, replaced)
-    text = f"{', '.join(p.name for p in latents)} {how}"
-    return replace(factors.without(latents, replaced), passes=[*factors.passes, text]) if holds else factors
+    if not holds:
+        return factors
+    description = f"{', '.join(p.name for p in latents)} {how}"
+    return replace(factors.without(latents, replaced), passes=[*factors.passes, description])
 
 
 def same_density(ours: Variable, theirs: Variable, points: Sequence[Assignment], are_stable: bool = False) -> bool:
-    """Whether two log densities agree wherever the second is a number."""
+    """Whether two graphs of a log density agree at all those `points` where the reference, `theirs`, is not NaN.
+
+    Pass `are_stable` if both are numerically stable already, to skip PyTensor's slow rewrites.
+    """
     function = NumPyFunction(list(points[0]), simplified_together([ours, theirs], are_stable))
-    found = ((function(*point.values()), point) for point in points)
-    return all(np.isnan(b) or _is_close(a, b, point) for (a, b), point in found)
+    for point in points:
+        our_value, their_value = function(*point.values())
+        if not np.isnan(their_value) and not _is_close(our_value, their_value, point):
+            return False
+    return True
 
 
 def misread(name: str) -> ScoreError:
+    """The error to raise if the copy of an observed variable's log density fails its check."""
     return ScoreError(
         f"The log density of '{name}' as this package reads it is not the one that PyMC gives, so there is no score. "
         "Write the likelihood another way, such as a pm.CustomDist with one log density for each row."
@@ -65,100 +95,172 @@ def misread(name: str) -> ScoreError:
 
 
 def random_points(factors: Factors, count: int = 2) -> list[Assignment]:
-    """The data, and values of the parameters near their initial ones."""
+    """`count` assignments of the data, and of random values of the parameters near their initial ones.
+
+    Continuous parameters are moved on their unconstrained scale, and discrete ones stay. Every call gives the same.
+    """
     initial = {p.value: p.initial for p in factors.parameters} | {o.value: o.data for o in factors.observed}
     continuous = [p for p in factors.parameters if p.initial.dtype.kind == "f"]
     origins = evaluate([p.forward for p in continuous], initial)
     rng = np.random.default_rng(0)
     points = [dict(initial) for _ in range(count)]
+    # The parameters are moved in the model's order, since the bounds of one may depend on an earlier one.
     for p, origin in zip(continuous, origins):
-        for point in points:  # in the model's order, since a bound may read an earlier parameter
-            moved = origin + rng.uniform(-0.3, 0.3, origin.shape)
+        for point in points:
+            moved = origin + rng.uniform(-JITTER, JITTER, origin.shape)
             point[p.value] = evaluate([p.backward], point | {p.unconstrained: moved})[0] if p.transformed else moved
     return points
 
 
 def _is_close(ours: np.ndarray | float, theirs: np.ndarray | float, point: Assignment) -> bool:
-    is_single = any(v.dtype == "float32" for v in point)
-    return bool(np.isclose(ours, theirs, rtol=1e-3 if is_single else 1e-6, atol=NEGLIGIBLE).all())
+    """Whether two log densities agree, given the precision of the variables in `point`."""
+    is_single_precision = any(v.dtype == "float32" for v in point)
+    relative_error = RELATIVE_ERROR_IN_FLOAT32 if is_single_precision else RELATIVE_ERROR
+    return bool(np.isclose(ours, theirs, rtol=relative_error, atol=NEGLIGIBLE).all())
 
 
 def _pieces_hold(factors: Factors, latents: list[Parameter], pieces: Pieces) -> bool:
+    """Whether one term of a sum or quadrature equals the model's own factors that involve z, at the term's z."""
     terms = [*(p.logp for p in factors.parameters), *factors.potentials, *(o.logp.sum() for o in factors.observed)]
     joint = pt.add(0.0, *(term for term in terms if depends_on([term], *pieces.state)))
-    for p in (p for p in latents if p.transformed):  # PyMC has no density where the transform does not reach
-        is_reached = pt.allclose(clone_replace(p.backward, {p.unconstrained: p.forward}), p.value, 1e-4)
-        joint = pt.where(is_reached, joint, -np.inf)
+    for p in latents:
+        if p.transformed:
+            # PyMC gives no density to a value that the transform cannot produce, and such a value fails a round trip.
+            round_trip = clone_replace(p.backward, {p.unconstrained: p.forward})
+            joint = pt.where(pt.allclose(round_trip, p.value, rtol=ROUND_TRIP_ERROR), joint, -np.inf)
     state = {value: pt.as_tensor(x).astype(value.dtype) for value, x in pieces.state.items()}
     return same_density(pieces.logp, clone_replace(joint, state), random_points(factors.without(latents)))
 
 
 def gaussian_integral_holds(factors: Factors, latents: list[Parameter], replaced: Sequence[Observed]) -> bool:
-    """log p(y, z | θ) must be quadratic in z. Its value, gradient and Hessian then give log p(y | θ)."""
-    before = [o for new in replaced for o in factors.observed if o.name == new.name]
-    is_long = all(o.logp.ndim and o.n_rows > WHOLE for o in (*before, *replaced))
+    """Whether the likelihood of the `replaced` variables is that of `factors` with Gaussian `latents` integrated out.
 
-    def likelihood(observed: Sequence[Observed]) -> Variable:
-        terms = (by_row(o.logp)[: np.searchsorted(o.rows, PIECE)] if is_long else o.logp for o in observed)
-        return pt.add(0.0, *(term.sum() for term in terms))
+    Values of θ at which the model has no density are skipped, but at least one must be left.
+    """
+    originals = [o for new in replaced for o in factors.observed if o.name == new.name]
+    is_long = all(o.logp.ndim > 0 and o.n_rows > MAX_CHECKED_IN_FULL for o in (*originals, *replaced))
+    size = int(sum(p.initial.size for p in latents))
+    z = pt.tensor(shape=(size,), dtype="float64")
+    log_prior = pt.add(0.0, *(p.logp for p in latents))
+    log_likelihood = _log_likelihood(originals, first_rows_only=is_long)
+    parts = simplified_together(clone_replace([log_prior, log_likelihood], _as_slices(latents, z)))
 
-    ends = np.cumsum([0, *(p.initial.size for p in latents)])
-    z = pt.tensor(shape=(int(ends[-1]),), dtype="float64")
-    batch = pt.tensor(shape=(None, int(ends[-1])), dtype="float64")
-    in_z = {p.value: z[a:b].reshape(p.initial.shape).astype(p.value.dtype) for p, a, b in zip(latents, ends, ends[1:])}
-    parts = simplified_together(clone_replace([pt.add(0.0, *(p.logp for p in latents)), likelihood(before)], in_z))
     points = random_points(factors.without(latents))
+    inputs = list(points[0])
+    batch = pt.tensor(shape=(None, size), dtype="float64")
+    functions = []
+    for part in parts:
+        gradient = pt.grad(part, z, disconnected_inputs="ignore")
+        functions.append(NumPyFunction([batch, *inputs], vectorised([part, gradient], {z: batch})))
+    claimed = NumPyFunction(inputs, [_log_likelihood(replaced, first_rows_only=is_long)])
+    batch_size = 1 + BATCH_ELEMENTS // max(size, originals[0].data.size)
+
     verdicts = []
-    graphs = ([part, pt.grad(part, z, disconnected_inputs="ignore")] for part in parts)
-    functions = [NumPyFunction([batch, *points[0]], vectorised(pair, {z: batch})) for pair in graphs]
-    claim = NumPyFunction(list(points[0]), [likelihood(replaced)])
-    chunk = 1 + 2**20 // max(ends[-1], before[0].data.size)
-
-    def smooth(function: NumPyFunction, point: Assignment, at: np.ndarray) -> list[np.ndarray]:
-        found = [(function(some, *point.values()), some) for some in np.array_split(at, -(-len(at) // chunk))]
-        return [np.concatenate([np.broadcast_to(own[i], some.shape[: i + 1]) for own, some in found]) for i in (0, 1)]
-
     with np.errstate(all="ignore"):
         for point in points:
-            own = [partial(smooth, function, point) for function in functions]
-            if all(np.isfinite(f(np.zeros((1, ends[-1])))[0]) for f in own):
-                verdicts.append(_is_close(claim(*point.values())[0], _log_integral(own, int(ends[-1]), point), point))
+            parts_in_z = [partial(_values_and_gradients, function, point, batch_size) for function in functions]
+            has_density = all(np.isfinite(part(np.zeros((1, size)))[0]) for part in parts_in_z)
+            if has_density:
+                (claim,) = claimed(*point.values())
+                verdicts.append(_is_close(claim, _log_integral(parts_in_z, size, point), point))
     return bool(verdicts) and all(verdicts)
 
 
+def _log_likelihood(observed: Sequence[Observed], *, first_rows_only: bool) -> Variable:
+    """The total log density of these variables, over all their rows or over the first `FIRST_ROWS`."""
+    terms = [by_row(o.logp)[: np.searchsorted(o.rows, FIRST_ROWS)] if first_rows_only else o.logp for o in observed]
+    return pt.add(0.0, *(term.sum() for term in terms))
+
+
+def _as_slices(latents: list[Parameter], z: Variable) -> dict[Variable, Variable]:
+    """The value of each latent as its own part of the vector `z`."""
+    ends = np.cumsum([0, *(p.initial.size for p in latents)])
+    return {
+        p.value: z[start:stop].reshape(p.initial.shape).astype(p.value.dtype)
+        for p, start, stop in zip(latents, ends, ends[1:])
+    }
+
+
+def _values_and_gradients(
+    function: NumPyFunction, point: Assignment, batch_size: int, zs: np.ndarray
+) -> list[np.ndarray]:
+    """The value and gradient of `function` at each row of `zs`, computed at most `batch_size` rows at a time."""
+    values = []
+    gradients = []
+    for batch in np.array_split(zs, math.ceil(len(zs) / batch_size)):
+        value, gradient = function(batch, *point.values())
+        # A result that does not depend on z comes back without the axis of the batch.
+        values.append(np.broadcast_to(value, len(batch)))
+        gradients.append(np.broadcast_to(gradient, batch.shape))
+    return [np.concatenate(values), np.concatenate(gradients)]
+
+
 def _log_integral(parts: Sequence[Differentiable], size: int, point: Assignment) -> float:
-    """Of the exponential of a sum of quadratic functions. NaN if one of them is not quadratic."""
-    precisions = [next(_precisions(part, size, point), None) for part in parts]
+    """log ∫ exp f(z) dz, where f is the sum of the quadratic `parts`. It is NaN if one of them is not quadratic.
+
+    With P for minus the Hessian of f, that is f(mode) − ½ log det(P / 2π).
+    """
+    precisions = [_precision(part, size, point) for part in parts]
     if any(precision is None for precision in precisions):
         return np.nan
     try:
-        factor = splu(sparse.csc_array(sum(precisions)))  # type: ignore[arg-type]
-    except RuntimeError:  # singular
+        lu = splu(sparse.csc_array(sum(precisions)))  # type: ignore[arg-type]
+    except RuntimeError:  # The matrix is singular.
         return np.nan
     mode = np.zeros((1, size))
-    for _ in range(3):  # one step would do, but for rounding
-        mode = mode + factor.solve(sum(part(mode)[1][0] for part in parts))
-    return sum(part(mode)[0][0] for part in parts) - np.log(np.abs(factor.U.diagonal()) / (2 * np.pi)).sum() / 2
+    for _ in range(NEWTON_STEPS):
+        gradient = sum(part(mode)[1][0] for part in parts)
+        mode = mode + lu.solve(gradient)
+    height = sum(part(mode)[0][0] for part in parts)
+    log_determinant = np.log(np.abs(lu.U.diagonal()) / (2 * np.pi)).sum()
+    return height - log_determinant / 2
 
 
-def _precisions(part: Differentiable, size: int, point: Assignment) -> Iterator[sparse.coo_array]:
-    """Minus the Hessian, from each set of probes with which it predicts the function both near and far."""
-    tests = np.random.default_rng(0).normal(size=(3, size)) * [[0.1], [3.0], [100.0]]
-    (level, *levels), (slope, *slopes) = part(np.vstack([np.zeros(size), tests]))
-    active = np.flatnonzero(np.any(slopes != slope, axis=0))
-    places = np.arange(len(active))
+def _precision(function: Differentiable, size: int, point: Assignment) -> sparse.coo_array | None:
+    """Minus the Hessian of a quadratic function of z, or None if no such matrix is found.
+
+    A matrix is accepted if the quadratic that it defines predicts the function at test points both near and far. A
+    banded matrix is tried first, since it costs few gradients, and then a full one.
+    """
+    tests = np.random.default_rng(0).normal(size=(len(TEST_SCALES), size)) * np.array(TEST_SCALES)[:, None]
+    values, gradients = function(np.vstack([np.zeros(size), tests]))
+    # The other coordinates have the same gradient at all these points, so their rows of the Hessian are zero.
+    active = np.flatnonzero(np.any(gradients[1:] != gradients[0], axis=0))
+    periods = [min(len(active), BAND)]
+    if BAND < len(active) <= MAX_DENSE:
+        periods.append(len(active))
+    for period in periods:
+        precision = _probed_precision(function, gradients[0], active, period)
+        predicted = tests @ gradients[0] - np.vecdot(tests, (precision @ tests.T).T) / 2 + values[0]
+        if _is_close(predicted, values[1:], point):
+            return precision
+    return None
+
+
+def _probed_precision(
+    function: Differentiable, gradient_at_zero: np.ndarray, active: np.ndarray, period: int
+) -> sparse.coo_array:
+    """Minus the Hessian of a quadratic among its `active` coordinates, from the gradient at `period` points.
+
+    Moving one coordinate from 0 to 1 changes the gradient by one column of the Hessian. Probe k moves the coordinates
+    k, k + period, k + 2·period, ... at once, and so gives the sum of their columns. If the Hessian is banded, only the
+    column nearest to the diagonal adds to each entry of that sum. `period` is `BAND`, or else the number of active
+    coordinates, which gives each its own probe.
+    """
+    size = len(gradient_at_zero)
     count = len(active)
-    periods = [min(count, BAND), count] if count <= MAX_DENSE else [BAND]
-    for period in dict.fromkeys(periods):
-        # Coordinates a period apart share a probe, and each entry is put down to the nearest of them.
-        probes = np.zeros((max(period, 1), size))
-        colours = np.arange(period)[:, None]
-        probes[places % max(period, 1), active] = 1
-        changes = (slope - part(probes)[1])[:period, active]
-        columns = (
-            colours + 0 * places if period == count else places + (colours - places + BAND // 2) % BAND - BAND // 2
-        )
-        k, i = np.nonzero((changes != 0) & (columns >= 0) & (columns < count))
-        precision = sparse.coo_array((changes[k, i], (active[i], active[columns[k, i]])), (size, size))
-        if _is_close(tests @ slope - np.vecdot(tests, (precision @ tests.T).T) / 2 + level, np.array(levels), point):
-            yield precision
+    places = np.arange(count)
+    n_probes = max(period, 1)
+    probes = np.zeros((n_probes, size))
+    probes[places % n_probes, active] = 1
+    changes = (gradient_at_zero - function(probes)[1])[:period, active]  # (period, count)
+
+    # columns[k, i] is the column to which the change in entry i under probe k is put down.
+    probe_numbers = np.arange(period)[:, None]
+    if period == count:
+        columns = np.broadcast_to(probe_numbers, changes.shape)
+    else:
+        offsets = (probe_numbers - places + BAND // 2) % BAND - BAND // 2
+        columns = places + offsets
+    k, i = np.nonzero((changes != 0) & (columns >= 0) & (columns < count))
+    return sparse.coo_array((changes[k, i], (active[i], active[columns[k, i]])), shape=(size, size))

@@ -1,4 +1,11 @@
-"""PyMC's log densities, as graphs of the user's own variables."""
+"""Get the log density of a PyMC distribution as a plain tensor that still refers to the user's own variables.
+
+A score that is added to a model must depend on that model's own parameters. PyMC's ``pm.logp`` and PyTensor's rewrites
+may clone the random variables that they meet, and a clone no longer belongs to the model. So each variable of the
+model is swapped for a placeholder while they work, and swapped back afterwards.
+
+To lower a graph is to rewrite the labelled tensors of ``pymc.dims`` in it as plain tensors.
+"""
 
 from collections.abc import Sequence
 
@@ -16,12 +23,16 @@ from pymc_scores.workers.settings import WITHOUT_C
 
 
 def log_density_of(rv: TensorVariable, value: TensorVariable) -> TensorVariable:
-    """``pm.logp``, except that it never clones a model's variables, or takes them for part of `rv`."""
+    """The log density of `rv` at `value`, given the model's variables on which it depends.
+
+    Unlike ``pm.logp``, it never clones those variables, or takes their randomness for a part of `rv`. It includes any
+    constant that PyMC leaves out.
+    """
     detached, originals = _detached(rv)
-    free = value.type()
-    with WITHOUT_C:
-        log_density = with_constant(detached, pm.logp(detached, free, warn_rvs=False))
-    return graph_replace(log_density, originals | {free: value}, strict=False)
+    placeholder = value.type()
+    with WITHOUT_C:  # PyTensor would otherwise spend time on compiling C code for the constant parts.
+        log_density = with_constant(detached, pm.logp(detached, placeholder, warn_rvs=False))
+    return graph_replace(log_density, originals | {placeholder: value}, strict=False)
 
 
 def lowered(var: Variable) -> TensorVariable:
@@ -33,19 +44,24 @@ def lowered(var: Variable) -> TensorVariable:
 
 
 def _detached(graph: Variable) -> tuple[Variable, dict[Variable, Variable]]:
-    """The graph with a stand-in for each variable of a model that it reads, and the way back."""
-    # Only a model gives names to random variables.
-    named = [v for v in ancestors([graph]) if v.name and v is not graph and _is_drawn(v)]
-    stand_ins = {v: v.type() for v in ancestors([graph], blockers=named) if v in named}
-    return graph_replace(graph, stand_ins, strict=False), {new: old for old, new in stand_ins.items()}
+    """The graph with placeholders for the model's variables, and a map from each placeholder to its variable."""
+    # Only a model gives names to random variables, so a name tells them from the inner parts of a distribution.
+    of_model = [v for v in ancestors([graph]) if v.name and v is not graph and _is_random_array(v)]
+    placeholders = {v: v.type() for v in ancestors([graph], blockers=of_model) if v in of_model}
+    originals = {placeholder: v for v, placeholder in placeholders.items()}
+    return graph_replace(graph, placeholders, strict=False), originals
 
 
-def _is_drawn(var: Variable) -> bool:
+def _is_random_array(var: Variable) -> bool:
+    """Whether `var` is an array that depends on a random number generator."""
     return any(isinstance(v.type, RandomType) for v in ancestors([var])) and hasattr(var, "dtype")
 
 
 def as_tensors(graphs: Sequence[Variable]) -> list[TensorVariable]:
-    """Lower the labelled tensors of pymc.dims, which have no gradients of their own."""
+    """The graphs in plain tensors throughout, since the labelled tensors of ``pymc.dims`` have no gradients.
+
+    Unlike `lowered`, this may clone the random variables in the graphs.
+    """
     tensors = [pt.as_tensor(graph, allow_xtensor_conversion=True) for graph in graphs]
     if not any(hasattr(v.type, "dims") for v in ancestors(tensors)):
         return tensors

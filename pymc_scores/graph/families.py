@@ -1,4 +1,13 @@
-"""The sample space of each PyMC distribution, and whether a local rule is proper on it."""
+"""Find the sample space of any PyMC distribution, and whether anything in its density rules out a local score.
+
+A local scoring rule, such as Hyvärinen's, judges a density by its derivatives at the observed value, or by its ratios
+at neighbouring counts. It needs to know where the data can lie, and is proper only if the density is smooth there.
+`support_of` returns both facts as a `Space`. A Gamma gives the positive half-line. A Laplace gives the real line with
+an `obstacle`, which is a phrase for the user such as "has a kink in its density". A distribution that is not listed
+here gives a space with ``declared=False``, and its density is then checked numerically elsewhere.
+
+The *family* of a distribution is the name of its Op's class without the suffix "RV", such as "Normal".
+"""
 
 from dataclasses import replace
 from functools import reduce
@@ -26,30 +35,28 @@ from pymc_scores.spaces.interval import POSITIVE, REAL, UNIT, Interval
 from pymc_scores.spaces.scales import Bound
 from pymc_scores.spaces.simplex import SIMPLEX
 
-ROUGH_PAST = "depends on its own past values through a kink or a jump"
+ROUGH_PAST = "depends on its own past values through a kink or a jump"  # the obstacle of such a diffusion
 
-# Keyed by the class name of the Op, since PyMC builds some of these classes at run time.
-_FIXED: dict[str, Space] = {
-    name: support
-    for names, support in [
-        ("Normal StudentT Cauchy Logistic Gumbel Moyal ExGaussian SkewNormal SkewStudentT", REAL),
-        ("MvNormal MvStudentT PrecisionMvNormal MatrixNormal KroneckerNormal CAR GARCH11", REAL),
-        ("Exponential Gamma InvGamma LogNormal WeibullBeta HalfNormal HalfCauchy HalfStudentT", POSITIVE),
-        ("Beta Kumaraswamy LogitNormal", UNIT),
-        ("VonMises", CIRCLE),
-        ("Poisson NegBinomial DiscreteWeibull", COUNTS),
-        ("Geometric", Integers(1.0)),
-        ("Bernoulli", Categories(0.0, 1.0)),
-        ("Laplace AsymmetricLaplace Triangular Interpolated", Interval(obstacle=KINK)),
-        ("Rice PolyaGamma", replace(POSITIVE, obstacle=NO_CURVATURE)),
-        ("Dirichlet StickBreakingWeights", SIMPLEX),
-        ("ZeroSumNormal Wishart LKJCorr _LKJCholeskyCov", Interval(obstacle=CONSTRAINED)),
-        ("Multinomial DirichletMultinomial", replace(COUNTS, obstacle=CONSTRAINED)),
-    ]
-    for name in names.split()
-}
+# The families whose sample space does not depend on their parameters. They are given by name, since PyMC builds some
+# of their classes at run time.
+_FAMILIES_BY_SPACE: list[tuple[str, Space]] = [
+    ("Normal StudentT Cauchy Logistic Gumbel Moyal ExGaussian SkewNormal SkewStudentT", REAL),
+    ("MvNormal MvStudentT PrecisionMvNormal MatrixNormal KroneckerNormal CAR GARCH11", REAL),
+    ("Exponential Gamma InvGamma LogNormal WeibullBeta HalfNormal HalfCauchy HalfStudentT", POSITIVE),
+    ("Beta Kumaraswamy LogitNormal", UNIT),
+    ("VonMises", CIRCLE),
+    ("Poisson NegBinomial DiscreteWeibull", COUNTS),
+    ("Geometric", Integers(lower=1.0)),
+    ("Bernoulli", Categories(lower=0.0, upper=1.0)),
+    ("Laplace AsymmetricLaplace Triangular Interpolated", Interval(obstacle=KINK)),
+    ("Rice PolyaGamma", replace(POSITIVE, obstacle=NO_CURVATURE)),
+    ("Dirichlet StickBreakingWeights", SIMPLEX),
+    ("ZeroSumNormal Wishart LKJCorr _LKJCholeskyCov", Interval(obstacle=CONSTRAINED)),
+    ("Multinomial DirichletMultinomial", replace(COUNTS, obstacle=CONSTRAINED)),
+]
+_FIXED = {name: space for names, space in _FAMILIES_BY_SPACE for name in names.split()}
 
-# No rule is valid for these, the log rule included.
+# These have no normalised density, so no rule is valid for them, not even the log rule. Each text ends an error.
 _NO_DENSITY = {
     "Flat": "Flat, which is no sampling distribution. Give the data a proper distribution",
     "HalfFlat": "HalfFlat, which is no sampling distribution. Give the data a proper distribution",
@@ -60,16 +67,29 @@ _NO_DENSITY = {
 
 
 def family(rv: Variable) -> str:
-    """The name under which the distribution of `rv` is classified, such as "Normal"."""
+    """The name under which the distribution of `rv` is classified, such as "Normal".
+
+    A subclass of a family with a fixed sample space counts as that family. A ``pm.CustomDist`` is "CustomSymbolicDist"
+    if it is built from other distributions, and otherwise "CustomDist".
+    """
     names = [cls.__name__.removesuffix("RV") for cls in type(rv.owner.op).__mro__]
+    # The class of a CustomDist takes whatever name the user chose, which may be that of a real family.
     if "CustomDist" in names and not hasattr(rv.owner.op, "fgraph"):
-        return "CustomDist"  # its class takes whatever name the user chose
-    known = (*_FIXED, *_NO_DENSITY, "CustomSymbolicDist")
-    return "CustomSymbolicDist" if "CustomSymbolicDist" in names else next((n for n in names if n in known), names[0])
+        return "CustomDist"
+    if "CustomSymbolicDist" in names:
+        return "CustomSymbolicDist"
+    for name in names:
+        if name in _FIXED or name in _NO_DENSITY:
+            return name
+    return names[0]
 
 
 def unwrap(rv: Variable) -> Variable:
-    """Look through reshaping, and through a CustomDist that merely returns another distribution."""
+    """The distribution inside any wrappers that leave it the same.
+
+    Those are a statement of its shape, a DimShuffle that transposes nothing, and a CustomDist that merely returns
+    another distribution.
+    """
     while rv.owner is not None:
         op = rv.owner.op
         if isinstance(op, DimShuffle | SpecifyShape) and rv.ndim == rv.owner.inputs[0].ndim:
@@ -87,166 +107,206 @@ def unwrap(rv: Variable) -> Variable:
 
 
 def parameters(rv: Variable) -> list[Variable]:
-    """The inputs of a distribution, without its generator and size."""
+    """The inputs of a distribution, without its random generator and its size."""
     return list(rv.owner.op.dist_params(rv.owner))
 
 
 def support_of(rv: Variable, name: str) -> Space:
-    """Classify a distribution. Bounds that depend on anything but constants and data count as moving."""
+    """The sample space of a distribution, with any obstacle to a local rule. `name` is the variable's, for errors.
+
+    A bound that depends on anything but constants and data, as in Uniform(0, θ), is an obstacle.
+    """
     rv = unwrap(rv)
     op = rv.owner.op
-    if isinstance(op, DimShuffle):  # pymc.dims transposes a variable, and not its parameters
+    if isinstance(op, DimShuffle):  # pymc.dims transposes a variable but not its parameters, so the bounds must follow.
         space = support_of(rv.owner.inputs[0], name)
         return replace(space, lower=_shuffled(space.lower, op), upper=_shuffled(space.upper, op))
     kind = family(rv)
-    inputs = rv.owner.inputs
-    discrete = not rv.dtype.startswith("float")
-    base = Integers() if discrete else REAL
     if kind in _NO_DENSITY:
         raise ScoreError(f"'{name}' is {_NO_DENSITY[kind]}.")
     if kind in _FIXED:
         return _FIXED[kind]
+    # The positions below are those of PyMC's Ops. Where there are two bounds, they are the last two inputs.
+    inputs = rv.owner.inputs
+    discrete = not rv.dtype.startswith("float")
+    unbounded = Integers() if discrete else REAL
     match kind:
         case "Uniform" | "DiscreteUniform" | "TruncatedNormal":
-            return _between(base, *inputs[-2:])
+            return _between(unbounded, *inputs[-2:])
         case "Truncated":
-            inner = rv.owner.op.base_rv_op.make_node(*inputs[:-2]).default_output()
-            return _between(support_of(inner, name), *inputs[-2:])
+            untruncated = op.base_rv_op.make_node(*inputs[:-2]).default_output()
+            return _between(support_of(untruncated, name), *inputs[-2:])
         case "Wald" | "Pareto":
-            return _between(base, inputs[-1], np.inf)
+            return _between(unbounded, lower=inputs[-1], upper=np.inf)
         case "Binomial" | "BetaBinomial":
-            return _between(base, 0, parameters(rv)[0])
+            return _between(unbounded, lower=0, upper=parameters(rv)[0])
         case "HyperGeometric":
             good, bad, drawn = parameters(rv)
-            return _between(base, pt.maximum(0, drawn - bad), pt.minimum(good, drawn))
+            return _between(unbounded, lower=pt.maximum(0, drawn - bad), upper=pt.minimum(good, drawn))
         case "Categorical":
-            return Categories(0.0, _last_length(inputs[-1]) - 1.0)
+            return Categories(lower=0.0, upper=_last_length(inputs[-1]) - 1.0)
         case "DiscreteMarkovChain":
-            return Categories(0.0, _last_length(inputs[0]) - 1.0)
+            return Categories(lower=0.0, upper=_last_length(inputs[0]) - 1.0)
         case "DiracDelta":
-            return _between(base, inputs[-1], inputs[-1]) if discrete else Interval(obstacle=ATOM)
-        case "Censored" if discrete:  # the mass beyond a bound moves onto it, which leaves an ordinary pmf
+            return _between(unbounded, inputs[-1], inputs[-1]) if discrete else Interval(obstacle=ATOM)
+        case "Censored" if discrete:  # The mass beyond a bound moves onto it, which leaves an ordinary pmf.
             return _between(support_of(inputs[0], name), *inputs[-2:])
         case "Censored":
-            return replace(base, obstacle="is censored, which puts an atom at each bound")
+            return replace(unbounded, obstacle="is censored, which puts an atom at each bound")
         case "Mixture" | "_Hurdle":
-            return _mixture(
-                [_component(c, name, inputs[2:]) for c in inputs[2:]], discrete, shared_axis=len(inputs) == 3
-            )
+            return _mixture_space(inputs[2:], name, discrete=discrete)
         case "AutoRegressive":
-            return _series(name, inputs[2])
+            return _series_space(name, inputs[2])
         case "RandomWalk":
-            return _series(name, *inputs[:2])
+            return _series_space(name, *inputs[:2])
         case "EulerMaruyama":
-            return _diffusion(rv, _series(name, inputs[0]))
-    return replace(base, declared=False)
+            return _diffusion_space(rv, _series_space(name, inputs[0]))
+    return replace(unbounded, declared=False)
 
 
 def censoring_bounds(rv: Variable) -> tuple[list[np.ndarray], Space] | None:
-    """The fixed bounds of a pm.Censored, and the support of what it censors."""
-    bounds = [_fixed_value(bound) for bound in rv.owner.inputs[-2:]] if family(rv) == "Censored" else [None]
-    return None if any(bound is None for bound in bounds) else (bounds, support_of(rv.owner.inputs[0], ""))  # type: ignore[return-value]
+    """The lower and upper bounds of a ``pm.Censored``, and the sample space of the distribution that it censors.
+
+    It is None for any other distribution, and if a bound depends on a parameter.
+    """
+    if family(rv) != "Censored":
+        return None
+    lower, upper = (_fixed_value(bound) for bound in rv.owner.inputs[-2:])
+    if lower is None or upper is None:
+        return None
+    return [lower, upper], support_of(rv.owner.inputs[0], name="")
 
 
 def with_constant(rv: Variable, logp: Variable) -> Variable:
-    """PyMC's log density of `rv`, with any constant that it leaves out."""
+    """PyMC's log density `logp` of `rv`, plus the normalising constant that PyMC leaves out if `rv` is a CAR."""
     if family(rv) != "CAR":
         return logp
-    return logp + 0.5 * pt.log(adjacency(rv).sum(axis=-1) / (2 * np.pi)).sum()
+    n_neighbours = adjacency(rv).sum(axis=-1)
+    return logp + 0.5 * pt.log(n_neighbours / (2 * np.pi)).sum()
 
 
 def adjacency(car: Variable) -> Variable:
-    """The matrix W of a CAR. PyMC makes a sparse one dense too, for its eigenvalues."""
+    """The adjacency matrix W of a CAR, in dense form. PyMC needs that form anyway, for the eigenvalues."""
     matrix = parameters(car)[1]
     return dense_from_sparse(matrix) if isinstance(matrix.type, SparseTensorType) else matrix
 
 
-def _shuffled(bound: Bound, op: DimShuffle) -> Bound:
-    return evaluate([op(pt.atleast_Nd(pt.constant(bound), n=op.input_ndim))])[0] if np.ndim(bound) else bound
+def variance_of(sd: Variable) -> Variable:
+    """The square of a standard deviation, or NaN where that is negative, since the model has no density there."""
+    return pt.where(sd < 0, np.nan, sd.astype("float64") ** 2)
 
 
-def _component(rv: Variable, name: str, components: list[Variable]) -> Space:
-    """Beside a circular component, a Uniform(−π, π) is the uniform distribution on the circle."""
+def _between(support: Space, lower: Variable | float, upper: Variable | float) -> Space:
+    """The part of `support` between two bounds. If a bound depends on a parameter, it is `support` with an obstacle."""
+    low = _fixed_value(lower)
+    high = _fixed_value(upper)
+    if low is None or high is None:
+        return replace(support, obstacle=MOVING)
+    if isinstance(support, Circle):  # An arc has two ends, so it is an ordinary interval.
+        support = REAL
+    for bound, value in ((pt.as_tensor(lower), low), (pt.as_tensor(upper), high)):
+        # The space remembers a bound that comes from pm.Data, since the user may change that later.
+        if any(isinstance(v, SharedVariable) and hasattr(v, "dtype") for v in ancestors([bound])):
+            support = replace(support, sources=(*support.sources, (bound, value)))
+    return replace(support, lower=np.maximum(support.lower, low), upper=np.minimum(support.upper, high))
+
+
+def _mixture_space(components: list[Variable], name: str, *, discrete: bool) -> Space:
+    """The smallest space that holds all the components of a mixture.
+
+    A continuous mixture is smooth only if its components are, and all have the same support.
+    """
+    parts = [_component_space(component, name, components) for component in components]
+    lows = [np.asarray(part.lower) for part in parts]
+    highs = [np.asarray(part.upper) for part in parts]
+    if len(parts) == 1:  # The mixture is given as one distribution, whose last axis runs over the components.
+        lows = list(np.moveaxis(np.atleast_1d(lows[0]), -1, 0))
+        highs = list(np.moveaxis(np.atleast_1d(highs[0]), -1, 0))
+    lower = reduce(np.minimum, lows)
+    upper = reduce(np.maximum, highs)
+    obstacle = _first_obstacle(parts)
+    kinds = {type(part) for part in parts}
+    if not discrete and obstacle is None:
+        same_ends = all(np.all(low == lower) for low in lows) and all(np.all(high == upper) for high in highs)
+        if any(part.discrete for part in parts):
+            obstacle = ATOM
+        elif not same_ends or len(kinds) > 1:
+            obstacle = "mixes components with different supports, so its density has a jump or a kink"
+    general_kind = Integers if discrete else Interval
+    kind = kinds.pop() if len(kinds) == 1 else general_kind
+    sources = tuple(source for part in parts for source in part.sources)
+    return kind(lower, upper, obstacle, declared=all(part.declared for part in parts), sources=sources)
+
+
+def _component_space(rv: Variable, name: str, components: list[Variable]) -> Space:
+    """The space of one component of a mixture. A Uniform(−π, π) is circular if another of the `components` is."""
     space = support_of(rv, name)
-    whole_turn = family(unwrap(rv)) == "Uniform" and all(np.allclose(end, np.pi) for end in (-space.lower, space.upper))
-    return CIRCLE if whole_turn and any(isinstance(support_of(c, name), Circle) for c in components) else space
+    is_uniform = family(unwrap(rv)) == "Uniform"
+    is_whole_turn = is_uniform and np.allclose(-space.lower, np.pi) and np.allclose(space.upper, np.pi)
+    if is_whole_turn and any(isinstance(support_of(other, name), Circle) for other in components):
+        return CIRCLE
+    return space
 
 
-def _diffusion(rv: Variable, space: Space) -> Space:
-    """The data pass through the user's drift and diffusion, which need not be smooth."""
+def _series_space(name: str, *pieces: Variable) -> Space:
+    """The unbounded space of a series, given the distribution of its first value and, if it has one, of its steps."""
+    parts = [REAL if family(piece) == "Flat" else support_of(piece, name) for piece in pieces]
+    obstacle = _first_obstacle(parts)
+    if obstacle is None and any(part.bounded for part in parts):
+        obstacle = "is a series with a bounded first value or bounded steps"
+    kind = type(parts[-1])
+    return kind(obstacle=obstacle, declared=all(part.declared for part in parts))
+
+
+def _diffusion_space(rv: Variable, space: Space) -> Space:
+    """`space`, with an obstacle if the drift or the diffusion of a ``pm.EulerMaruyama`` has a kink or a jump."""
     past = pt.vector()
-    graphs = rv.owner.op.sde_fn(past, *(p[..., None] for p in rv.owner.inputs[2:-1]))
-    rough = has_break([pt.as_tensor(graph) for graph in graphs], past)
-    return replace(space, obstacle=space.obstacle or ROUGH_PAST) if rough else space
+    drift_and_diffusion = rv.owner.op.sde_fn(past, *(p[..., None] for p in rv.owner.inputs[2:-1]))
+    is_rough = has_break([pt.as_tensor(graph) for graph in drift_and_diffusion], past)
+    return replace(space, obstacle=space.obstacle or ROUGH_PAST) if is_rough else space
+
+
+def _first_obstacle(spaces: list[Space]) -> str | None:
+    return next((space.obstacle for space in spaces if space.obstacle), None)
+
+
+def _shuffled(bound: Bound, op: DimShuffle) -> Bound:
+    """A bound with its axes rearranged by `op`."""
+    if np.ndim(bound) == 0:
+        return bound
+    padded = pt.atleast_Nd(pt.constant(bound), n=op.input_ndim)
+    return evaluate([op(padded)])[0]
 
 
 def _is_random(var: Variable) -> bool:
     return var.owner is not None and isinstance(var.owner.op, RandomVariable | SymbolicRandomVariable)
 
 
-def _fixed_value(bound: Variable | float) -> np.ndarray | None:
-    def is_fixed(var: Variable) -> bool:
-        return not any(
-            _is_random(v) or (v.owner is None and not isinstance(v, Constant | SharedVariable))
-            for v in ancestors([var])
-        )
+def _is_fixed(var: Variable) -> bool:
+    """Whether a graph depends on nothing but constants and data."""
+    for v in ancestors([var]):
+        is_symbolic_input = v.owner is None and not isinstance(v, Constant | SharedVariable)
+        if is_symbolic_input or _is_random(v):
+            return False
+    return True
 
+
+def _fixed_value(bound: Variable | float) -> np.ndarray | None:
+    """The present value of a bound, or None if it depends on a parameter."""
     bound = pt.as_tensor(bound)
-    if not is_fixed(bound):
-        # A fixed bound may have been broadcast against a parameter, and then depends only on its shape.
+    if not _is_fixed(bound):
+        # A fixed bound may have been broadcast against a parameter, and then depends only on the parameter's shape.
+        # PyTensor writes that as Second(parameter, bound), or else its rewrites can often work the shape out.
         while bound.owner and type(getattr(bound.owner.op, "scalar_op", None)).__name__ == "Second":
             bound = bound.owner.inputs[1]
-        bound = bound if is_fixed(bound) else rewrite_pregrad(clone_replace(bound))
-    return np.asarray(bound.eval(mode="FAST_COMPILE"), float) if is_fixed(bound) else None
+        if not _is_fixed(bound):
+            bound = rewrite_pregrad(clone_replace(bound))
+    return np.asarray(bound.eval(mode="FAST_COMPILE"), float) if _is_fixed(bound) else None
 
 
 def _last_length(var: Variable) -> float:
+    """The length of the last axis."""
     if var.type.shape[-1] is not None:
         return var.type.shape[-1]
     (length,) = constant_fold([var.shape[-1]], raise_not_constant=False)
     return float(length.eval(mode="FAST_COMPILE") if isinstance(length, Variable) else length)
-
-
-def _between(support: Space, lower: Variable | float, upper: Variable | float) -> Space:
-    low = _fixed_value(lower)
-    high = _fixed_value(upper)
-    if low is None or high is None:
-        return replace(support, obstacle=MOVING)
-    support = REAL if isinstance(support, Circle) else support
-    for bound, value in ((pt.as_tensor(lower), low), (pt.as_tensor(upper), high)):
-        if any(isinstance(v, SharedVariable) and hasattr(v, "dtype") for v in ancestors([bound])):
-            support = replace(support, sources=(*support.sources, (bound, value)))
-    return replace(support, lower=np.maximum(support.lower, low), upper=np.minimum(support.upper, high))
-
-
-def _mixture(parts: list[Space], discrete: bool, shared_axis: bool) -> Space:
-    lows = [np.asarray(p.lower) for p in parts]
-    highs = [np.asarray(p.upper) for p in parts]
-    if shared_axis:  # one distribution whose last axis runs over the components
-        lows, highs = (list(np.moveaxis(np.atleast_1d(b[0]), -1, 0)) for b in (lows, highs))
-    lower = reduce(np.minimum, lows)
-    upper = reduce(np.maximum, highs)
-    obstacle = next((p.obstacle for p in parts if p.obstacle), None)
-    kinds = {type(p) for p in parts}
-    if not discrete and obstacle is None:
-        same_ends = all(np.all(b == lower) for b in lows) and all(np.all(b == upper) for b in highs)
-        if any(p.discrete for p in parts):
-            obstacle = ATOM
-        elif not same_ends or len(kinds) > 1:
-            obstacle = "mixes components with different supports, so its density has a jump or a kink"
-    kind = kinds.pop() if len(kinds) == 1 else Integers if discrete else Interval
-    sources = tuple(source for p in parts for source in p.sources)
-    return kind(lower, upper, obstacle, declared=all(p.declared for p in parts), sources=sources)
-
-
-def _series(name: str, *pieces: Variable) -> Space:
-    parts = [REAL if family(piece) == "Flat" else support_of(piece, name) for piece in pieces]
-    obstacle = next((p.obstacle for p in parts if p.obstacle), None)
-    if any(p.bounded for p in parts):
-        obstacle = obstacle or "is a series with a bounded first value or bounded steps"
-    return type(parts[-1])(obstacle=obstacle, declared=all(p.declared for p in parts))
-
-
-def variance_of(sd: Variable) -> Variable:
-    """NaN where `sd` is negative, since the model has no density there."""
-    return pt.where(sd < 0, np.nan, sd.astype("float64") ** 2)
