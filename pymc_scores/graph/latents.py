@@ -1,11 +1,20 @@
-"""Which free variables are latents, which are the hyperparameters of those, and which are plain parameters.
+"""Give each free variable of a model its role: latent, hyperparameter or plain parameter.
 
-A start must identify each parameter by the likelihood alone, or the width of its prior would decide the comparison.
-A latent is exempt, and may be integrated out, since the data choose the width of its prior.
+In ``y ~ Normal(a + u[group], sigma)`` with ``u ~ Normal(0, tau)``, u is a latent, tau is its hyperparameter, and a and
+sigma are parameters. A variable is a latent for either of two reasons:
+
+- The spread of its prior is itself free. That may be written centred, as above, or non-centred, as ``tau * z``.
+- The likelihood cannot identify it, as when it has a value for each row of the data. Discrete variables, missing values
+  and long series count as such.
+
+The role matters when models are compared. The first rows of the data are used for training only, and must identify
+every parameter by the likelihood alone, or else the arbitrary width of its prior would decide the comparison. Latents
+are exempt from that, since their prior is a part of the model. They may also be integrated out.
 """
 
 from dataclasses import replace
 
+import numpy as np
 import pytensor.scalar as ps
 from pymc.pytensorf import constant_fold
 from pytensor.graph.basic import Variable
@@ -22,8 +31,12 @@ from pymc_scores.graph.families import family, parameters
 from pymc_scores.graph.operations import dependents, depends_on, operation
 
 SERIES = ("RandomWalk", "AutoRegressive", "EulerMaruyama", "GARCH11")
-SHORT = 8  # a series of no more values than this is a prior for a few coefficients
-_LOCATION = {"StudentT": 1, "MvStudentT": 1} | dict.fromkeys(("Normal", "MvNormal", "Laplace", "Cauchy", "Logistic"), 0)
+SHORT = 8  # a vector or a series of no more values than this is taken for a few coefficients
+TINY = 2  # a variable of no more values than this is never a latent on account of its size
+
+# The position of the location among the parameters of each family that has one.
+_LOCATION = {"Normal": 0, "MvNormal": 0, "Laplace": 0, "Cauchy": 0, "Logistic": 0, "StudentT": 1, "MvStudentT": 1}
+# The operations that may lie between a non-centred latent z and its product with the scale τ.
 _LINEAR = (
     DimShuffle,
     Subtensor,
@@ -40,67 +53,105 @@ _LINEAR = (
 
 
 def with_roles(factors: Factors) -> Factors:
-    """A variable is a latent if the spread of its prior is free, or if the whole likelihood cannot identify it."""
+    """The model with the `role` of each free variable filled in.
+
+    `is_fixed` is set on each continuous latent whose prior has a fixed spread, unless it holds missing values.
+    """
     free = factors.parameters
     logps = [o.logp for o in factors.observed]
-    latents = {p for p in free if _is_unidentified(p, factors)}
-    fixed = {p for p in latents if p.initial.dtype.kind == "f" and not p.name.endswith("_unobserved")}
-    others = {p: [q for q in free if q not in latents and q is not p] for p in free}
-    spreads = {p: [v for v in _spread(p) if depends_on([v], *(q.value for q in others[p]))] for p in free}
-    products = {p: _products(p, logps, others[p]) for p in free if not spreads[p] and _is_standard(p)}
-    ends = [v for own in products.values() for v in own]
-    hyper = set[Parameter]()
-    direct = set(ancestors(logps, blockers=ends))
+    unidentified = {p for p in free if _is_unidentified(p, factors)}
+    identified = [p for p in free if p not in unidentified]
+
+    # For each variable, find the graphs that give its prior a free spread. In the centred form they are arguments of
+    # the prior, and in the non-centred form they multiply the variable on its way into the likelihood.
+    spreads = {}
+    products = []
     for p in free:
-        graphs = spreads[p] or [u for v in products.get(p, ()) for u in v.owner.inputs if not depends_on([u], p.value)]
-        setters = [q for q in others[p] if depends_on(graphs, q.value)]
-        own = [q for q in setters if q.value not in direct]
-        if own or (setters and p.size > 2 and not _is_multiple(graphs, setters)):
+        others = [q for q in identified if q is not p]
+        spreads[p] = [v for v in _spread_of_prior(p) if depends_on([v], *(q.value for q in others))]
+        if not spreads[p] and _is_centred_on_zero(p):
+            for product in _products_with_scales(p, logps, others):
+                products.append(product)
+                spreads[p] += [v for v in product.owner.inputs if not depends_on([v], p.value)]
+    # A hyperparameter may enter the likelihood only through those products. The noise σ, for one, enters it directly.
+    in_likelihood = set(ancestors(logps, blockers=products))
+
+    latents = set(unidentified)
+    hyperparameters = set[Parameter]()
+    fixed = set[Parameter]()
+    for p in free:
+        setters = [q for q in identified if q is not p and depends_on(spreads[p], q.value)]
+        own_hyperparameters = [q for q in setters if q.value not in in_likelihood]
+        if own_hyperparameters:
             latents.add(p)
-            hyper.update(own)
-        fixed -= {p} if setters else set()
-    latents -= {q for q in hyper if q.size == 1}
-    roles = ("latent" if p in latents else "hyperparameter" if p in hyper else "parameter" for p in free)
-    return replace(factors, parameters=[replace(p, role=role, is_fixed=p in fixed) for p, role in zip(free, roles)])
+            hyperparameters.update(own_hyperparameters)
+        elif setters and p.size > TINY and not _is_multiple_of_one_scalar(spreads[p], setters):
+            latents.add(p)
+        if p in unidentified and not setters and not _is_discrete_or_missing(p):
+            fixed.add(p)
+    # A scalar that sets the spread of a latent stays a hyperparameter, even if its own prior has a free spread.
+    latents -= {q for q in hyperparameters if q.size == 1}
+
+    def role_of(p: Parameter) -> str:
+        if p in latents:
+            return "latent"
+        return "hyperparameter" if p in hyperparameters else "parameter"
+
+    return replace(factors, parameters=[replace(p, role=role_of(p), is_fixed=p in fixed) for p in free])
+
+
+def _is_discrete_or_missing(p: Parameter) -> bool:
+    """Whether the variable is discrete, or is the one that PyMC makes for the missing values of an observed one."""
+    return p.initial.dtype.kind != "f" or p.name.endswith("_unobserved")
 
 
 def _is_unidentified(p: Parameter, factors: Factors) -> bool:
-    if p.initial.dtype.kind != "f" or p.name.endswith("_unobserved") or (family(p.dist) in SERIES and p.size > SHORT):
+    """Whether the variable's kind or size shows that the likelihood alone cannot identify it."""
+    if _is_discrete_or_missing(p) or (family(p.dist) in SERIES and p.size > SHORT):
         return True
-    if family(p.dist) in ("Flat", "HalfFlat") or p.size <= 2:
+    if family(p.dist) in ("Flat", "HalfFlat") or p.size <= TINY:
         return False
-    for o in (o for o in factors.observed if depends_on([o.logp], p.value)):
-        # Alone, a value for each row is a saturated model, which the data do identify.
-        is_saturated = len(factors.parameters) == 1 and p.size == o.data.size
-        sums = [v for v in ancestors([o.logp]) if v.owner and isinstance(v.owner.op, CumOp)]
-        if depends_on(sums, p.value):
+    for observed in factors.observed:
+        if not depends_on([observed.logp], p.value):
+            continue
+        # If it is the only free variable, a value for each observation is a saturated model, which the data identify.
+        is_saturated = len(factors.parameters) == 1 and p.size == observed.data.size
+        cumulative_sums = [v for v in ancestors([observed.logp]) if v.owner and isinstance(v.owner.op, CumOp)]
+        if depends_on(cumulative_sums, p.value):
             # The steps of a random walk that is written as a cumulative sum are one or two fewer than its values.
-            fills_the_rows = p.size >= len(o.data) - 2
+            fills_the_rows = p.size >= len(observed.data) - 2
         else:
-            fills_the_rows = p.size >= o.data.size and not is_saturated
-        runs_along_the_rows = p.initial.shape[:1] == (o.n_rows,) and o.n_rows > SHORT
+            fills_the_rows = p.size >= observed.data.size and not is_saturated
+        runs_along_the_rows = p.initial.shape[:1] == (observed.n_rows,) and observed.n_rows > SHORT
         if fills_the_rows or (runs_along_the_rows and not is_saturated):
             return True
     return False
 
 
-def _is_multiple(graphs: list[Variable], setters: list[Parameter]) -> bool:
-    """Whether a spread is in units of one parameter of the likelihood, as N(0, (10σ)²) is. That is as fixed as any."""
-    steps = (v.owner for graph in graphs for v in dependents(graph, setters[0].value) if v.owner)
-    is_product = not any(isinstance(operation(node), ps.Add | ps.Sub) for node in steps)
-    return sum(q.size for q in setters) == 1 and is_product
+def _is_multiple_of_one_scalar(spreads: list[Variable], setters: list[Parameter]) -> bool:
+    """Whether the `spreads` depend on just one scalar parameter, the only one of `setters`, and through no sum.
+
+    An example is the prior N(0, (10σ)²), where σ is the noise. That is a fixed prior in the units of σ.
+    """
+    if sum(q.size for q in setters) != 1:
+        return False
+    on_the_way = [v for spread in spreads for v in dependents(spread, setters[0].value) if v.owner]
+    return not any(isinstance(operation(v.owner), ps.Add | ps.Sub) for v in on_the_way)
 
 
-def _spread(p: Parameter) -> list[Variable]:
-    """The graphs that set more of the prior than its location."""
+def _spread_of_prior(p: Parameter) -> list[Variable]:
+    """The parameters of the prior other than its location. If no location is known, the whole log prior."""
     kind = family(p.dist)
     if kind not in _LOCATION:
         return [p.logp]
     return [v for i, v in enumerate(parameters(p.dist)) if i != _LOCATION[kind]]
 
 
-def _is_standard(p: Parameter) -> bool:
-    """Whether its prior is centred on zero, so that a factor can give it its spread."""
+def _is_centred_on_zero(p: Parameter) -> bool:
+    """Whether the prior has the location 0, so that multiplying the variable changes only its spread.
+
+    A ZeroSumNormal and any series count as such.
+    """
     kind = family(p.dist)
     if kind not in _LOCATION:
         return kind in ("ZeroSumNormal", *SERIES)
@@ -108,23 +159,37 @@ def _is_standard(p: Parameter) -> bool:
     return not isinstance(location, Variable) and not location.any()
 
 
-def _products(p: Parameter, logps: list[Variable], others: list[Parameter]) -> list[Variable]:
-    """Where the variable, after linear operations only, is first multiplied by a function of other parameters."""
-    scale = constant_fold(_spread(p)[-1:], raise_not_constant=False)[0] if family(p.dist) in _LOCATION else 1.0
-    has_unit_scale = (
-        p.size > 1 and not isinstance(scale, Variable) and (scale.max() if hasattr(scale, "max") else 1) == 1
-    )
-    # A coefficient may multiply any curve. Only a single positive factor makes it a latent, unless its scale is 1.
-    values = [q.value for q in others if has_unit_scale or q.transformed]
-    moving = {v for logp in logps for v in dependents(logp, *values)}
-    moved = {p.value}
-    found = []
+def _has_unit_scale(p: Parameter) -> bool:
+    """Whether the variable has several elements and a prior of scale 1, as the z of a non-centred hierarchy does."""
+    if p.size <= 1:
+        return False
+    if family(p.dist) not in _LOCATION:
+        return True
+    (scale,) = constant_fold(_spread_of_prior(p)[-1:], raise_not_constant=False)
+    return not isinstance(scale, Variable) and bool(np.max(scale) == 1)
+
+
+def _products_with_scales(p: Parameter, logps: list[Variable], others: list[Parameter]) -> list[Variable]:
+    """The products τ·z in the log likelihoods, where z is linear in the variable and τ is a function of the `others`.
+
+    An ordinary coefficient can also multiply a function of other parameters, as a does in a·exp(−b·x). So unless the
+    variable's prior marks it as the z of a hierarchy, τ must look like a scale: it must be a single number, and depend
+    on a variable that has a transform, as a positive one does.
+    """
+    looks_non_centred = _has_unit_scale(p)
+    sources = [q.value for q in others if looks_non_centred or q.transformed]
+    possible_scales = {v for logp in logps for v in dependents(logp, *sources)}
+    linear_images = {p.value}
+    products = []
     for node in toposort(logps):
-        if moved.isdisjoint(node.inputs) or not isinstance(op := operation(node), _LINEAR):
+        op = operation(node)
+        if linear_images.isdisjoint(node.inputs) or not isinstance(op, _LINEAR):
             continue
-        factors = [v for v in node.inputs if v in moving and v not in moved and isinstance(op, ps.Mul | Dot)]
-        if not factors:
-            moved.update(node.outputs)
-        elif has_unit_scale or all(all(v.type.broadcastable) for v in factors):
-            found.append(node.outputs[0])
-    return found
+        scales = []
+        if isinstance(op, ps.Mul | Dot):
+            scales = [v for v in node.inputs if v in possible_scales and v not in linear_images]
+        if not scales:
+            linear_images.update(node.outputs)
+        elif looks_non_centred or all(all(scale.type.broadcastable) for scale in scales):
+            products.append(node.outputs[0])
+    return products

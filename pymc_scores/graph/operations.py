@@ -1,4 +1,8 @@
-"""What the operations of a graph do to a value that passes through them."""
+"""Small questions about a PyTensor graph: what depends on what, and whether it does so smoothly.
+
+The Hyvärinen score needs a log density that is twice differentiable in the data. Following the data through the graph
+shows whether they meet an operation with a kink, such as ``abs``, or with a jump, such as a comparison.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -15,33 +19,42 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import Shape, Shape_i
 
+# The elementwise operations that are smooth on the whole real line.
 _SMOOTH = (
     *(ps.Add, ps.Sub, ps.Mul, ps.Neg, ps.Sqr, ps.Identity, ps.Second, ps.Exp, ps.Expm1),
     *(ps.Sin, ps.Cos, ps.Sinh, ps.Cosh, ps.Tanh, ps.ArcTan, ps.ArcSinh, Erf, Erfc, Erfcx, Sigmoid, Softplus),
 )
+# The elementwise operations that have a kink or a jump.
 _BROKEN = (ps.Abs, ps.Sign, ps.Clip, ps.Floor, ps.Ceil, ps.Maximum, ps.Minimum, ps.basic.LogicalComparison)
+# The other operations that may not be smooth, since they choose among their inputs or hide a graph of their own.
 _SELECTIONS = ("Max", "Min", "Argmax", "SortOp", "ArgSortOp", "Scan", "OpFromGraph", "IfElse")
+# The operations through which a density of a matrix, such as the Wishart, reads it.
 MATRIX_FUNCTIONS = ("Det", "SLogDet", "Cholesky", "Eigh", "Eigvalsh", "MatrixInverse")
 
 
 def operation(node: Apply) -> Op:
-    """What a node does to each element or core block."""
-    op = node.op
-    return op.scalar_op if isinstance(op, Elemwise) else op.core_op if isinstance(op, Blockwise) else op
+    """The Op of a node, without the wrapper that repeats it for each element (Elemwise) or block (Blockwise)."""
+    if isinstance(node.op, Elemwise):
+        return node.op.scalar_op
+    if isinstance(node.op, Blockwise):
+        return node.op.core_op
+    return node.op
 
 
 def read_inputs(node: Apply) -> list[Variable]:
-    """The inputs whose values, and not merely whose shapes, reach the output."""
+    """The inputs whose values, and not merely whose shapes, reach the output of a node."""
     op = operation(node)
     if isinstance(op, Shape | Shape_i):
         return []
-    if isinstance(op, CheckAndRaise):
+    if isinstance(op, CheckAndRaise):  # It returns its first input, and the others are conditions.
         return node.inputs[:1]
-    return node.inputs[1:] if isinstance(op, ps.Second) else node.inputs
+    if isinstance(op, ps.Second):  # It broadcasts its second input to the shape of the first.
+        return node.inputs[1:]
+    return node.inputs
 
 
 def dependents(output: Variable, *sources: Variable) -> set[Variable]:
-    """The variables on the way to `output` that change with the values of `sources`."""
+    """The `sources`, and all the variables in the graph of `output` that change with their values."""
     found = set(sources)
     for node in toposort([output], blockers=sources):
         if not found.isdisjoint(read_inputs(node)):
@@ -50,55 +63,70 @@ def dependents(output: Variable, *sources: Variable) -> set[Variable]:
 
 
 def depends_on(outputs: Iterable[Variable], *inputs: Variable) -> bool:
+    """Whether any of the `inputs` appears in the graph of any of the `outputs`, even if only for its shape."""
     return not set(inputs).isdisjoint(ancestors(outputs))
 
 
 def has_break(outputs: Sequence[Variable], value: Variable) -> bool:
-    """Whether `value` passes through an operation with a kink or a jump."""
-    moving = (v for output in outputs for v in dependents(output, value))
-    return any(v.owner and isinstance(operation(v.owner), _BROKEN) for v in moving)
+    """Whether `value`, on its way to the `outputs`, passes through an operation known to have a kink or a jump."""
+    on_the_way = (v for output in outputs for v in dependents(output, value))
+    return any(v.owner and isinstance(operation(v.owner), _BROKEN) for v in on_the_way)
 
 
 def may_be_rough(output: Variable, value: Variable) -> bool:
-    """Whether `value` passes through any operation that is not smooth on the whole real line."""
-    moving = {value}
+    """Whether `value`, on its way to `output`, passes through an operation not known to be smooth everywhere.
+
+    This is more cautious than `has_break`: a logarithm or a square root of the value counts too.
+    """
+    on_the_way = {value}
     for node in toposort([output], blockers=[value]):
-        # A determinant of the data marks the edge of a matrix's support, where its density dies away.
-        if moving.isdisjoint(read_inputs(node)) or type(operation(node)).__name__ in MATRIX_FUNCTIONS:
+        if on_the_way.isdisjoint(read_inputs(node)):
             continue
-        moving.update(node.outputs)
-        if not _is_smooth(node, moving):
+        # The value is not followed through a determinant or the like. The logarithm that comes next is singular only
+        # at the edge of a matrix's support, where the density dies away.
+        if type(operation(node)).__name__ in MATRIX_FUNCTIONS:
+            continue
+        on_the_way.update(node.outputs)
+        if not _is_smooth(node, on_the_way):
             return True
     return False
 
 
-def _is_smooth(node: Apply, moving: set[TensorVariable]) -> bool:
+def _is_smooth(node: Apply, varying: set[TensorVariable]) -> bool:
+    """Whether a node is smooth in those of its inputs that are among the `varying` variables."""
     op = operation(node)
     if not isinstance(node.op, Elemwise):
         return type(op).__name__ not in _SELECTIONS
     if isinstance(op, ps.Pow):
+        # A power is smooth at zero only if the exponent is one of 0, 1, 2, ...
         exponent = node.inputs[1]
         while exponent.owner and isinstance(exponent.owner.op, DimShuffle):
             exponent = exponent.owner.inputs[0]
         return isinstance(exponent, Constant) and bool(np.all((exponent.data % 1 == 0) & (exponent.data >= 0)))
-    if isinstance(op, ps.TrueDiv) and node.inputs[1] not in moving:
-        return True
+    if isinstance(op, ps.TrueDiv):
+        denominator = node.inputs[1]
+        return denominator not in varying
     if isinstance(op, ps.Cast):
         return node.outputs[0].dtype.startswith("float")
     return isinstance(op, _SMOOTH)
 
 
 def predictors(graphs: Sequence[Variable], n_rows: int) -> list[np.ndarray]:
-    """The constant vectors and matrices with an entry for each row."""
-    arrays = (v.data for v in graph_inputs(graphs) if isinstance(v, Constant) and isinstance(v.data, np.ndarray))
-    return [a if len(a) == n_rows else a.T for a in arrays if a.ndim in (1, 2) and n_rows in a.shape]
+    """The constant vectors and matrices in the graphs that have an axis of length `n_rows`, with that axis first."""
+    found = []
+    for var in graph_inputs(graphs):
+        if isinstance(var, Constant) and isinstance(var.data, np.ndarray):
+            array = var.data
+            if array.ndim in (1, 2) and n_rows in array.shape:
+                found.append(array if len(array) == n_rows else array.T)
+    return found
 
 
 def by_row(logp: Variable) -> Variable:
-    """The sum over all axes but the first."""
+    """The sum of `logp` over all its axes but the first."""
     return logp.sum(axis=list(range(1, logp.ndim))) if logp.ndim > 1 else logp
 
 
 def unsummed(total: Variable) -> Variable:
-    """The terms of a sum. Any other graph is left as it is."""
+    """The array x if `total` is ``x.sum()``, and otherwise `total` itself."""
     return total.owner.inputs[0] if total.owner and isinstance(total.owner.op, Sum) else total

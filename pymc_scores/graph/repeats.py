@@ -1,4 +1,9 @@
-"""Rows that are the same in all that their log density reads, and so need computing once."""
+"""Find the rows of the data that repeat each other, so that their log density is computed only once.
+
+In a Poisson regression on one factor with three levels, thousands of rows may hold only a few dozen different pairs of
+level and count. Two rows have the same log density for all parameters if they have the same response, and the same
+entries in every constant array (such as a predictor) that the log density looks up by row.
+"""
 
 import numpy as np
 import pandas as pd
@@ -9,22 +14,47 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from pymc_scores.graph.rows import RowGraph, RowTerm
 
+MOST_DISTINCT = 0.8  # if a larger share of the rows is distinct, merging the rest would save too little
+
 
 def representatives(graph: RowGraph, term: RowTerm) -> np.ndarray | None:
-    """For each row, the first one like it. None if few repeat, or a row's place matters beyond the tables it picks."""
-    data = term.observed.data
+    """For each row of one observed variable, the index of the first row that is identical to it.
+
+    `term` holds that variable's log density as a graph of the indices `term.rows`, and `graph` is the whole model. The
+    result is None if few rows repeat, if the model has other observed variables, or if the log density of a row may
+    depend on other rows or on its own index.
+    """
     if graph.whole or len(graph.terms) > 1 or term.needs_history or term.total is not None:
         return None
-    tables = [data]
-    for node in (node for node in toposort([term.logp]) if term.rows in node.inputs):
+    tables = _tables_read_by_row(term)
+    if tables is None:
+        return None
+    n = len(term.observed.data)
+    # Rows have the same kind if they agree in all the columns so far. Each further column splits the kinds.
+    kinds = np.zeros(n, np.int64)
+    for table in [term.observed.data, *tables]:
+        for column in table[:n].reshape(n, -1).T:
+            codes, _ = pd.factorize(column, use_na_sentinel=False)
+            kinds, _ = pd.factorize(kinds * n + codes)  # The codes are below n, so each pair gives its own number.
+            if kinds.max() > MOST_DISTINCT * n:
+                return None
+    _, first_of_kind = np.unique(kinds, return_index=True)
+    return first_of_kind[kinds]
+
+
+def _tables_read_by_row(term: RowTerm) -> list[np.ndarray] | None:
+    """The constant arrays that the log density reads as ``table[rows]``.
+
+    It is None if the indices are put to any other use than that, or than counting them.
+    """
+    tables = []
+    for node in toposort([term.logp]):
+        if term.rows not in node.inputs:
+            continue
         table = node.inputs[0]
-        if isinstance(node.op, AdvancedSubtensor) and node.op.idx_list == (0,) and isinstance(table, Constant):
+        indexes_first_axis = isinstance(node.op, AdvancedSubtensor) and node.op.idx_list == (0,)
+        if indexes_first_axis and isinstance(table, Constant):
             tables.append(table.data)
         elif not isinstance(node.op, Shape | Shape_i):
             return None
-    kinds = np.zeros(len(data), np.int64)
-    for column in (column for table in tables for column in table[: len(data)].reshape(len(data), -1).T):
-        kinds = pd.factorize(kinds * len(data) + pd.factorize(column, use_na_sentinel=False)[0])[0]
-        if kinds.max() > 0.8 * len(data):
-            return None
-    return np.unique(kinds, return_index=True)[1][kinds]
+    return tables

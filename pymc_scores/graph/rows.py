@@ -1,4 +1,19 @@
-"""The likelihood as a graph of any chosen rows, and of the values in those rows."""
+"""Write a model's likelihood as a graph of any chosen rows of the data, and of the values in those rows.
+
+A row is one entry along the first axis of an observed variable. PyMC's log density covers all the rows at once, but a
+score needs a few at a time, and needs to vary their values. So each observed variable gets two new inputs: `rows`, a
+vector of indices, and `value`, the values in those rows. The parameters become one unconstrained vector, `theta`.
+
+There is a graph for each of the two scores:
+
+- `sequential_graph` gives the log density of each row given the rows before it. It serves the prequential score, which
+  predicts the rows one after another, and the Bayes factors.
+- `joint_graph` gives the joint log density. It serves the joint score, which judges each value given all the others.
+
+Rows are *entangled* if the log density of one reads the value of another. One observed variable is the *parent* of
+another, its *child*, if the child's distribution depends on it. A variable has a `marginal` if latent variables were
+integrated out of it, and that is a graph of any rows already.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -22,23 +37,27 @@ from pymc_scores.graph.operations import depends_on
 from pymc_scores.graph.series import one_step_conditionals, whole_density
 from pymc_scores.graph.slicing import Slicer
 
+PROBE_JITTER = 0.2  # rows are tested for entanglement at random parameters up to this far from the initial ones
+N_PROBES = 2  # the number of such parameter vectors
+
 
 @dataclass(frozen=True, eq=False)
 class RowTerm:
-    """One observed variable's part of the likelihood, as a function of `theta`, `rows` and `value`."""
+    """One observed variable's part of the likelihood, as graphs of `theta`, `rows` and `value`."""
 
     observed: Observed
     rows: Variable
     value: Variable
-    logp: Variable
-    curvature: Variable | None = None  # the diagonal of this term's Hessian in `value`, if in closed form
-    total: Variable | None = None  # see Marginal
-    alone: Variable | None = None
+    logp: Variable  # its first axis runs over `rows`, unless it is one number for all of them
+    curvature: Variable | None = None  # the diagonal of this term's Hessian in `value`, if it has a closed form
+    total: Variable | None = None  # from a marginal: a cheaper graph for a weighted sum of `logp`
+    alone: Variable | None = None  # from a marginal: the log density of each row without the rest of its group
 
     @property
     def needs_history(self) -> bool:
-        """Whether `rows` must begin at the first step."""
-        return bool(self.logp.ndim and self.observed.marginal and self.observed.marginal.needs_history)
+        """Whether each row is conditioned on those before it in `rows`, which must then list all the earlier rows."""
+        marginal = self.observed.marginal
+        return self.logp.ndim > 0 and marginal is not None and marginal.needs_history
 
     @property
     def arrivals(self) -> Variable | None:
@@ -47,11 +66,14 @@ class RowTerm:
 
     @property
     def is_series(self) -> bool:
+        """Whether `logp` holds the density of each row given earlier rows."""
         return self.needs_history or self.observed.is_stepped
 
 
 @dataclass(frozen=True, eq=False)
 class RowGraph:
+    """A whole model: its parameter vector, a term for each observed variable, and its log prior."""
+
     vector: ParameterVector
     terms: list[RowTerm]
     prior: Variable
@@ -59,86 +81,104 @@ class RowGraph:
 
     @property
     def inputs(self) -> list[Variable]:
+        """The `rows` and the `value` of each term in turn, and then the `arrivals` of those that read them."""
         pairs = [v for term in self.terms for v in (term.rows, term.value)]
         return pairs + [term.arrivals for term in self.terms if term.arrivals is not None]
 
 
 def joint_graph(factors: Factors) -> RowGraph:
-    """The whole log likelihood, to be differentiated in each value with all the others held fixed."""
-    densities = [whole_density(o) for o in factors.observed]
-    factors = replace(factors, observed=[replace(o, logp=logp) for o, (logp, _) in zip(factors.observed, densities)])
-    curvatures = [curvature for _, curvature in densities]
-    values = [o.value for o in factors.observed]
-    by_rows = all(o.logp.ndim for o in factors.observed) and not depends_on(factors.prior_terms, *values)
-    if by_rows and _entangled(factors) is None:
-        return _certified(_sliced(factors, curvatures), factors)
+    """The joint log density, to be differentiated in each observed value with all the others held fixed.
+
+    If the rows are independent, the graph takes any of them. Otherwise it is `whole`, with a total for each variable.
+    """
+    observed = []
+    curvatures = []
+    for o in factors.observed:
+        logp, curvature = whole_density(o)
+        observed.append(replace(o, logp=logp))
+        curvatures.append(curvature)
+    factors = replace(factors, observed=observed)
+    has_term_for_each_row = all(o.logp.ndim > 0 for o in observed)
+    prior_reads_data = depends_on(factors.prior_terms, *(o.value for o in observed))
+    if has_term_for_each_row and not prior_reads_data and _entangled_pair(factors) is None:
+        return _checked(_sliced(factors, curvatures), factors)
+
     vector = ParameterVector(factors)
-    terms = [
-        RowTerm(o, pt.lvector(), o.value, vector.bind([o.logp.sum()])[0], c if c is None else vector.bind([c])[0])
-        for o, c in zip(factors.observed, curvatures)
-    ]
-    return RowGraph(vector, terms, _prior(factors, vector), whole=True)
+    terms = []
+    for o, curvature in zip(observed, curvatures):
+        (logp,) = vector.bind([o.logp.sum()])
+        if curvature is not None:
+            (curvature,) = vector.bind([curvature])
+        unused_rows = pt.lvector()
+        terms.append(RowTerm(o, unused_rows, o.value, logp, curvature))
+    return RowGraph(vector, terms, _log_prior(factors, vector), whole=True)
 
 
 def sequential_graph(factors: Factors, scored: list[str], together: bool = True) -> RowGraph:
     """The log density of each row given the rows before it.
 
-    If `together`, a variable reads its parents' values from the arguments, so they must come with the same rows.
+    `scored` names the observed variables that are to be predicted. If one of those cannot be taken a row at a time, the
+    model is refused. Any other such variable is conditioned on in full, unless it depends on a scored one.
+
+    If `together` is set, a child reads its parents' values from their `value` inputs, so that all of a row's values can
+    be varied at once. They must then be given the same rows. Otherwise a child reads its parents' data.
     """
-    while (tangle := _obstruction(factors)) is not None:
-        culprit, message = tangle
-        ancestors = [o.value for o in factors.observed if o.name in scored]
-        if culprit.name in scored or depends_on([culprit.logp], *ancestors):
+    obstruction = _obstruction(factors)
+    while obstruction is not None:
+        culprit, message = obstruction
+        scored_values = [o.value for o in factors.observed if o.name in scored]
+        if culprit.name in scored or depends_on([culprit.logp], *scored_values):
             raise ScoreError(message)
         factors = factors.conditioned_on(culprit)
-    curvatures = [whole_density(o)[1] if o.logp.ndim and not o.is_stepped else None for o in factors.observed]
-    return _certified(_sliced(with_optional_centring(factors), curvatures, together), factors)
+        obstruction = _obstruction(factors)
+    # The closed forms are those of a joint density, so they do not apply to the conditionals of a series.
+    curvatures = [whole_density(o)[1] if o.logp.ndim > 0 and not o.is_stepped else None for o in factors.observed]
+    return _checked(_sliced(with_optional_centring(factors), curvatures, together=together), factors)
 
 
 def as_steps(factors: Factors) -> Factors:
-    """The factors with each known series as its one-step conditionals."""
+    """The model with the log density of each known series, such as a ``pm.AR``, written as log p(y[t] | y[:t])."""
     stepped = []
     for o in factors.observed:
-        if o.marginal is None and not o.is_stepped and (conditionals := one_step_conditionals(o)) is not None:
-            points = random_points(factors)
-            is_by_row = evaluate([conditionals], points[0])[0].shape[:1] == o.data.shape[:1]
-            if not (is_by_row and same_density(conditionals.sum(), o.logp.sum(), points)):
-                raise ScoreError(
-                    f"The one-step conditionals of '{o.name}' do not add up to its log density. Return one log "
-                    "density for each row, with its constants, from the function given to pms.register_conditionals."
-                )
-            is_held_fixed = o.support.obstacle == ROUGH_PAST
-            support = replace(o.support, obstacle=None) if is_held_fixed else o.support
-            stepped.append(
-                replace(o, logp=simplified(conditionals), support=support, in_time_order=True, is_stepped=True)
+        if o.marginal is not None or o.is_stepped:
+            continue
+        conditionals = one_step_conditionals(o)
+        if conditionals is None:
+            continue
+        points = random_points(factors)
+        has_term_for_each_row = evaluate([conditionals], points[0])[0].shape[:1] == o.data.shape[:1]
+        if not (has_term_for_each_row and same_density(conditionals.sum(), o.logp.sum(), points)):
+            raise ScoreError(
+                f"The one-step conditionals of '{o.name}' do not add up to its log density. Return one log "
+                "density for each row, with its constants, from the function given to pms.register_conditionals."
             )
-    return factors.without([], stepped)
+        # A conditional holds the past fixed, so a kink in its dependence on the past no longer rules out a local score.
+        support = replace(o.support, obstacle=None) if o.support.obstacle == ROUGH_PAST else o.support
+        stepped.append(replace(o, logp=simplified(conditionals), support=support, in_time_order=True, is_stepped=True))
+    return factors.without([], replaced=stepped)
 
 
 def with_rows_untangled(factors: Factors) -> Factors:
-    """Rows that cannot be taken one at a time each get an equal share of their variable's whole log density.
+    """A model with the same total log likelihood, whose rows can be taken one at a time.
 
-    That serves where only the total counts, and no row is predicted.
+    If any variable's rows cannot be, every row of every variable gets an equal share of its variable's total. That
+    serves a marginal likelihood, where only the total counts and no row is predicted.
     """
     if _obstruction(factors) is None:
         return factors
-    shared = []
     data = {o.value: pt.constant(o.data) for o in factors.observed}
+    in_shares = []
     for o in factors.observed:
         rows, value = o.new_rows()
         share = clone_replace(o.logp.sum(), data) / len(o.data)
-        shared.append(replace(o.with_marginal(Marginal(rows, value, pt.alloc(share, rows.shape[0]))), gaps=False))
-    priors = replace(factors, observed=[]).substituted(data)
-    return replace(priors, observed=shared)
+        marginal = Marginal(rows, value, logp=pt.alloc(share, rows.shape[0]))
+        in_shares.append(replace(o.with_marginal(marginal), gaps=False))
+    priors_at_data = replace(factors, observed=[]).substituted(data)
+    return replace(priors_at_data, observed=in_shares)
 
 
 def _obstruction(factors: Factors) -> tuple[Observed, str] | None:
-    """A variable that cannot be taken a row at a time, and why."""
-    unknown = (
-        "The rows of '{}' depend on each other, and their one-step conditionals are not known. If they are "
-        "independent, return one log density for each row. Otherwise supply the conditionals with "
-        "pms.register_conditionals, or use the joint score."
-    )
+    """A variable that cannot be taken a row at a time and a message that says why, or None if there is none."""
     for o in factors.observed:
         if o.gaps:
             return o, (
@@ -147,40 +187,52 @@ def _obstruction(factors: Factors) -> tuple[Observed, str] | None:
                 "pm.MvNormal, or use the joint score."
             )
         if o.logp.ndim == 0 and o.marginal is None:
-            return o, unknown.format(o.name)
+            return o, _unknown_conditionals(o.name)
         if depends_on(factors.prior_terms, o.value):
             return o, (
                 f"A prior depends on the observed variable '{o.name}', so all its rows are seen before the "
                 "first is predicted. Leave it out of var_names, or use the joint score."
             )
-    pair = _entangled(factors)
+    pair = _entangled_pair(factors)
     if pair is None:
         return None
     parent, child = pair
-    return parent, unknown.format(parent.name) if parent is child else (
+    if parent is child:
+        return parent, _unknown_conditionals(parent.name)
+    return parent, (
         f"A row of '{child.name}' depends on other rows of '{parent.name}' than its own, so the two cannot be "
         f'predicted in step. Condition on the parent with var_names=["{child.name}"], or use the joint score.'
     )
 
 
-def _entangled(factors: Factors) -> tuple[Observed, Observed] | None:
-    """A pair (parent, child), possibly twice the same, in which a row's density reads another row's value."""
+def _unknown_conditionals(name: str) -> str:
+    return (
+        f"The rows of '{name}' depend on each other, and their one-step conditionals are not known. If they are "
+        "independent, return one log density for each row. Otherwise supply the conditionals with "
+        "pms.register_conditionals, or use the joint score."
+    )
+
+
+def _entangled_pair(factors: Factors) -> tuple[Observed, Observed] | None:
+    """A pair (parent, child) in which the log density of a row of the child reads another row of the parent.
+
+    The two may be the same variable. The result is None if there is no such pair. Where the graph leaves the question
+    open, it is settled by moving some rows of the parent and watching which log densities change.
+    """
     dimensions = dimensions_of(factors.observed)
     rng = np.random.default_rng(0)
     vector = ParameterVector(factors)
     for child, child_dimension in zip(factors.observed, dimensions):
         for parent, parent_dimension in zip(factors.observed, dimensions):
-            if not depends_on([child.logp], parent.value) or (parent is child and _needs_no_probe(child)):
+            if not depends_on([child.logp], parent.value) or (parent is child and _is_known_untangled(child)):
                 continue
-            if parent_dimension != child_dimension or (child.marginal and child.marginal.needs_history):
+            if parent_dimension != child_dimension or _needs_history(child):
                 return parent, child
-            if np.array_equal(parent.rows, child.rows):
-                slicer = Slicer(pt.lvector(), len(child.data), {parent.value: parent.new_rows()[1]})
-                if not depends_on([slicer.take(child.logp)], parent.value):
-                    continue
+            if _graph_keeps_rows_apart(parent, child):
+                continue
             others = {o.value: pt.constant(o.data) for o in factors.observed if o is not parent}
             density = NumPyFunction([vector.theta, parent.value], clone_replace(vector.bind([child.logp]), others))
-            for theta in vector.initial + rng.uniform(-0.2, 0.2, (2, vector.size)):
+            for theta in vector.initial + rng.uniform(-PROBE_JITTER, PROBE_JITTER, (N_PROBES, vector.size)):
                 log_density = partial(_first_output, density, theta)
                 if reads_other_rows(log_density, parent.data, parent.space, parent.rows, child.rows):
                     return parent, child
@@ -191,74 +243,106 @@ def _first_output(function: NumPyFunction, *arguments: np.ndarray) -> np.ndarray
     return function(*arguments)[0]
 
 
-def _needs_no_probe(o: Observed) -> bool:
-    """A marginal has its own treatment, and a batch axis of one of PyMC's distributions is independent."""
+def _needs_history(o: Observed) -> bool:
+    """Whether integrating latents out has made each row depend on the earlier ones."""
+    return o.marginal is not None and o.marginal.needs_history
+
+
+def _is_known_untangled(o: Observed) -> bool:
+    """Whether it is known without a test that the log density of a row reads no other row of the variable's input.
+
+    A marginal is built that way. So is one of PyMC's own distributions, if its first axis runs over independent draws.
+    """
     if o.marginal is not None:
         return True
     if o.dist is None or o.gaps or not o.support.declared:
         return False
-    return getattr(o.dist.owner.op, "ndim_supp", o.dist.ndim) < o.dist.ndim  # a transposed distribution has none
+    # A transposed distribution has no `ndim_supp`, and is not known to have such an axis.
+    axes_of_one_draw = getattr(o.dist.owner.op, "ndim_supp", o.dist.ndim)
+    return axes_of_one_draw < o.dist.ndim
 
 
-def _certified(graph: RowGraph, factors: Factors) -> RowGraph:
-    """A marginal is left out: it was a graph of any rows when its own certificate was made."""
+def _graph_keeps_rows_apart(parent: Observed, child: Observed) -> bool:
+    """Whether the graph shows that any rows of the child's log density need only the same rows of the parent."""
+    if not np.array_equal(parent.rows, child.rows):
+        return False
+    _, parent_in_rows = parent.new_rows()
+    slicer = Slicer(pt.lvector(), len(child.data), known={parent.value: parent_in_rows})
+    return not depends_on([slicer.take(child.logp)], parent.value)
+
+
+def _checked(graph: RowGraph, factors: Factors) -> RowGraph:
+    """`graph`, after a check that it gives the log density of `factors` when it is passed all the rows in reverse.
+
+    A variable with a marginal is left out, since that graph was checked when it was made and has not been sliced.
+    """
     vector = graph.vector
-    plain = [term for term in graph.terms if term.observed.marginal is None]
-    ours = sum((term.logp.sum() for term in plain), graph.prior)
-    theirs = pt.add(0.0, *vector.bind([*factors.prior_terms, *(term.observed.logp.sum() for term in plain)]))
+    sliced = [term for term in graph.terms if term.observed.marginal is None]
+    ours = sum((term.logp.sum() for term in sliced), start=graph.prior)
+    original = pt.add(0.0, *vector.bind([*factors.prior_terms, *(term.observed.logp.sum() for term in sliced)]))
     point = {vector.as_written: np.ones(vector.size, bool)} | {o.value: o.data for o in factors.observed}
     for term in graph.terms:
-        order = np.arange(len(term.observed.data))[::-1]
-        point |= {term.rows: order, term.value: term.observed.data[order]}
-    if not same_density(ours, theirs, [point | {vector.theta: vector.probes[0]}], are_stable=True):
+        backwards = np.arange(len(term.observed.data))[::-1]
+        point[term.rows] = backwards
+        point[term.value] = term.observed.data[backwards]
+    point[vector.theta] = vector.probes[0]
+    if not same_density(ours, original, [point], are_stable=True):
         raise misread(factors.observed[0].name)
     return graph
 
 
-def _sliced(factors: Factors, curvatures: list[Variable | None], together: bool = True) -> RowGraph:
+def _sliced(factors: Factors, curvatures: list[Variable | None], *, together: bool = True) -> RowGraph:
+    """The graph of any rows, for a model whose rows are not entangled. `together` is as in `sequential_graph`."""
     vector = ParameterVector(factors)
     observed = factors.observed
-    dimensions = dimensions_of(observed)
-    rows, values = zip(*((o.marginal.rows, o.marginal.value) if o.marginal else o.new_rows() for o in observed))
-    # Where slicing stops short of a value, its rows are put back among the data.
-    refilled = {o.value: pt.constant(o.data)[r].set(v) for o, r, v in zip(observed, rows, values)}
-    fixed = {o.value: pt.constant(o.data) for o in observed}
+    rows = {}
+    values = {}
+    for o in observed:
+        rows[o], values[o] = (o.marginal.rows, o.marginal.value) if o.marginal else o.new_rows()
+    # A part of a graph that cannot be cut down to the chosen rows still reads a whole variable. It gets the data, with
+    # the new values put into those rows.
+    with_new_values = {o.value: pt.constant(o.data)[rows[o]].set(values[o]) for o in observed}
+    data = {o.value: pt.constant(o.data) for o in observed}
+
     terms = []
-    for o, own_rows, value, dimension, curvature in zip(observed, rows, values, dimensions, curvatures):
-        m = o.marginal
-        if m is not None:
-            graphs = {"logp": m.logp, "total": m.total, "alone": m.alone}
+    for o, curvature in zip(observed, curvatures):
+        if o.marginal is not None:
+            graphs = {"logp": o.marginal.logp, "total": o.marginal.total, "alone": o.marginal.alone}
         else:
-            in_step = {
-                other.value: other_value
-                for other, other_value, other_dimension in zip(observed, values, dimensions)
-                if other_dimension == dimension
-                and not (other.marginal and other.marginal.needs_history)
-                and np.array_equal(other.rows, o.rows)
-                and (together or other is o)
-            }
-            slicer = Slicer(own_rows, len(o.data), in_step)
-            graphs = {
-                "logp": slicer.take(o.logp),
-                "curvature": None if curvature is None else slicer.take(simplified(curvature)),
-            }
-        graphs = {name: graph for name, graph in graphs.items() if graph is not None}
-        bound = clone_replace(
-            vector.bind(list(graphs.values())), refilled if together else fixed | {o.value: refilled[o.value]}
-        )
-        terms.append(RowTerm(o, own_rows, value, **dict(zip(graphs, bound))))
-    return RowGraph(vector, terms, _prior(factors, vector))
+            in_step = _with_same_rows(o, observed) if together else [o]
+            slicer = Slicer(rows[o], len(o.data), known={other.value: values[other] for other in in_step})
+            graphs = {"logp": slicer.take(o.logp)}
+            if curvature is not None:
+                graphs["curvature"] = slicer.take(simplified(curvature))
+        graphs = {field: graph for field, graph in graphs.items() if graph is not None}
+        whole_values = with_new_values if together else data | {o.value: with_new_values[o.value]}
+        finished = clone_replace(vector.bind(list(graphs.values())), whole_values)
+        terms.append(RowTerm(o, rows[o], values[o], **dict(zip(graphs, finished))))
+    return RowGraph(vector, terms, _log_prior(factors, vector))
 
 
-def _prior(factors: Factors, vector: ParameterVector) -> Variable:
-    return sum(vector.bind(factors.prior_terms), vector.hierarchy_terms)
+def _with_same_rows(variable: Observed, observed: list[Observed]) -> list[Observed]:
+    """The variables, this one among them, that are always passed the same rows as this one."""
+    dimensions = dict(zip(observed, dimensions_of(observed)))
+    on_dimension = [o for o in observed if dimensions[o] == dimensions[variable]]
+    return [o for o in on_dimension if not _needs_history(o) and np.array_equal(o.rows, variable.rows)]
+
+
+def _log_prior(factors: Factors, vector: ParameterVector) -> Variable:
+    """The log prior density of `theta`."""
+    return sum(vector.bind(factors.prior_terms), start=vector.hierarchy_terms)
 
 
 def dimensions_of(observed: list[Observed]) -> list[Hashable]:
-    """Variables advance together if their leading axes are equally long and not named differently."""
+    """A key for each variable, which is the same for variables whose rows belong to the same units.
+
+    Those are the variables with the same number of rows. But if the user gave such variables several different names
+    for their leading dimension, the name must match too.
+    """
 
     def key(o: Observed) -> Hashable:
         names = {other.dim for other in observed if other.n_rows == o.n_rows} - {None}
-        return o.n_rows, o.dim if len(names) > 1 else None
+        name = o.dim if len(names) > 1 else None
+        return o.n_rows, name
 
     return [key(o) for o in observed]

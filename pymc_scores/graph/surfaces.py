@@ -1,4 +1,10 @@
-"""Factors whose shares and directions can be varied one coordinate at a time."""
+"""Extend a density on a simplex or a sphere to the space around it, so that it can be differentiated.
+
+The Hyvärinen score differentiates a log density in one coordinate of the data at a time. But shares must add up to 1,
+and directions must have length 1, so moving one coordinate leaves the surface on which the density is defined. The
+density is therefore made to read y / radius(y) in place of y, where the radius is the sum or the length. That changes
+nothing on the surface, and makes the density constant along each ray from the origin.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,20 +16,28 @@ from pymc_scores.spaces.surface import Surface
 
 
 def continued_off_surfaces(factors: Factors, stated: Mapping[str, Space]) -> Factors:
-    """Put rounded data back on their surface, and make every factor read them through its `canonical`."""
-    for index, o in enumerate(factors.observed):
-        space = o.support if o.support.declared else stated.get(o.name, o.support)
+    """The model with the density of each observed variable on a simplex or a sphere extended along rays.
+
+    `stated` holds the sample spaces that the user gave for hand-written densities, by the variable's name. Data that
+    miss their surface by rounding are put back on it, and data that lie further off are refused.
+    """
+    for index, original in enumerate(factors.observed):
+        space = original.support if original.support.declared else stated.get(original.name, original.support)
         if not isinstance(space, Surface):
             continue
-        if o.gaps:
+        if original.gaps:
             raise ScoreError(
-                f"'{o.name}' lives on {space}, and some rows are partly missing. Drop the incomplete rows."
+                f"'{original.name}' lives on {space}, and some rows are partly missing. Drop the incomplete rows."
             )
-        space.require_members(o.name, o.data, o.rows)
-        fresh = o.value.type()
-        factors = factors.substituted({o.value: fresh}).substituted({fresh: space.canonical(o.value)})
+        space.require_members(original.name, original.data, original.rows)
+        # Every graph of the model must read y / radius(y). That expression holds y itself, so y is first swapped for a
+        # placeholder.
+        y = original.value
+        placeholder = y.type()
+        factors = factors.substituted({y: placeholder}).substituted({placeholder: space.canonical(y)})
+        # The substitution has also replaced the variable's own input, which must be y again.
         observed = list(factors.observed)
-        logp = space.continued(observed[index].logp, o.value)
-        observed[index] = replace(observed[index], value=o.value, logp=logp, data=space.canonical(o.data))
+        logp = space.continued(observed[index].logp, y)
+        observed[index] = replace(observed[index], value=y, logp=logp, data=space.canonical(original.data))
         factors = replace(factors, observed=observed)
     return factors
