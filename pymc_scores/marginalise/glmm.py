@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pytensor.compile.ops import ViewOp
 from pytensor.gradient import pushforward
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
-from pytensor.compile.ops import ViewOp
 from pytensor.tensor.shape import SpecifyShape
 
 from pymc_scores.backend.compiled import evaluate
@@ -30,8 +30,8 @@ from pymc_scores.marginalise.glmm_ops import LogPredictives, WeightedTotal
 from pymc_scores.marginalise.quadrature import MIN_UNITS
 from pymc_scores.marginalise.units import readers
 
-# An integral costs about as much as twenty evaluations of a group's rows. To predict single rows, that is repaid only if
-# the effects are many, their groups are small, and few parameters are left for the particle sampler.
+# An integral costs about as much as twenty evaluations of a group's rows. To predict single rows, that is repaid only
+# if the effects are many, their groups are small, and few parameters are left for the particle sampler.
 MANY_GROUPS = 20
 SMALL_GROUP = 16  # rows, on average
 FEW_PARAMETERS = 16

@@ -29,7 +29,8 @@ FIRST_REACH = 2.0  # of the linear predictor. Newton's method overshoots where t
 SPACING_IN_WIDTHS = 1.0  # of the nodes, which resolves the peak
 SPACING_OF_PREDICTOR = 0.6  # of the nodes, which resolves the cliff that exp(−exp(η)) has beside a wide peak
 DROP = 12.0  # of the log integrand, at which the walk ends
-# Under a huge scale, even nodes would be countless. After this many on a side, each gap is a little wider than the last.
+# Under a huge scale, even nodes would be countless. After this many on a side, each gap is a little wider than the
+# last.
 EVEN_NODES = 60
 WIDENING = 1.05
 MAX_NODES = 500  # on each side
@@ -196,7 +197,9 @@ def weighted_total(
             left_out = 0.0
             for place in range(bounds[group], bounds[group + 1]):
                 row = ranked[place]
-                length, more = _append(family, table, length, offsets[p, row], slopes[p, row], counts[row], sizes[p, row])
+                length, more = _append(
+                    family, table, length, offsets[p, row], slopes[p, row], counts[row], sizes[p, row]
+                )
                 left_out += more
                 next_weight = weights[ranked[place + 1]] if place + 1 < bounds[group + 1] else 0.0
                 factor = weights[row] - next_weight

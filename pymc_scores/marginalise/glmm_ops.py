@@ -31,7 +31,9 @@ class GroupIntegrals(Op):
     def make_node(self, *arguments: Variable) -> Apply:
         inputs = [pt.as_tensor(v) for v in arguments]
         batch = batch_shape(v.type.shape[:-1] for v in inputs)
-        return Apply(self, inputs, [pt.tensor(dtype="float64", shape=batch + core) for core in self.core_shapes(inputs)])
+        return Apply(
+            self, inputs, [pt.tensor(dtype="float64", shape=batch + core) for core in self.core_shapes(inputs)]
+        )
 
     def core_shapes(self, inputs: list[Variable]) -> list[tuple[int | None, ...]]:
         """The shape of each output for one particle."""
