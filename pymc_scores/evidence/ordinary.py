@@ -42,7 +42,7 @@ from pymc_scores.results.text import listed, rounded
 from pymc_scores.smc.bridge import bridge_sampling
 from pymc_scores.smc.laplace import Guess, laplace_mass
 from pymc_scores.smc.location_scale import LocationScale
-from pymc_scores.smc.masses import MAX_DIMENSIONS
+from pymc_scores.smc.masses import MANY_DIMENSIONS
 from pymc_scores.smc.modes import Modes, are_separated, find_modes
 from pymc_scores.smc.particles import Position
 from pymc_scores.workers.pool import Workers
@@ -243,7 +243,7 @@ def _integral(name: Hashable, own: PreparedModel, compute: Compute, workers: Wor
         note = "The posterior has several modes, as under the labellings of a mixture, so no draws were used."
         return replace(_from_the_prior(name, own, compute, workers), notes=[note] if own.draws else [])
 
-    parts = own.powers.peak_and_plateaus(own.guesses[0][0], [1.0]) if dimension <= MAX_DIMENSIONS else []
+    parts = own.powers.peak_and_plateaus(own.guesses[0][0], [1.0]) if dimension <= MANY_DIMENSIONS else []
     if own.draws is not None and not parts:
         found: Integral | None = _by_bridge(own, own.draws, np.random.default_rng(seed))
     else:

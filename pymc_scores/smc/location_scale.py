@@ -8,6 +8,8 @@ import numpy as np
 from scipy import special, stats
 from scipy.linalg import lapack
 
+from pymc_scores.smc.particles import log_total, normalised
+
 SOBOL_BITS = 30
 RIDGE = 1e-5  # added to a variance, so that it stays positive where the particles do not vary
 
@@ -66,10 +68,14 @@ class LocationScale:
     def log_density(self, theta: np.ndarray, nu: np.ndarray | float) -> np.ndarray:
         """The log density of the Student t with this scale matrix; for an array of `nu`, one row each."""
         z = self.standardise(theta)
+        return self.log_density_at(np.einsum("ij,ij->i", z, z), nu)
+
+    def log_density_at(self, distances: np.ndarray, nu: np.ndarray | float) -> np.ndarray:
+        """As `log_density`, for points whose standardised z have these squared lengths."""
         d = len(self.centre)
         nu = np.asarray(nu)[..., None]
         constant = special.gammaln((nu + d) / 2) - special.gammaln(nu / 2) - d / 2 * np.log(nu * np.pi)
-        return constant - self.log_det - (nu + d) / 2 * np.log1p(np.einsum("ij,ij->i", z, z) / nu)
+        return constant - self.log_det - (nu + d) / 2 * np.log1p(distances / nu)
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,18 @@ class StudentMixture:
         parts = zip(self.shapes, self.weights, np.broadcast_to(self.nu, len(self.shapes)))
         terms = (np.log(weight) + shape.log_density(theta, nu) for shape, weight, nu in parts)
         return reduce(np.logaddexp, terms, np.full(len(theta), -np.inf))
+
+    def gradient(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log density and its gradient, which is the mean of the components' gradients by their shares in it."""
+        levels = []
+        slopes = []
+        for shape, weight, nu in zip(self.shapes, self.weights, np.broadcast_to(self.nu, len(self.shapes))):
+            z = shape.standardise(theta)
+            distances = np.einsum("ij,ij->i", z, z)
+            levels.append(np.log(weight) + shape.log_density_at(distances, nu))
+            slopes.append((z @ shape.inverse.T) * (-(nu + z.shape[1]) / (nu + distances))[:, None])
+        by_point = np.transpose(levels)
+        return log_total(by_point), np.einsum("ik,kij->ij", normalised(by_point), slopes)
 
 
 def student_draws(rng: np.random.Generator, count: int, dimension: int, nu: float) -> np.ndarray:

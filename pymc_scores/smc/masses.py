@@ -1,7 +1,13 @@
-"""The mass of each of a few posteriors in turn, by one importance sample for each.
+"""The total mass of each of a few unnormalised posteriors, by one importance sample for each.
 
-Where a few Student t densities fit them, this takes a tenth of the evaluations of the particle sampler, and no
-gradient. Each posterior's proposal is learnt from the draws for the one before it.
+The posteriors are those of one model under rising powers of its likelihood, and their masses are the m(b) of a
+fractional Bayes factor. For each posterior in turn:
+
+1. A proposal is fitted to it, starting from the proposal of the posterior before.
+2. A fresh sample is drawn. The mean of its weights, posterior / proposal, is an unbiased estimate of the mass.
+3. If a few of those weights outweigh the rest, the sample is drawn again with annealing (`annealing.py`).
+
+A sample's *efficiency* is its effective sample size as a share of its draws.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -9,44 +15,47 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pymc_scores.smc.annealing import annealed, fitted_by_gradients
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.particles import Position, Target, efficiency, log_total, normalised
 from pymc_scores.smc.proposal import Proposal
 
-REPLICATES = 16
-PRECISE_ERROR, ROUGH_ERROR = 0.015, 0.045  # of a log mass
-FEWEST_DRAWS, DRAWS_PER_DIMENSION = 256, 64  # for each component of a proposal that is still being fitted
+REPLICATES = 16  # equal parts of a sample, whose spread gives the error
+PRECISE_ERROR = 0.015  # the aim for a log mass that enters a Bayes factor
+ROUGH_ERROR = 0.045  # and for one that only serves the table of sensitivity
+FEWEST_DRAWS = 256
+DRAWS_PER_DIMENSION = 64  # for each component of a proposal that is still being fitted
 FEWEST_PRECISE = 2048  # a mass may need fewer draws, but the means that are taken from them do not
 MAX_DRAWS = 16384
-MAX_DIMENSIONS = 48  # beyond that, the draws for one posterior say too little about the next
-# The efficiency, or share of effective draws, at which the proposal is left alone after each number of refits.
+MANY_DIMENSIONS = 48  # beyond that, weighted draws say too little to fit a proposal, and gradients are used instead
+# The efficiency at which the proposal is left alone, after each number of refits.
 GOOD_ENOUGH = (0.35, 0.3, 0.25, 0.2, 0.15, 0.12, 0.1)
 USABLE = 0.04  # under this efficiency the sample's own error cannot be trusted
 MISSED_A_PART = 0.1  # the efficiency of a final sample under which it is drawn again
 REFITS_BEFORE_GROWING = 2
 MOST_COMPONENTS = 8
 LOST_MASS = 0.1  # a log mass that falls this far below its forecast, beyond three errors, has lost a mode or a tail
+STAGES = (3, 6, 12, 24, 48)  # of annealing, tried in turn until a trial sample reaches the efficiency ANNEALED_ENOUGH
+ANNEALED_ENOUGH = 0.2
+ANNEALED_DRAWS = 512  # in a trial or a rough sample. A precise one has FEWEST_PRECISE, since each draw is costly.
 
 type Statistic = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of points and their weights
 
 
 @dataclass(frozen=True)
 class Masses:
-    logs: np.ndarray  # (replicates, steps)
-    statistics: np.ndarray  # (steps, …)
+    """Replicates of each posterior's log mass, and the value of a statistic under each."""
+
+    logs: np.ndarray  # (replicates, posteriors)
+    statistics: np.ndarray  # (posteriors, …)
 
 
 @dataclass(frozen=True)
 class Sample:
+    """Draws in the rows of `theta`, whose mean weight estimates a posterior's mass."""
+
     theta: np.ndarray
     log_weights: np.ndarray
-
-    @classmethod
-    def draw(
-        cls, target: Target, position: Position, proposal: Proposal, count: int, rng: np.random.Generator
-    ) -> "Sample":
-        theta, log_proposal = proposal.sample(REPLICATES * (count // REPLICATES), rng)
-        return cls(theta, target.log_density(theta, position) - log_proposal)
 
     @property
     def efficiency(self) -> float:
@@ -58,6 +67,7 @@ class Sample:
 
     @property
     def error(self) -> float:
+        """The standard error of `log_mass`."""
         return float(np.sqrt((1 / self.efficiency - 1) / len(self.theta)))
 
     @property
@@ -65,6 +75,87 @@ class Sample:
         """The log mass from each part of the sample, to first order, so that their mean is the whole sample's."""
         shares = normalised(self.log_weights).reshape(REPLICATES, -1).sum(axis=1)
         return self.log_mass + REPLICATES * shares - 1
+
+    def is_trusted(self, forecast: "Sample | None") -> bool:
+        """Whether the weights are even enough, and have found all the mass that the previous sample foretold."""
+        if not self.efficiency > USABLE:
+            return False
+        if forecast is None:
+            return True
+        return not forecast.log_mass - self.log_mass > LOST_MASS + 3 * np.hypot(self.error, forecast.error)
+
+
+class ImportanceSampler:
+    """Draws samples for one posterior after another, and keeps the `proposal` that it has learnt so far."""
+
+    def __init__(self, target: Target, proposal: Proposal, effort: float, rng: np.random.Generator) -> None:
+        self.target = target
+        self.proposal = proposal
+        self.effort = effort
+        self.rng = rng
+        self.dimension = len(proposal.main.centre)
+
+    def draw(self, position: Position, count: int, stages: int = 1) -> Sample:
+        count = REPLICATES * (count // REPLICATES)
+        return Sample(*annealed(self.target, position, self.proposal, count, stages, self.rng))
+
+    def fit(self, position: Position, *, is_guess: bool) -> Sample | None:
+        """Improve the proposal until it is efficient enough, and return its last sample.
+
+        None if no draw is possible.
+        """
+        if self.dimension > MANY_DIMENSIONS:
+            self.proposal = Proposal.around([fitted_by_gradients(self.target, position, self.proposal.main, self.rng)])
+            sample = self.draw(position, FEWEST_PRECISE)
+            return sample if np.isfinite(sample.log_weights).any() else None
+        each = max(FEWEST_DRAWS, DRAWS_PER_DIMENSION * self.dimension)
+        for refits, good_enough in enumerate(GOOD_ENOUGH):
+            sample = self.draw(position, each * len(self.proposal.shapes))
+            if not np.isfinite(sample.log_weights).any():
+                return None
+            # A guess knows nothing of the tails, so its sample only serves to improve it.
+            is_good = sample.efficiency > good_enough and not (is_guess and refits == 0)
+            if is_good or refits == len(GOOD_ENOUGH) - 1:
+                break
+            self.learn(sample, grows=refits >= REFITS_BEFORE_GROWING)
+        return sample
+
+    def learn(self, sample: Sample, *, grows: bool) -> None:
+        """Refit the proposal to a sample. If it `grows`, it first gains components where the weights are large."""
+        if self.dimension > MANY_DIMENSIONS or not np.isfinite(sample.log_weights).any():
+            return
+        if grows and 2 * len(self.proposal.shapes) <= MOST_COMPONENTS:
+            self.proposal = self.proposal.doubled(sample.theta, sample.log_weights, self.rng)
+        self.proposal = self.proposal.refitted(sample.theta, sample.log_weights)
+
+    def final(self, position: Position, trial: Sample, *, is_precise: bool) -> Sample:
+        """Fresh draws, since the trial was kept for looking good. There are as many as the trial says are needed.
+
+        If a few of them outweigh the rest, they have found a part that the proposal lacks. It is refitted to cover that
+        part, and twice as many are drawn.
+        """
+        for_unit_error = len(trial.theta) * trial.error**2
+        if is_precise:
+            count = int(self.effort * np.clip(for_unit_error / PRECISE_ERROR**2, FEWEST_PRECISE, MAX_DRAWS))
+        else:
+            count = int(np.clip(for_unit_error / ROUGH_ERROR**2, FEWEST_DRAWS, MAX_DRAWS))
+        sample = self.draw(position, count)
+        if sample.efficiency < MISSED_A_PART and count < MAX_DRAWS:
+            self.learn(sample, grows=True)
+            sample = self.draw(position, 2 * count)
+        return sample
+
+    def with_annealing(self, position: Position, forecast: Sample | None, *, is_precise: bool) -> Sample | None:
+        """A trusted sample from the fewest stages that give one, or None if the most do not."""
+        for stages in STAGES:
+            sample = self.draw(position, ANNEALED_DRAWS, stages)
+            is_enough = sample.efficiency > ANNEALED_ENOUGH or stages == STAGES[-1]
+            if is_enough and is_precise:
+                sample = self.draw(position, int(max(self.effort, 1) * FEWEST_PRECISE), stages)
+            if is_enough and sample.is_trusted(forecast):
+                return sample
+            self.learn(sample, grows=True)
+        return None
 
 
 def log_masses(
@@ -76,81 +167,38 @@ def log_masses(
     statistic: Statistic,
     rng: np.random.Generator,
 ) -> Masses | None:
-    """From `guesses` at the parts of the first posterior, or of each. None unless every sample can be trusted.
+    """The masses of the target's posteriors after each of its first `steps` steps. None unless all can be trusted.
 
-    The steps that must be `precise` get `effort` times the usual number of draws.
+    `guesses` holds the shapes of the parts of the first posterior, or of each. The posteriors whose numbers are in
+    `precise` get the smaller error, with `effort` times the usual number of draws.
     """
+    sampler = ImportanceSampler(target, Proposal.around(guesses[0]), effort, rng)
     forecast = None
     logs = []
     statistics = []
     for step in range(steps):
         position = Position(step + 1)
-        if step < len(guesses):
-            proposal = Proposal.around(guesses[step])
-        found = _fitted(target, position, proposal, step < len(guesses), rng)
-        if found is None:
-            return None
-        proposal, sample = found
+        is_guess = step < len(guesses)
         is_precise = step in precise
-        if is_precise or sample.error > ROUGH_ERROR:
-            count = _draws_needed(sample, is_precise, effort)
-            proposal, sample = _final(target, position, proposal, count, rng)
-        if not sample.efficiency > USABLE or _falls_short(sample, forecast):
+        if is_guess:
+            sampler.proposal = Proposal.around(guesses[step])
+        sample = sampler.fit(position, is_guess=is_guess)
+        if sample is not None and (is_precise or sample.error > ROUGH_ERROR):
+            sample = sampler.final(position, sample, is_precise=is_precise)
+        is_easy = sample is not None and sample.efficiency > GOOD_ENOUGH[0]
+        if sample is not None and not sample.is_trusted(forecast):
+            sample = sampler.with_annealing(position, forecast, is_precise=is_precise)
+        if sample is None:
             return None
         logs.append(sample.replicates)
         statistics.append(statistic(sample.theta, normalised(sample.log_weights)))
         if step + 1 < steps:
+            # Reweighted to the next power, this sample foretells the next mass, and shows where the next posterior
+            # lies.
             gains = target.increments(sample.theta, step + 1, step + 2)[:, 0]
             forecast = Sample(sample.theta, sample.log_weights + gains)
-            if sample.efficiency > GOOD_ENOUGH[0]:
+            if is_easy:
                 # The posteriors grow more Normal, and each component costs draws, so one is given up.
-                proposal = proposal.without_smallest()
-            proposal = proposal.refitted(forecast.theta, forecast.log_weights)
+                sampler.proposal = sampler.proposal.without_smallest()
+            sampler.learn(forecast, grows=False)
     return Masses(np.transpose(logs), np.array(statistics))
-
-
-def _fitted(
-    target: Target, position: Position, proposal: Proposal, is_guess: bool, rng: np.random.Generator
-) -> tuple[Proposal, Sample] | None:
-    """The proposal once it is efficient enough, and its last sample. None if no draw is possible."""
-    each = max(FEWEST_DRAWS, DRAWS_PER_DIMENSION * len(proposal.shapes[0].centre))
-    for refits, good_enough in enumerate(GOOD_ENOUGH):
-        sample = Sample.draw(target, position, proposal, each * len(proposal.shapes), rng)
-        if not np.isfinite(sample.log_weights).any():
-            return None
-        # A guess knows nothing of the tails, so its sample only serves to improve it.
-        is_good = sample.efficiency > good_enough and not (is_guess and refits == 0)
-        if is_good or refits == len(GOOD_ENOUGH) - 1:
-            break
-        if refits >= REFITS_BEFORE_GROWING and 2 * len(proposal.shapes) <= MOST_COMPONENTS:
-            proposal = proposal.doubled(sample.theta, sample.log_weights, rng)
-        proposal = proposal.refitted(sample.theta, sample.log_weights)
-    return proposal, sample
-
-
-def _draws_needed(sample: Sample, is_precise: bool, effort: float) -> int:
-    for_unit_error = len(sample.theta) * sample.error**2
-    if is_precise:
-        return int(effort * np.clip(for_unit_error / PRECISE_ERROR**2, FEWEST_PRECISE, MAX_DRAWS))
-    return int(np.clip(for_unit_error / ROUGH_ERROR**2, FEWEST_DRAWS, MAX_DRAWS))
-
-
-def _final(
-    target: Target, position: Position, proposal: Proposal, count: int, rng: np.random.Generator
-) -> tuple[Proposal, Sample]:
-    """Fresh draws, since the earlier ones were kept for looking good.
-
-    If a few of them outweigh the rest, they have found a part that the proposal lacks. It gains components there, and
-    twice as many are drawn.
-    """
-    sample = Sample.draw(target, position, proposal, count, rng)
-    if sample.efficiency < MISSED_A_PART and count < MAX_DRAWS:
-        proposal = proposal.doubled(sample.theta, sample.log_weights, rng).refitted(sample.theta, sample.log_weights)
-        sample = Sample.draw(target, position, proposal, 2 * count, rng)
-    return proposal, sample
-
-
-def _falls_short(sample: Sample, forecast: Sample | None) -> bool:
-    if forecast is None:
-        return False
-    return forecast.log_mass - sample.log_mass > LOST_MASS + 3 * np.hypot(sample.error, forecast.error)

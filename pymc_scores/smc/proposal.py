@@ -6,6 +6,7 @@ general mixture classes, Statistics and Computing 18, 447–459.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -34,15 +35,23 @@ class Proposal:
     def around(cls, shapes: Sequence[LocationScale]) -> Self:
         return cls(shapes, np.full(len(shapes), 1 / len(shapes)))
 
+    @property
+    def main(self) -> LocationScale:
+        """The component with the largest share."""
+        return self.shapes[int(self.shares.argmax())]
+
+    @cached_property
+    def mixture(self) -> StudentMixture:
+        """The density that is drawn from: the components, and the defensive Cauchy."""
+        dimension = len(self.main.centre)
+        wide = self.main.reshaped(np.zeros(dimension), DEFENSIVE_WIDTH**2 * np.eye(dimension))
+        shares = np.append((1 - DEFENSIVE_SHARE) * self.shares, DEFENSIVE_SHARE)
+        return StudentMixture([*self.shapes, wide], shares, [*[TAILS] * len(self.shapes), 1.0])
+
     def sample(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Independent draws, and the proposal's log density at each."""
-        main = self.shapes[int(self.shares.argmax())]
-        dimension = len(main.centre)
-        wide = main.reshaped(np.zeros(dimension), DEFENSIVE_WIDTH**2 * np.eye(dimension))
-        shares = np.append((1 - DEFENSIVE_SHARE) * self.shares, DEFENSIVE_SHARE)
-        mixture = StudentMixture([*self.shapes, wide], shares, [*[TAILS] * len(self.shapes), 1.0])
-        theta = rng.permutation(mixture.draws(rng.multinomial(count, shares), rng))
-        return theta, mixture.log_density(theta)
+        theta = rng.permutation(self.mixture.draws(rng.multinomial(count, self.mixture.weights), rng))
+        return theta, self.mixture.log_density(theta)
 
     def doubled(self, theta: np.ndarray, log_weights: np.ndarray, rng: np.random.Generator) -> Self:
         """With twice the components. The new ones lie at draws of large weight, where the proposal is too thin."""

@@ -13,7 +13,7 @@ from pymc_scores.predictive.chains.posterior import Order, Posterior
 from pymc_scores.predictive.observers.base import Chain, Observer
 from pymc_scores.smc.funnel import Straightened, in_plain_coordinates
 from pymc_scores.smc.ibis import SHARE_KEPT, AbsurdStep, ImpossibleStep, ibis
-from pymc_scores.smc.masses import MAX_DIMENSIONS, Masses, log_masses
+from pymc_scores.smc.masses import Masses, log_masses
 from pymc_scores.smc.particles import Position, Target
 from pymc_scores.smc.population import Population
 from pymc_scores.smc.start import BURN_IN, initialise
@@ -62,7 +62,7 @@ class Sampler:
             return log_priors.means(theta, weights, self.posterior.likelihood.as_written)
 
         shapes = [shape for shape, _ in guesses]
-        if not 0 < len(shapes[0].centre) <= MAX_DIMENSIONS:
+        if len(shapes[0].centre) == 0:
             return None
         rng = np.random.default_rng(seed)
         with self._reporting(order):
