@@ -152,7 +152,9 @@ def _as_counts(observed: Observed, latent: Parameter) -> Counts:
         predictor = _logarithm(last, latent.value)
     elif name == "NegBinomial":
         kind = "NEGATIVE_BINOMIAL"
-        predictor = _logarithm(_mean_of_negative_binomial(last, latent.value), latent.value) - pt.log(size)
+        # PyMC's p is α/(μ + α), so its log odds are minus those of the count's own probability.
+        (log_odds,) = _inputs_of(simplified(last), ps.math.Sigmoid)
+        predictor = -log_odds
     else:
         kind = "BINOMIAL"
         (predictor,) = _inputs_of(simplified(last), ps.math.Sigmoid)
@@ -173,15 +175,6 @@ def _logarithm(mean: Variable, latent: Variable) -> Variable:
         return _logarithm(node.inputs[0], latent) - _logarithm(node.inputs[1], latent)
     (exponent,) = _inputs_of(mean, ps.Exp)
     return exponent
-
-
-def _mean_of_negative_binomial(p: Variable, latent: Variable) -> Variable:
-    """The μ in PyMC's p = α/(μ + α)."""
-    _, denominator = _inputs_of(p, ps.TrueDiv)
-    means = [term for term in _inputs_of(denominator, ps.Add) if depends_on([term], latent)]
-    if len(means) != 1:
-        raise NotCanonical
-    return means[0]
 
 
 def _inputs_of(variable: Variable, kind: type) -> list[Variable]:

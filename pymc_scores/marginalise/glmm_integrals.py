@@ -9,6 +9,8 @@ free of η, its log density is
 Both are concave in z, so a group's integrand has one peak. Newton's method finds it, and the trapezoidal rule walks out
 from there until the integrand is negligible. For so smooth an integrand, that rule's relative error is about 10⁻⁵.
 
+A *particle* is one value of the model's other parameters. Each function loops over many of them.
+
 Numba takes a while to import, so this module is loaded on first use.
 """
 
@@ -21,10 +23,14 @@ BINOMIAL = 1
 NEGATIVE_BINOMIAL = 2
 
 # A group's rows are gathered into a table with these columns.
-OFFSET, SLOPE, COUNT, TRIALS = range(4)
+OFFSET = 0
+SLOPE = 1
+COUNT = 2
+TRIALS = 3
 
 MAX_STEPS = 200  # of the search for the peak: enough to double a step a hundred times, and to halve it as often
 NEAR_THE_TOP = 0.01  # the squared distance from the peak, in widths, at which the search stops
+SHORTER = 0.7  # Newton's method is converging if each step is under this share of the last
 FIRST_REACH = 2.0  # of the linear predictor. Newton's method overshoots where the likelihood is nearly linear.
 SPACING_IN_WIDTHS = 1.0  # of the nodes, which resolves the peak
 SPACING_OF_PREDICTOR = 0.6  # of the nodes, which resolves the cliff that exp(−exp(η)) has beside a wide peak
@@ -41,6 +47,7 @@ inlined = njit(error_model="numpy", inline="always")  # a call that passes an ar
 
 @inlined
 def _log_integrand(family: int, table: Array, length: int, z: float) -> float:
+    """The log of the standard Normal density at z times the likelihood of the table's first `length` rows."""
     level = -z * z / 2
     for i in range(length):
         eta = table[i, OFFSET] + table[i, SLOPE] * z
@@ -93,7 +100,7 @@ def _peak(family: int, table: Array, length: int, z: float, reach: float) -> tup
             low = z
         else:
             high = z
-        is_converging = abs(step) < 0.7 * last_step and low < z + step < high
+        is_converging = abs(step) < SHORTER * last_step and low < z + step < high
         if not is_converging and np.isfinite(high - low):
             step = (low + high) / 2 - z
         elif not is_converging:
@@ -187,7 +194,9 @@ def weighted_total(
     A row's term is the difference of two log integrals. These cancel between rows of equal weight, so an integral is
     needed only where the weight changes.
     """
-    offsets, slopes, sizes = parameters[0], parameters[1], parameters[2]
+    offsets = parameters[0]
+    slopes = parameters[1]
+    sizes = parameters[2]
     totals = np.zeros(len(offsets))
     table = np.empty((np.diff(bounds).max(), 4))
     nodes = np.empty((2 * MAX_NODES + 1, 2))
@@ -248,7 +257,9 @@ def log_predictives(
     `pairs` is a particle and a set of values. For each row asked for, `histories` holds two places in `ranked`: that of
     its group's first row, and its own.
     """
-    offsets, slopes, sizes = parameters[0], parameters[1], parameters[2]
+    offsets = parameters[0]
+    slopes = parameters[1]
+    sizes = parameters[2]
     results = np.empty((len(pairs), len(histories)))
     table = np.empty(((histories[:, 1] - histories[:, 0]).max() + 1, 4))
     nodes = np.zeros((2 * MAX_NODES + 1, 2))

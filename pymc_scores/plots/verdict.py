@@ -44,7 +44,8 @@ def plot_sensitivity(
     """Each model's log Bayes factor against the best, as the fraction b grows.
 
     A model's log evidence is log m(1) − log m(b), where m(b) = ∫ prior × likelihoodᵇ. A larger fraction spends more of
-    the data on the prior, and draws every factor towards 1. A verdict is robust if its lines stay on one side of zero.
+    the data on the prior, and leaves less to tell the models apart. A verdict is robust if its lines stay on one side
+    of zero.
 
     Parameters
     ----------

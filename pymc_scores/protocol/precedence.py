@@ -56,6 +56,15 @@ class Precedence:
         places = np.argsort(order)
         return bool(((places > places[self.earlier]) | (self.earlier == NO_ROW)).all())
 
+    def with_earlier_rows(self, rows: np.ndarray) -> np.ndarray:
+        """These rows, and all those that any of them must follow."""
+        is_included = np.zeros(len(self.earlier), bool)
+        while len(rows):
+            is_included[rows] = True
+            rows = self.earlier[rows]
+            rows = rows[(rows != NO_ROW) & ~is_included[rows]]
+        return np.flatnonzero(is_included)
+
     def in_time(self, order: np.ndarray) -> np.ndarray:
         """`order` sorted by time: all the units' first rows, then their second rows, and so on. The sort is stable."""
         assert self.times is not None, "a circle is never taken for a series"

@@ -9,6 +9,7 @@ Scores can be compared only if all the models get the same steps, orders and wei
 order in the data (a `Series`).
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -187,6 +188,13 @@ class Protocol:
         """The same protocol with only ``orders[first:stop]``, so that the orders can be run a few at a time."""
         kept = self.orders[first:stop]
         return replace(self, orders=kept, held_back=len(self.orders) - len(kept))
+
+    def moved_together(self, order: np.ndarray, positions: Collection[int]) -> list[int]:
+        """The positions in `order` that must go to its front if these do. A panel's row takes its unit's past along."""
+        if self.series is None or self.series.precedence is None or self.timeline.grouped:
+            return sorted(positions)
+        rows = self.series.precedence.with_earlier_rows(order[list(positions)])
+        return np.flatnonzero(np.isin(order, rows)).tolist()
 
     @property
     def kind_of_weights(self) -> Literal["auto", "given", "none"]:

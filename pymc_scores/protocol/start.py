@@ -90,7 +90,7 @@ def find_start(
         n_moved = 0
         for _ in range(MAX_REORDERINGS):
             # The steps that earlier rounds moved stay at the front.
-            needed = sorted({*range(n_moved), *needs(k, order, start)})
+            needed = protocol.moved_together(order, {*range(n_moved), *needs(k, order, start)})
             are_in_start = max(needed, default=-1) < start
             if are_in_start or len(needed) > grown(start, len(needed)):
                 break

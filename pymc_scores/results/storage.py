@@ -64,6 +64,8 @@ def pack(kind: str, groups: dict[str, xr.Dataset], attrs: dict[str, Any]) -> xr.
         dtype = variable.dtype.str if isinstance(variable.dtype, np.dtype) else "|O"
         entry: dict[str, Any] = {"dims": list(variable.dims), "dtype": dtype}
         if variable.dtype.kind not in "biuf":
+            if variable.ndim == 0:
+                return entry | {"label": encode(variable.item())}
             return entry | {"labels": [encode(label) for label in variable.to_index()]}
         key = f"array_{len(arrays)}"
         values = variable.values.astype(float if variable.dtype.kind == "f" else np.int64)
@@ -94,6 +96,8 @@ def unpack(tree: xr.DataTree, kind: str) -> tuple[dict[str, xr.Dataset], dict[st
         """One variable's dims and values, from its entry in the JSON."""
         if "array" in entry:
             return entry["dims"], arrays[entry["array"]].values.astype(entry["dtype"])
+        if "label" in entry:
+            return entry["dims"], np.array(decode(entry["label"]), entry["dtype"])
         labels = pd.Index([decode(label) for label in entry["labels"]], tupleize_cols=False)
         values = labels if entry["dtype"] == "|O" else labels.to_numpy().astype(entry["dtype"])
         return entry["dims"], values

@@ -12,6 +12,7 @@ from scipy.special import ndtr
 
 from pymc_scores.results.pairing import Difference
 from pymc_scores.results.terms import Terms
+from pymc_scores.results.text import counted
 
 LEAST_ERROR = 1e-300  # This stands in for a standard error of 0, so that two equal models get a p_worse of ½.
 
@@ -60,6 +61,6 @@ def as_table(
     """
     table = pd.DataFrame(columns, index_of(names))
     after = f" after {start}" if start else ""
-    table.columns.name = f"{rule}, {steps} {step}s{after}" if steps else None
+    table.columns.name = f"{rule}, {counted(steps, step)}{after}" if steps else None
     table.attrs = {"rule": rule, "start": start, "steps": steps}
     return table

@@ -55,6 +55,18 @@ def test_each_unit_s_rows_keep_their_order(hold, units, length):
         assert len(orders) == 32 and rows.unit.values[orders[0, :8]].std() > 0 and (orders[0] != orders[1]).any()
 
 
+def test_a_row_that_the_start_needs_brings_its_unit_s_past():
+    rows = panel(20, 8)
+    after_reform = (rows.time >= 6) & (rows.unit < 5)
+    designs = {
+        "before": np.vander(rows.before, 2),
+        "reform": np.column_stack([np.vander(rows.before, 2), after_reform]),
+    }
+    result = pms.exact.select(designs, rows.y.values, random_seed=1).results["reform"]
+    assert after_reform.values[result.order[:, : result.start]].any(axis=1).all()
+    assert_in_time_order(rows, result.order)
+
+
 def test_a_series_gives_one_answer_from_either_end():
     rows = panel(1, 60)
     found = [

@@ -27,7 +27,16 @@ def shuffled_result():
 @pytest.fixture(scope="module")
 def results():
     joint = pms.joint_score(ref.regression_draws(X, Y), model=ref.regression(X, Y), progressbar=False)
-    return [shuffled_result(), joint, pms.exact.linear_score(X, pd.Series(Y, list("abcdefghijklmnopqrst")))]
+    with pm.Model():
+        pm.Normal("y", pm.Normal("z", 0, pm.HalfNormal("tau"), shape=len(Y)), 1, observed=Y)
+        without_latents = pms.prequential_score(**ref.QUIET)
+    assert "marginalised" in without_latents.diagnostics
+    return [
+        without_latents,
+        shuffled_result(),
+        joint,
+        pms.exact.linear_score(X, pd.Series(Y, list("abcdefghijklmnopqrst"))),
+    ]
 
 
 @pytest.mark.parametrize("engine", ["h5netcdf", "zarr"])
