@@ -1,4 +1,11 @@
-"""The Bayes factor of two models whose priors may be improper."""
+"""The public function `bayes_factor`, which compares two models whose priors may be improper.
+
+An improper prior has an arbitrary constant, and so has the ordinary Bayes factor. An objective Bayes factor cancels
+that constant by spending a little of the data on making the prior proper: either a fraction of the likelihood, or a few
+rows called a training sample. This file only checks the arguments and passes them on. `make_plan` reads the models and
+chooses the kind of factor, and `model_evidence` computes each model's *evidence*, the log marginal likelihood that is
+left once that part of the data is spent.
+"""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
@@ -31,11 +38,15 @@ def bayes_factor(
 ) -> BayesFactor:
     """The Bayes factor of model `a` against model `b`, whose priors may be improper.
 
-    By default it is the factor that `select` reports for the two. With m the marginal density, each model's log
-    evidence is log m(y) less a term that cancels the prior's constant. For "fractional" that term is
-    log ∫π(θ)L(θ)ᵇdθ, where L is the likelihood with the latents integrated out. For "partial" it is log m(y_ℓ), where
-    the training sample ℓ is the first steps. "intrinsic" takes the mean of that over 32 random training samples, which
-    gives the geometric intrinsic factor.
+    By default it is the factor that `select` reports for the two. Its log is the difference between the models' log
+    evidences. With m the marginal density, a log evidence is log m(y) less a term that cancels the prior's constant:
+
+    - For "fractional" that term is log ∫π(θ)L(θ)ᵇdθ, where b is a small fraction, and L is the likelihood with latent
+      variables, such as random effects, integrated out.
+    - For "partial" it is log m(y_ℓ), where the training sample ℓ is the first few steps. A step is a row, or a group of
+      rows.
+    - "intrinsic" takes the mean of log m(y_ℓ) over 32 random training samples, which gives the geometric intrinsic
+      factor.
 
     "ordinary" subtracts nothing, and takes the priors as they are written: see `marginal_likelihood`. An improper prior
     is then allowed only if both models have it, on a variable of the same name.
@@ -43,7 +54,7 @@ def bayes_factor(
     Parameters
     ----------
     a, b : pm.Model, bambi.Model, or a pair (model, idata)
-        The draws serve the ordinary factor. The others need none.
+        Only the ordinary factor uses the posterior draws in `idata`.
     method : "auto", "fractional", "intrinsic", "partial" or "ordinary"
         "auto" is as in `select`. With ``fraction=`` it is "fractional", and with ``shuffles=`` it is "intrinsic". A
         series has one training sample, so its intrinsic factor is the partial one. Where there is no training sample,
@@ -51,15 +62,16 @@ def bayes_factor(
     n_obs : int, optional
         As in `select`.
     start : int, optional
-        The steps in a training sample, or the observations in the fraction, which is then start/n. By default either
-        is minimal: as many as the larger model has parameters, or the fewest that leave both posteriors proper. A
-        smaller one is refused.
+        The number of steps in a training sample. For the fractional factor, it is the number of observations that the
+        fraction is worth, so that b = start/n. By default either is minimal: as many as the larger model has
+        parameters, or the fewest that leave both posteriors proper. A smaller one is refused.
     fraction : float, optional
         The power b itself.
     names : pair of str
         What to call the models, in the repr and in the dicts of ``response=`` and ``potentials=``.
     **kwargs
-        As in `select`, but for the options of the score. ``shuffles=`` sets the number of random training samples.
+        As in `select`, except for options that do not concern a Bayes factor, such as ``rule=`` and ``weights=``.
+        ``shuffles=`` sets the number of random training samples.
 
     Returns
     -------
@@ -93,20 +105,23 @@ def bayes_factor(
         start=start,
     )
     _require_no_unused_options(request.kind, kwargs)
+    # A factor from training samples is a gap in unweighted log score, so the models are read as they are for that.
     given = kwargs | {"rule": "log", "weights": None, "start": start}
     if request.kind == "partial":
-        given["shuffles"] = 0
+        given["shuffles"] = 0  # The rows are not shuffled, so the first ones are the only training sample.
     options = replace(read_options(given), wants_scores=False, evidence=request)
     with options.compute.workers() as workers:
         plan = make_plan(dict(zip(names, (a, b))), options, workers)
         evidence = model_evidence(plan.evidence, workers)
     assert evidence is not None, "only a plan with scores may go without Bayes factors"
-    factor = factor_of(replace(evidence, notes=[*plan.notes, *evidence.notes]), *names)
+    evidence = replace(evidence, notes=[*plan.notes, *evidence.notes])
+    factor = factor_of(evidence, *names)
     options.announce(factor.warnings)
     return factor
 
 
 def _method_meant(method: str, fraction: float | None, kwargs: Mapping[str, Any]) -> str:
+    """The method to use: `method`, unless it is "auto" and an option was given that belongs to one method only."""
     if method == "auto" and fraction is not None:
         return "fractional"
     if method == "auto" and kwargs.get("shuffles", "auto") != "auto":
@@ -115,14 +130,16 @@ def _method_meant(method: str, fraction: float | None, kwargs: Mapping[str, Any]
 
 
 def _require_no_unused_options(method: str, kwargs: Mapping[str, Any]) -> None:
-    of_other_methods = {
+    """Refuse the keyword arguments that this method would ignore."""
+    of_scores = {"kind", "rule", "weights", "transform"}
+    unused_by_method = {
         "auto": set(),
         "fractional": {"order", "shuffles"},
         "intrinsic": {"order"},
         "partial": {"shuffles"},
         "ordinary": {"order", "shuffles"},
     }
-    unused = sorted(set(kwargs) & {"kind", "rule", "weights", "transform", *of_other_methods[method]})
+    unused = sorted(set(kwargs) & {*of_scores, *unused_by_method[method]})
     if unused:
         raise ScoreError(f"{unused} cannot be set for a Bayes factor with method={method!r}. Drop them.")
     if kwargs.get("shuffles") == 0:

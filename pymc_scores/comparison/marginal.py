@@ -1,4 +1,9 @@
-"""The marginal likelihood of one model, under its priors as they are written."""
+"""The public function `marginal_likelihood`: the density of the data under one model, averaged over its prior.
+
+The priors are taken as the user wrote them, so they must be proper. The work is that of an ordinary Bayes factor, for
+one model and not two. So this file sets up a comparison that has a single, unnamed model and no predictive scores.
+`make_plan` reads and compiles the model, and `evidence/ordinary.py` takes the integral.
+"""
 
 from collections.abc import Mapping
 
@@ -29,9 +34,11 @@ def marginal_likelihood(
 ) -> MarginalLikelihood:
     """The log of m(y) = ∫π(θ)L(θ)dθ, for a model whose priors are all proper.
 
-    Latents are integrated out first where they can be. With draws, the rest is done by bridge sampling. Without them it
-    is done by importance sampling, or by particles that go from the prior to the posterior. A posterior with several
-    modes always gets the particles. A prior that a transform or a Potential restricts is divided by its own mass.
+    Latent variables, such as random effects, are integrated out first where they can be. The remaining integral is
+    found by bridge sampling if posterior draws are given, and by importance sampling if they are not. If that fails, or
+    the posterior has several modes, sequential Monte Carlo moves particles from the prior to the posterior instead.
+
+    A transform or a Potential may leave a prior with a total mass other than 1. The prior is then divided by that mass.
 
     Parameters
     ----------
@@ -69,6 +76,7 @@ def marginal_likelihood(
         )
     options = Options(
         reading=Reading(potentials={UNNAMED: potentials}),
+        # A plan needs a scoring rule. The log rule reads the whole normalised density, as a marginal likelihood does.
         request=Request(rule="log", purpose="comparison"),
         compute=Compute(particles=particles, cores=cores, random_seed=random_seed, progressbar=progressbar),
         wants_scores=False,
@@ -77,6 +85,8 @@ def marginal_likelihood(
     with options.compute.workers() as workers:
         plan = make_plan({UNNAMED: (model, idata)}, options, workers)
         assert plan.evidence is not None and isinstance(plan.evidence.method, OrdinaryPlan)
-        found = marginal_likelihoods(plan.evidence.method, workers)[UNNAMED]
-    options.announce(found.warnings)
-    return MarginalLikelihood(found.log_value, found.mcse, found.method, tuple(found.warnings), tuple(found.notes))
+        integral = marginal_likelihoods(plan.evidence.method, workers)[UNNAMED]
+    options.announce(integral.warnings)
+    return MarginalLikelihood(
+        integral.log_value, integral.mcse, integral.method, tuple(integral.warnings), tuple(integral.notes)
+    )

@@ -1,4 +1,15 @@
-"""The plan behind every comparison: each decision with its reason. Nothing is sampled yet."""
+"""Take every decision of a comparison of models before anything is sampled, so that errors and warnings come early.
+
+A comparison may want prequential scores, Bayes factors (here called *evidence*), or both. A prequential score predicts
+the data one *step* (a row, or a group of rows) at a time, in several *orders*. The first steps, the *start*, only serve
+to make the posteriors proper. `make_plan` reads each model into a *candidate*, chooses the scoring rule, settles the
+*protocol* (the steps, orders and weights that all the models share), compiles the models, and chooses the Bayes factor.
+
+Two choices can prove wrong only once the models are compiled, and the plan is then made again. Flat priors in place of
+Bambi's automatic ones may leave a posterior improper, in which case some automatic priors are kept. And a *local* rule
+such as Hyvärinen's, which needs no normalising constant, may not be proper for some density, in which case the log rule
+is used.
+"""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
@@ -30,85 +41,111 @@ from pymc_scores.workers.progress import stage
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """What a comparison will compute, with the models compiled for it."""
+
     options: Options
     candidates: Candidates
-    protocol: Protocol  # with all the orders that the scores may take
+    protocol: Protocol  # It holds all the orders, though the scores may stop after the first few.
     scoring: Scoring | None  # None if no scores are wanted, or if a start would take all the rows
     evidence: EvidencePlan | None  # None if no Bayes factors are wanted, or if there are none
-    are_normalised: bool  # whether every density is known to have its constant
+    are_normalised: bool  # whether every density is known to have its normalising constant
     cautions: list[str]  # warnings that bear on all the scores
-    notes: list[str]
+    notes: list[str]  # remarks for the report that are not warnings
 
     @property
     def summary(self) -> PlanSummary:
+        """The decisions and their reasons, in the form that ``selection.plan`` prints."""
         return summarise(self.candidates, self.protocol, self.scoring, self.evidence, self.options.evidence)
 
 
 def make_plan(models: Models, options: Options, workers: Workers) -> Plan:
-    """Read the models, and settle the rule, weights, orders, start and kind of Bayes factor on which they will meet."""
+    """The plan for these models: their rule, weights, orders, start and kind of Bayes factor.
+
+    The warnings that are already known are raised here.
+    """
+    # The plain score of a model (the purpose "formula") and the ordinary Bayes factor take all priors as written.
     if options.request.purpose == "formula" or options.believes_priors:
-        plan = _plan_with_priors(models, options, None, workers)
+        plan = _plan_with_priors(models, options, workers, kept=None)
     else:
         plan = _plan_without_automatic_priors(models, options, workers)
-    _announce_doubts(plan)
+    _announce_known_warnings(plan)
     return plan
 
 
 def _plan_without_automatic_priors(models: Models, options: Options, workers: Workers) -> Plan:
-    """Flat priors replace Bambi's automatic ones. Only a compiled model shows whether that leaves it proper."""
+    """The plan with Bambi's automatic priors replaced, except where a flat prior would leave a posterior improper.
+
+    It first replaces them all. After each failure it keeps the automatic priors of the variables at fault, or of all
+    the variables if none of those at fault had been made flat.
+    """
     kept: frozenset[str] = frozenset()
     while True:
         try:
-            plan = _plan_with_priors(models, options, kept, workers)
+            plan = _plan_with_priors(models, options, workers, kept=kept)
         except Improper as error:
-            replaced = set(_made_flat(models)) - kept
-            if not replaced:
+            still_flat = set(_variables_made_flat(models)) - kept
+            if not still_flat:
                 raise
-            kept |= (error.variables & replaced) or replaced
+            at_fault = error.variables & still_flat
+            kept |= at_fault or still_flat
             continue
-        return replace(plan, notes=[*_on_automatic_priors(models, kept), *plan.notes])
+        return replace(plan, notes=[*_notes_on_kept_priors(models, kept), *plan.notes])
 
 
-def _made_flat(models: Models) -> list[str]:
-    automatic = (automatic_priors(model) for model, _ in entries_of(models).values())
-    return list(dict.fromkeys(name for widths in automatic for name, width in widths.items() if width == FLAT))
+def _variables_made_flat(models: Models) -> list[str]:
+    """The names, each once, of the variables whose automatic prior would be replaced by a flat one in some model."""
+    names = []
+    for model, _ in entries_of(models).values():
+        names += [name for name, width in automatic_priors(model).items() if width == FLAT]
+    return list(dict.fromkeys(names))
 
 
-def _on_automatic_priors(models: Models, kept: frozenset[str]) -> list[str]:
+def _notes_on_kept_priors(models: Models, kept: frozenset[str]) -> list[str]:
     if not kept:
         return []
-    names = listed([name for name in _made_flat(models) if name in kept])
+    names = listed([name for name in _variables_made_flat(models) if name in kept])
     return [f"Bambi's automatic prior is kept for {names}, since flat priors leave a posterior improper."]
 
 
-def _plan_with_priors(models: Models, options: Options, kept: frozenset[str] | None, workers: Workers) -> Plan:
+def _plan_with_priors(models: Models, options: Options, workers: Workers, *, kept: frozenset[str] | None) -> Plan:
+    """The plan in which the variables named in `kept` keep Bambi's automatic priors. With None, all of them do.
+
+    If the rule was left at "auto" and the local rule proves not to be proper, the log rule takes its place.
+    """
     options = replace(options, reading=replace(options.reading, kept_priors=kept))
     with stage(workers.progressbar, "Reading"):
         candidates = read_models(models, options.reading)
         if not options.believes_priors:
+            # A model with a parameter for each row may get an objective Bayes factor only if those are integrated out.
             candidates = with_fair_roles(candidates)
     fits = {name: idata for name, (_, idata) in entries_of(models).items()}
     with stage(workers.progressbar, "Compiling"):
         try:
-            return _plan_for(candidates, fits, with_rule(options.request, candidates), options, workers)
+            request = with_rule(options.request, candidates)
+            return _plan_with_rule(candidates, fits, request, options, workers)
         except NotProper as error:
-            # Some faults, such as a kink, show only once a model is compiled and its posterior is found.
+            # Some faults, such as a kink in a density, show only once a model is compiled and its posterior is found.
             if options.request.rule != "auto":
                 raise
             reason = f", since no local rule is proper here ({error.cause})"
-            return _plan_for(candidates, fits, replace(options.request, rule="log", why_rule=reason), options, workers)
+            request = replace(options.request, rule="log", why_rule=reason)
+            return _plan_with_rule(candidates, fits, request, options, workers)
 
 
-def _plan_for(
+def _plan_with_rule(
     candidates: Candidates,
     fits: Mapping[Hashable, xr.DataTree | None],
     request: Request,
     options: Options,
     workers: Workers,
 ) -> Plan:
+    """The plan under the rule and weights of `request`. `fits` holds each model's posterior draws, or None.
+
+    If there are scores but can be no Bayes factors, the plan has a note that says why.
+    """
     candidates, protocol = settle(candidates, options.reading, request, options.compute)
-    candidates, cautions = in_own_units(candidates, protocol)
-    workers.pass_down(candidates.values())
+    candidates, cautions = in_own_units(candidates, protocol)  # This concerns only the log cosh rule.
+    workers.pass_down(candidates.values())  # Forked workers inherit the models, which then need not be pickled.
     scoring = _plan_scores(candidates, protocol, options, workers) if options.wants_scores else None
     plan = Plan(
         options=options,
@@ -123,7 +160,8 @@ def _plan_for(
     if options.evidence is None:
         return plan
 
-    if scoring and (reason := _why_not_normalised(scoring)):
+    reason = _why_not_normalised(scoring) if scoring else ""
+    if reason:
         return replace(plan, notes=[f"There are no Bayes factors. {reason}"])
     planner = EvidencePlanner(
         candidates, options.reading, protocol, options.evidence, options.compute, workers, scoring, fits
@@ -137,15 +175,20 @@ def _plan_for(
 
 
 def _plan_scores(candidates: Candidates, protocol: Protocol, options: Options, workers: Workers) -> Scoring | None:
+    """The models compiled for their scores, with a start.
+
+    If Bayes factors are wanted too, the scores can be done without. The result is then None where the default start
+    would take all the rows.
+    """
     if options.evidence is None:
         return plan_scoring(candidates, protocol, options.compute, workers)
-    # Beside Bayes factors, the scores begin with a few orders, and are left out if a start would take all the rows.
-    first = protocol.part(0, FIRST_ORDERS) if protocol.may_stop_early else protocol
+    # The first few orders often settle whether the scores agree with the Bayes factors, so only those are prepared.
+    first_orders = protocol.part(0, FIRST_ORDERS) if protocol.may_stop_early else protocol
     is_start_given = protocol.request.start is not None
     try:
         if not is_start_given:
             require_spare_rows(candidates)
-        return plan_scoring(candidates, first, options.compute, workers)
+        return plan_scoring(candidates, first_orders, options.compute, workers)
     except NoStart:
         if is_start_given:
             raise
@@ -153,13 +196,16 @@ def _plan_scores(candidates: Candidates, protocol: Protocol, options: Options, w
 
 
 def _why_not_normalised(scoring: Scoring) -> str:
-    """Why some density may lack its constant, or nothing. A local rule does without it, and a Bayes factor does not."""
+    """Why some density may lack its normalising constant, which a Bayes factor needs. It is "" if none does."""
 
     def check(name: Hashable, candidate: Candidate) -> None:
-        candidate.check(dict.fromkeys(candidate.names, Log()), scoring.inspections[name].typical)
+        log_rules = dict.fromkeys(candidate.names, Log())
+        candidate.check(log_rules, scoring.inspections[name].typical)
 
-    if not any(inspection.estimators for inspection in scoring.inspections.values()):
-        return ""  # the log rule has made the same check
+    # Only the log rule has no estimators, and under it the models have passed this check already.
+    is_log_rule = not any(inspection.estimators for inspection in scoring.inspections.values())
+    if is_log_rule:
+        return ""
     try:
         for_each({name: model.candidate for name, model in scoring.models.items()}, check)
     except ScoreError as error:
@@ -167,7 +213,7 @@ def _why_not_normalised(scoring: Scoring) -> str:
     return ""
 
 
-def _announce_doubts(plan: Plan) -> None:
+def _announce_known_warnings(plan: Plan) -> None:
     """Raise the warnings that are known already, so that the user need not wait for the sampler to hear them."""
     announce = plan.options.announce
     scoring = plan.scoring
@@ -176,7 +222,10 @@ def _announce_doubts(plan: Plan) -> None:
         announce([*many_models(len(plan.candidates)), *evidence.cautions])
         for name, warnings in evidence.warnings.items():
             announce(warnings, name)
-    if scoring is None or (evidence and has_few_steps(scoring.start.length, scoring.start.n_scored)):
+    if scoring is None:
+        return
+    if evidence and has_few_steps(scoring.start.length, scoring.start.n_scored):
+        # A score of so few steps has little say beside the Bayes factors, so its doubts are not raised as warnings.
         return
     announce(plan.cautions)
     if plan.options.evidence:

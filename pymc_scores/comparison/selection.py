@@ -1,4 +1,13 @@
-"""The front door: choose among models, with nothing to tune."""
+"""The public function `select`, which chooses among several models of the same data.
+
+It ranks the models by an objective Bayes factor, and gives a prequential score as a second opinion. That score predicts
+the data one *step* (a row, or a group of rows) at a time from the steps before it, and adds up the losses. The first
+steps, the *start*, are only conditioned on, and the sum is averaged over random *orders* of the steps.
+
+This file gathers the arguments and takes one of two routes. Usually it makes a plan, computes the Bayes factors and the
+scores, and decides from both. But a model with a `ScorePotential` has a scoring rule in place of its likelihood, and so
+no Bayes factor. If there is one, all the models are ranked by their least total score plus a penalty for their size.
+"""
 
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Executor
@@ -60,16 +69,19 @@ def select(
     fractional one: a model's log evidence is log m(1) − log m(b), with m(b) = ∫πLᵇ and b = d/n, for the d parameters of
     the larger of two models and n observations.
 
-    The score is a second opinion. It is Σₜ wₜ·S(yₜ, p(· | y₁ … yₜ₋₁)) over the steps after a short start, averaged over
-    random orders, and lower is better. It ranks the models if they have no Bayes factors.
+    A predictive score is a second opinion. It is Σₜ wₜ·S(yₜ, p(· | y₁ … yₜ₋₁)), for a scoring rule S and weights w, and
+    lower is better. Each step t is a row, or a group of rows. The first few steps, called the start, are not scored,
+    and the sum is averaged over random orders of the steps. The score ranks the models if they have no Bayes factors.
 
-    A model is ruled out when G > 6 and D > min(2s, s²/8), unless it has the lowest score. On the scale of a deviance, G
-    is its Bayes factor from the best model, D the larger of G and its gap in fit, and s the standard error of its gap
-    in log score. The others are the `contenders`. ``selection.plan`` shows what was assumed.
+    A model is ruled out when G > 6 and D > min(2s, s²/8), unless it has the lowest score. Here G is twice the log Bayes
+    factor of the best model against it, and s is twice the standard error of their gap in log score. D is G or, for the
+    fractional factor, twice their gap in log likelihood at their posterior modes if that is larger. The models that are
+    not ruled out are the `contenders`. ``selection.plan`` shows what was assumed.
 
     If any model has a `ScorePotential`, there are no Bayes factors and nothing is sampled. All the models then get its
-    rule, and are ranked by ΣS(yᵢ, θ̂) + ½ tr(K⁻¹J) log n, in the terms of `minimum_score`. A model is ruled out when its
-    gap exceeds both two standard errors and 3 tr(K⁻¹J)/p, for the p parameters of the best model.
+    rule, and are ranked by ΣS(yᵢ, θ̂) + ½ tr(K⁻¹J) log n. As in `minimum_score`, θ̂ minimises the total score, K is the
+    score's curvature and J the variance of its gradient. A model is ruled out when its gap from the best exceeds both
+    two standard errors and 3 tr(K⁻¹J)/p, for the p parameters of the best model.
 
     Parameters
     ----------
@@ -77,11 +89,11 @@ def select(
         Two or more by name, each a model or a pair ``(model, idata)``. They are not changed. Pairs add ArviZ's
         ``r_hat``, ``ess_bulk`` and ``divergences`` to the table.
     evidence : "auto", "fractional", "intrinsic" or "ordinary"
-        Which Bayes factor; see `bayes_factor`. "auto" is the fractional one. It takes training samples where that does
-        not exist, and where one model has fixed effects in place of another's hierarchy. "ordinary" takes the priors as
-        they are written, and uses any draws.
+        Which Bayes factor; see `bayes_factor`. "auto" is the fractional one. It is the intrinsic one instead if the
+        fractional one does not exist, or if one model has fixed effects where another has random ones. "ordinary" takes
+        the priors as they are written, and uses any posterior draws.
     loo : bool, default False
-        Whether to add the columns of PSIS-LOO, as `compare` does. It needs pairs.
+        Whether to add the columns of PSIS-LOO, as `compare` does. It needs pairs ``(model, idata)``.
     n_obs : int, optional
         The n in the fraction d/n, such as the number of subjects. By default each row, trial or Poisson event is one
         observation.
@@ -96,15 +108,18 @@ def select(
         stops at 8, 16 or 24 if these settle whether the score agrees with the Bayes factor.
     start : int, optional
         The steps before the first one scored, and the size of any training samples. By default 4 more than the number
-        of parameters of the largest model, and fewer for short data. Latents that are integrated out do not count.
+        of parameters of the largest model, and fewer for short data. Latent variables that are integrated out do not
+        count.
     order, groups, var_names, transform, support
         As in `prequential_score`.
     block_size : int or tuple of int, optional
-        For models with a `ScorePotential`, as in `minimum_score`. So is `groups` then. They take no other option.
+        Only for models with a `ScorePotential`, and as in `minimum_score`. For such models `groups` is also as in
+        `minimum_score`, and the other options that define a score or a Bayes factor are refused.
     response, potentials : dict by model name, optional
         Each entry is as in `prequential_score`.
     particles, chains : int, optional
-        As in `prequential_score`. By default each order has one chain, and the orders share the particles of eight.
+        As in `prequential_score`. By default each random order has one chain, with fewer particles where there are
+        many orders.
     cores, executor, mp_ctx, random_seed, progressbar, backend
         As in `prequential_score`.
 
@@ -165,27 +180,30 @@ def select(
     entries = entries_of(models)
     if loo:
         require_draws(entries)
-    unpaired = {name: model for name, (model, _) in entries.items()}
-    if any(for_each(unpaired, lambda _, model: has_score_potential(model)).values()):
+    bare_models = {name: model for name, (model, _) in entries.items()}
+    has_potential = for_each(bare_models, lambda _, model: has_score_potential(model))
+    if any(has_potential.values()):
         _require_no_sampling_options(options)
         if loo:
             raise ScoreError(
                 "A model with a ScorePotential has no log likelihood, so PSIS-LOO does not apply. Leave loo=False."
             )
-        selection = select_by_penalised_score(unpaired, groups, block_size)
+        selection = select_by_penalised_score(bare_models, groups, block_size)
         warn(selection.warnings)
-        return _beside_arviz(selection, entries, loo=False, potentials={})
+        return _with_arviz_columns(selection, entries, loo=False, potentials={})
     if block_size is not None:
         raise ScoreError("block_size= is for models with a ScorePotential. Here, label the blocks with groups=.")
-    return _beside_arviz(_plan_run_and_decide(models, options), entries, loo, potentials or {})
+    selection = _plan_run_and_decide(models, options)
+    return _with_arviz_columns(selection, entries, loo=loo, potentials=potentials or {})
 
 
-def _beside_arviz(
+def _with_arviz_columns(
     selection: Selection,
     entries: Mapping[Hashable, Entry],
     loo: bool,
     potentials: Mapping[Hashable, Mapping[str, str] | None],
 ) -> Selection:
+    """The selection with ArviZ's diagnostics added to its table, and PSIS-LOO if asked, provided there are draws."""
     if all(idata is None for _, idata in entries.values()):
         return selection
     ranked = {name: entries[name] for name in selection.plan.models}
@@ -193,9 +211,11 @@ def _beside_arviz(
 
 
 def _plan_run_and_decide(models: Models, options: Options) -> Selection:
+    """The selection among models that all have a likelihood. Its warnings are raised."""
     with options.compute.workers() as workers:
         plan = make_plan(models, options, workers)
         factors = model_evidence(plan.evidence, workers)
+        # The factors come first, since the scores stop once it is clear whether they favour the same model.
         scores = prequential_scores(plan, factors, workers)
     selection = decide(plan.summary, scores, factors)
     options.announce(selection.warnings)
@@ -203,11 +223,11 @@ def _plan_run_and_decide(models: Models, options: Options) -> Selection:
 
 
 def _require_no_sampling_options(options: Options) -> None:
-    """Refuse the options that a penalised score would ignore. Those that only say how to run do no harm."""
+    """Refuse the options that models with a `ScorePotential` would ignore. Harmless ones, such as cores=, pass."""
     given = vars(options.reading) | vars(options.request) | vars(options.compute)
     if options.evidence:
         given |= {"evidence": options.evidence.kind, "n_obs": options.evidence.n_obs}
-    names = (
+    ignored = (
         "evidence",
         "n_obs",
         "rule",
@@ -218,7 +238,7 @@ def _require_no_sampling_options(options: Options) -> None:
         "potentials",
         *PREQUENTIAL_ONLY,
     )
-    unused = [name for name in names if is_set(given.get(name))]
+    unused = [name for name in ignored if is_set(given.get(name))]
     if unused:
         raise ScoreError(
             f"{unused} cannot be set where a model has a ScorePotential. Drop them, and give the rule, the scale and "

@@ -1,4 +1,17 @@
-"""Which kind of Bayes factor the models get, and why."""
+"""Choose which kind of Bayes factor the models get, record why, and hand the work to the file for that kind.
+
+A model's *evidence* is its log marginal likelihood, and a log Bayes factor is the difference of two. Under an improper
+prior the evidence has an arbitrary constant, which the first three kinds cancel:
+
+- The *fractional* factor makes the prior proper with a small power of the likelihood, which is said to be *tempered*.
+- The *partial* factor makes it proper with a few rows, a *training sample*. The evidence is then minus the log score of
+  the other rows, each predicted from those before it, so its plan is that of a score (a `Scoring`).
+- The *intrinsic* factor averages the log of the partial one over random training samples.
+- The *ordinary* factor takes the priors as they are written.
+
+The default is the fractional factor. Training samples are used if it does not exist, or if one model has fixed effects
+where another has random ones (*latents*), since the fractional factor would then favour the fixed effects.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +34,7 @@ from pymc_scores.protocol.protocol import Protocol
 from pymc_scores.results.evidence import Evidence
 from pymc_scores.workers.pool import Workers
 
-# The chains of the Bayes factor draw their random numbers apart from those of the score.
+# The Bayes factors take their random numbers from this stream, so that they are independent of those of the scores.
 EVIDENCE_STREAM = 0
 
 
@@ -31,26 +44,31 @@ class NoEvidence(ScoreError):
 
 @dataclass(frozen=True, eq=False)
 class EvidencePlan:
-    method: FractionalPlan | OrdinaryPlan | Scoring  # training samples are log scores
-    reason: str = ""  # a clause that says why this kind was chosen
-    cautions: Sequence[str] = ()
-    notes: Sequence[str] = ()
+    """The chosen kind of Bayes factor, with the models prepared for it and the messages about the choice."""
+
+    method: FractionalPlan | OrdinaryPlan | Scoring  # A `Scoring` stands for training samples.
+    reason: str = ""  # a clause for the printed plan, such as ", as asked", that says why this kind was chosen
+    cautions: Sequence[str] = ()  # warnings that bear on all the models
+    notes: Sequence[str] = ()  # remarks that are not warnings
 
     @property
     def kind(self) -> str:
+        """One of "fractional", "ordinary", "intrinsic" and "partial"."""
         if isinstance(self.method, FractionalPlan):
             return "fractional"
         if isinstance(self.method, OrdinaryPlan):
             return "ordinary"
-        return "intrinsic" if len(self.method.start.orders) > 1 else "partial"
+        n_training_samples = len(self.method.start.orders)  # Each order of the rows begins with its own sample.
+        return "intrinsic" if n_training_samples > 1 else "partial"
 
     @property
     def warnings(self) -> dict[Hashable, list[str]]:
+        """Each model's own warnings, as far as they are known before sampling."""
         return self.method.warnings
 
 
 def model_evidence(plan: EvidencePlan | None, workers: Workers) -> Evidence | None:
-    """Each model's log evidence, of the kind that was planned."""
+    """Compute each model's evidence of the kind that was planned. Without a plan, it is None."""
     if plan is None:
         return None
     if isinstance(plan.method, FractionalPlan):
@@ -64,51 +82,53 @@ def model_evidence(plan: EvidencePlan | None, workers: Workers) -> Evidence | No
 
 @dataclass(frozen=True, eq=False)
 class EvidencePlanner:
-    """Plans the Bayes factors of models that have agreed on a protocol. Their `scoring`, if any, saves it work."""
+    """Chooses the kind of Bayes factor for a set of models, and prepares them for it. Call `plan`."""
 
-    candidates: Candidates
-    reading: Reading
-    protocol: Protocol
-    request: EvidenceRequest
-    compute: Compute
+    candidates: Candidates  # the models as they were read, by name
+    reading: Reading  # the user's options on how to understand the models and their data
+    protocol: Protocol  # the orders of the rows that all the models share, and the user's start=, order= and shuffles=
+    request: EvidenceRequest  # the user's arguments on the Bayes factor
+    compute: Compute  # the seed, the backend, and the numbers of particles and chains
     workers: Workers
-    scoring: Scoring | None
-    fits: Mapping[Hashable, xr.DataTree | None]
+    scoring: Scoring | None  # the models as compiled for their scores, if they were; these are reused where possible
+    fits: Mapping[Hashable, xr.DataTree | None]  # the posterior draws, which only the ordinary factor uses
 
     def plan(self) -> EvidencePlan:
+        """The plan for the kind that the user asked for. For "auto", it raises `NoEvidence` if no kind will do."""
         if self.request.kind == "auto":
             return self._automatic()
         if self.request.kind == "fractional":
             return self._fractional_as_asked()
         if self.request.kind == "ordinary":
-            scored = self.scoring.models if self.scoring else {}
-            compute = self.compute.reseeded(EVIDENCE_STREAM)
-            method = plan_ordinary(self.candidates, self.fits, self.protocol, compute, scored)
-            return EvidencePlan(method, reason=", under the priors as they are written")
+            return self._ordinary_as_asked()
         return self._training_as_asked()
 
     def _automatic(self) -> EvidencePlan:
-        """The fractional factor, unless it would be unfair to a hierarchy or does not exist."""
-        found = rivalries(self.candidates)
-        if found:
-            return self._hierarchy_against_fixed_effects(found[0])
+        """The fractional factor, or training samples if that would be unfair to random effects or does not exist."""
+        unfair_pairs = rivalries(self.candidates)
+        if unfair_pairs:
+            return self._hierarchy_against_fixed_effects(unfair_pairs[0])
         try:
             return EvidencePlan(self._fractional())
         except NoFraction as error:
-            obstacle = str(error)
+            why_no_fraction = str(error)
         try:
             training = self._training(self.candidates)
         except ScoreError as error:
-            raise NoEvidence(f"{obstacle} Training samples cannot be had either. {error}") from None
+            raise NoEvidence(f"{why_no_fraction} Training samples cannot be had either. {error}") from None
         return EvidencePlan(
             training,
             reason=", since there is no fractional one: see the notes",
-            cautions=self._unused_n_obs(),
-            notes=[f"{obstacle} So the Bayes factors are from training samples."],
+            cautions=self._cautions_on_n_obs(),
+            notes=[f"{why_no_fraction} So the Bayes factors are from training samples."],
         )
 
     def _hierarchy_against_fixed_effects(self, rivalry: Rivalry) -> EvidencePlan:
-        # A training sample needs a row from every group, so it is drawn from the rows even if groups are the steps.
+        """Training samples, for models of which one has fixed effects where another has random ones.
+
+        `rivalry` names the two, and prints as "'b' has fixed effects where 'a' has latents".
+        """
+        # Fixed effects need a row from every group, so a sample is made of single rows even if the user gave groups=.
         by_rows = {
             name: replace(own, groups=None) if own.groups is not None else own for name, own in self.candidates.items()
         }
@@ -124,10 +144,18 @@ class EvidencePlanner:
         return EvidencePlan(
             training,
             reason=f", since {rivalry}, and the fractional one would favour those",
-            cautions=self._unused_n_obs(),
+            cautions=self._cautions_on_n_obs(),
         )
 
+    def _ordinary_as_asked(self) -> EvidencePlan:
+        """The ordinary factor."""
+        scored = self.scoring.models if self.scoring else {}
+        compute = self.compute.reseeded(EVIDENCE_STREAM)
+        method = plan_ordinary(self.candidates, self.fits, self.protocol, compute, scored)
+        return EvidencePlan(method, reason=", under the priors as they are written")
+
     def _fractional_as_asked(self) -> EvidencePlan:
+        """The fractional factor, even where it is unfair or some latents cannot be integrated out."""
         notes = []
         try:
             try:
@@ -137,28 +165,33 @@ class EvidencePlanner:
                 notes.append(f"{error} So the likelihood given the latents is tempered, in every model.")
         except NoFraction as error:
             raise ScoreError(f'{error} Use {self.request.argument}="auto".') from None
-        return EvidencePlan(method, reason=", as asked", cautions=self._unfairness(), notes=notes)
+        return EvidencePlan(method, reason=", as asked", cautions=self._cautions_on_unfairness(), notes=notes)
 
     def _training_as_asked(self) -> EvidencePlan:
+        """The partial or intrinsic factor, or the fractional one if a minimal training sample would take every row."""
         is_size_given = self.protocol.request.start is not None
         try:
             if not is_size_given:
                 require_spare_rows(self.candidates)
             training = self._training(self.candidates)
-        except NoStart:
+        except NoStart:  # This means that no rows would be left after the training sample.
             if is_size_given:
                 raise
             fractional = self._fractional_as_asked()
             note = "A training sample would take all the rows, so this is the fractional factor."
             reason = ", since a training sample would take all the rows"
             return replace(fractional, reason=reason, notes=[note, *fractional.notes])
-        series = self.protocol.series
+        series = self.protocol.series  # A time series may forbid shuffling, and then has one training sample.
         if self.request.kind == "intrinsic" and series and not training.protocol.shuffled:
             note = f"The only training sample is the first rows, since {series.reason}."
             return EvidencePlan(training, reason=f", since {series.reason}", notes=[note])
         return EvidencePlan(training, reason=", from training samples as asked")
 
-    def _fractional(self, keeps_latents: bool = False) -> FractionalPlan:
+    def _fractional(self, *, keeps_latents: bool = False) -> FractionalPlan:
+        """The models prepared for the fractional factor. It raises `NoFraction` if that factor does not exist.
+
+        The latents are integrated out of the likelihood before it is tempered, unless `keeps_latents` is set.
+        """
         models = temper(
             self.candidates,
             self.protocol,
@@ -176,17 +209,23 @@ class EvidencePlanner:
         )
 
     def _training(self, candidates: Candidates) -> Scoring:
+        """The models compiled for a log score, with their training samples chosen."""
         compute = self.compute.reseeded(EVIDENCE_STREAM)
         return plan_training(candidates, self.reading, self.protocol, compute, self.workers)
 
-    def _unused_n_obs(self) -> list[str]:
+    def _cautions_on_n_obs(self) -> list[str]:
+        """A warning if the user gave n_obs=, which training samples ignore."""
         if self.request.n_obs is None:
             return []
         return ["n_obs= has no effect, since the Bayes factors are from training samples. Drop it."]
 
-    def _unfairness(self) -> list[str]:
+    def _cautions_on_unfairness(self) -> list[str]:
+        """A warning if the fractional factor favours one model's fixed effects over another's random ones."""
+        unfair_pairs = rivalries(self.candidates)
+        if not unfair_pairs:
+            return []
+        rivalry = unfair_pairs[0]
         return [
             f"Model {rivalry}, and the fractional factor favours it by about half a unit of log evidence for each "
             f'effect. Use {self.request.argument}="auto", with a proper prior on those effects if each row has its own.'
-            for rivalry in rivalries(self.candidates)[:1]
         ]
