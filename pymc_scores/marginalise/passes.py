@@ -1,4 +1,13 @@
-"""The passes in their order, for one kind of score."""
+"""Choose which methods of integrating out latent variables to try on a model, and in which order.
+
+A *latent* is a free variable such as a group effect, a hidden state or a mixture's component label. A model is held
+as its `Factors`: the log densities of its variables, as PyTensor graphs. A *pass* takes the factors and returns them
+without some latents, or unchanged if its method does not apply. So the passes can simply be tried in turn, with the
+closed forms before the numerical integrals.
+
+Which passes are allowed depends on what the model is wanted for, and each use has a function here. In all of them,
+`scored` names the observed variables that are to be predicted.
+"""
 
 from dataclasses import replace
 
@@ -19,16 +28,25 @@ from pymc_scores.marginalise.quadrature import by_quadrature
 
 
 def for_joint_score(factors: Factors, scored: list[str]) -> Factors:
-    """The draws serve for most latents, but not for one that can make the noise vanish."""
-    return without_gaussian_latents(without_row_effects(with_latents_from(factors, 0), scored))
+    """The model for scoring all the data at once from posterior draws.
+
+    The draws can average over most latents, so those stay. But a Gaussian latent with a value for each row can fit the
+    data exactly and let the noise go to zero, so that the average may not exist. Such a latent is integrated out.
+    """
+    factors = with_latents_from(factors, size=0)
+    factors = without_row_effects(factors, scored)
+    return without_gaussian_latents(factors)
 
 
 def for_prequential_score(
     factors: Factors, scored: list[str], steps: np.ndarray | None, *, in_order: bool, compiled: bool
 ) -> Factors:
-    """`steps` labels groups that are scored at once. `in_order` is whether the rows come singly, as they are held.
+    """The model for predicting each row, or each group of rows, from those before it.
 
-    A `compiled` backend cannot run the filters, so it keeps the latents that the sampler can move.
+    If groups of rows are predicted at once, `steps` gives the group of each row, and otherwise it is None. `in_order`
+    says whether the rows arrive one at a time in the order of the data, as the Kalman filter of a time series needs.
+    `compiled` says whether the graphs will run on a backend other than NumPy. Such a backend cannot run the filters or
+    the quadrature, so their continuous latents are left for the sampler.
     """
     written = factors
     factors = without_row_effects(factors, scored)
@@ -37,44 +55,56 @@ def for_prequential_score(
     if steps is None and not compiled:
         factors = without_group_effects(factors)
         factors = without_count_effects(factors, scored, only_if_faster=True)
-    factors = _with_checks_of(written, without_gaussian_latents(factors, steps is not None))
-    factors = without_labels(without_missing_labels(factors), scored, steps)
-    return without_shared(factors if compiled else by_quadrature(factors, scored, steps))
+    factors = _with_checks_of(written, without_gaussian_latents(factors, grouped=steps is not None))
+    factors = without_missing_labels(factors)
+    factors = without_labels(factors, scored, steps)
+    if not compiled:
+        factors = by_quadrature(factors, scored, steps)
+    return without_shared(factors)
 
 
 def for_whole_likelihood(factors: Factors, scored: list[str], is_split: bool) -> Factors:
-    """As many latents as can be integrated out if the rows arrive all at once, or, if it `is_split`, in their order."""
+    """The model for a Bayes factor, with as many latents integrated out as can be.
+
+    If the likelihood `is_split`, its first rows are needed apart from the rest, so each row must keep a density of its
+    own. Otherwise only the total matters, and further methods apply.
+    """
     n_rows = factors.observed[0].n_rows
     factors = _with_checks_of(factors, without_count_effects(factors, scored, only_if_faster=False))
-    found = for_prequential_score(factors, scored, None, in_order=True, compiled=False)
-    if is_split or all(p.role != "latent" for p in found.parameters):
-        return found
-    found = _with_checks_of(factors, without_few_gaussians(factors))
-    return for_prequential_score(found, scored, np.zeros(n_rows, int), in_order=True, compiled=False)
+    row_by_row = for_prequential_score(factors, scored, steps=None, in_order=True, compiled=False)
+    if is_split or all(p.role != "latent" for p in row_by_row.parameters):
+        return row_by_row
+    # Some latents are left, so we begin again and treat all the rows as one group.
+    factors = _with_checks_of(factors, without_few_gaussians(factors))
+    return for_prequential_score(factors, scored, steps=np.zeros(n_rows, int), in_order=True, compiled=False)
 
 
 def with_latents_kept(factors: Factors, scored: list[str]) -> Factors:
-    """But for the discrete ones, which the sampler cannot move."""
-    return without_shared(without_labels(without_missing_labels(factors), scored, None))
+    """The model with its continuous latents kept. The discrete ones are summed out, as the sampler cannot move them."""
+    factors = without_missing_labels(factors)
+    factors = without_labels(factors, scored, steps=None)
+    return without_shared(factors)
 
 
 def with_latents_from(factors: Factors, size: int) -> Factors:
-    """The factors with every variable of at least this size taken for a latent."""
+    """The model with every free variable of at least `size` elements marked as a latent, for the passes to try."""
     return replace(factors, parameters=[replace(p, role="latent") if p.size >= size else p for p in factors.parameters])
 
 
 def _with_checks_of(written: Factors, factors: Factors) -> Factors:
-    """Keep the bounds that the priors of Gaussian latents set. Their marginal would square a negative scale."""
-    gone = [p for p in written.parameters if p not in factors.parameters]
-    nodes = (v.owner for v in ancestors([p.logp for p in gone]) if v.owner)
-    conditions = [
-        condition
-        for node in nodes
-        if isinstance(node.op, CheckParameterValue)
-        for condition in node.inputs[1:]
-        if depends_on([condition], *(p.value for p in factors.parameters))
-        and not depends_on(
-            [condition], *(p.value for p in [*gone, *discrete(factors)]), *(o.value for o in factors.observed)
-        )
-    ]
-    return replace(factors, potentials=[*factors.potentials, *(pt.where(c, 0.0, -np.inf) for c in conditions)])
+    """`factors`, with the constraints that the priors of the latents which it has lost had set in the `written` model.
+
+    The prior u ~ Normal(0, τ) gives zero density to a negative τ. Once u is integrated out, only τ² is left, and a
+    negative τ would pass. So each such check on the remaining continuous parameters is kept as a potential.
+    """
+    removed = [p for p in written.parameters if p not in factors.parameters]
+    remaining = [p.value for p in factors.parameters]
+    barred = [p.value for p in [*removed, *discrete(factors)]] + [o.value for o in factors.observed]
+    constraints = []
+    for var in ancestors([p.logp for p in removed]):
+        if var.owner is None or not isinstance(var.owner.op, CheckParameterValue):
+            continue
+        for condition in var.owner.inputs[1:]:  # The first input is the log density that the conditions guard.
+            if depends_on([condition], *remaining) and not depends_on([condition], *barred):
+                constraints.append(pt.where(condition, 0.0, -np.inf))
+    return replace(factors, potentials=[*factors.potentials, *constraints])

@@ -1,4 +1,11 @@
-"""The first particles: the posterior given the start, reached without sampling the prior."""
+"""Make the sampler's first particles, without sampling the prior.
+
+The prior may be improper, so the sampler begins at the posterior given the first few rows. It is handed *guesses* at
+that posterior: for each mode, a location and scale with a rough log mass. We draw from the guesses, and resample by the
+importance weights. Each resampled point starts a Markov chain, called a *walker*, that moves by Hamiltonian Monte
+Carlo. The burn-in runs in ever longer *windows* of moves, and ends when the walkers have *settled*: when over one
+window they forget where they were, while their distribution stays the same.
+"""
 
 import numpy as np
 from scipy.special import softmax
@@ -10,11 +17,23 @@ from pymc_scores.smc.particles import Particles, Position, Target, tempering_ste
 from pymc_scores.smc.population import Population
 from pymc_scores.smc.rejuvenation import RejuvenationKernel, State, adapt, move, rejuvenate
 
-WINDOWS = (3, 4, 6, 9, 13, 20, 30, 45)  # moves between two looks at whether the walkers have settled
-BURN_IN = 7  # two windows, since the first is too short to trust
-MOST_WALKERS = 0.5  # the share that must have moved before the metric is fitted to them
-SHORT_WINDOW = 4  # in which a walker may stay put by chance
-UNSETTLED = 1.75  # times the change that is allowed, from which the last window is reported
+EVEN_SHARE = 0.5  # This share of the first draws is spread evenly over the guesses, whose masses are only rough.
+LEAST_EFFICIENCY = 0.05  # Their weights are flattened until the effective sample size is this share of their number.
+
+WINDOWS = (3, 4, 6, 9, 13, 20, 30, 45)  # These are the numbers of moves in each window.
+BURN_IN = 7  # The fewest moves in all. They make two windows, since the first is too short to trust.
+MOST_WALKERS = 0.5  # The metric is fitted to the walkers only once more than this share has moved in the window.
+SHORT_WINDOW = 4  # In a window no longer than this, a healthy walker may stay put by chance.
+
+# The walkers have settled if, over one window, their correlation with where they were and their drift are below these.
+MAX_PERSISTENCE = 0.4
+MAX_DRIFT = 3.0  # This is divided by the square root of the number of walkers, as the noise in a share is.
+UNSETTLED = 1.75  # If the last window exceeds either limit by this factor, the worst parameter is reported.
+
+# A walker is stranded if its log density is below the median by more than this margin, plus this multiple of the
+# distance from the median to the lower quartile.
+STRANDED_MARGIN = 10
+STRANDED_SPREADS = 10
 
 
 def initialise(
@@ -25,29 +44,42 @@ def initialise(
     rng: np.random.Generator,
     burn_in: int = BURN_IN,
 ) -> tuple[State, int | None]:
-    """Weight draws from the guesses, then move them until they settle, and `burn_in` times at least.
+    """The sampler's first state, for the posterior that has seen the data up to `position`.
 
-    Also returns the coordinate that had not settled by the end, if there is one.
+    The walkers make at least `burn_in` moves. The second result is the index of a parameter in which they were still
+    far from settled at the end, or None.
     """
-    kernel = RejuvenationKernel(target, guesses[0][0], population)
-    count = population.drawn(position.steps)
-    d = len(kernel.metric.centre)
-    shares = 0.5 * softmax([evidence for _, evidence in guesses]) + 0.5 / len(guesses)
-    mixture = StudentMixture([shape for shape, _ in guesses], shares, TAILS)
+    first_shape, _ = guesses[0]
+    kernel = RejuvenationKernel(target, first_shape, population)
+    drawn = _drawn_from_guesses(target, guesses, population.drawn(position.steps), position, rng)
+    if len(first_shape.centre) == 0:  # A model without parameters has nothing to move.
+        return State(drawn, position, kernel), None
+
+    # A poor guess puts all the weight on a few draws. Raising the weights to a power below 1 keeps the walkers diverse.
+    power = tempering_step(np.zeros(len(drawn.theta)), drawn.log_weights, most=1.0, share=LEAST_EFFICIENCY)
+    flattened = Particles(drawn.theta, drawn.log_density, power * drawn.log_weights)
+    walkers = kernel.walkers_from(flattened, position, rng)
+    kernel, walkers, unsettled = settle(kernel, walkers, position, rng, burn_in)
+    # The walkers are fewer than the particles that are wanted, and a rejuvenation makes the full number from them.
+    particles = Particles(walkers.theta, walkers.log_density, log_weights=np.zeros(len(walkers.theta)))
+    return rejuvenate(State(particles, position, kernel), rng), unsettled
+
+
+def _drawn_from_guesses(
+    target: Target, guesses: list[Guess], count: int, position: Position, rng: np.random.Generator
+) -> Particles:
+    """An importance sample from a mixture with one Student t for each guess."""
+    shapes = [shape for shape, _ in guesses]
+    shares = (1 - EVEN_SHARE) * softmax([log_mass for _, log_mass in guesses]) + EVEN_SHARE / len(guesses)
+    mixture = StudentMixture(shapes, shares, TAILS)
     theta = mixture.draws(rng.multinomial(count, shares), rng)
     log_density = target.log_density(theta, position)
-    proposal = mixture.log_density(theta)
-    if not np.isfinite(log_density).any():  # the guess is far too wide for a support with walls
-        theta = np.tile(kernel.metric.centre, (count, 1))
-        log_density = target.log_density(theta, position)
-        proposal = np.zeros(count)
-    log_weights = log_density - proposal
-    if d == 0:
-        return State(Particles(theta, log_density, log_weights), position, kernel), None
-    flattened = Particles(theta, log_density, tempering_step(np.zeros(count), log_weights, 1.0, 0.05) * log_weights)
-    kernel, walkers, unsettled = settle(kernel, kernel.walkers_from(flattened, position, rng), position, rng, burn_in)
-    particles = Particles(walkers.theta, walkers.log_density, np.zeros(len(walkers.theta)))
-    return rejuvenate(State(particles, position, kernel), rng), unsettled
+    if np.isfinite(log_density).any():
+        return Particles(theta, log_density, log_weights=log_density - mixture.log_density(theta))
+    # The guesses are so wide that every draw fell outside the support. So all the particles begin at the first centre.
+    theta = np.tile(shapes[0].centre, (count, 1))
+    log_density = target.log_density(theta, position)
+    return Particles(theta, log_density, log_weights=log_density.copy())
 
 
 def settle(
@@ -57,33 +89,63 @@ def settle(
     rng: np.random.Generator,
     burn_in: int = BURN_IN,
 ) -> tuple[RejuvenationKernel, hmc.Walkers, int | None]:
-    """Move in ever longer windows, until one both forgets where it began and leaves the spread as it was."""
-    count = len(walkers.theta)
-    for window, moves in zip(WINDOWS, np.cumsum(WINDOWS)):
-        before = walkers
-        source = kernel.target
-        has_moved = np.zeros(count, bool)
-        for i in range(window):
-            kernel, walkers, moved = move(kernel, walkers, position, rng)
-            has_moved |= moved
-            if i % 2 and has_moved.mean() > MOST_WALKERS:
-                kernel, walkers = adapt(kernel, walkers, position)
-        if kernel.target is not source:
-            before = kernel.walkers_at(kernel.target.converted(before.theta, source), position)
+    """Move the walkers until they have settled, and `burn_in` times at least, or until the windows run out.
 
-        change = np.maximum(hmc.persistence(before, walkers) / 0.4, _drift(before, walkers) / (3.0 / np.sqrt(count)))
-        low, middle = np.quantile(walkers.log_density, [0.25, 0.5])
-        stranded = (walkers.log_density < middle - 10 - 10 * (middle - low)) | (~has_moved & (window > SHORT_WINDOW))
-        if stranded.any() and not stranded.all():
-            walkers = walkers.take(np.where(stranded, rng.choice(np.flatnonzero(~stranded), count), range(count)))
-        if change.max() < 1 and moves >= burn_in:
+    Returns the tuned kernel, the walkers, and the index of a parameter that is still far from settled, or None.
+    """
+    allowed_drift = MAX_DRIFT / np.sqrt(len(walkers.theta))
+    for window, moves_so_far in zip(WINDOWS, np.cumsum(WINDOWS)):
+        before = walkers
+        old_target = kernel.target
+        kernel, walkers, has_moved = _run_window(kernel, walkers, window, position, rng)
+        if kernel.target is not old_target:  # The coordinates have changed, and the comparison needs the same ones.
+            before = kernel.walkers_at(kernel.target.converted(before.theta, old_target), position)
+
+        # This has an entry for each parameter and then for the log density. Below 1 is within both limits.
+        unrest = np.maximum(hmc.persistence(before, walkers) / MAX_PERSISTENCE, _drift(before, walkers) / allowed_drift)
+        is_stuck = ~has_moved & (window > SHORT_WINDOW)
+        walkers = _without_stranded(walkers, is_stuck, rng)
+        if unrest.max() < 1 and moves_so_far >= burn_in:
             return kernel, walkers, None
-    return kernel, walkers, int(change[:-1].argmax()) if change.max() > UNSETTLED else None
+    worst_parameter = int(unrest[:-1].argmax()) if unrest.max() > UNSETTLED else None
+    return kernel, walkers, worst_parameter
+
+
+def _run_window(
+    kernel: RejuvenationKernel, walkers: hmc.Walkers, n_moves: int, position: Position, rng: np.random.Generator
+) -> tuple[RejuvenationKernel, hmc.Walkers, np.ndarray]:
+    """Make `n_moves` moves, and refit the kernel after every second one. The mask marks the walkers that ever moved."""
+    has_moved = np.zeros(len(walkers.theta), bool)
+    for i in range(n_moves):
+        kernel, walkers, moved = move(kernel, walkers, position, rng)
+        has_moved |= moved
+        if i % 2 == 1 and has_moved.mean() > MOST_WALKERS:
+            kernel, walkers = adapt(kernel, walkers, position)
+    return kernel, walkers, has_moved
+
+
+def _without_stranded(walkers: hmc.Walkers, is_stuck: np.ndarray, rng: np.random.Generator) -> hmc.Walkers:
+    """The walkers, with each that is stuck or has a far lower density than the rest replaced by a copy of another."""
+    count = len(walkers.theta)
+    quartile, median = np.quantile(walkers.log_density, [0.25, 0.5])
+    lowest_allowed = median - STRANDED_MARGIN - STRANDED_SPREADS * (median - quartile)
+    is_stranded = (walkers.log_density < lowest_allowed) | is_stuck
+    if not is_stranded.any() or is_stranded.all():
+        return walkers
+    substitutes = rng.choice(np.flatnonzero(~is_stranded), count)
+    return walkers.take(np.where(is_stranded, substitutes, np.arange(count)))
 
 
 def _drift(before: hmc.Walkers, after: hmc.Walkers) -> np.ndarray:
-    """How far the share of particles below the old median, or within the old quartiles, is from a half."""
-    old, new = (np.column_stack([state.theta, state.log_density]) for state in (before, after))
-    low, middle, high = np.quantile(old, [0.25, 0.5, 0.75], axis=0)
-    shares = np.stack([(new < middle).mean(axis=0), ((new >= low) & (new <= high)).mean(axis=0)])
-    return np.where(np.ptp(new, axis=0) > 0, np.abs(shares - 0.5).max(axis=0), 0)
+    """How far the walkers' distribution has changed, for each parameter and then for the log density.
+
+    Without a change, half of them lie below the old median, and half between the old quartiles. The drift is the larger
+    of the two departures from a half. It is 0 for a quantity that is the same for all the walkers.
+    """
+    old = np.column_stack([before.theta, before.log_density])
+    new = np.column_stack([after.theta, after.log_density])
+    low, median, high = np.quantile(old, [0.25, 0.5, 0.75], axis=0)
+    share_below = (new < median).mean(axis=0)
+    share_between = ((new >= low) & (new <= high)).mean(axis=0)
+    departure = np.maximum(np.abs(share_below - 0.5), np.abs(share_between - 0.5))
+    return np.where(np.ptp(new, axis=0) > 0, departure, 0)

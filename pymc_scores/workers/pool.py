@@ -1,4 +1,10 @@
-"""The workers of one call: this process, one pool of local processes, or the user's executor."""
+"""Run the tasks of one call to the package, in this process, in a pool of local processes, or on the user's executor.
+
+A *task* is a function with one argument, such as a sampler and the seed of one chain. Its result does not depend on
+where it runs. Functions and results travel to and from a worker by cloudpickle. A process that is started by forking
+has a copy of its parent's memory, so it can also *inherit* an argument, which then need not be sent. That is how tasks
+get PyTensor graphs.
+"""
 
 import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,19 +24,21 @@ from pymc_scores.workers.worker import Inherited, Link, do_local_task, do_task, 
 type Task[T] = tuple[Callable[[Any], T], object]  # a function and its argument
 type ProcessContext = str | BaseContext | None
 
-REDRAW_INTERVAL = 0.1  # seconds
-PROGRESS_SLOTS = 1024  # far more than the tasks that run at one time
+REDRAW_INTERVAL = 0.1  # The progress bar is redrawn after this many seconds of waiting for a result.
+PROGRESS_SLOTS = 1024  # Each running task writes its progress in one slot, and far fewer than this run at once.
 
 
 class Workers:
-    """Does tasks, whose results do not depend on where they are done. Use it in a ``with`` statement.
+    """The processes that do the tasks of one call. Use it in a ``with`` statement.
 
     The pool is started when it is first needed, and ends with the statement. An error in a task is raised as itself.
 
     There are two kinds of work. The long runs of the sampler go to `run`, which uses any kind of worker. The short
     tasks that prepare them go to `prepare`, which shares them only among forked processes: any other worker would
-    take longer to start than these tasks do. Code from a compiler would have to be built again in each process, so
-    `shares_preparation` may turn that off.
+    take longer to start than these tasks do. Set `shares_preparation` to False to keep them in this process, as when
+    they use a compiler whose output would have to be built again in each of the others.
+
+    If an `executor` is given, it is used in place of a pool of `cores` processes. `mp_ctx` is as in ``pm.sample``.
     """
 
     def __init__(
@@ -49,31 +57,33 @@ class Workers:
         may_have_children = not multiprocessing.current_process().daemon
         self._is_local = executor is None and cores > 1 and may_have_children
         self._forks_to_prepare = self._is_local and shares_preparation and self._context.get_start_method() == "fork"
-        self._inherited: dict[int, object] = {}
-        self._link: Link | None = None
+        self._inherited: dict[int, object] = {}  # what the forked workers will have a copy of, by its id
+        self._link: Link | None = None  # what is shared with the local pool, once that has started
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
-        self._cleanup.enter_context(COMPUTING)
+        self._cleanup.enter_context(COMPUTING)  # This limits BLAS to one thread, among other settings for speed.
         return self
 
     def __exit__(self, *error: object) -> None:
         self._cleanup.close()
 
     def run[T](self, tasks: Sequence[Task[T]]) -> list[T]:
-        """The results of long tasks, with a progress bar."""
+        """The results of long tasks, in order. A progress bar follows them, if one was asked for."""
         if not tasks:
             return []
-        is_shared = len(tasks) > 1 if self._is_local else self._executor is not None
-        if not is_shared:
+        # A local pool gains nothing on a single task, but the user's executor gets every task.
+        is_sent_away = len(tasks) > 1 if self._is_local else self._executor is not None
+        if not is_sent_away:
             return self._run_here(tasks)
-        # Submitting may fork, which must happen before the bar starts its thread.
+        # Submitting may fork. We do it before the bar starts its thread, whose locks a forked process would inherit.
         futures = self._submit(tasks)
         with progress_bar(self.progressbar, "Scoring", len(tasks)) as show:
 
             def redraw() -> None:
-                running = sum(self._link.progress) if self._link else 0
-                show(sum(future.done() for future in futures) + running)
+                n_finished = len([future for future in futures if future.done()])
+                partly_done = sum(self._link.progress) if self._link else 0
+                show(n_finished + partly_done)
 
             results = list(_results_in_order(futures, redraw))
             show(len(tasks))
@@ -86,7 +96,10 @@ class Workers:
         return _prepare_here(tasks)
 
     def prepare_graphs[T](self, tasks: Sequence[Task[T]]) -> Iterator[T]:
-        """As `prepare`, for arguments that hold PyTensor graphs. Those are never sent, and must be inherited."""
+        """The results of short tasks whose arguments hold PyTensor graphs, in order.
+
+        Graphs are never sent to a worker. So unless the workers inherit all the arguments, the tasks are done here.
+        """
         arguments = [argument for _, argument in tasks]
         self.pass_down(arguments)
         if all(id(argument) in self._inherited for argument in arguments):
@@ -96,9 +109,10 @@ class Workers:
     def pass_down(self, objects: Iterable[object]) -> None:
         """Let the workers inherit these objects, if they are forked and have not started yet."""
         if self._forks_to_prepare and self._link is None:
-            self._inherited |= {id(own): own for own in objects}
+            self._inherited |= {id(item): item for item in objects}
 
     def _run_here[T](self, tasks: Sequence[Task[T]]) -> list[T]:
+        """Do long tasks one after another in this process, with a progress bar."""
         results: list[T] = []
         with (
             progress_bar(self.progressbar, "Scoring", len(tasks)) as show,
@@ -110,6 +124,7 @@ class Workers:
         return results
 
     def _submit(self, tasks: Sequence[Task]) -> list[Future]:
+        """Hand the tasks to the executor or the pool. A function that several of them share is pickled only once."""
         executor = self._executor or self._start_pool()
         functions = {id(function): function for function, _ in tasks}
         pickled = {key: cloudpickle.dumps(function) for key, function in functions.items()}
@@ -126,9 +141,12 @@ class Workers:
         return futures
 
     def _start_pool(self) -> Executor:
+        """Make the pool of local processes, and arrange for it to end with the ``with`` statement."""
         must_stop = self._context.RawValue("b", 0)
-        self._link = Link(must_stop, self._context.RawArray("d", PROGRESS_SLOTS), self._inherited)
-        self._executor = pool = ProcessPoolExecutor(self._cores, self._context, start_worker, (self._link,))
+        progress = self._context.RawArray("d", PROGRESS_SLOTS)
+        self._link = Link(must_stop, progress, self._inherited)
+        pool = ProcessPoolExecutor(self._cores, self._context, initializer=start_worker, initargs=(self._link,))
+        self._executor = pool
 
         def end_pool() -> None:
             # After an error or Ctrl-C, the tasks that still run are not waited for.
@@ -140,13 +158,17 @@ class Workers:
 
 
 def _prepare_here[T](tasks: Sequence[Task[T]]) -> Iterator[T]:
+    """Do short tasks in this process, each only when its result is asked for."""
     for function, argument in tasks:
-        report_progress(0)
+        report_progress(0)  # This only keeps the clock of a progress bar running.
         yield function(argument)
 
 
 def _results_in_order(futures: list[Future], redraw: Callable[[], None]) -> Iterator[Any]:
-    """Taking them in order means that the first task's error is the one raised, as it would be on one core."""
+    """Yield the result of each future in turn, and call `redraw` while waiting. Any that are left over are cancelled.
+
+    If several tasks fail, the error of the first is the one raised, as it would be on one core.
+    """
     try:
         for future in futures:
             while not future.done():
@@ -161,6 +183,7 @@ def _results_in_order(futures: list[Future], redraw: Callable[[], None]) -> Iter
 
 
 def _worker_lost(error: BaseException) -> ScoreError:
+    """The error to show the user when a worker has died."""
     return ScoreError(
         f"A worker ended before its task was finished ({type(error).__name__}), so there is no result. The system may "
         "have stopped it for lack of memory, or a script that spawns its workers may lack the line "

@@ -1,4 +1,8 @@
-"""Progress bars, and how a task tells its bar how far it has come."""
+"""Progress bars, and a way for a running task to tell its bar how far it has come.
+
+A task, such as one chain of the sampler, calls `report_progress` and need not know whether there is a bar. Whoever runs
+the task chooses where those reports go, by `reporting_to`. Each thread has its own destination.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -13,7 +17,7 @@ _this_thread = threading.local()
 
 
 def report_progress(share: float) -> None:
-    """Tell the progress bar, if there is one within reach, which share of the present task is done."""
+    """Report which share of the present task is done, from 0 to 1. Nothing happens if nobody is listening."""
     report = getattr(_this_thread, "report", None)
     if report is not None:
         report(share)
@@ -21,7 +25,7 @@ def report_progress(share: float) -> None:
 
 @contextmanager
 def reporting_to(report: Report | None) -> Iterator[None]:
-    """Send this thread's calls of `report_progress` to a function, or nowhere."""
+    """Within this context, pass this thread's calls of `report_progress` on to `report`, or drop them if it is None."""
     earlier = getattr(_this_thread, "report", None)
     _this_thread.report = report
     try:
@@ -32,10 +36,10 @@ def reporting_to(report: Report | None) -> Iterator[None]:
 
 @contextmanager
 def progress_bar(show: bool, description: str, total: int, may_fork: bool = False) -> Iterator[Report]:
-    """Yields a function that takes the number of tasks done.
+    """Draw a bar for `total` tasks if `show` is set, and yield a function that tells it how many are done.
 
     A bar is redrawn by a thread of its own, and a forked process would inherit any lock which that thread holds. So
-    if we `may_fork`, there is no such thread, and the function redraws the bar.
+    if the work `may_fork`, we start no such thread, and the function redraws the bar itself.
     """
     progress = create_simple_progress(progressbar=show)
     if may_fork and isinstance(progress, Progress):
@@ -47,7 +51,10 @@ def progress_bar(show: bool, description: str, total: int, may_fork: bool = Fals
 
 @contextmanager
 def stage(show: bool, description: str) -> Iterator[None]:
-    """A bar for work that cannot tell how far it has come. Any report of progress only moves its clock."""
+    """Draw a bar for work that cannot tell how far it has come, such as compiling.
+
+    The bar stays empty until the work ends. A report of progress only redraws it, which keeps its clock running.
+    """
     with progress_bar(show, description, total=1, may_fork=True) as show_done:
         with reporting_to(lambda share: show_done(0)):
             yield

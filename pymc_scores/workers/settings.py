@@ -1,4 +1,8 @@
-"""Settings of the whole process that a call changes while it runs, and then puts back."""
+"""Settings of the whole process that the package changes while it works, and then puts back.
+
+``with COMPUTING:`` sets BLAS, PyTensor and the garbage collector up for speed. ``with WITHOUT_C:`` keeps PyTensor from
+calling a C compiler. Both may be nested, and used from several threads at once.
+"""
 
 import gc
 import os
@@ -20,12 +24,13 @@ class SharedSetting:
     """A context that several threads may be in at once. The first to enter sets it, and the last to leave undoes it.
 
     If each thread saved and restored the setting by itself, the second would save what the first had changed.
+    `change` returns an ordinary context manager, which makes the change on entry and undoes it on exit.
     """
 
     def __init__(self, change: Callable[[], AbstractContextManager]) -> None:
         self._change = change
         self._undo = ExitStack()
-        self._users = 0
+        self._users = 0  # how many `with` statements are inside the context
         self._new_lock()
         if hasattr(os, "register_at_fork"):
             # A forked process has only the thread that forked, so no other could ever release the lock there.
@@ -49,12 +54,14 @@ class SharedSetting:
 
 @cache
 def _thread_pools() -> ThreadpoolController:
+    """The handle on the thread pools of the loaded libraries. It is kept, since making it means a search for them."""
     return ThreadpoolController()
 
 
 @contextmanager
 def _fast_settings() -> Iterator[None]:
-    np.empty(LARGE_BLOCK, np.uint8)
+    """Set the process up for building many graphs, and for many operations on small arrays."""
+    np.empty(LARGE_BLOCK, np.uint8)  # The block is freed at once, which is all that it is for.
     # More BLAS threads gain nothing on arrays that fit the cache, and would make the rounding depend on their number.
     one_thread = _thread_pools().select(user_api="blas").limit(limits=1)
     # PyTensor would note where each variable is made, which takes a tenth of the time spent on graphs.
