@@ -14,6 +14,7 @@ from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pymc.pytensorf import constant_fold, rewrite_pregrad
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.conditional.op import IfElse
+from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import _vectorize_node, clone_replace
@@ -24,6 +25,7 @@ from pytensor.tensor.rewriting.blockwise import local_blockwise_alloc_inputs
 from pytensor.tensor.rewriting.shape import ShapeFeature
 from pytensor.tensor.rewriting.subtensor_lift import local_subtensor_of_alloc
 from pytensor.tensor.shape import Shape
+from pytensor.tensor.special import LogSumExp
 from pytensor.tensor.subtensor import AdvancedIncSubtensor
 
 from pymc_scores.backend.sparse import sparse_product_as_indexing
@@ -65,6 +67,16 @@ def simplified_together(graphs: list[Variable], are_stable: bool = False) -> lis
     if are_stable:
         return clone.outputs
     return rewrite_pregrad(clone).outputs
+
+
+def for_cheap_gradient(graph: Variable) -> Variable:
+    """A copy of the graph in which each log-sum-exp is written out, so that its gradient reuses its exponentials.
+
+    PyTensor's own gradient computes them twice more, which is most of the cost of a mixture's.
+    """
+    clone = FunctionGraph(outputs=[graph], clone=True, copy_inputs=False)
+    in2out(_written_out_log_sum_exp).rewrite(clone)
+    return clone.outputs[0]
 
 
 def vectorised(outputs: Sequence[Variable], batches: dict[Variable, Variable]) -> list[Variable]:
@@ -126,6 +138,18 @@ def _chance_of_zero(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
     if isinstance(b, Variable) or (b != 1).any() or b.size > 1:
         return None
     return [(x**a).astype(node.outputs[0].dtype)]
+
+
+@node_rewriter([LogSumExp])
+def _written_out_log_sum_exp(graph: FunctionGraph, node: Apply) -> list[Variable]:
+    """Replace log Σ exp(x) by m + log Σ exp(x − m) for m = max x. That holds for any m, so m needs no gradient."""
+    (x,) = node.inputs
+    axis = node.op.axis
+    largest = disconnected_grad(x.max(axis=axis, keepdims=True, initial=-np.inf))
+    shift = pt.where(pt.isinf(largest), 0, largest)
+    total = pt.exp(x - shift).sum(axis=axis)
+    # PyTensor would recognise log(total), and turn it back. No precision is lost this way, since the largest term is 1.
+    return [pt.log1p(total - 1) + shift.squeeze(axis)]
 
 
 @node_rewriter([IfElse])

@@ -18,11 +18,13 @@ from pymc_scores.protocol.evidence import EvidenceRequest, choose_fractions
 from pymc_scores.results.evidence import Evidence, Fractions, from_fractions, multiples
 from pymc_scores.results.priors import doubts_about_potentials, prior_effects
 from pymc_scores.smc.masses import Masses
+from pymc_scores.smc.proposal import Proposal
 from pymc_scores.workers.pool import Workers
 
 WANTED_ERROR = 0.085  # the Monte Carlo error of a log factor, past which the noisy models get more chains
 MARGIN = 1.2  # on that error, since it is itself estimated from a few chains
 COSTLY_EFFORT = 0.4  # of the usual draws, where each needs its latents integrated out
+SHORT_BURN_IN = 13  # moves, for particles that start from a proposal which is known to fit their first posterior
 MAX_EFFORT = 16  # the importance samples grow with chains= and particles=, up to this many times their usual size
 
 
@@ -83,8 +85,14 @@ def fractional_evidence(plan: FractionalPlan, workers: Workers) -> Evidence:
     powers = plan.powers
     compute = plan.compute
     orders = with_modes(plan.samplers, plan.orders, plan.has_rival_modes, compute, workers)
-    log_masses = _importance_samples(plan, orders, workers)
+    sampled = _importance_samples(plan, orders, workers)
+    log_masses = {name: own for name, own in sampled.items() if len(own.statistics) == len(powers[name])}
     left = {name: sampler for name, sampler in plan.samplers.items() if name not in log_masses}
+    for name in left:
+        proposal = sampled[name].first_proposal if name in sampled else None
+        if proposal is not None:
+            left[name] = replace(left[name], burn_in=SHORT_BURN_IN)
+            orders[name] = [_starting_from(proposal, orders[name][0])]
     chains = sample(left, orders, compute.chains or CHAINS, compute, workers)
 
     def gain(name: Hashable, b: float) -> np.ndarray:
@@ -132,8 +140,17 @@ def fractional_evidence(plan: FractionalPlan, workers: Workers) -> Evidence:
     return replace(evidence, warnings=warnings, notes=notes)
 
 
+def _starting_from(proposal: Proposal, order: Order) -> Order:
+    """The order with a fitted proposal in place of its guesses at the first posterior."""
+    guesses = list(zip(proposal.shapes, np.log(proposal.shares)))
+    if order.straightened is None or order.parts:
+        return replace(order, guesses=guesses, straightened=None)
+    funnel, _ = order.straightened  # The proposal was fitted in this funnel's coordinates.
+    return replace(order, straightened=(funnel, guesses))
+
+
 def _importance_samples(plan: FractionalPlan, orders: Orders, workers: Workers) -> dict[Hashable, Masses]:
-    """Replicates of log m(b) at each power, for the models with one mode whose importance weights are even enough."""
+    """For each model with one mode, replicates of log m(b) at each power, as far as the weights stay even enough."""
     compute = plan.compute
     effort = np.clip((compute.chains or CHAINS) * (compute.particles or PARTICLES) / CHAINS / PARTICLES, 1, MAX_EFFORT)
     tasks = {}

@@ -84,12 +84,12 @@ class Powers:
     def sampler(self, powers: list[float], particles: int | None) -> Sampler:
         dimension = len(self.likelihood.initial)
         default = max(MARGINAL_PARTICLES if self.is_costly else PARTICLES, PARTICLES_PER_PARAMETER * dimension)
-        sampler = replace(
+        return replace(
             self._sampler,
             posterior=self.posterior(powers).with_centring(centred=False),
             population=Population(particles or default, dimension, may_be_transported=False),
+            burn_in=BURN_IN,
         )
-        return sampler if self.is_costly else replace(sampler, burn_in=BURN_IN)
 
     def peak_and_plateaus(self, mode: LocationScale, powers: list[float]) -> list[list[LocationScale]]:
         """Guesses at the parts of the posterior under each power. There are none unless some power has a plateau."""

@@ -20,7 +20,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_scores.backend.compiled import ArrayFunction, compile_function, given
-from pymc_scores.backend.graphs import simplified, simplified_together, vectorised
+from pymc_scores.backend.graphs import for_cheap_gradient, simplified, simplified_together, vectorised
 from pymc_scores.backend.interpreter import NumPyFunction
 from pymc_scores.checks.base import NO_DERIVATIVE
 from pymc_scores.errors import ScoreError
@@ -133,6 +133,7 @@ class Likelihood:
         self.data = [term.observed.data for term in graph.terms]
         self.needs_history = [term.needs_history for term in graph.terms]  # whether a row needs all the earlier ones
         self._read_arrivals = [i for i, term in enumerate(graph.terms) if term.arrivals is not None]
+        self.has_costly_rows = bool(self._read_arrivals)  # Each of those rows takes an integral for each value.
         self.whole = graph.whole  # whether the rows can only be computed all at once
         self.fixed_shapes = backend == "jax"  # JAX compiles anew for each shape, so only a few shapes are used.
         # If many rows are identical, this gives the first row that is like each. It is None otherwise.
@@ -180,7 +181,7 @@ class Likelihood:
                 sums.append(_weighted_sum(logp, weights[-1], has_idle_rows=has_idle_rows))
         # The prior is computed along with the first tile, since the two share the transforms of the parameters.
         with_prior = pt.scalar(dtype="bool")
-        total = sum(sums) + pt.where(with_prior, prior, 0)
+        total = for_cheap_gradient(sum(sums) + pt.where(with_prior, prior, 0))
 
         prior_outputs = [prior]
         total_outputs = [total]

@@ -5,7 +5,9 @@ fractional Bayes factor. For each posterior in turn:
 
 1. A proposal is fitted to it, starting from the proposal of the posterior before.
 2. A fresh sample is drawn. The mean of its weights, posterior / proposal, is an unbiased estimate of the mass.
-3. If a few of those weights outweigh the rest, the sample is drawn again with annealing (`annealing.py`).
+3. If a few of those weights outweigh the rest, the sample cannot be trusted. The cause may be the long tails of the
+   smallest power, or a high dimension, and then it is drawn again with annealing (`annealing.py`). Otherwise the
+   posterior has probably split into parts, some of which annealing would miss, and the caller must use particles.
 
 A sample's *efficiency* is its effective sample size as a share of its draws.
 """
@@ -35,7 +37,7 @@ MISSED_A_PART = 0.1  # the efficiency of a final sample under which it is drawn 
 REFITS_BEFORE_GROWING = 2
 MOST_COMPONENTS = 8
 LOST_MASS = 0.1  # a log mass that falls this far below its forecast, beyond three errors, has lost a mode or a tail
-STAGES = (3, 6, 12, 24, 48)  # of annealing, tried in turn until a trial sample reaches the efficiency ANNEALED_ENOUGH
+STAGES = (3, 6, 12, 24)  # of annealing, tried in turn until a trial sample reaches the efficiency ANNEALED_ENOUGH
 ANNEALED_ENOUGH = 0.2
 ANNEALED_DRAWS = 512  # in a trial or a rough sample. A precise one has FEWEST_PRECISE, since each draw is costly.
 
@@ -48,6 +50,7 @@ class Masses:
 
     logs: np.ndarray  # (replicates, posteriors)
     statistics: np.ndarray  # (posteriors, …)
+    first_proposal: Proposal | None  # It fits the first posterior. There is none if that one needed annealing.
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,7 @@ class ImportanceSampler:
         self.dimension = len(proposal.main.centre)
 
     def draw(self, position: Position, count: int, stages: int = 1) -> Sample:
+        """About `count` draws for the posterior at `position`. With several `stages`, they are annealed."""
         count = REPLICATES * (count // REPLICATES)
         return Sample(*annealed(self.target, position, self.proposal, count, stages, self.rng))
 
@@ -145,15 +149,22 @@ class ImportanceSampler:
             sample = self.draw(position, 2 * count)
         return sample
 
+    def plain(self, position: Position, *, is_guess: bool, is_precise: bool) -> Sample | None:
+        """A sample of the size that is needed, without annealing. A rough mass may come from the last trial itself."""
+        trial = self.fit(position, is_guess=is_guess)
+        if trial is None or (not is_precise and trial.error <= ROUGH_ERROR):
+            return trial
+        return self.final(position, trial, is_precise=is_precise)
+
     def with_annealing(self, position: Position, forecast: Sample | None, *, is_precise: bool) -> Sample | None:
         """A trusted sample from the fewest stages that give one, or None if the most do not."""
         for stages in STAGES:
             sample = self.draw(position, ANNEALED_DRAWS, stages)
-            is_enough = sample.efficiency > ANNEALED_ENOUGH or stages == STAGES[-1]
-            if is_enough and is_precise:
-                sample = self.draw(position, int(max(self.effort, 1) * FEWEST_PRECISE), stages)
-            if is_enough and sample.is_trusted(forecast):
-                return sample
+            if sample.efficiency > ANNEALED_ENOUGH:
+                if is_precise:
+                    sample = self.draw(position, int(max(self.effort, 1) * FEWEST_PRECISE), stages)
+                if sample.is_trusted(forecast):
+                    return sample
             self.learn(sample, grows=True)
         return None
 
@@ -167,13 +178,15 @@ def log_masses(
     statistic: Statistic,
     rng: np.random.Generator,
 ) -> Masses | None:
-    """The masses of the target's posteriors after each of its first `steps` steps. None unless all can be trusted.
+    """The masses of the target's posteriors after each of its first `steps` steps.
 
-    `guesses` holds the shapes of the parts of the first posterior, or of each. The posteriors whose numbers are in
-    `precise` get the smaller error, with `effort` times the usual number of draws.
+    They end before the first that cannot be trusted, and the result is None if that leaves none. `guesses` holds the
+    shapes of the parts of the first posterior, or of each. The posteriors whose numbers are in `precise` get the
+    smaller error, with `effort` times the usual number of draws.
     """
     sampler = ImportanceSampler(target, Proposal.around(guesses[0]), effort, rng)
     forecast = None
+    first_proposal = None
     logs = []
     statistics = []
     for step in range(steps):
@@ -182,14 +195,16 @@ def log_masses(
         is_precise = step in precise
         if is_guess:
             sampler.proposal = Proposal.around(guesses[step])
-        sample = sampler.fit(position, is_guess=is_guess)
-        if sample is not None and (is_precise or sample.error > ROUGH_ERROR):
-            sample = sampler.final(position, sample, is_precise=is_precise)
+        sample = sampler.plain(position, is_guess=is_guess, is_precise=is_precise)
         is_easy = sample is not None and sample.efficiency > GOOD_ENOUGH[0]
         if sample is not None and not sample.is_trusted(forecast):
-            sample = sampler.with_annealing(position, forecast, is_precise=is_precise)
+            is_smallest_power = step == 0 and steps > 1
+            may_anneal = is_smallest_power or sampler.dimension > MANY_DIMENSIONS
+            sample = sampler.with_annealing(position, forecast, is_precise=is_precise) if may_anneal else None
+        elif step == 0:
+            first_proposal = sampler.proposal
         if sample is None:
-            return None
+            break
         logs.append(sample.replicates)
         statistics.append(statistic(sample.theta, normalised(sample.log_weights)))
         if step + 1 < steps:
@@ -201,4 +216,4 @@ def log_masses(
                 # The posteriors grow more Normal, and each component costs draws, so one is given up.
                 sampler.proposal = sampler.proposal.without_smallest()
             sampler.learn(forecast, grows=False)
-    return Masses(np.transpose(logs), np.array(statistics))
+    return Masses(np.transpose(logs), np.array(statistics), first_proposal) if logs else None

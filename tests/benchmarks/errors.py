@@ -79,7 +79,7 @@ def switchpoint():
 
 
 def many_columns():
-    """Past 48 parameters, the particle sampler does the work."""
+    """Past 48 parameters, the importance samples are fitted by gradients and annealed."""
     rng = np.random.default_rng(0)
     X = rng.normal(size=(120, 50))
     y = X[:, 0] + rng.normal(size=120)

@@ -40,9 +40,11 @@ def test_a_moderate_gap_gets_the_orders_that_make_it_precise():
     assert 8 < row.score_diff < 30 and row.mcse_diff < 1
 
 
-def test_the_particles_give_the_fractional_factor_where_one_sample_cannot(monkeypatch):
+@pytest.mark.parametrize("trusted", [0, 1])
+def test_the_particles_give_the_fractional_factor_where_one_sample_cannot(monkeypatch, trusted):
+    """If the sample of the smallest power is `trusted`, the particles start from its proposal."""
     X, y = ref.regression_data(20, 3)
-    monkeypatch.setattr(masses, "MAX_DIMENSIONS", 2)
+    monkeypatch.setattr(masses.Sample, "is_trusted", lambda sample, forecast: trusted and forecast is None)
     found = pms.bayes_factor(ref.regression(X, y), ref.regression(X[:, :1], y), method="fractional", **ref.QUIET)
     assert found.log_value == pytest.approx(
         pms.exact.bayes_factor(X, X[:, :1], y, method="fractional").log_value, abs=0.1

@@ -14,6 +14,7 @@ import xarray as xr
 from scipy import integrate, special, stats
 
 import pymc_scores as pms
+from pymc_scores.smc import masses
 from pymc_scores.smc.bridge import bridge_sampling
 
 QUIET = {"random_seed": 1, "cores": 1, "progressbar": False}
@@ -51,12 +52,20 @@ def test_a_regression_from_its_draws(columns):
     assert result.method == "bridge sampling"
 
 
-@pytest.mark.parametrize("columns, method", [(3, "importance sampling"), (50, "tempering from the prior")])
-def test_a_regression_without_draws(columns, method):
+@pytest.mark.parametrize("columns", [3, 50])
+def test_a_regression_without_draws(columns):
     model, _, expected = regression(*simulated(columns), sd=0.3)
     result = pms.marginal_likelihood(model, **QUIET)
+    assert_near(result, expected)
+    assert result.method == "importance sampling"
+
+
+def test_particles_serve_where_the_importance_sample_is_not_trusted(monkeypatch):
+    monkeypatch.setattr(masses.Sample, "is_trusted", lambda sample, forecast: False)
+    model, _, expected = regression(*simulated(10), sd=0.3)
+    result = pms.marginal_likelihood(model, **QUIET)
     assert_near(result, expected, 0.15)
-    assert result.method == method
+    assert result.method == "tempering from the prior"
 
 
 def test_the_error_allows_for_autocorrelation():

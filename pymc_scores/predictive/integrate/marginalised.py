@@ -195,7 +195,7 @@ def _sequential(candidate: Candidate, factors: Factors, *, together: bool) -> Ma
     size = sum(p.initial.size for p in factors.parameters)
     if size > MAX_PARAMETERS:
         raise ScoreError(
-            f"The model has {size:,} parameters, and the prequential score takes up to {MAX_PARAMETERS:,}. "
-            "Marginalise the latent variables, or use the joint score."
+            f"The model has {size:,} parameters, and prequential scores and Bayes factors take up to "
+            f"{MAX_PARAMETERS:,}. Marginalise the latent variables or, for a score, use the joint score."
         )
     return Marginalised(candidate, factors, sequential_graph(factors, candidate.names, together))

@@ -37,6 +37,7 @@ from pymc_scores.spaces.surface import Surface
 
 THINNING = 8  # one particle in this many stands for the posterior, since each is evaluated on a whole grid
 FEWEST_PARTICLES = 48  # but no fewer than these do
+COSTLY_PARTICLES = 16  # or this many, if each value takes an integral over an effect, which smooths the predictive too
 SCOUTS = 6  # this many particles place the grid roughly, before the others are evaluated
 MAX_ZOOMS = 30  # the most times that a grid is moved; one that still does not fit gives NaN
 # A grid fits if q's centre is within this many widths of its own, and if their widths differ by less than this factor.
@@ -253,7 +254,8 @@ class PredictiveInformation(Observer):
             if isinstance(block, After):  # A predictive density comes from the posterior before its step.
                 return
             likelihood = posterior_of(block.state).likelihood
-            for steps, theta, weights in picked(block, order, self.count, offset):
+            count = COSTLY_PARTICLES if likelihood.has_costly_rows else self.count
+            for steps, theta, weights in picked(block, order, count, offset):
                 for own in self.parts:
                     own.fill(chain["information"][own.index], likelihood, order, theta, weights, steps)
 

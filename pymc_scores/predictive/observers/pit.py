@@ -27,6 +27,7 @@ from pymc_scores.spaces.scales import on_scale, sinh_nodes
 
 # The particles that are used. Their number falls as the rows arrive, since the predictive then depends less on them.
 PARTICLES = 512  # over all the chains of the first order, until the rows are about twice those that it began with
+COSTLY_PARTICLES = 160  # but no more than this, if each value takes an integral over an effect
 FEWEST = 48  # over those chains, late in the run
 FEWEST_IN_A_CHAIN = 16
 FEWER_IN_OTHER_ORDERS = 10  # only the first order is shown, and the errors of the others average out in the test of fit
@@ -190,7 +191,9 @@ class Transforms(Observer):
             if isinstance(block, After):  # A predictive density comes from the posterior before its step.
                 return
             likelihood = posterior_of(block.state).likelihood
-            for steps, theta, weights in picked(block, order, self._particles_at(block.start, order), offset):
+            most = COSTLY_PARTICLES if likelihood.has_costly_rows else PARTICLES
+            count = self._particles_at(block.start, order, most)
+            for steps, theta, weights in picked(block, order, count, offset):
                 normalised = weights / weights.sum(axis=0)
                 for tile in likelihood.tiles(order.schedule, steps.start, steps.stop):
                     for own, out in zip(self.parts, chain["sides"]):
@@ -203,9 +206,9 @@ class Transforms(Observer):
 
         return see
 
-    def _particles_at(self, step: int, order: Order) -> int:
+    def _particles_at(self, step: int, order: Order, most: int) -> int:
         """How many particles one chain uses for the predictives at this step."""
-        in_all = np.clip(PARTICLES * 2 * (order.start + 1) / (step + 1), FEWEST, PARTICLES)
+        in_all = np.clip(most * 2 * (order.start + 1) / (step + 1), FEWEST, most)
         if order.is_first:
             return int(max(in_all / self.chains, FEWEST_IN_A_CHAIN))
         return int(in_all / FEWER_IN_OTHER_ORDERS)
