@@ -35,6 +35,7 @@ from pymc_scores.marginalise.units import readers
 MANY_GROUPS = 20
 SMALL_GROUP = 16  # rows, on average
 FEW_PARAMETERS = 16
+HUGE_COUNT = 100_000  # Beyond this, rounding would swamp the differences between the densities of neighbouring counts.
 
 
 class NotCanonical(Exception):
@@ -66,10 +67,10 @@ class Counts:
         return value * predictor - cumulant + self.log_constant(value, self.size)
 
 
-def without_count_effects(factors: Factors, scored: list[str], *, only_if_faster: bool) -> Factors:
+def without_count_effects(factors: Factors, scored: list[str], *, for_single_rows: bool) -> Factors:
     """The model without its largest set of such effects, or as it was if it has none.
 
-    With `only_if_faster`, effects are kept if the particle sampler would handle them in less time.
+    If the model is wanted `for_single_rows`, as a score is, effects are kept where the particle sampler does better.
     """
     latents = [p for p in factors.parameters if p.role == "latent" and family(p.dist) == "Normal" and not p.transformed]
     if not latents or discrete(factors):
@@ -78,7 +79,7 @@ def without_count_effects(factors: Factors, scored: list[str], *, only_if_faster
     observed = readers(factors, [latent], scored)
     if latent.size < MIN_UNITS or len(observed) != 1 or observed[0].dist is None or observed[0].data.ndim != 1:
         return factors
-    if only_if_faster and not _is_faster(factors, latent, observed[0]):
+    if for_single_rows and not _suits_single_rows(factors, latent, observed[0]):
         return factors
     try:
         return _integrated(factors, latent, observed[0], _as_counts(observed[0], latent))
@@ -86,9 +87,11 @@ def without_count_effects(factors: Factors, scored: list[str], *, only_if_faster
         return factors
 
 
-def _is_faster(factors: Factors, latent: Parameter, observed: Observed) -> bool:
+def _suits_single_rows(factors: Factors, latent: Parameter, observed: Observed) -> bool:
+    """Whether an integral for each row is both accurate, and faster than sampling the effects."""
     others = sum(p.size for p in factors.parameters) - latent.size
-    return latent.size >= MANY_GROUPS and len(observed.data) <= SMALL_GROUP * latent.size and others <= FEW_PARAMETERS
+    has_small_groups = latent.size >= MANY_GROUPS and len(observed.data) <= SMALL_GROUP * latent.size
+    return has_small_groups and others <= FEW_PARAMETERS and observed.data.max() <= HUGE_COUNT
 
 
 def _integrated(factors: Factors, latent: Parameter, observed: Observed, counts: Counts) -> Factors:

@@ -35,6 +35,9 @@ FIRST_REACH = 2.0  # of the linear predictor. Newton's method overshoots where t
 SPACING_IN_WIDTHS = 1.0  # of the nodes, which resolves the peak
 SPACING_OF_PREDICTOR = 0.6  # of the nodes, which resolves the cliff that exp(−exp(η)) has beside a wide peak
 DROP = 12.0  # of the log integrand, at which the walk ends
+# A local rule takes second differences in the count y, which are of the order of 1/y². So past this count, the walk
+# goes further, and its error falls at that rate too.
+MODERATE_COUNT = 50
 # Under a huge scale, even nodes would be countless. After this many on a side, each gap is a little wider than the
 # last.
 EVEN_NODES = 60
@@ -120,8 +123,11 @@ def _log_integral(family: int, table: Array, length: int, start: float, nodes: A
     if length == 0:
         return 0.0, 0
     steepest = 0.0
+    largest_count = 0.0
     for i in range(length):
         steepest = max(steepest, abs(table[i, SLOPE]))
+        largest_count = max(largest_count, table[i, COUNT])
+    drop = DROP + 2 * np.log(max(largest_count / MODERATE_COUNT, 1.0))
     mode, width = _peak(family, table, length, start, FIRST_REACH / max(steepest, 1.0))
     top = _log_integrand(family, table, length, mode)
     if not np.isfinite(top):
@@ -131,14 +137,24 @@ def _log_integral(family: int, table: Array, length: int, start: float, nodes: A
     nodes[0, 1] = spacing
     total = spacing
     count = 1
+    # Most of the time goes to exp. Between even nodes a Poisson mean changes by a constant factor, which saves that.
+    is_one_poisson = family == POISSON and length == 1
+    mean_at_mode = np.exp(table[0, OFFSET] + table[0, SLOPE] * mode)
+    rise = np.exp(table[0, SLOPE] * spacing)
     for side in (-1.0, 1.0):
         z = mode
         gap = spacing
+        growth = rise if side > 0 else 1 / rise
+        mean = mean_at_mode
         for k in range(MAX_NODES):
             z += side * gap
             next_gap = gap if k < EVEN_NODES else gap * WIDENING
-            level = _log_integrand(family, table, length, z) - top
-            if not level > -DROP:
+            if is_one_poisson and k <= EVEN_NODES:
+                mean *= growth
+                level = table[0, COUNT] * (table[0, OFFSET] + table[0, SLOPE] * z) - mean - z * z / 2 - top
+            else:
+                level = _log_integrand(family, table, length, z) - top
+            if not level > -drop:
                 break
             nodes[count, 0] = z
             nodes[count, 1] = np.exp(level) * (gap + next_gap) / 2

@@ -54,7 +54,7 @@ def for_prequential_score(
         factors = without_states(factors, scored)
     if steps is None and not compiled:
         factors = without_group_effects(factors)
-        factors = without_count_effects(factors, scored, only_if_faster=True)
+        factors = without_count_effects(factors, scored, for_single_rows=True)
     factors = _with_checks_of(written, without_gaussian_latents(factors, grouped=steps is not None))
     factors = without_missing_labels(factors)
     factors = without_labels(factors, scored, steps)
@@ -70,7 +70,7 @@ def for_whole_likelihood(factors: Factors, scored: list[str], is_split: bool) ->
     own. Otherwise only the total matters, and further methods apply.
     """
     n_rows = factors.observed[0].n_rows
-    factors = _with_checks_of(factors, without_count_effects(factors, scored, only_if_faster=False))
+    factors = _with_checks_of(factors, without_count_effects(factors, scored, for_single_rows=False))
     row_by_row = for_prequential_score(factors, scored, steps=None, in_order=True, compiled=False)
     if is_split or all(p.role != "latent" for p in row_by_row.parameters):
         return row_by_row

@@ -114,3 +114,18 @@ def test_other_likelihoods_keep_their_effects(name):
     with pm.Model() as model:
         NEAR_MISSES[name](pm.Normal("u", 0, pm.HalfNormal("scale"), shape=GROUPS))
     assert prepare(model).graph.vector.size == GROUPS + 1
+
+
+def test_second_differences_in_a_large_count_survive_the_quadrature():
+    y = np.full(N, 20_000)
+    with pm.Model() as model:
+        effects = pm.Normal("u", pm.Flat("a"), pt.exp(pm.Flat("log_scale")), shape=GROUPS)
+        pm.Poisson("y", pt.exp(effects[GROUP]), observed=y)
+    likelihood = Likelihood(prepare(model).graph, [], None, "always", [0])
+    first_row = likelihood.tile(Schedule([np.arange(N)], N), 0, 1)
+    means = np.linspace(9, 11, 2001)
+    thetas = np.column_stack([means, np.full(len(means), np.log(0.7))])
+    found = likelihood.profile(0, thetas, first_row.arguments(), y[0] + np.array([[-1], [0], [1]]))
+    # So large a count is its rate, to within 1%, and so has a log-normal density.
+    expected = (1 + (np.log(y[0]) - means - 1) / 0.7**2) / y[0] ** 2
+    np.testing.assert_allclose(np.diff(found[..., 0], 2).ravel(), expected, atol=1 / y[0] ** 2)
