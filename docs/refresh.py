@@ -6,6 +6,7 @@ A page keeps the output of a ```python block if a ```text block or a picture fro
 import base64
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 import nbformat
@@ -18,7 +19,9 @@ BLOCK = re.compile(rf"```python\n(.*?)\n```\n({SAVED_OUTPUT})?", re.DOTALL)
 def refresh(page: Path) -> None:
     text = page.read_text()
     cells = [nbformat.v4.new_code_cell(code) for code in [PRELUDE, *(found[1] for found in BLOCK.finditer(text))]]
-    NotebookClient(nbformat.v4.new_notebook(cells=cells), timeout=900, coalesce_streams=True).execute()
+    notebook = nbformat.v4.new_notebook(cells=cells)
+    with tempfile.TemporaryDirectory() as folder:  # Some examples write files.
+        NotebookClient(notebook, timeout=900, coalesce_streams=True).execute(cwd=folder)
     executed = iter(cells[1:])
 
     def with_output(found: re.Match) -> str:

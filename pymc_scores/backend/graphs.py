@@ -45,6 +45,18 @@ _ONE_LOGISTIC_TERM = PatternNodeRewriter(
     allow_multiple_clients=True,
 )
 
+# A hurdle model divides by 1 − P(0), and PyMC takes P(0) from the distribution function of the count. For a tiny mean
+# that rounds to 1, and the density becomes infinite. These closed forms of log P(0) keep their precision, and their
+# gradients are far cheaper. The first is the Poisson's, and the others are the negative binomial's.
+_LOG_CHANCES_OF_ZERO = [
+    PatternNodeRewriter((pt.log, chance), closed_form, allow_multiple_clients=True)
+    for chance, closed_form in [
+        ((pt.gammaincc, _ONE, "mean"), (pt.neg, "mean")),
+        ((pt.betainc, "n", _ONE, _P), (pt.neg, (pt.mul, "n", (pt.softplus, (pt.neg, "x"))))),
+        ((pt.betainc, "n", _ONE, "p"), (pt.mul, "n", (pt.log, "p"))),
+    ]
+]
+
 
 def frozen(outputs: Sequence[Variable]) -> list[Variable]:
     """A copy of the graph with each shared variable's present value in its place."""
@@ -63,10 +75,11 @@ def simplified_together(graphs: list[Variable], are_stable: bool = False) -> lis
     Pass `are_stable` for graphs that are numerically stable already, to skip the slow rewrites that make them so.
     """
     clone = FunctionGraph(outputs=graphs, features=[ShapeFeature()], clone=True, copy_inputs=False)
-    in2out(sparse_product_as_indexing, _ifelse_as_switch, _ONE_LOGISTIC_TERM, _chance_of_zero).rewrite(clone)
-    if are_stable:
-        return clone.outputs
-    return rewrite_pregrad(clone).outputs
+    in2out(sparse_product_as_indexing, _ifelse_as_switch, _ONE_LOGISTIC_TERM).rewrite(clone)
+    if not are_stable:
+        clone = rewrite_pregrad(clone)
+    in2out(*_LOG_CHANCES_OF_ZERO).rewrite(clone)
+    return clone.outputs
 
 
 def for_cheap_gradient(graph: Variable) -> Variable:
@@ -125,19 +138,6 @@ def batch_shape(shapes: Iterable[tuple[int | None, ...]]) -> tuple[int | None, .
     # The 2 stands for any length other than 1, including an unknown one.
     lengths = np.broadcast_shapes(*(tuple(1 if n == 1 else 2 for n in shape) for shape in shapes))
     return tuple(1 if n == 1 else None for n in lengths)
-
-
-@node_rewriter([pt.betainc])
-def _chance_of_zero(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    """Replace the incomplete beta function betainc(a, 1, x) by the power x**a, whose gradient is far cheaper.
-
-    It arises in a hurdle model, as the probability that a negative binomial count is zero.
-    """
-    a, b, x = node.inputs
-    (b,) = constant_fold([b], raise_not_constant=False)
-    if isinstance(b, Variable) or (b != 1).any() or b.size > 1:
-        return None
-    return [(x**a).astype(node.outputs[0].dtype)]
 
 
 @node_rewriter([LogSumExp])

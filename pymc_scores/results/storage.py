@@ -65,7 +65,7 @@ def pack(kind: str, groups: dict[str, xr.Dataset], attrs: dict[str, Any]) -> xr.
         entry: dict[str, Any] = {"dims": list(variable.dims), "dtype": dtype}
         if variable.dtype.kind not in "biuf":
             if variable.ndim == 0:
-                return entry | {"label": encode(variable.item())}
+                return entry | {"label": encode(variable.values.item())}
             return entry | {"labels": [encode(label) for label in variable.to_index()]}
         key = f"array_{len(arrays)}"
         values = variable.values.astype(float if variable.dtype.kind == "f" else np.int64)

@@ -7,8 +7,10 @@ import pytest
 import reference as ref
 from reference import QUIET
 from scipy import stats
+from stages import prepare
 
 import pymc_scores as pms
+from pymc_scores.graph.likelihood import Likelihood
 
 RNG = np.random.default_rng(0)
 TRIALS, SHARES = RNG.integers(20, 180, 24), np.array([0.3, 0.25, 0.45])
@@ -83,3 +85,21 @@ def test_two_rows_with_a_flat_mean():
     with pytest.warns(pms.ScoreWarning, match="leaves only 1"):
         result = pms.prequential_score(ref.regression(np.ones((2, 1)), np.array([0.0, 3.0]), sigma=1), **QUIET)
     assert result.score == pytest.approx(9 / 4 - 1, abs=0.05)
+
+
+HURDLES = {
+    "Poisson": (lambda mu, y: pm.HurdlePoisson("y", 0.5, mu, observed=y), 1 / 2),
+    "negative binomial": (lambda mu, y: pm.HurdleNegativeBinomial("y", 0.5, mu=mu, alpha=2, observed=y), 3 / 4),
+}
+
+
+@pytest.mark.parametrize("name", HURDLES)
+def test_a_hurdle_with_a_tiny_mean(name):
+    """As the mean goes to zero, a positive count is 1, or 2 with a probability in proportion to the mean."""
+    build, slope = HURDLES[name]
+    with pm.Model() as model:
+        build(pt.exp(pm.Flat("log_mean")), np.array([1, 2, 0, 1]))
+    likelihood = Likelihood(prepare(model).graph, [], None, "always", [0])
+    log_means = np.array([[-25.0], [-40], [-300]])
+    _, found = likelihood.pointwise(log_means, likelihood.arguments())
+    np.testing.assert_allclose(found, np.log(0.5) + [0, 1, 0, 0] * (log_means + np.log(slope)), atol=1e-8)

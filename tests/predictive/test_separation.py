@@ -23,3 +23,16 @@ def test_rare_indicators_under_flat_priors(seed):
         pm.Bernoulli("y", logit_p=X @ pm.Flat("beta", shape=7), observed=y)
     result = pms.score_models({"a": model}, shuffles=8, random_seed=seed, cores=1, progressbar=False)["a"]
     assert not any(is_separated(X[rows], y[rows]) for rows in result.order[:, : result.start])
+
+
+@pytest.mark.parametrize("mean", [4, 400])
+def test_the_zeros_of_a_hurdle_beside_large_counts(mean):
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.ones(120), rng.normal(size=(120, 2))])
+    is_positive = rng.binomial(1, special.expit(X @ [0.5, 1.5, -1]))
+    y = is_positive * (1 + rng.negative_binomial(4, 4 / (4 + mean), 120))
+    with pm.Model() as model:
+        psi = pm.math.sigmoid(X @ pm.Flat("gamma", shape=3))
+        pm.HurdleNegativeBinomial("y", psi, mu=pm.math.exp(X @ pm.Flat("beta", shape=3)), alpha=4, observed=y)
+    result = pms.score_models({"a": model}, shuffles=8, random_seed=0, cores=1, progressbar=False)["a"]
+    assert not any(is_separated(X[rows], is_positive[rows]) for rows in result.order[:, : result.start])

@@ -55,8 +55,10 @@ INVOLVED_SHARE = 0.1  # a coordinate is named as moving with a ray if it makes t
 
 # Separation that no ray finds.
 LOOK_AHEAD = 256  # later steps that are searched for a replicate or a contradiction; of even 10,000 groups some recur
-LARGEST_SMALL_COUNT = 12  # larger counts are exempt, since they can be far from their prediction under any posterior
 RULED_OUT = 50  # a log probability below minus this, for one value, takes a linear predictor of about this size
+LARGEST_SMALL_COUNT = (
+    12  # past this, that bound grows with the counts, as does the loss of a row that merely fits badly
+)
 
 # A noise scale that collapses to zero.
 RUNAWAY = 20  # a collapse is looked for only if the search moved this far, which on a log scale is a factor of 5·10⁸
@@ -376,7 +378,13 @@ class ProprietyCheck:
         directions = (axes.S[:, None] * axes.Vh * self.jitter)[:WIDEST_AXES]
         travelled = mode.centre - self.point
         if np.abs(travelled / self.jitter).max() > FAR_TRAVEL:
+            # Where only one part of the likelihood is separated, such as a hurdle's, the search moved the other
+            # parameters too. So the ray is also tried with only its part along the axes on which the posterior is wide.
+            wide_axes = axes.Vh[axes.S > FAR_TRAVEL]
+            along_wide_axes = (travelled / self.jitter) @ wide_axes.T @ wide_axes * self.jitter
             directions = np.vstack([directions, travelled])
+            if len(wide_axes):
+                directions = np.vstack([directions, along_wide_axes])
         rays = escapes(log_density, mode.centre, coordinate_scales(log_density, mode.centre), directions)
         if self.posterior.likelihood.is_cut_off:
             # This likelihood is set to zero where a parameter is too large to compute with, which could pass for a
@@ -400,13 +408,15 @@ class ProprietyCheck:
         """
         data = self.posterior.likelihood.data
         n_steps = self.posterior.schedule.n_steps
-        if not self.is_discrete or max(np.abs(y).max() for y in data) > LARGEST_SMALL_COUNT:
+        if not self.is_discrete:
             return []
         points = mode.centre + np.vstack([mode.root, -mode.root])
         with np.errstate(all="ignore"):
             log_likelihoods = self.posterior.increments(points, self.start, min(n_steps, self.start + LOOK_AHEAD))
         values_per_step = sum(y.size for y in data) / n_steps
-        ruled_out = np.flatnonzero((log_likelihoods < -RULED_OUT * values_per_step).any(axis=0))
+        largest_count = max(np.abs(y).max() for y in data)
+        bound = RULED_OUT * values_per_step * max(1, largest_count / LARGEST_SMALL_COUNT)
+        ruled_out = np.flatnonzero((log_likelihoods < -bound).any(axis=0))
         return (self.start + ruled_out[:1]).tolist()
 
     def _collapse(self, mode: LocationScale, guesses: list[Guess]) -> Finding | None:
