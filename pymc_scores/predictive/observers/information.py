@@ -146,7 +146,12 @@ class Information:
         if self.space.discrete:
             lower = np.asarray(self.space.lower)[rows]
             upper = np.asarray(self.space.upper)[rows]
-            return np.round(centre + offsets).clip(lower, upper)
+            grid = np.round(centre + offsets).clip(lower, upper)
+            # The lowest count may have far more mass than the next, as under a hurdle, and must then stand only for
+            # itself. So where it has nodes to spare, the last of them moves up by one. Two stay, for `_bulk` to see.
+            is_last_of_lowest = (grid[2:-1] == lower) & (grid[3:] > lower)
+            grid[2:-1] += is_last_of_lowest
+            return grid
         if isinstance(self.space, Circle):
             offsets = offsets.clip(-np.pi, np.pi)
         return centre + offsets
