@@ -1,4 +1,15 @@
-"""Models with their latents integrated out, under powers of their likelihood."""
+"""Prepare models to be sampled under a power of their likelihood, as Bayes factors need.
+
+With prior π and likelihood L, the *tempered* posterior at a power b is proportional to πLᵇ, and m(b) = ∫πLᵇ is its
+*mass*. Latent variables, such as group effects, are integrated out of L before the power is taken.
+
+- `Powers` gives one model's tempered posteriors, and a sampler for them.
+- `Tempered` adds what the fractional factor needs to choose b: the number of parameters, and which powers are too small
+  to make the posterior proper.
+- `temper` makes one for each *candidate*, which is a model as it was read.
+
+A `Sequential` is a compiled model. If the scores have already needed one, it is used again here where possible.
+"""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
@@ -34,11 +45,11 @@ from pymc_scores.smc.population import Population
 from pymc_scores.smc.start import WINDOWS
 from pymc_scores.workers.pool import Task, Workers
 
-PARTICLES = 512
-MAX_CHAINS = 32
-FAINT_PLATEAU = 6.0  # one whose log mass seems this far below the peak's adds under 1%
+PARTICLES = 512  # in one chain, which is one independent run of the particle sampler
 MARGINAL_PARTICLES = 256  # where latents are integrated out, which makes each particle costly
-PARTICLES_PER_PARAMETER = 8  # at the least
+PARTICLES_PER_PARAMETER = 8  # at the least, so that the particles can show the posterior's covariance
+MAX_CHAINS = 32  # Noisy models get more chains, up to this number.
+FAINT_PLATEAU = 6.0  # A plateau whose log mass is this far below the peak's adds under 1%, and is left out.
 # A small power has long tails, into which the particles spread too slowly for a short window of moves to show it. So
 # they go through all the windows but the last, whether or not they seem to have settled.
 BURN_IN = sum(WINDOWS[:-1])
@@ -59,19 +70,28 @@ class Powers:
         self.log_priors = model.log_priors
         self.names = model.names
         self.head = head
+        # Two models' likelihoods compare only if these labels of their sample spaces agree.
         self.spaces = [(o.observed.name, o.space + model.atoms(o)) for o in model.outcomes]
         self.is_costly = any(o.marginal for o in model.model.observed)
         self._is_discrete = any(o.support.discrete for o in model.outcomes)
         # The head is step 0 and the other rows are step 1. Without a head, all the rows are step 0.
-        self._steps = [np.where(o.rows >= head, int(head > 0), 0) for o in model.model.observed]
-        log_slopes = [np.log(np.abs(o.slopes[0])).reshape(len(o.z), -1).sum(axis=1) for o in model.outcomes]
-        self.log_jacobian = sum(s[o.observed.rows >= head].sum() for s, o in zip(log_slopes, model.outcomes))
+        tempered_step = 1 if head > 0 else 0
+        self._steps = [np.where(o.rows < head, 0, tempered_step) for o in model.model.observed]
+        # A model of log y, say, needs this Jacobian of its tempered rows to be compared with a model of y.
+        self.log_jacobian = 0.0
+        for outcome in model.outcomes:
+            first_derivatives = outcome.slopes[0][outcome.observed.rows >= head]
+            self.log_jacobian += np.log(np.abs(first_derivatives)).sum()
 
     def posterior(self, powers: list[float]) -> TemperedPosterior:
-        schedule = Schedule(self._steps, max(len(powers), 2))
-        return TemperedPosterior(self.likelihood, schedule, np.resize([*powers, 1.0], schedule.n_steps), self.head > 0)
+        """The posteriors under these rising powers. To the sampler, each power is one step."""
+        if len(powers) == 1:
+            powers = [*powers, 1.0]  # The schedule needs two steps to tell a head from the other rows.
+        schedule = Schedule(self._steps, len(powers))
+        return TemperedPosterior(self.likelihood, schedule, np.array(powers, float), has_head=self.head > 0)
 
     def check_of_whole(self) -> ProprietyCheck:
+        """The tests of whether the ordinary posterior, at the power 1, is proper. They also find its mode."""
         return ProprietyCheck(self.posterior([1.0]), 1, self.names, self._is_discrete)
 
     def inspect(self, name: Hashable, model: Sequential, mode: LocationScale) -> Inspection:
@@ -82,6 +102,7 @@ class Powers:
         return inspection
 
     def sampler(self, powers: list[float], particles: int | None) -> Sampler:
+        """The particle sampler that goes through these powers in turn."""
         dimension = len(self.likelihood.initial)
         default = max(MARGINAL_PARTICLES if self.is_costly else PARTICLES, PARTICLES_PER_PARAMETER * dimension)
         return replace(
@@ -92,7 +113,12 @@ class Powers:
         )
 
     def peak_and_plateaus(self, mode: LocationScale, powers: list[float]) -> list[list[LocationScale]]:
-        """Guesses at the parts of the posterior under each power. There are none unless some power has a plateau."""
+        """Normal approximations to the parts of the posterior under each power, or none if no power has a plateau.
+
+        A *plateau* is a region in which the likelihood does not depend on some parameter, as with the level after a
+        switchpoint that comes after all the data. There the posterior follows the prior. If that is wide and the power
+        is small, the plateau can hold more mass than the peak does.
+        """
         if self.log_priors.are_flat:
             return []
         posterior = self.posterior(powers).with_centring(centred=False)
@@ -100,24 +126,33 @@ class Powers:
         parts = []
         with np.errstate(all="ignore"):
             found = plateaus(posterior, mode)
-            for step, power in enumerate(powers if found else [], start=1):
+            if not found:
+                return []
+            for step, power in enumerate(powers, start=1):
+                # A power b of the likelihood makes the peak's covariance about 1/b times as large.
                 peak = mode.reshaped(np.zeros(dimension), np.eye(dimension) / power)
                 peak_mass = laplace_mass(partial(posterior.log_density, position=Position(step)), peak)
                 guesses = [on_plateau(posterior, Position(step), *plateau) for plateau in found]
-                parts.append([peak, *(shape for shape, mass in guesses if mass > peak_mass - FAINT_PLATEAU)])
+                heavy_plateaus = [shape for shape, mass in guesses if mass > peak_mass - FAINT_PLATEAU]
+                parts.append([peak, *heavy_plateaus])
         return parts if any(len(own) > 1 for own in parts) else []
 
 
 class Tempered(Powers):
-    """With all that the fractional factor needs to know: the mode, the rank, and which powers leave it proper."""
+    """A model that is ready for the fractional factor. It is refused if even all the data leave it improper.
+
+    `size` is its number of identified parameters without the latents, and `observations` the number of observations.
+    The default fraction is their ratio. `fit` is the log likelihood at the `mode` of the posterior.
+    """
 
     def __init__(self, name: Hashable, model: Sequential, head: int) -> None:
         super().__init__(model, head)
         self._least_proper_power = 1.0
         self._checks: dict[float, ProprietyCheck] = {}
 
-        whole = self._whole = self.check_of_whole()
-        self.mode, _ = whole.search.guesses[0]
+        whole = self.check_of_whole()
+        self._whole = whole
+        self.mode = whole.mode
         for fault in (whole.by_count(), whole.by_rank(whole.flat, near=self.mode), whole.search):
             if fault.improper and fault.hopeless:
                 raise Improper(explained(fault), fault.improper + fault.involved)
@@ -130,6 +165,7 @@ class Tempered(Powers):
         self.notes = conflict(whole.posterior, self.log_priors, self.mode.centre).notes + inspection.notes
 
     def _check(self, power: float) -> ProprietyCheck:
+        """The tests of propriety under one power. They are kept, since they also find the mode for the sampler."""
         if power not in self._checks:
             self._checks[power] = self._whole.carried_to(self.posterior([power]))
         return self._checks[power]
@@ -145,6 +181,7 @@ class Tempered(Powers):
         return parameters
 
     def order(self, powers: list[float]) -> Order:
+        """The sampler's route through these powers, with a guess at the posterior under the first."""
         check = self._check(powers[0])
         parts = self.peak_and_plateaus(self.mode, powers)
         return Order(self.posterior(powers).schedule, 1, check.search.guesses, check.straightened, parts=parts)
@@ -159,9 +196,10 @@ def temper(
     scored: Sequentials,
     keeps_latents: bool = False,
 ) -> dict[Hashable, Tempered]:
-    """The models with all their latents integrated out, unless it `keeps_latents`.
+    """The models prepared for the fractional factor, by name, with their latents integrated out.
 
-    A model that is compiled already to be `scored` serves as it is, if exactly its latents are integrated out there.
+    With `keeps_latents` they stay in, and the likelihood given them is tempered. `scored` holds the models that were
+    compiled for the scores. One of those is used again if it has lost all its latents and nothing else.
     """
     if any(len(candidate.scored) < len(candidate.observed) for candidate in candidates.values()):
         raise NoFraction("The fractional factor takes the whole likelihood, and var_names= leaves some of it out.")
@@ -169,7 +207,9 @@ def temper(
 
     def task(name: Hashable, candidate: Candidate) -> Task[Tempered]:
         own = scored.get(name)
-        if own is not None and _serves(own) and not (keeps_latents and candidate.latents):
+        needs_its_latents = keeps_latents and candidate.latents
+        # `for_one` puts the model's name into any error.
+        if own is not None and _serves(own) and not needs_its_latents:
             return partial(for_one, name, function=partial(_from_scored, own.likelihood, head)), own
         build = partial(_from_candidate, protocol, backend, head, keeps_latents)
         return partial(for_one, name, function=build), candidate
@@ -190,6 +230,7 @@ def whole_likelihood(
 
 
 def require_same_spaces(models: Mapping[Hashable, Powers]) -> None:
+    """Refuse models whose likelihoods do not compare, such as a density and a probability of the same value."""
     (first, reference), *others = models.items()
     for name, model in others:
         for (variable, ours), (_, theirs) in zip(reference.spaces, model.spaces):
@@ -198,16 +239,21 @@ def require_same_spaces(models: Mapping[Hashable, Powers]) -> None:
 
 
 def gain_of_chains(chains: list[Chain], k: int) -> np.ndarray:
-    """Each chain's log m(1) − log m(b) for power number `k`.
+    """Each chain's estimate of log m(1) − log m(b), where b is power number `k`.
+
+    The sampler records log m(b′) − log m(b) for each two successive powers as that step's "log_predictive".
 
     A chain's estimate is unbiased before its log is taken, so the replicates are centred on the log of their mean.
     """
     each = np.array([chain["log_predictive"][k + 1 :].sum() for chain in chains])
-    return each - each.mean() + logsumexp(each, b=1 / len(each))
+    log_of_mean = logsumexp(each) - np.log(len(each))
+    return each - each.mean() + log_of_mean
 
 
 def _serves(scored: Sequential) -> bool:
-    return scored.model.graph.vector.size == scored.candidate.size and not scored.model.latents_left
+    """Whether this compiled model has none of the candidate's latents, and all of its other parameters."""
+    has_all_parameters = scored.model.graph.vector.size == scored.candidate.size
+    return has_all_parameters and not scored.model.latents_left
 
 
 def _from_scored(likelihood: Likelihood, head: int, name: Hashable, scored: Sequential) -> Tempered:
@@ -233,7 +279,6 @@ def _with_log_rule(candidate: Candidate) -> Candidate:
 
 
 def _under_log_rule(model: Marginalised, protocol: Protocol, backend: str | None) -> Sequential:
-    # A compiled backend cannot run the filters that integrate latents out.
-    return Sequential(
-        model, replace(protocol, weights=None, request=Request()), None if model.factors.passes else backend
-    )
+    if model.factors.passes:  # Some latents were integrated out, by code that only the default backend can run.
+        backend = None
+    return Sequential(model, replace(protocol, weights=None, request=Request()), backend)

@@ -5,6 +5,10 @@ row's density is the ratio of two integrals over that group's effect: one with t
 
 `quadrature.py` does such integrals for any likelihood, but only for a whole group at once. For these three families,
 compiled loops are several times as fast, and so can afford an integral for each row.
+
+A model is held as its `Factors`: the log densities of its variables, as PyTensor graphs. This file reads the family,
+the linear predictor η and the groups from those graphs. If all is as expected, it puts the integrals of `glmm_ops.py`
+in place of the effects. Otherwise it returns the model unchanged, and the effects are left to other methods.
 """
 
 from dataclasses import dataclass
@@ -95,6 +99,7 @@ def _suits_single_rows(factors: Factors, latent: Parameter, observed: Observed) 
 
 
 def _integrated(factors: Factors, latent: Parameter, observed: Observed, counts: Counts) -> Factors:
+    """The model without `latent`. It is unchanged if the data are predictors too, or η is not linear in the effects."""
     if depends_on([counts.predictor, counts.size, latent.logp], *(o.value for o in factors.observed)):
         return factors
 
@@ -102,6 +107,7 @@ def _integrated(factors: Factors, latent: Parameter, observed: Observed, counts:
     shape = latent.initial.shape
     location, scale = (pt.broadcast_to(v, shape).astype(latent.value.dtype) for v in parameters(latent.dist))
     offset = clone_replace(counts.predictor, {latent.value: location})
+    # A pushforward is a directional derivative: here, the change in η when each effect moves by its scale.
     slope = pushforward(counts.predictor, latent.value, scale, "ignore")
     offset, slope = simplified_together([offset, slope])
     if depends_on([slope, counts.size], latent.value):
@@ -131,8 +137,9 @@ def _groups(factors: Factors, latent: Parameter, predictor: Variable) -> np.ndar
 
 
 def _marginal(observed: Observed, counts: Counts, offset: Variable, slope: Variable, groups: np.ndarray) -> Marginal:
-    rows, value = observed.new_rows()
-    arrivals = pt.lvector()
+    """Graphs for the log density of any rows given those that came before them, and for a weighted sum of those."""
+    rows, value = observed.new_rows()  # These stand for the numbers of the rows that are asked for, and their values.
+    arrivals = pt.lvector()  # This stands for the order in which the rows arrive.
     weights = pt.dvector()
     data = pt.constant(observed.data)
     inputs = [offset, slope, counts.size, data, pt.constant(groups), arrivals]

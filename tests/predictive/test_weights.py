@@ -34,6 +34,12 @@ def on_counts(logp, y, edges):
     return 1 / (4 * edges @ np.diff(np.sqrt(q)) ** 2)
 
 
+def hurdle_logp(y, a):
+    mean = 40 * np.exp(a)
+    return np.where(y == 0, np.log(0.4), np.log(0.6) + stats.poisson.logpmf(y, mean) - np.log(-np.expm1(-mean)))
+
+
+HURDLE_COUNTS = (Y > -0.3) * (30 + 3 * COUNTS)
 K = np.arange(10)
 CASES = {
     "far from the start": (
@@ -73,6 +79,12 @@ CASES = {
         on_counts(
             lambda v, a: stats.nbinom.logpmf(v, 5, 1 / (1 + 20 * np.exp(a))), 30 * COUNTS + 10, np.arange(1, 1500)
         ),
+    ),
+    "large counts beyond a hurdle": (
+        lambda a, y: pm.HurdlePoisson("y", 0.6, 40 * pt.exp(a), observed=y),
+        HURDLE_COUNTS,
+        {"rule": "root"},
+        on_counts(hurdle_logp, HURDLE_COUNTS, np.arange(1, 400)),
     ),
     "rows": (
         lambda a, y: pm.MvNormal("y", 0 * a + np.zeros(2), COVARIANCE, observed=y),
