@@ -43,7 +43,8 @@ def run_loop(
 
     The `arguments` broadcast together, and are the greatest number of steps, the initial states, and the constants.
     `step` maps vectors of states and constants to the new states, and to whether each element has converged. An element
-    leaves the loop as it finishes, or, with `gives_up_on_nan`, when its first state is NaN.
+    leaves the loop as it finishes, or, with `gives_up_on_nan`, when its first state is NaN. That option is for series
+    that never recover from a NaN, and would otherwise run on to their greatest number of steps.
     """
     arrays = np.broadcast_arrays(*arguments)
     step_limits = arrays[0]
@@ -77,7 +78,8 @@ def run_scan(step: Callable[..., list[np.ndarray]], info: ScanInfo, n_steps: int
     are in Scan's order: the sequences, a buffer for each state that begins with its initial values, the length of each
     other output, and the constants.
     """
-    # For each state, these are the lags at which the step reads it, such as (−2, −1).
+    # For each state, these are the lags at which the step reads it, such as (−2, −1). Scan calls a state
+    # "sit_sot" if only its last value is read, and otherwise "mit_sot". An output that is not read back is "nit_sot".
     lags_by_state = [*info.mit_sot_in_slices, *info.sit_sot_in_slices]
     n_states = len(lags_by_state)
     n_initial = [-min(lags) for lags in lags_by_state]

@@ -4,7 +4,9 @@ From some first guess, we keep the observations with the highest likelihood, fit
 The result depends on the guess, so fits to a few small random samples are tried as guesses too: some of those samples
 are likely to hold no outlier.
 
-A point `theta` holds all the model's unconstrained parameters. `losses` has the log density of each observed variable.
+A point `theta` holds all the model's unconstrained parameters. `losses` has a `Loss` for each observed variable, which
+describes how it is scored. Only its log density is used here: the *loss* of an observation in this file is minus its
+log likelihood, whatever the scoring rule of the fit.
 """
 
 from collections.abc import Iterator
@@ -19,16 +21,20 @@ from pymc_scores.graph.parameters import Parameters
 from pymc_scores.graph.probing import stabilised
 from pymc_scores.smc.laplace import climb
 
-KEPT = 0.6  # The share of the observations that is kept.
-REFITS = 3  # How often the observations are chosen again and refitted.
-STEPS_PER_FIT = 60
-SUBSETS = 10  # The number of random samples. Each has two more observations than there are parameters.
+KEPT = 0.6  # This share of the observations is kept, so up to 40% of them can be left out as outliers.
+REFITS = 3  # The observations are chosen again and refitted this many times.
+STEPS_PER_FIT = 60  # Each fit takes at most this many steps of BFGS, since the result is only a starting point.
+SUBSETS = 10  # This many random samples are tried. Each has two more observations than there are parameters.
 MOST_PARAMETERS = 10  # With more parameters, such a sample is seldom free of outliers, so none is drawn.
 
 
 def trimmed_fits(parameters: Parameters, losses: list[Loss], theta: np.ndarray) -> Iterator[np.ndarray]:
-    """The trimmed fit that begins at `theta`, and then the best of those that begin elsewhere, if it is better."""
-    free = parameters.theta
+    """The trimmed fit that begins at `theta`, and then the best of those that begin elsewhere, if it is better.
+
+    The others begin at the model's initial values, and at the fits to random samples.
+    """
+    free = parameters.theta  # This is the symbolic vector, of which `theta` is one value.
+    # The log densities become numerically stable graphs of that vector alone, with the present data as constants.
     log_densities = stabilised(frozen(parameters.in_theta([loss.density.log_density for loss in losses])), free)
     log_losses = -pt.concatenate([graph.ravel() for graph in log_densities])
     kept = pt.vector(dtype="bool")
@@ -46,7 +52,7 @@ def trimmed_fits(parameters: Parameters, losses: list[Loss], theta: np.ndarray) 
             value, slope = mean_loss_and_gradient(points[0], chosen)
             return [-value[None], -slope[None]]
 
-        return climb(log_likelihood, start, 1.0, STEPS_PER_FIT)
+        return climb(log_likelihood, start, scales=1.0, steps=STEPS_PER_FIT)
 
     def trimmed_fit(point: np.ndarray) -> tuple[float, np.ndarray]:
         """Trim and refit from `point`. Returns the mean loss of the observations that were kept, and the estimate."""
@@ -55,6 +61,7 @@ def trimmed_fits(parameters: Parameters, losses: list[Loss], theta: np.ndarray) 
             chosen = ranks < KEPT * n_observations
             point = fit(point, chosen)
         value, _ = mean_loss_and_gradient(point, chosen)
+        # A mean loss of NaN or −∞ comes from a degenerate fit, which must not be chosen as the best.
         return float(np.nan_to_num(value, nan=np.inf, neginf=np.inf)), point
 
     rng = np.random.default_rng(0)

@@ -2,6 +2,8 @@
 
 The Hyvärinen score needs a log density that is twice differentiable in the data. Following the data through the graph
 shows whether they meet an operation with a kink, such as ``abs``, or with a jump, such as a comparison.
+
+The last three functions are small tools for the graph of a log density: they find its predictors, or its terms.
 """
 
 from collections.abc import Iterable, Sequence
@@ -27,6 +29,7 @@ _SMOOTH = (
 # The elementwise operations that have a kink or a jump.
 _BROKEN = (ps.Abs, ps.Sign, ps.Clip, ps.Floor, ps.Ceil, ps.Maximum, ps.Minimum, ps.basic.LogicalComparison)
 # The other operations that may not be smooth, since they choose among their inputs or hide a graph of their own.
+# They are matched by their exact class names, so a smooth subclass of OpFromGraph, such as Softmax, does not count.
 _SELECTIONS = ("Max", "Min", "Argmax", "SortOp", "ArgSortOp", "Scan", "OpFromGraph", "IfElse")
 # The operations through which a density of a matrix, such as the Wishart, reads it.
 MATRIX_FUNCTIONS = ("Det", "SLogDet", "Cholesky", "Eigh", "Eigvalsh", "MatrixInverse")
@@ -112,7 +115,10 @@ def _is_smooth(node: Apply, varying: set[TensorVariable]) -> bool:
 
 
 def predictors(graphs: Sequence[Variable], n_rows: int) -> list[np.ndarray]:
-    """The constant vectors and matrices in the graphs that have an axis of length `n_rows`, with that axis first."""
+    """The arrays in the graphs that may be predictors for a data set of `n_rows` rows.
+
+    They are the constant vectors and matrices that have an axis of that length, and are returned with that axis first.
+    """
     found = []
     for var in graph_inputs(graphs):
         if isinstance(var, Constant) and isinstance(var.data, np.ndarray):
@@ -123,7 +129,7 @@ def predictors(graphs: Sequence[Variable], n_rows: int) -> list[np.ndarray]:
 
 
 def by_row(logp: Variable) -> Variable:
-    """The sum of `logp` over all its axes but the first."""
+    """The log density of each row of the data, which is the sum of `logp` over all its axes but the first."""
     return logp.sum(axis=list(range(1, logp.ndim))) if logp.ndim > 1 else logp
 
 

@@ -35,11 +35,14 @@ from pymc_scores.workers.settings import WITHOUT_C
 # The sizes of the jitter for the first point, on the unconstrained scale. They are tried in turn, each with new noise,
 # until the log density is finite.
 _JITTERS = (1.0, 1.0, 0.5, 0.3, 0.1, 0.03, 1e-3, 1e-5, 0.0)
-# The further points, as pairs (seed of the noise, size of the jitter). The far ones share a seed, so that they lie
-# along one line, to either side of the initial values.
+# Further points show what the density does away from the initial values. Each is a pair (seed of the noise, size of the
+# jitter). The first point uses the seeds 0 to 8, one for each of `_JITTERS`, so these begin at 9. The far points share
+# a seed, so that they lie along one line, to either side of the initial values.
 _FURTHER_POINTS = ((9, 1.0), (10, 5.0), (10, -5.0), (10, 15.0), (10, -15.0))
-_LAST_LENGTHS = (23, 2, 3, 4, 5)  # guesses at the length of a symbolic input, if no length in the graph fits it
-_DATA_RANGE = 4  # made-up data lie in an interval of at most this width
+# A symbolic input may have an *open* axis, whose length is not declared. If no length in the data or the graph fits it,
+# these are tried in turn.
+_LAST_LENGTHS = (23, 2, 3, 4, 5)
+_DATA_RANGE = 4  # Made-up data lie in an interval of at most this width.
 
 type Sampler = Callable[[int, float, int], list[np.ndarray]]  # from (seed, jitter, length of open axes) to a point
 
@@ -71,8 +74,8 @@ def unknowns(outputs: Sequence[Variable], blockers: Sequence[Variable] = ()) -> 
 def stabilised(outputs: Sequence[TensorVariable], keep: Variable) -> list[TensorVariable]:
     """The graphs after PyTensor's rewrites for a numerically stable gradient.
 
-    The rewrites work on a clone. So `keep` and the model's variables are swapped for placeholders and then put back,
-    which leaves the results as graphs of those same variables.
+    `keep` is the variable in which the gradient will be taken. The rewrites work on a clone. So `keep` and the model's
+    variables are swapped for placeholders and then put back, which leaves the results as graphs of the same variables.
     """
     placeholders = {v: v.type() for v in (keep, *leaves(outputs, [keep]))}
     with WITHOUT_C:  # PyTensor would otherwise start a C compiler for the constant parts.
@@ -153,8 +156,9 @@ def _lengths_to_try(log_density: Variable, data: np.ndarray | None) -> list[int]
 def _typical_data(value: TensorVariable, length: int, support: Space) -> np.ndarray:
     """Made-up data for the input `value`: just above the lower bound of `support`, or else as near 0 as it allows."""
     shape = [length if n is None else n for n in value.type.shape]
-    if_unbounded = np.minimum(support.upper, _DATA_RANGE // 2) - _DATA_RANGE
-    lower = np.where(np.isfinite(support.lower), support.lower, if_unbounded)
+    # Without a lower bound the interval is centred on 0, unless the upper bound pushes it further down.
+    lower_if_unbounded = np.minimum(support.upper, _DATA_RANGE // 2) - _DATA_RANGE
+    lower = np.where(np.isfinite(support.lower), support.lower, lower_if_unbounded)
     upper = np.minimum(support.upper, lower + _DATA_RANGE)
     # The outer tenths are avoided, since a density may vanish or diverge at an end of its support.
     data = lower + (upper - lower) * np.random.default_rng(0).uniform(low=0.1, high=0.9, size=shape)
@@ -201,7 +205,7 @@ def _noise_like(array: TensorVariable, seed: TensorVariable, position: int) -> T
     """Numbers in [−1, 1] that look random, and differ by element, by `seed` and by the `position` of the variable.
 
     They are the sines of large and irregular phases, whose three multipliers are arbitrary. Unlike a random variable,
-    that needs neither a known shape nor a generator.
+    this formula needs neither a known shape nor a generator.
     """
     phase = 78.233 * (1 + pt.arange(array.size)) ** 2 + 12.9898 * seed + 3.7 * position
     return pt.sin(phase).reshape(array.shape)
@@ -224,8 +228,7 @@ def _typical_input(var: Variable, length: int, rng: np.random.Generator) -> np.n
     """Made-up values for a symbolic input, which would be valid as a location, a scale or a probability."""
     shape = [length if n is None else n for n in var.type.shape]
     values = rng.uniform(low=0.3, high=0.9, size=shape)
-    if (
-        len(shape) == 2 and shape[0] == shape[1]
-    ):  # A square matrix may be a covariance, so it is made positive definite.
+    # A square matrix may be a covariance, so it is made positive definite.
+    if len(shape) == 2 and shape[0] == shape[1]:
         values = values @ values.T + np.eye(shape[0])
     return values if var.dtype.startswith("float") else np.round(values)

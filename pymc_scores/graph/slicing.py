@@ -37,7 +37,9 @@ class Slicer:
         For some variables, a graph that is to stand for ``variable[rows]``.
     through
         In ``table[index]`` the rows are normally taken from `index` alone, and the whole table is computed. If the
-        table depends on one of these inputs, the indexing is pushed on into the table's own graph.
+        table depends on one of these inputs, the indexing is pushed on into the table's own graph. So if `u` is
+        among them, ``(sigma * u)[index][rows]`` becomes ``sigma * u[index[rows]]``, which shows the element of `u`
+        that each row reads.
     """
 
     def __init__(
@@ -113,9 +115,8 @@ class Slicer:
         op = var.owner.op
         x, *index_inputs = var.owner.inputs
         entries = (*op.idx_list, *[slice(None)] * (x.ndim - len(op.idx_list)))
-        surviving_axes = [
-            i for i, entry in enumerate(entries) if isinstance(entry, slice)
-        ]  # An integer drops its axis.
+        # A slice keeps its axis, and an integer drops it.
+        surviving_axes = [i for i, entry in enumerate(entries) if isinstance(entry, slice)]
         axis_of_x = surviving_axes[axis]
         if entries[axis_of_x] != slice(None):
             return None
@@ -124,7 +125,8 @@ class Slicer:
     def _push_lookup(self, var: Variable) -> Variable | None:
         """The rows of ``table[index, ...]``, such as a group's effect for each row.
 
-        They are ``table[index[rows], ...]``. In two cases, which the comments give, the table is cut down as well.
+        They are ``table[index[rows], ...]``. If the first index is a constant, the table is cut down as well in two
+        cases: where each row reads its own row of the table, and where the table is long or depends on `through`.
         """
         table = var.owner.inputs[0]
         indices = _leading_integer_indices(var)
@@ -133,8 +135,10 @@ class Slicer:
         ndim = max(index.ndim for index in indices)
         if ndim == 0:
             return None
+        # The indices broadcast together, and the rows run along the first of their `ndim` axes.
         first, *rest = (self._take_unless_broadcast(index, index.ndim - ndim) for index in indices)
         whole_first = indices[0]
+        # A column has the shape (n,), (n, 1), ..., so that it varies from row to row and along no other axis.
         is_constant_column = (
             isinstance(whole_first, Constant)
             and whole_first.ndim == ndim
@@ -146,6 +150,7 @@ class Slicer:
             if table_length == self.length and _counts_up(whole_first.data.ravel()):
                 if not rest and ndim == 1:
                     return self.take(table)
+                # The table now has only the chosen rows, so the first index counts 0, 1, 2, ... through those.
                 places = pt.shape_padright(pt.arange(self.rows.shape[0]), ndim - 1)
                 return self.take(table)[(places, *rest)]
             # The table's own graph is cut down if it depends on `through`, or if it is longer than the data, as a mean

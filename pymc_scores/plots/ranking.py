@@ -61,7 +61,8 @@ def plot_compare(
     Parameters
     ----------
     results : Selection or dict of ScoreResult
-        Two or more, as `score_models` returns them. Different starts are cut to the latest.
+        Two or more, as `score_models` returns them. If their starts differ, all are scored from the
+        latest.
     backend : "matplotlib" or "plotly", optional
         By default ArviZ's ``rcParams["plot.backend"]``.
     visuals : dict, optional
@@ -94,6 +95,7 @@ def plot_compare(
     models = data["model"].values.tolist()
 
     canvas = Canvas(backend, visuals, _VISUALS, _heading(results, comparison, data), models)
+    # `LINE` is the height of a line of text. Each model's row has room for the tallest label, and for a gap.
     height = len(models) * LINE * (most_lines(labels) + 0.8) + LINE
     if len(criteria) == 1:
         canvas.open(data, size=(760, height), defaults={}, given=pc_kwargs)
@@ -104,7 +106,7 @@ def plot_compare(
         canvas.open(panels, size=(940, height + LINE), defaults=layout, given=pc_kwargs)
     rows = -np.arange(len(models))  # The heights fall from 0, so that the best model is at the top.
     for criterion in criteria:
-        whole = (criterion, None)
+        whole = (criterion, None)  # This pair says where to draw, and None means for no one model.
         _draw_gaps(canvas, data, criterion)
         canvas.draw("ref_line", "vline", whole, 0, color=FAINT, linestyle=DASHED, width=1)
         canvas.ticks("y", whole, rows, labels if criterion == criteria[0] else [""] * len(models))
@@ -171,7 +173,8 @@ def _draw_gaps(canvas: Canvas, data: xr.Dataset, criterion: str) -> None:
     is_contender = data["contender"].values if "contender" in data else np.zeros(len(gaps), bool)
 
     # The axis holds all the marks of the best two models and of the contenders, and any other model that would not
-    # squash those. It also reaches to a Bayes factor of 20, so that a trifling one does not fill the panel.
+    # squash those, by lying over `DWARFS` times as far out. It also reaches to a Bayes factor of 20, so that a trifling
+    # one does not fill the panel. `RULED_OUT` is twice the log of that factor.
     interval_ends = gaps[:, None] + np.outer(np.fmax(dse, mcse), _REACH)
     marks = np.column_stack([interval_ends, by_order])
     must_show = (np.arange(len(gaps)) < 2) | is_contender

@@ -25,7 +25,10 @@ class Precedence:
 
     @classmethod
     def along(cls, rows: np.ndarray, follows: np.ndarray) -> Self:
-        """The precedence in which ``rows[k]`` must come after ``rows[k - 1]`` wherever ``follows[k]`` is true."""
+        """The precedence in which ``rows[k]`` must come after ``rows[k - 1]`` wherever ``follows[k]`` is true.
+
+        `rows` is a permutation of the row indices. Entries of `follows` beyond its length are ignored.
+        """
         earlier = np.full(len(rows), NO_ROW)
         earlier[rows[1:]] = np.where(follows[1 : len(rows)], rows[:-1], NO_ROW)
         return cls(earlier)

@@ -4,6 +4,11 @@
 is raised to a power near 1, the log evidence of the scored rows changes at a rate that is the difference between that
 mean at the end of the run and at its beginning. `conflict` finds priors that are so tight, or so far from the data,
 that they hold the model well below its best fit.
+
+The sampler takes in the data in *steps*, each of one row or one group of rows. A run begins with the posterior given
+the first few steps, which are not scored. A group effect u ~ N(μ, τ) may be held *centred*, as u, or *non-centred*, as
+(u − μ) / τ, and the sampler can switch between the two. The mask ``as_written`` tells `LogPriors` which coordinates are
+at present in the form that the user wrote.
 """
 
 from dataclasses import dataclass
@@ -19,16 +24,22 @@ from pymc_scores.smc.laplace import approximations
 from pymc_scores.smc.particles import Position
 from pymc_scores.smc.rejuvenation import State
 
-LARGE_LOSS = 3.0  # a smaller loss of log likelihood or of log prior is not reported; this one is a factor of 20
-MOST_SEARCHED = 200  # larger models are not searched for a conflict, since a search costs the cube of their size
+# A smaller loss of log likelihood or of log prior is not reported. A loss of 3 divides the density by about 20.
+LARGE_LOSS = 3.0
+# A model with more parameters is not searched for a conflict, since a search costs the cube of their number.
+MOST_SEARCHED = 200
 
 
 @dataclass(frozen=True, eq=False)
 class PriorMeans(Observer):
-    """Records the posterior means of the log priors in ``log_priors``, a dict by the number of steps taken in.
+    """Records the posterior means of the log priors, and the final posterior mean of the parameters.
 
-    It does so at the beginning and the end of the run, or else at `every_step`. ``last_mean`` is the final posterior
-    mean of the parameters, in non-centred coordinates.
+    It adds two entries to `chain`, the record of one run of the sampler:
+
+    - ``chain["log_priors"][k]`` has the mean of each log prior given the first k steps. It is recorded at the beginning
+      and the end of the run, and with `every_step` after each step between them too.
+    - ``chain["last_mean"]`` is the mean of the parameters given all the data, in non-centred coordinates. The search in
+      `conflict` can begin there.
     """
 
     log_priors: LogPriors
@@ -42,6 +53,8 @@ class PriorMeans(Observer):
         last = order.schedule.n_steps - 1
 
         def see(block: Before | After) -> None:
+            # The sampler reports on a block of steps at once. An `After` has a column of weights for each step, under
+            # which the particles represent the posterior that includes that step.
             if not isinstance(block, After):
                 return
             for step, weights in zip(block.steps, block.weights.T):
@@ -65,8 +78,10 @@ def conflict(posterior: Posterior, log_priors: LogPriors, near: np.ndarray) -> C
     if log_priors.are_flat or len(near) > MOST_SEARCHED:
         return Conflict()
     likelihood = posterior.likelihood
+    # This gives the log likelihood of all the steps, and its gradient. Passing `start` leaves the prior out.
     log_likelihood = likelihood.density(posterior.schedule, posterior.schedule.n_steps, gradient=True, start=0)
-    # Latent variables, such as random effects, keep their prior, and so do the hyperparameters of that prior.
+    # Each coordinate has the role "latent", "hyperparameter" or plain "parameter". Latent variables, such as random
+    # effects, keep their prior, and so do the hyperparameters that set its spread.
     has_latents = "latent" in likelihood.roles
     loses_prior = likelihood.roles == "parameter" if has_latents else np.ones(len(near), bool)
 
@@ -82,8 +97,9 @@ def conflict(posterior: Posterior, log_priors: LogPriors, near: np.ndarray) -> C
         def log_density(theta: np.ndarray) -> np.ndarray:
             return gradient(theta)[0]
 
-        shape, _ = approximations(log_density, gradient, start[None], np.random.default_rng(0))[0]
-        return shape.centre, log_density(shape.centre[None])[0]
+        # The search returns a Normal approximation to each mode that it finds, paired with that mode's log mass.
+        normal, _ = approximations(log_density, gradient, start[None], np.random.default_rng(0))[0]
+        return normal.centre, log_density(normal.centre[None])[0]
 
     with np.errstate(all="ignore"):
         mode, height = maximise(near, is_flat=np.zeros(len(near), bool))
