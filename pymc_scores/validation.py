@@ -89,6 +89,7 @@ def require_two_names(names: Sequence[Hashable]) -> None:
     """Refuse a ``names=`` argument that is not a pair of different names."""
     is_pair = (
         isinstance(names, Sequence | np.ndarray | pd.Index)
+        and not isinstance(names, str)
         and len(names) == 2
         and all(isinstance(n, Hashable) for n in names)
     )

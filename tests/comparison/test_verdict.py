@@ -212,7 +212,12 @@ def test_the_verdict_ignores_the_units(options):
 
 @pytest.mark.parametrize(
     "options, message",
-    [({"names": None}, "two different names"), ({"particles": 10**9}, "limits are"), ({"shuffles": 0}, '"partial"')],
+    [
+        ({"names": None}, "two different names"),
+        ({"names": "ab"}, "two different names"),
+        ({"particles": 10**9}, "limits are"),
+        ({"shuffles": 0}, '"partial"'),
+    ],
 )
 def test_bad_arguments(options, message):
     with pytest.raises(pms.ScoreError, match=message):
