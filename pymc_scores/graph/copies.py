@@ -1,8 +1,11 @@
 """Copy a PyMC model, leaving some of its variables out.
 
 Some results are new models, such as the user's model with a score in place of its likelihood, or with some of its
-coefficients fixed at zero. They are built on a copy, so that the user's model stays as it was. Unlike PyMC's own
-cloning, the copy keeps the initial values.
+coefficients fixed at zero. They are built on a copy, so that the user's model stays as it was. PyMC's own cloning
+refuses a model that has initial values, and this copy keeps them.
+
+In PyMC each random variable has a *value*, which is what its density is evaluated at. For an observed variable that is
+the data. For a free one it is a symbolic input, on the transformed scale if there is a transform.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -64,8 +67,10 @@ def _copy_graph(
     copies = {var: _copy_input(var, model) for var in graph_inputs(outputs)}
 
     def new_input(var: Variable) -> Variable:
+        """What a copied node reads in place of `var`."""
         if var in omitted and var in model.observed_RVs:
-            return var.type.filter_variable(copies[model.rvs_to_values[var]])
+            data = copies[model.rvs_to_values[var]]
+            return var.type.filter_variable(data)  # The node expects the variable's type, which the data may not have.
         return copies[var]
 
     # The values are copied first, since they include the data that replace an omitted observed variable.
@@ -86,12 +91,13 @@ def _copy_input(var: Variable, model: BaseModel) -> Variable:
     if not isinstance(var, SharedVariable):
         return var.clone()
     belongs_to_model = var.name in model.named_vars or var.name in model.coords
-    is_generator = not hasattr(var, "dtype")
-    return deepcopy_shared_variable(var) if belongs_to_model or is_generator else var
+    is_random_generator = not hasattr(var, "dtype")
+    return deepcopy_shared_variable(var) if belongs_to_model or is_random_generator else var
 
 
 def _model_of_copies(model: BaseModel, copies: Copies, omitted: Collection[Variable]) -> pm.Model:
     """A new model that lists the copies, with the dims, transforms and initial values of their originals."""
+    # Without model=None, it would become a submodel of any model that is on the context stack.
     new = pm.Model(model=None, check_bounds=model.check_bounds)
     new._coords = dict(model.coords)
     new._dim_lengths = {dim: copies[length] for dim, length in model.dim_lengths.items()}

@@ -36,7 +36,8 @@ def with_own_intercepts(model: Model) -> BaseModel:
     new, copies = copy_without(backend.model, omitted=[], renamed={name: f"{name}_centered" for name in names})
 
     # The copy is a plain PyMC model, so it must itself carry what only the Bambi model could tell: a reproducible order
-    # of the variables, and the priors that a comparison puts in place of Bambi's automatic ones.
+    # of the variables, and the priors that a comparison puts in place of Bambi's automatic ones. Such a prior is
+    # recorded by its width, which is infinite for a flat prior and is otherwise the scale of a HalfNormal.
     in_order = [copies[rv] for rv in free_variables(built)]
     new.free_RVs.sort(key=in_order.index)
     for name, width in automatic_priors(built).items():
@@ -45,6 +46,7 @@ def with_own_intercepts(model: Model) -> BaseModel:
     for name, component in zip(names, centred):
         at_means = new[f"{name}_centered"]
         terms = [new[_name(term)] for term in component.component.common_terms.values()]
+        # A term with one column has no axis for its columns, so it is given one before the terms are stacked.
         slopes = pt.concatenate([pt.atleast_Nd(term, n=at_means.ndim + 1) for term in terms])
         predictor_means = component.design_matrix_without_intercept.mean(axis=0)
         at_zero = at_means - pt.dot(predictor_means, slopes)

@@ -78,16 +78,16 @@ def prequential_score(
         Says that the model observes this function of the response that other models observe. A function, such as
         ``lambda y: 1 / y``, must be smooth and monotone on the data, and written with arithmetic and ``pm.math``.
     potentials : dict, optional
-        For each Potential that holds data: "prior", the name of the ``pm.Data`` whose likelihood it is, or
-        "censored" if it is the log probability of censored rows.
+        Says what each Potential that holds data is, by the Potential's name. The value is "prior" for a part of the
+        prior, "censored" for the log probability of censored rows, or the name of a ``pm.Data`` for its log likelihood.
     groups : array or str, optional
         A label for each row, or the name of such a ``pm.Data`` or column. A group is one step.
     start : int, optional
         The number of first steps that are conditioned on and not scored. By default 10 more than the
         number of parameters, and fewer for short data.
     order : array of int, optional
-        The row positions in the order of their arrival. With neither `start` nor `order`, the few rows that
-        the start needs to identify the model are moved to the front.
+        The row positions in the order of their arrival. With neither `start` nor `order`, any rows that are needed
+        to make the first posterior proper, such as one from each level of a factor, are moved to the front.
     shuffles : int, default 0
         Average over this many random orders.
     weights : "auto" or array, optional
@@ -181,7 +181,8 @@ def joint_score(
     """The sum of leave-one-out scores, Σᵢ S(yᵢ, p(· | the other data)), from existing draws. Lower is better.
 
     Under the Hyvärinen rule a term is 2E[h] + 2Var[g] + E[g]², for the derivatives g and h of the whole log
-    likelihood in yᵢ, under the posterior given all the data. Like AIC, it does not choose consistently.
+    likelihood in yᵢ, under the posterior given all the data. Like AIC, it is not consistent: it may prefer too large a
+    model however many data there are.
 
     Parameters
     ----------

@@ -4,8 +4,13 @@ A stored selection holds a *verdict*: a dict with the columns of the comparison 
 is needed to print the report. Each function here takes the verdict of one format version and returns that of the
 next. The old numbers and ranking are kept, and a column that an old version lacked is derived or filled with NaN.
 
-In those dicts, "evidence" is the kind of Bayes factor. The score predicts each "step" (a row, or a group of rows) from
-the steps before it, in each of several "orders" of the rows. The first "start" steps are not scored.
+The keys of the present format, version 3, are the fields of `report.Verdict`, and those of its "plan" are the fields of
+`plan.PlanSummary`. The score predicts each "step" (a row, or a group of rows) from the steps before it, in each of
+several "orders" of the rows. The first "start" steps are not scored.
+
+"evidence" is the kind of Bayes factor. A "partial" or "intrinsic" factor is conditional on a training sample, which is
+the start of one order or of each of several. A "fractional" one uses a fraction of the likelihood instead: "fractions"
+holds the least and the largest that were used, and "sensitivity" holds the log factors for multiples of the fraction.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -26,18 +31,18 @@ def from_version_1(
 ) -> dict[str, Any]:
     """The version 2 form of a version 1 verdict. `names` are ranked best first, and `logs` holds any log scores.
 
-    Version 1 ranked by the score. Its Bayes factors came from the log scores, with the start as the training sample, so
-    their Monte Carlo errors can be recovered from those.
+    Version 1 did not rank by Bayes factors. It reported factors that came from the log scores, with the start as the
+    training sample, so their Monte Carlo errors can be recovered from those scores.
     """
     evidence = from_training(paired(logs)) if logs else None
     unknown = [np.nan] * len(names)
-    columns = {
+    new_columns = {
         "mcse_log_bf": [evidence.error(name, names[0]) for name in names] if evidence else unknown,
-        "contender": old["contenders"],
+        "contender": old["contenders"],  # These are the models that are not ruled out.
         "prior": [1 / len(names)] * len(names),
-        "fit_p": unknown,
+        "fit_p": unknown,  # This is the p-value of a test of each model's fit.
     }
-    added: dict[str, Any] = {
+    defaults: dict[str, Any] = {
         "evidence": evidence.kind if evidence else None,
         "fractions": [],
         "sensitivity": [],
@@ -46,7 +51,9 @@ def from_version_1(
         "ruled_out_by_evidence": False,
         "is_tie": False,
     }
-    return added | old | {"columns": old["columns"] | columns}
+    verdict = defaults | old
+    verdict["columns"] = old["columns"] | new_columns
+    return verdict
 
 
 def from_version_2(old: dict[str, Any], results: Mapping[Hashable, ScoreResult]) -> dict[str, Any]:
@@ -57,6 +64,8 @@ def from_version_2(old: dict[str, Any], results: Mapping[Hashable, ScoreResult])
     """
     method = old["method"]
     was_trained = old["evidence"] in ("intrinsic", "partial")
+    # Version 2 recorded only whether the steps had the automatic weights, which free the score of the data's units.
+    # Weights that the user gave show in the stored scores.
     if method["unit_free"]:
         weights = "auto"
     elif any(result._terms().weights is not None for result in results.values()):

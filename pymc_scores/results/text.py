@@ -5,7 +5,10 @@ from html import escape
 
 
 def rounded(value: float, digits: int) -> str:
-    """The value to `digits` significant digits, with no exponent in the thousands: 1234.5 to two digits is "1200"."""
+    """The value to `digits` significant digits, with no exponent from 0.0001 up to a million.
+
+    For example, 1234.5 to two digits is "1200", and not "1.2e+03".
+    """
     shortened = float(f"{value:.{digits}g}")
     return f"{shortened:g}"
 

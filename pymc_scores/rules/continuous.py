@@ -24,6 +24,9 @@ ROUNDING = 1e-9  # A second derivative of G that is positive, but smaller than t
 # Arbitrary values at which a user's G is evaluated, to name it and to see whether it is periodic.
 _SOME_Y = [0.3, 0.7, 1.9]
 _SOME_U = [-1.1, 0.4, 2.3]
+# The concavity of G is checked at every pair of these values. Those of u run from about −30 to 27, densest near zero.
+_CHECKED_Y = [0.1, 0.5, 0.9, 3.0]
+_CHECKED_U = np.sinh(np.linspace(-4.1, 4, 28))
 
 
 class Hyvarinen(DerivativeRule):
@@ -36,7 +39,7 @@ class Hyvarinen(DerivativeRule):
     """
 
     name = "hyvarinen"
-    has_information = True
+    has_information = True  # The true density's expected score is −E[u²], so weights="auto" can divide by E[u²].
 
     def score(self, y: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
         return 2 * du + u**2
@@ -58,11 +61,15 @@ class LogCosh(DerivativeRule):
     _unit = 1.0
 
     def _in_units_of(self, unit: float) -> "LogCosh":
-        """Make this instance score y/`unit` in place of y, and return it."""
+        """Make this instance score y/`unit` in place of y, and return it.
+
+        A comparison that standardises the response calls this with the response's standard deviation.
+        """
         self._unit = unit
         return self
 
     def score(self, y: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
+        # These are the derivatives with respect to y/unit.
         u = u * np.float64(self._unit)
         du = du * np.float64(self._unit**2)
         # log cosh u has two forms. The first keeps its precision for a tiny u, which widely spread data have, and is
@@ -102,9 +109,9 @@ class KeyLocal(DerivativeRule):
     def is_periodic(self) -> bool:
         """Whether G takes the same values at y = −π and y = π, as it must on the circle."""
         u = pt.constant(_SOME_U)
-        at_minus_pi = self._partials(pt.constant(-np.pi), u)[0].eval(mode="FAST_COMPILE")
-        at_pi = self._partials(pt.constant(np.pi), u)[0].eval(mode="FAST_COMPILE")
-        return bool(np.allclose(at_minus_pi, at_pi))
+        at_minus_pi, *_ = self._partials(pt.constant(-np.pi), u)
+        at_pi, *_ = self._partials(pt.constant(np.pi), u)
+        return bool(np.allclose(at_minus_pi.eval(mode="FAST_COMPILE"), at_pi.eval(mode="FAST_COMPILE")))
 
     def score(self, y: TensorVariable, u: TensorVariable, du: TensorVariable) -> TensorVariable:
         self._require_concave()
@@ -124,8 +131,9 @@ class KeyLocal(DerivativeRule):
 
     def _require_concave(self) -> None:
         """Refuse a G whose second derivative in u, on a grid of values, is ever positive or never negative."""
-        y, u = np.meshgrid([0.1, 0.5, 0.9, 3.0], np.sinh(np.linspace(-4.1, 4, 28)))
-        curvature = self._partials(pt.constant(y), pt.constant(u))[3].eval(mode="FAST_COMPILE")
+        y, u = np.meshgrid(_CHECKED_Y, _CHECKED_U)
+        *_, G_uu = self._partials(pt.constant(y), pt.constant(u))
+        curvature = G_uu.eval(mode="FAST_COMPILE")
         if (curvature > ROUNDING).any() or not (curvature < 0).any():
             raise ScoreError(
                 "KeyLocal needs a G(y, u) that is smooth and concave in u, and this one is not, so the rule "

@@ -2,6 +2,10 @@
 
 Each is a loss for the forecast when y is observed, so lower is better. The classes hold only the formulas: the caller
 supplies log q(y) and, where it is needed, the integral of a power of q.
+
+The flags on the classes tell the caller how to use them. A rule that `reaches_ends` stays on the data's own scale, so
+it can score a value at a bound of the support. One that `integrates` needs q at every outcome. One that
+`expects_outliers` asks searches and sums to follow the bulk of the data, and not all of them.
 """
 
 from numbers import Real
@@ -32,8 +36,8 @@ class Log(Rule):
 class Tsallis(Rule):
     """The density power score, α∫q^(1+α) − (1 + α)q(y)^α, with a sum for discrete data.
 
-    An observation counts in proportion to q(y)^α, so one that the model finds wild has no say. As α falls to zero
-    the estimates tend to maximum likelihood, and α = 1 is the Brier score.
+    In an estimate, an observation has a weight proportional to q(y)^α, so a gross outlier has almost none. As α falls
+    to zero the estimates tend to maximum likelihood, and α = 1 is the Brier score.
 
     Parameters
     ----------
@@ -89,4 +93,5 @@ class Brier(Tsallis):
         """The power is fixed at 1, so there is no argument."""
 
     def score(self, log_density: TensorVariable, squared_norm: TensorVariable) -> TensorVariable:
+        """The score of each observation, from its `log_density` log q(y) and the `squared_norm` ∫q²."""
         return super().score(log_density, squared_norm)

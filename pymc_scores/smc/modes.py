@@ -9,7 +9,8 @@ miss a mode agree with each other, so no diagnostic of theirs can show it. So we
 3. `are_separated` runs short Markov chains, to tell a real gap from a curved ridge that they can follow.
 
 The *mass* of a mode is the integral of the unnormalised posterior around it. A *guess* is a Normal approximation to a
-mode, as a location and scale, with a rough estimate of its log mass. A *height* is a log density.
+mode, with a rough estimate of its log mass. Its *shape* is the map θ = centre + z @ root from a standard Normal z, and
+z is θ in *standardised* coordinates. A *height* is a log density.
 """
 
 from dataclasses import dataclass
@@ -27,8 +28,9 @@ from pymc_scores.smc.start import initialise
 
 MEMBERSHIP_TAILS = 4.0  # Points are assigned to modes by Student t densities this heavy-tailed, as modes may be skewed.
 
-# The effort at each time grows with the number of scattered points. This many of them pay for one climb, and for one
-# guess, which costs a search by Newton's method.
+# The effort at each time grows with the number of scattered points. There is at most one climb for each
+# POINTS_PER_CLIMB of them, and one guess, which costs a search by Newton's method, for each POINTS_PER_GUESS. However
+# few the points, neither limit falls below its FEWEST.
 POINTS_PER_CLIMB = 64
 FEWEST_CLIMBS = 8
 POINTS_PER_GUESS = 256
@@ -37,27 +39,28 @@ FEWEST_GUESSES = 6
 # The points are scattered in four ways, with these chances: see `_scattered`.
 SCATTER_CHANCES = (0.5, 0.3, 0.1, 0.1)
 PRIOR_WIDENING = 1.2  # The prior is widened by this factor, and given heavy tails, to reach modes at its edge.
-PRIOR_TAILS = 4
-# A far point is 10 to the power a + b standard deviations away. The a is uniform up to the first of these and is shared
-# by its coordinates, and each has its own b, which is uniform up to the second.
+PRIOR_TAILS = 4  # Those tails are a Student t's, with these degrees of freedom.
+# Each coordinate of a far point is 10^(a + b) standard deviations away. All of them share an a, which is uniform from 0
+# to FAR_DECADES. Each has its own b, which is uniform from 0 to FAR_DECADES_EACH.
 FAR_DECADES = 2.2
 FAR_DECADES_EACH = 0.3
 
 RAY_STOPS = np.array([0.35, 0.7, 1.0])  # The density is read at these shares of the way to a scattered point.
-LEAST_RISE = 0.1  # A rise between two of them is well above rounding from here on, and below any valley that matters.
+LEAST_RISE = 0.1  # A smaller rise between two stops is ignored. This is well above rounding, and well below VALLEY.
 VALLEY = 1.0  # Two peaks are distinct if the height between them falls by this much below the lower one.
 LINE_STOPS = np.linspace(0, 1, 11)[1:-1]  # That fall is sought at these shares of the way.
-# No later rows could make up for a peak that is lower than the main one by HOPELESS × (|its height| + HOPELESS_OFFSET).
+# A peak that is lower than the main one by more than HOPELESS × (|the main height| + HOPELESS_OFFSET) gets no guess,
+# since later rows are not expected to make up such a gap.
 HOPELESS = 1000
 HOPELESS_OFFSET = 100
 STALLED = 20  # A guess whose log mass exceeds that of a Normal peak by about this much is on a slope, and no mode.
 
 # These govern the climbs, whose distances are in standard deviations of the main mode.
-BASE_CLIMB_STEPS = (
-    40  # There are two more steps for each parameter, since BFGS needs about one each to learn the shape.
-)
-STEP_MULTIPLES = 4.0 ** np.arange(-5, 3)  # The line search tries these multiples of a step.
-WIDER_HILLS = 50  # The longest step is 1, plus the distance from the main mode divided by this.
+BASE_CLIMB_STEPS = 40  # A climb may take two more for each parameter, as BFGS needs about one each to learn the shape.
+# The step that BFGS proposes is cut to a length of at most 1 + (the distance from the main mode) / WIDER_HILLS. The
+# line search then tries STEP_MULTIPLES of it, from about a thousandth to 16.
+WIDER_HILLS = 50
+STEP_MULTIPLES = 4.0 ** np.arange(-5, 3)
 ROUNDING = 1e-9  # A smaller fall in height may be only rounding error.
 LEAST_GAIN = 1e-3  # A climb ends when a step gains less height than this. Newton's method then finishes it.
 NO_CURVATURE = 1e-12  # A step along which the slope flattens by less than this teaches BFGS nothing.
@@ -102,11 +105,11 @@ def checkpoints(start: int, stop: int, ratio: float) -> list[int]:
 def find_modes(
     target: Target, known: list[Guess], prior: LocationScale, times: list[int], draws: int, rng: np.random.Generator
 ) -> list[Modes]:
-    """The modes at each of the `times`: those of the time before, followed, and any that `draws` new points lead to.
+    """The modes at each of the `times`, found by climbing from those of the time before and from `draws` new points.
 
-    `known` holds the modes at the first time. `prior` says how widely to look: it is about the prior where that is
-    proper, and has a scale of 1 elsewhere. If the main mode jumps across a valley between two times, the result also
-    has the modes at the time of the jump.
+    `known` holds the modes at the first time. `prior` says how widely to look: it is the rough location and scale of
+    the prior, with a scale of 1 for a parameter whose prior is flat. If the main mode jumps across a valley between two
+    times, the result also has the modes at the time of the jump.
     """
     first_shape, _ = known[0]
     n_climbs = max(FEWEST_CLIMBS, draws // POINTS_PER_CLIMB)
@@ -206,6 +209,7 @@ def rivals(target: Target, found: list[Modes]) -> list[Modes]:
         log_likelihoods = target.increments(centres, 0, later)  # (modes, steps)
 
         # We carry each log mass from `earlier` to `later` by the likelihood at its centre, as if the mode stayed there.
+        # Column t of `cumulative` is the log likelihood of the first t steps.
         cumulative = np.insert(log_likelihoods.clip(min=IMPOSSIBLE).cumsum(axis=1), 0, values=0, axis=1)
         carried = log_masses[:, None] + cumulative[:, earlier:] - cumulative[:, [modes.steps]]
         ever_matters = (carried - carried.max(axis=0)).max(axis=1) > -NEGLIGIBLE
@@ -307,7 +311,7 @@ def _line_search(
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each point, the standardised step along its direction to just before the first fall, and the height there."""
     count, d = points.shape
-    # A long step could leave the hill, so we limit its length. Far from the main mode the hills are wider.
+    # A long step could leave the hill, so we limit the proposed step. Far from the main mode the hills are wider.
     longest = 1 + np.linalg.norm(metric.standardise(points), axis=1, keepdims=True) / WIDER_HILLS
     directions = directions / np.maximum(1, np.linalg.norm(directions, axis=1, keepdims=True) / longest)
     steps = STEP_MULTIPLES[:, None, None] * directions
@@ -358,6 +362,8 @@ def are_separated(target: Target, modes: Modes, rng: np.random.Generator) -> boo
     samples = []
     for guess in modes.guesses[:2]:
         state, _ = initialise(target, [guess], population, Position(modes.steps), rng)
-        samples.append(target.converted(state.particles.resampled(population.base, rng), state.kernel.target))
+        draws = state.particles.resampled(population.base, rng)
+        # The sampler may have changed to coordinates that suit this mode, and the two samples need the same ones.
+        samples.append(target.converted(draws, state.kernel.target))
     chance_of_exceeding = (samples[0][:, None] > samples[1]).mean(axis=(0, 1))
     return bool(np.abs(chance_of_exceeding - 0.5).max() > APART)

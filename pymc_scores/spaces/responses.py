@@ -23,9 +23,12 @@ from pymc_scores.validation import same_values
 _SIZES = np.logspace(-30, 30, 2401)  # The function is first evaluated at these values and at their negatives.
 NEAR_ZERO = 1e-12  # A stretch that ends this near to zero is taken to reach it.
 BISECTIONS = 64  # This many halvings narrow a cell of the grid to the precision of a float.
-ROUNDING = 1e-9  # A smaller relative change of the function against its slope is not taken for a pole.
-# The ends of the stretches are located by refining the grid around them.
-REFINEMENTS = 6
+# A pole shows as a fall between two nodes at which the function rises, or the reverse. A change that is less than this
+# share of the function's value is put down to rounding instead.
+ROUNDING = 1e-9
+# The ends of the stretches are sought in this many passes. Each after the first adds nodes to the cells (the intervals
+# between neighbouring nodes) in which the pass before it found an end.
+PASSES = 6
 NODES_PER_REFINEMENT = 200
 MOST_REFINED_CELLS = 50  # This limits the work for a function with very many turns, such as a sine.
 
@@ -51,6 +54,7 @@ class Monotone(Transform):
         y = pt.dvector()
         try:
             value = pt.as_tensor(function(y))
+            # This takes an array of y, and returns the function's values and slopes there.
             self.evaluate = NumPyFunction([y], [value, pt.grad(value.sum(), y)])
         except Exception as error:
             raise ScoreError(
@@ -73,6 +77,7 @@ class Monotone(Transform):
         # Multiplying by this sign makes the function an increasing one.
         sign = 1 if levels[-1] > levels[0] else -1
         target = sign * wanted.ravel()
+        # The running maximum removes any dips from rounding, since the search needs a sorted array.
         place = np.searchsorted(np.maximum.accumulate(sign * levels), target)
         low = self.grid[(place - 1).clip(0)]
         high = self.grid[place.clip(max=len(levels) - 1)]
@@ -115,8 +120,10 @@ class Monotone(Transform):
 
     def _stretches(self, points: Sequence[np.ndarray]) -> list["Monotone"]:
         """A copy of the transform for each interval on which it is monotone. The `points` are added to the grid."""
-        grid = np.unique(np.concatenate([-_SIZES, _SIZES, *points]))
-        for _ in range(REFINEMENTS):
+        grid = np.concatenate([-_SIZES, _SIZES])
+        new_nodes = list(points)
+        for _ in range(PASSES):
+            grid = np.unique(np.concatenate([grid, *new_nodes]))
             levels, slopes = self.evaluate(grid)
             if not (np.abs(slopes) > 0).any():
                 return []
@@ -125,14 +132,12 @@ class Monotone(Transform):
             with np.errstate(invalid="ignore"):
                 jumps_back = directions[1:] * np.diff(levels) < -ROUNDING * np.abs(levels[1:])
             breaks = np.flatnonzero((np.diff(directions) != 0) | jumps_back)
-            pieces = zip(np.split(grid, breaks + 1), np.split(directions, breaks + 1))
             # A cell that spans zero is narrow enough already.
             cells = [i for i in breaks[:MOST_REFINED_CELLS] if grid[i] * grid[i + 1] > 0]
             new_nodes = [np.linspace(grid[i], grid[i + 1], NODES_PER_REFINEMENT) for i in cells]
-            grid = np.unique(np.concatenate([grid, *new_nodes]))
 
         stretches = []
-        for nodes, own_directions in pieces:
+        for nodes, own_directions in zip(np.split(grid, breaks + 1), np.split(directions, breaks + 1)):
             if own_directions[0] != 0 and len(nodes) > 1:
                 stretch = copy(self)
                 stretch.grid = nodes
@@ -154,5 +159,5 @@ def _true_end(node: float) -> float:
     if abs(node) <= NEAR_ZERO:
         return 0.0
     if abs(node) >= _SIZES[-1]:
-        return np.inf * node
+        return np.sign(node) * np.inf
     return node

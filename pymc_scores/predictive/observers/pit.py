@@ -2,7 +2,8 @@
 
 Under a model that fits, these transforms are uniform, so they serve to check the fit. The predictive density is a
 mixture over the particles that stand for the posterior. Its mass below y, at y and above y are found separately, so no
-cdf is needed, and a total near 1 shows that the nodes have found all of the mass.
+cdf is needed, and a total near 1 shows that the nodes of the quadrature have found all of the mass. An *atom* is a
+value of otherwise continuous data that has a probability, such as a censoring bound.
 
 A chain is one run of the particle sampler through the rows, in one of several orders. The rows arrive in steps, and are
 evaluated in tiles: a `Tile` holds the rows of a range of steps, along with any earlier rows that their density needs.
@@ -25,29 +26,37 @@ from pymc_scores.spaces.base import Space
 from pymc_scores.spaces.interval import Interval
 from pymc_scores.spaces.scales import on_scale, sinh_nodes
 
-# The particles that are used. Their number falls as the rows arrive, since the predictive then depends less on them.
-PARTICLES = 512  # over all the chains of the first order, until the rows are about twice those that it began with
-COSTLY_PARTICLES = 160  # but no more than this, if each value takes an integral over an effect
-FEWEST = 48  # over those chains, late in the run
-FEWEST_IN_A_CHAIN = 16
-FEWER_IN_OTHER_ORDERS = 10  # only the first order is shown, and the errors of the others average out in the test of fit
+# The chains of the first order share PARTICLES between them, until they have seen about twice as many steps as they
+# began with. The number then falls in inverse proportion to the steps seen, down to FEWEST, since the posterior narrows
+# and the predictive depends less on the particles.
+PARTICLES = 512
+COSTLY_PARTICLES = 160  # This replaces PARTICLES if each value of the density takes an integral over a group's effect.
+FEWEST = 48
+FEWEST_IN_A_CHAIN = 16  # A chain of the first order never gets fewer than this.
+# Each chain of a later order gets the first order's total divided by this. Only the first order is shown, and the
+# errors of the others average out in the test of fit.
+FEWER_IN_OTHER_ORDERS = 10
 BATCH_VALUES = 2**17  # the most particles × nodes in one evaluation, which is 1 MB an array
 
 # The nodes.
 NODES = 44  # on each side of y
 # For continuous data the log of a node's distance from y, in widths, is LOG_CENTRE + LOG_SPREAD·sinh(t) for |t| up to
-# LOG_REACH. So the nodes are densest at about a third of a width, and run from e⁻¹³ to e¹¹ widths.
+# LOG_REACH. So the nodes are densest at about a third of a width, and run from e⁻¹³ to e¹¹ widths. The *width* is at
+# first the standard deviation of the data, on a scale that maps their support onto the real line.
 LOG_CENTRE = -1.0
 LOG_SPREAD = 1.2
 LOG_REACH = 3.0
-MAX_TRIES = 3  # at finding a width for which the masses add up to 1
-COUNT_REACH = 20  # unbounded counts are followed for this many times |y| + the data's sd + COUNT_MARGIN
-COUNT_MARGIN = 5  # which keeps that distance long where the counts are small
+MAX_TRIES = 3  # Up to this many widths are tried, until the masses add up to 1.
+# Where counts have no bound, the nodes reach COUNT_REACH × (|y| + the data's sd + COUNT_MARGIN) away from y. The margin
+# keeps that distance long where the counts are small.
+COUNT_REACH = 20
+COUNT_MARGIN = 5
 
 # The accuracy.
 SLACK = 0.05  # the most by which the total mass may miss 1; dividing by the total removes most of such an error
 WANTED_SLACK = SLACK / 5  # a total that is this near to 1 ends the search for a width
 FAR_OUT = 1e-3  # a tail with less mass than this is known well enough, even if the nodes missed the other side
+SEEN_TAIL = FAR_OUT**2  # the nodes have seen the upper tail of a count if they find more mass than this there
 TINY = 1e-300  # the least divisor
 
 type Density = Callable[[np.ndarray], np.ndarray]  # each row's predictive density, at values with shape (nodes, rows)
@@ -65,22 +74,23 @@ class Sides:
     @classmethod
     def of(cls, outcome: Outcome, space: Space) -> "Sides":
         """For a scored variable with this support. A hurdle gives an atom at zero, and censoring one at each bound."""
-        o = outcome.observed
+        observed = outcome.observed
         ends = np.array([space.lower, space.upper], float)
         atoms = np.zeros(ends.shape, bool)
         if space.discrete:
-            return cls(outcome.index, o.data, space, atoms)
-        if o.dist is not None and family(o.dist) == "_Hurdle":
+            return cls(outcome.index, observed.data, space, atoms)
+        if observed.dist is not None and family(observed.dist) == "_Hurdle":
             ends[0] = 0
             atoms[0] = True
-        censoring = None if o.dist is None else censoring_bounds(o.dist)
+        censoring = None if observed.dist is None else censoring_bounds(observed.dist)
         if censoring:
             given_bounds, uncensored = censoring
-            bounds = np.array([o.like_data(bound) for bound in given_bounds])
-            uncensored_ends = [o.like_data(uncensored.lower), o.like_data(uncensored.upper)]
+            bounds = np.array([observed.like_data(bound) for bound in given_bounds])
+            uncensored_ends = [observed.like_data(uncensored.lower), observed.like_data(uncensored.upper)]
+            # A bound censors something only if it lies inside the support of the uncensored distribution.
             atoms = np.array([bounds[0] > uncensored_ends[0], bounds[1] < uncensored_ends[1]])
             ends = np.where(atoms, bounds, uncensored_ends)
-        return cls(outcome.index, o.data, Interval(*ends), atoms)
+        return cls(outcome.index, observed.data, Interval(*ends), atoms)
 
     def masses(self, likelihood: Likelihood, theta: np.ndarray, weights: np.ndarray, tile: Tile) -> np.ndarray:
         """The masses below, at and above y for the rows of a tile, with shape (3, rows).
@@ -113,8 +123,9 @@ class Sides:
         above = (density(nodes_above) * cells_above).sum(axis=0)
         (at,) = density(y[None])
         # An early predictive can reach far past the highest node. Any missing mass is put into that upper tail, if the
-        # nodes have seen some mass there, or if those below y are too close together to have missed a Poisson's peak.
-        has_seen_upper_tail = above > FAR_OUT**2
+        # nodes have seen some mass there, or if those below y are too close together to have missed a peak. The test of
+        # closeness is that no node stands for more than √y counts, the standard deviation of a Poisson with the mean y.
+        has_seen_upper_tail = above > SEEN_TAIL
         is_fine_below = cells_below.max(axis=0) ** 2 <= np.maximum(y, 1)
         is_open_above = np.isinf(upper) & np.isfinite(lower)
         takes_the_rest = is_open_above & (has_seen_upper_tail | is_fine_below) & (below + at < 1 - FAR_OUT)
@@ -152,7 +163,7 @@ class Sides:
 
         # If y is itself the atom at one end, all the continuous mass lies on the other side of it.
         is_at_atom = atoms & (y == ends)
-        on_other_side = np.where(is_at_atom[::-1], total, 0)
+        on_other_side = np.where(is_at_atom[::-1], total, 0)  # Reversed, (lower, upper) lines up with (below, above).
         continuous = np.where(is_at_atom.any(axis=0), on_other_side, mass.sum(axis=1))
         below, above = continuous + np.where(is_at_atom, 0, atom_masses)
         at = np.where(is_at_atom, atom_masses, 0).sum(axis=0)
@@ -179,12 +190,13 @@ def _counts_beyond(y: np.ndarray, end: np.ndarray, sign: int, spread: float) -> 
 class Transforms(Observer):
     """Records each variable's three masses as ``sides``, with shape (3, rows). Rows that are not predicted get NaN."""
 
-    parts: list[Sides]
+    parts: list[Sides]  # one for each scored variable
     chains: int  # the number of chains in each order, whose masses will be averaged
 
     def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
-        chain["sides"] = [np.full((3, len(own.y)), np.nan) for own in self.parts]
-        # This draw comes from a stream of its own, so that no score depends on whether the fit is checked.
+        chain["sides"] = [np.full((3, len(part.y)), np.nan) for part in self.parts]
+        # The particles are thinned by systematic resampling, which needs one random offset. It comes from a stream of
+        # its own, so that no score depends on whether the fit is checked.
         offset = rng.spawn(1)[0].uniform()
 
         def see(block: Before | After) -> None:
@@ -196,13 +208,14 @@ class Transforms(Observer):
             for steps, theta, weights in picked(block, order, count, offset):
                 normalised = weights / weights.sum(axis=0)
                 for tile in likelihood.tiles(order.schedule, steps.start, steps.stop):
-                    for own, out in zip(self.parts, chain["sides"]):
-                        rows = tile.rows[own.index]
-                        wanted = tile.own[own.index]  # This leaves out the rows that the tile holds only as history.
+                    for part, out in zip(self.parts, chain["sides"]):
+                        rows = tile.rows[part.index]
+                        wanted = tile.own[part.index]  # This leaves out the rows that the tile holds only as history.
+                        # Each wanted row takes the particles' weights from just before its own step.
                         shares = np.zeros((len(theta), len(rows)))
-                        shares[:, wanted] = normalised[:, tile.steps[own.index] - steps.start]
+                        shares[:, wanted] = normalised[:, tile.steps[part.index] - steps.start]
                         if shares.any():
-                            out[:, rows[wanted]] = own.masses(likelihood, theta, shares, tile)[:, wanted]
+                            out[:, rows[wanted]] = part.masses(likelihood, theta, shares, tile)[:, wanted]
 
         return see
 
@@ -226,5 +239,6 @@ def transforms(sides: np.ndarray, uniform: np.ndarray) -> np.ndarray | None:
     is_far_out = np.minimum(below, above) < FAR_OUT
     if not (is_whole | is_far_out | np.isnan(below)).all():
         return None
+    # Where mass is missing, the row lies far out in one tail, and that tail's mass alone gives the transform.
     from_smaller_tail = np.where(below < above, below, 1 - above)
     return np.where(is_whole, below / np.maximum(below + above, TINY), from_smaller_tail)
