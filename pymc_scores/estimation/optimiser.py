@@ -5,8 +5,8 @@ arbitrary, so no tolerance can be absolute. Changes in the score are measured ag
 absolute values of its terms. Steps are taken in coordinates in which the Hessian is near the identity.
 
 The search runs in *rounds*. Each takes a few trust-region steps and then renews the coordinates. When a round converges
-or gains nothing, plain Newton steps test whether the point is a strict minimum. If the search fails, it says which
-parameters are to blame.
+or gains nothing, plain Newton steps test whether the point is a strict minimum. If the search fails, it *blames* the
+parameters along which the score is flat or still falling, so that a message can name them.
 """
 
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ HUGE = 1e100  # This stands in for an infinite score, which SciPy's optimisers c
 # Limits on the eigenvalues of a Hessian that has been rescaled to have a unit diagonal.
 SINGULAR = 1e-12  # With a smaller eigenvalue, the point is not a strict minimum.
 NO_CURVATURE = 1e-9  # The directions with a smaller eigenvalue are then blamed.
-ROUNDING = 1e-6  # A negative eigenvalue that is smaller in size is taken for zero.
+ROUNDING = 1e-6  # A negative eigenvalue that is closer to zero than this is taken for zero.
 
 # Limits on changes in the score, as shares of its size.
 STALLED = 1e-13  # A round that gains no more than this has stalled.
@@ -55,7 +55,11 @@ class Objective(Protocol):
 
 @dataclass(frozen=True)
 class SearchResult:
-    """Where a search ended. If it failed, `involved` marks the parameters to blame."""
+    """Where a search ended. If it failed, `involved` marks the parameters to blame.
+
+    The status is "singular" if the score has no curvature in some direction there, and "not finite" if the score or
+    its gradient is not finite at the start. Any other failure is "no minimum".
+    """
 
     status: Literal["minimum", "singular", "no minimum", "not finite"]
     theta: np.ndarray
@@ -83,7 +87,8 @@ def minimise(objective: Objective, start: np.ndarray, transformed: np.ndarray) -
         theta, has_stopped = _descend(objective, theta, hessian, size, transformed, path)
         total = objective.total_and_gradient(theta)[0]
         hessian = objective.hessian(theta)
-        has_stalled = not previous_total - total > STALLED * size
+        gain = previous_total - total
+        has_stalled = not gain > STALLED * size  # A gain of NaN counts as a stall too.
         if has_stopped or has_stalled:
             search = _polish(objective, theta, hessian, size)
             if search.status == "minimum" or has_stalled:
@@ -145,7 +150,10 @@ def _descend(
         total, gradient = objective.total_and_gradient(origin + basis @ x)
         value = (total - at_origin) / size
         slope = basis.T @ gradient / size
-        return (value, slope) if np.abs([value, *slope]).max() < HUGE else (HUGE, np.ones_like(x))
+        if np.abs([value, *slope]).max() < HUGE:
+            return value, slope
+        # After an overflow or a NaN, a huge value makes SciPy reject the step. The slope is only a finite placeholder.
+        return HUGE, np.ones_like(x)
 
     def curvature(x: np.ndarray) -> np.ndarray:
         hessian_at_x = objective.hessian(origin + basis @ x) if x.any() else hessian
@@ -212,6 +220,7 @@ def _polish(objective: Objective, theta: np.ndarray, hessian: np.ndarray, size: 
             return SearchResult("minimum", theta, float(total), hessian, involved=np.zeros(theta.size, bool))
         # If the steps run out, the parameters along which the Hessian changes most are blamed.
         changes, directions = np.linalg.eigh(relative_change)
-        unit_free_directions = root * np.sqrt(np.abs(np.diag(hessian)))[:, None] @ directions
+        scale = np.sqrt(np.abs(np.diag(hessian)))
+        unit_free_directions = (root * scale[:, None]) @ directions
         involved = loaded_on(unit_free_directions[:, [np.abs(changes).argmax()]])
     return SearchResult("no minimum", origin, float(at_origin), hessian, involved)

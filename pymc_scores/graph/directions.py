@@ -23,8 +23,9 @@ def directions_of(
     """The log densities of the rows at `point`, and a block of their derivatives for each of the `variables`.
 
     A block has the shape (count, elements of the variable). It holds the gradients of `count` random weighted sums of
-    the rows, in place of those of the rows themselves. That costs only `count` gradients, and keeps every rank up to
-    that number. The weights are the same in every call, so blocks from two models of the same data can be compared.
+    the rows, in place of those of the rows themselves. That costs only `count` gradients, and leaves the rank of any
+    set of columns unchanged if it is at most `count`. The weights are the same in every call, so blocks from two models
+    of the same data can be compared.
 
     The result is None if a derivative is not defined or not finite.
     """

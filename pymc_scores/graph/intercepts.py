@@ -32,6 +32,7 @@ def with_own_intercepts(model: Model) -> BaseModel:
     backend = built.backend
     # Bambi has a component for each parameter with a formula, and keeps this matrix for those that it has centred.
     centred = [c for c in backend.distributional_components.values() if c.design_matrix_without_intercept is not None]
+    # These components belong to Bambi's PyMC backend. Each holds the formula's terms in its attribute `component`.
     names = [_name(component.component.intercept_term) for component in centred]
     new, copies = copy_without(backend.model, omitted=[], renamed={name: f"{name}_centered" for name in names})
 

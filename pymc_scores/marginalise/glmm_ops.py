@@ -1,7 +1,20 @@
-"""The integrals of `glmm_integrals.py` as PyTensor Ops, which take any batch of particles.
+"""PyTensor Ops for the likelihood of a mixed model of counts, with each group's Normal effect integrated out.
 
-The inputs of each Op are vectors, with any batch axes in front. They begin with the offset, slope and size of every row
-of the data, go on with its count, group and step of arrival, and end with what the Op is asked about.
+The integrals are computed by Numba in `glmm_integrals.py`. The Ops let a graph call them for a whole batch of
+*particles*, each of which is one value of the model's other parameters.
+
+Every Op begins with the same six inputs, which have an entry for each row of the data:
+
+- `offsets` and `slopes` give the row's linear predictor η = offset + slope·z, for its group's standard Normal effect z.
+- `sizes` are the trials of a binomial, or the α of a negative binomial. A Poisson count makes no use of them.
+- `counts` are the observed values, and `groups` number the rows' groups from 0.
+- `arrivals` are the steps at which the rows are predicted. Within a group, a row is *earlier* than another if it has a
+  smaller step, or the same step and a smaller index.
+
+The first three depend on the particle, and may have batch axes in front.
+
+Here "log p" leaves out the term of a row's log density that is free of η, such as −log y! for a Poisson count y. The
+caller, in `glmm.py`, adds it.
 """
 
 from collections.abc import Sequence
@@ -17,11 +30,11 @@ from pytensor.graph.op import Op
 
 from pymc_scores.backend.graphs import batch_shape, register_batching
 
-N_PARAMETERS = 3  # the offsets, slopes and sizes
+N_PARAMETERS = 3  # This many inputs depend on the particle: the offsets, slopes and sizes.
 
 
 class GroupIntegrals(Op):
-    """What the Ops share. `family` names one of the constants of `glmm_integrals`, such as "POISSON"."""
+    """The base class of the Ops. `family` is "POISSON", "BINOMIAL" or "NEGATIVE_BINOMIAL"."""
 
     __props__ = ("family",)
 
@@ -31,15 +44,15 @@ class GroupIntegrals(Op):
     def make_node(self, *arguments: Variable) -> Apply:
         inputs = [pt.as_tensor(v) for v in arguments]
         batch = batch_shape(v.type.shape[:-1] for v in inputs)
-        return Apply(
-            self, inputs, [pt.tensor(dtype="float64", shape=batch + core) for core in self.core_shapes(inputs)]
-        )
+        outputs = [pt.tensor(dtype="float64", shape=batch + core) for core in self.core_shapes(inputs)]
+        return Apply(self, inputs, outputs)
 
     def core_shapes(self, inputs: list[Variable]) -> list[tuple[int | None, ...]]:
         """The shape of each output for one particle."""
         raise NotImplementedError
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        """Which inputs have a gradient: none, unless a subclass says otherwise."""
         return [[False] * len(node.outputs) for _ in node.inputs]
 
 
@@ -51,7 +64,8 @@ class WeightedTotal(GroupIntegrals):
 
     def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: list) -> None:
         parameters, batch = _stacked(inputs[:N_PARAMETERS])
-        totals = _weighted_total(self.family, parameters, inputs[N_PARAMETERS:], gradients=np.empty((0, 0, 0)))
+        no_gradients = np.empty((0, 0, 0))
+        totals = _weighted_total(self.family, parameters, inputs[N_PARAMETERS:], no_gradients)
         storage[0][0] = totals.reshape(batch)
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
@@ -77,7 +91,10 @@ class TotalGradients(GroupIntegrals):
 
 
 class LogPredictives(GroupIntegrals):
-    """log p(value | the earlier rows of its group). The last two inputs are some rows, and a value for each."""
+    """log p(value | the earlier rows of its group). The last two inputs are some row indices, and a value for each.
+
+    The values may have batch axes in front. The earlier rows keep their observed counts.
+    """
 
     def core_shapes(self, inputs: list[Variable]) -> list[tuple[int | None, ...]]:
         return [inputs[-1].type.shape[-1:]]
@@ -86,11 +103,17 @@ class LogPredictives(GroupIntegrals):
         parameters, particle_shape = _stacked(inputs[:N_PARAMETERS])
         counts, groups, arrivals, rows, values = inputs[N_PARAMETERS:]
         ranked, bounds = _ranked(groups, arrivals)
-        histories = np.column_stack([bounds[groups[rows]], np.argsort(ranked)[rows]])
+        # A row is conditioned on ranked[first:own], from the first row of its group up to its own place.
+        first = bounds[groups[rows]]
+        own = np.argsort(ranked)[rows]
+        histories = np.column_stack([first, own])
 
         # The particles and the sets of values have batch axes of their own, which are broadcast against each other.
-        shapes = (particle_shape, values.shape[:-1])
-        pairs = np.stack(np.broadcast_arrays(*(np.arange(prod(shape)).reshape(shape) for shape in shapes)), axis=-1)
+        # So both are numbered, and each entry of the broadcast batch gets a pair: its particle and its set of values.
+        value_shape = values.shape[:-1]
+        particle_numbers = np.arange(prod(particle_shape)).reshape(particle_shape)
+        set_numbers = np.arange(prod(value_shape)).reshape(value_shape)
+        pairs = np.stack(np.broadcast_arrays(particle_numbers, set_numbers), axis=-1)
         results = _kernels().log_predictives(
             getattr(_kernels(), self.family),
             parameters,
@@ -104,12 +127,14 @@ class LogPredictives(GroupIntegrals):
 
 
 def _kernels() -> ModuleType:
+    """The module of compiled integrals. It is imported on first use, since Numba takes a while to import."""
     return import_module("pymc_scores.marginalise.glmm_integrals")
 
 
 def _weighted_total(
     family: str, parameters: np.ndarray, others: Sequence[np.ndarray], gradients: np.ndarray
 ) -> np.ndarray:
+    """The weighted total for each particle. Unless `gradients` is empty, the derivatives are added to it in place."""
     counts, groups, arrivals, weights = others
     code = getattr(_kernels(), family)
     ranked, bounds = _ranked(groups, arrivals)
@@ -126,8 +151,10 @@ def _stacked(parameters: Sequence[np.ndarray]) -> tuple[np.ndarray, tuple[int, .
 
 
 def _ranked(groups: np.ndarray, arrivals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows sorted by group and then by arrival, and the place among them at which each group begins."""
-    return np.lexsort((arrivals, groups)), np.append(0, np.cumsum(np.bincount(groups)))
+    """The row indices sorted by group and then by arrival, and bounds: group g is ``ranked[bounds[g]:bounds[g+1]]``."""
+    ranked = np.lexsort((arrivals, groups))
+    bounds = np.append(0, np.cumsum(np.bincount(groups)))
+    return ranked, bounds
 
 
 def _floats(array: np.ndarray) -> np.ndarray:
@@ -135,4 +162,5 @@ def _floats(array: np.ndarray) -> np.ndarray:
     return np.array(array, dtype=float, order="C")
 
 
+# The Ops handle batch axes themselves, so PyTensor can vectorise one by applying it to the batched inputs.
 register_batching(GroupIntegrals, lambda op, node, *inputs: op.make_node(*inputs))

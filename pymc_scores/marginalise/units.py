@@ -26,11 +26,11 @@ from pymc_scores.graph.operations import by_row, dependents, depends_on, unsumme
 from pymc_scores.graph.slicing import Slicer, members_of
 from pymc_scores.spaces.interval import REAL
 
-UNROLLED = 8  # With no more states than this, each gets a graph of its own, in which a term such as 0·λ folds away.
+UNROLLED = 8  # With no more states than this, each gets a graph of its own, in which a term such as 0·λ simplifies.
 _ELEMENTWISE_OPS = ("Elemwise", "CheckParameterValue", "XLogY", "XLog1PY", "SpecifyShape")
 
 # A rule takes the log integrand of some units, the inputs that stand for their latents, and the indices of those units.
-# It returns the nodes of each latent, and the log weights of the nodes.
+# It returns the nodes of each latent, and the log weights of the nodes: a graph, or 0 for a plain sum over states.
 type Quadrature = Callable[[Variable, list[Variable], Variable], tuple[list, Variable | float]]
 
 
@@ -85,7 +85,8 @@ def row_view(observed: Observed, latents: list[Parameter]) -> RowView | None:
     units, *others = evaluate(indices, {rows: np.arange(n)})
     if units.shape != (n,) or not all(np.array_equal(units, other) for other in others):
         return None
-    # A latent may still appear in PyMC's checks of the parameters, where its initial value will do.
+    # `dependents` ignores a latent that only gives a shape, or appears in PyMC's checks of the parameters. Such uses
+    # may remain, and the latent's initial value will do for them.
     logp = clone_replace(logp, {p.value: pt.constant(p.initial) for p in latents})
     view = RowView(rows, value, z, logp if is_matrix else by_row(logp), units.astype(np.int64))
     return None if is_matrix and view.is_grouped else view
@@ -138,10 +139,10 @@ def prior_view(latents: list[Parameter]) -> RowView | None:
 
 
 def readers(factors: Factors, latents: list[Parameter], scored: list[str]) -> list[Observed]:
-    """The observed variables whose likelihood depends on the latents. The list is empty if another prior does too.
+    """The observed variables whose likelihood depends on the latents.
 
     `scored` names the variables that are to be predicted. Those, and any that depend on their values, come last, so
-    that they can be conditioned on the others.
+    that they can be conditioned on the others. The list is empty if another variable's prior depends on the latents.
     """
     values = [p.value for p in latents]
     if depends_on(factors.without(latents).prior_terms, *values):
@@ -205,6 +206,7 @@ def in_turn(observed: list[Observed], latents: list[Parameter], rule: Quadrature
         joints.append(Marginal(view.rows, view.value, density))
         if k > 0:
             earlier = joints[k - 1]
+            # The earlier joint density has inputs of its own, so it is first evaluated in this variable's rows.
             in_same_rows = {earlier.rows: view.rows, earlier.value: observed[k - 1].value[view.rows]}
             density = density - clone_replace(earlier.logp, in_same_rows)
         conditionals.append(Marginal(view.rows, view.value, density))
@@ -217,6 +219,9 @@ def within_groups(observed: Observed, view: RowView, prior: RowView, rule: Quadr
     Only a whole group has a density. Each row is given an equal share of its log, plus the change in that log when the
     row's value is `view.value` and not the observed one. So at the data the rows add up to the group's log density, and
     the derivative of a row's term in its own value is that of the whole group.
+
+    The result also has `total`, a weighted sum of the shares that is cheaper but holds only at the data, and `alone`,
+    the log density that each row would have if the rest of its group were not seen.
     """
     rows = view.rows
     data = pt.constant(observed.data)
@@ -268,9 +273,10 @@ def _zero_if_infinite(logp: Variable) -> Variable:
 
 
 def arrive_together(view: RowView, observed: Observed, steps: np.ndarray | None) -> bool:
-    """Whether the rows of each unit are all predicted at once, and the likelihood has a known support.
+    """Whether the rows of each unit are all predicted at once, as `within_groups` requires.
 
-    `steps` gives, for each row, the group in which it is predicted. It is None if the rows are predicted singly.
+    `steps` gives, for each row, the group in which it is predicted. It is None if the rows are predicted singly. The
+    answer is also False for a density that the user wrote by hand, if its support has not been declared.
     """
     if steps is None or len(steps) != observed.n_rows or not observed.support.declared:
         return False

@@ -169,6 +169,7 @@ class ScoreResult(Stored):
             elpd_i = -terms.by_step[0]
             steps = np.arange(start, start + len(elpd_i))
             last_row_of_start = self.order[:start].max(initial=-1)
+            # The rows are in their own order if each scored row has a larger index than all that were taken before it.
             is_in_row_order = all(np.diff(self.order[start:], prepend=last_row_of_start) > 0)
         if "groups" in stored or not is_in_row_order:
             # The order within the start changes no prediction, so the checksum takes the start as one step.
@@ -249,7 +250,7 @@ class ScoreResult(Stored):
 
 
 class _StartOfOrder(int):
-    """The length of a start, as an int whose hash also depends on a checksum of the order of the rows.
+    """The length of a start, as an int whose hash also depends on `order`, a checksum of the order of the rows.
 
     ``az.compare`` knows nothing of orders, but it refuses results whose ``min_observations`` make a set of more than
     one member. With this class as ``min_observations``, it therefore also refuses results that took different orders.
@@ -295,6 +296,7 @@ def build_result(
     `terms` covers the elements of all the `variables`, one variable after another. `orders` has shape (orders, rows),
     and holds the row indices in the sequence in which they were taken. `shuffled` says whether they were drawn at
     random. `groups` labels the rows that were taken together, and `draws` counts the posterior draws or particles.
+    `sorted_by_predictor` records that the rows were taken sorted by a predictor, so that a comparison can warn of it.
     """
     ends = np.cumsum([variable.data.size for variable in variables])
     terms_by_variable = np.split(terms.by_element, ends[:-1])

@@ -33,6 +33,7 @@ class Terms:
         between models. With "shared" it is that spread too, but part of it comes from estimated weights that all the
         models share. With "orders" it is the spread between the random orders.
     weights : array of shape (orders, elements), optional
+        The weights by which the terms were multiplied, averaged over any replicates.
     is_series : bool
         Whether the steps are in the order of time, so that neighbouring terms may be correlated.
     """
@@ -142,8 +143,8 @@ def error_of_sum(by_step: np.ndarray, is_series: bool = False) -> float:
 def _autocorrelation_time(terms: np.ndarray) -> float:
     """The factor by which autocorrelation raises the variance of a sum. It is taken to be at least 1.
 
-    The autocorrelations are summed in pairs for as long as those stay positive and fall, as in Geyer (1992), Practical
-    Markov chain Monte Carlo, Statistical Science 7, 473–483.
+    The autocorrelations are summed in pairs for as long as those stay positive, and a pair is lowered if it exceeds an
+    earlier one. See Geyer (1992), Practical Markov chain Monte Carlo, Statistical Science 7, 473–483.
     """
     centred = terms - terms.mean()
     if not centred.any():

@@ -27,7 +27,11 @@ EXACT = 1e-12  # Residuals that are this small, relative to the response, are on
 
 @dataclass(frozen=True, eq=False)
 class Quadratic(Family):
-    """The sub-models of a linear model. The terms' columns in `design` are orthogonal to those of the kept ones."""
+    """The sub-models of a linear model.
+
+    In `design`, the kept parameters have been regressed out of the terms' columns. So a sub-model is fitted by
+    regressing the smallest model's `residuals` on the columns of its terms alone.
+    """
 
     residuals: np.ndarray  # Those of the smallest model.
     residual_degrees: int | None  # Their degrees of freedom, or None if the noise is known to have variance 1.
@@ -41,21 +45,27 @@ class Quadratic(Family):
         It stands in for the data, so that the cost of a fit does not depend on the number of rows.
         """
         both = np.column_stack([self.design.columns, self.residuals])
-        return np.linalg.qr(np.vstack([both, np.zeros((both.shape[1], both.shape[1]))]), "r")
+        # Rows of zeros change no inner product, and make the factor square even if there are more columns than rows.
+        padding = np.zeros((both.shape[1], both.shape[1]))
+        return np.linalg.qr(np.vstack([both, padding]), "r")
 
     def _sums_of_squares(self, masks: np.ndarray) -> np.ndarray:
         """The residual sum of squares of each sub-model."""
-        columns = self._triangular.T[:-1]
+        columns = self._triangular.T[:-1]  # Each of the terms' columns is held as a row.
         target = self._triangular.T[-1]
         if not self.design.is_full_rank:
+            # Some columns may be linearly dependent, so we project on an orthonormal basis of each sub-model's span.
             orthonormal = self.design.bases(masks) @ columns
             fitted = ((orthonormal @ target)[:, None] @ orthonormal)[:, 0]
             return ((target - fitted) ** 2).sum(axis=1)
         # In the QR decomposition of [columns, target], the last diagonal entry is ± the length of the residual.
         sums = np.empty(len(masks))
-        for alike, chosen in self.design.by_size(masks):
-            with_target = np.column_stack([chosen, np.full(len(alike), len(columns))])
-            sums[alike] = np.linalg.qr(self._triangular.T[with_target].mT, "r")[:, -1, -1] ** 2
+        target_index = len(columns)
+        # Sub-models with the same number of columns are decomposed together, as one stack of matrices.
+        for same_size, column_indices in self.design.by_size(masks):
+            with_target = np.column_stack([column_indices, np.full(len(same_size), target_index)])
+            factors = np.linalg.qr(self._triangular.T[with_target].mT, "r")
+            sums[same_size] = factors[:, -1, -1] ** 2
         return sums
 
     def _over_g(self, ranks: np.ndarray, rss: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -73,12 +83,16 @@ class Quadratic(Family):
         is_exact = np.zeros(len(masks), bool)
         if self.residual_degrees is not None:
             is_exact = (ranks >= self.residual_degrees) | (rss < EXACT**2 * total)
+        # An exact fit is given the smallest model's sum of squares as a placeholder, since its factor is discarded.
         log_bf, _, _ = self._over_g(ranks, np.where(is_exact, total, rss))
         outcomes = np.where(is_exact, Ending.NO_MAXIMUM, Ending.MAXIMUM)
         return Fits(np.where(is_exact, -np.inf, log_bf), outcomes, heights=-rss / 2)
 
     def estimates(self, masks: np.ndarray) -> Estimates:
-        """The least-squares estimates, in an orthonormal basis of each sub-model, where they are uncorrelated."""
+        """The least-squares estimates, in an orthonormal basis of each sub-model, where they are uncorrelated.
+
+        They are measured from `origin`, the smallest model's estimate, and are not yet shrunk by g/(1 + g).
+        """
         bases = self.design.bases(masks)
         mean = self.design.projected(bases, self.residuals)
         rss = self._sums_of_squares(masks)
@@ -100,12 +114,13 @@ def least_squares(
     for. `method` is a clause that describes the Bayes factors to the user.
     """
     design = design_of(X, coordinates)
-    fitted = y @ design.kept
-    residuals = y - design.kept @ fitted
+    # The columns of `design.kept` are an orthonormal basis of the smallest model, so its fit is a projection.
+    kept_coefficients = y @ design.kept
+    residuals = y - design.kept @ kept_coefficients
     if not is_noise_known and np.linalg.norm(residuals) <= EXACT * np.linalg.norm(y):
         raise ScoreError("The kept terms fit the data exactly, so nothing is left to explain. Keep fewer.")
     degrees = None if is_noise_known else n - design.n_kept
-    origin = fitted @ design.kept_moves
+    origin = kept_coefficients @ design.kept_moves  # This is the smallest model's estimate of θ.
     return Quadratic(design, origin, n, method, residuals=residuals, residual_degrees=degrees)
 
 
@@ -125,8 +140,10 @@ def wald(fit: Sandwich, terms: SearchedTerms) -> Quadratic:
     for k, (rv, size, end) in enumerate(zip(parameters.variables, parameters.sizes, np.cumsum(parameters.sizes))):
         places = range(end - size, end)
         if sums_to_zero(parameters.model, rv):
-            steps = np.eye(theta.size)[places]
-            variables[rv.name] = np.array([parameters.own_scale.slopes(theta, step)[k].ravel() for step in steps])
+            # Its values are a linear function of its entries in θ, so their derivatives are the rows of the matrix.
+            unit_vectors = np.eye(theta.size)[places]
+            derivatives = [parameters.own_scale.slopes(theta, direction)[k].ravel() for direction in unit_vectors]
+            variables[rv.name] = np.array(derivatives)
         elif not parameters.transformed[places].any():
             variables[rv.name] = np.eye(size)
         elif rv.name in terms.variables:
@@ -136,7 +153,9 @@ def wald(fit: Sandwich, terms: SearchedTerms) -> Quadratic:
         unbounded += places
     # Each row says how the estimate moves when one independent unit of the data is left out, and V = errorsᵀ·errors.
     errors = fit.moves @ fit.root[unbounded].T
-    whitener = solve_triangular(np.linalg.qr(errors, "r"), np.eye(len(unbounded))).T
+    # The triangular factor R of `errors` has RᵀR = V. So X = R⁻ᵀ has XᵀX = V⁻¹, and serves as V^(−½).
+    triangular = np.linalg.qr(errors, "r")
+    whitener = solve_triangular(triangular, np.eye(len(unbounded))).T
     return least_squares(
         whitener,
         whitener @ theta[unbounded],

@@ -114,9 +114,10 @@ def search(
         family = replace(prepared.family, n=n_obs or prepared.family.n)
         fitted = FittedSubModels(family)
         log_prior = Prior(given_log_odds, searched.needs, family.design)
+        # To list the sub-models is to fit every one of them. The alternative is to sample them.
         is_listed = 2 ** len(searched.labels) <= family.most_listed
         if is_listed:
-            prior_log_odds, posterior = _list(log_prior, fitted, show)
+            prior_log_odds, posterior = _fit_all(log_prior, fitted, show)
         else:
             prior_log_odds, posterior = _sample(log_prior, fitted, rng, show)
         means, sds = family.coefficients(posterior.masks, posterior.frequency)
@@ -163,7 +164,7 @@ def _prepare(
     return family_of(model, terms, potentials)
 
 
-def _list(prior: Prior, fitted: FittedSubModels, show: Show) -> tuple[np.ndarray, Explored]:
+def _fit_all(prior: Prior, fitted: FittedSubModels, show: Show) -> tuple[np.ndarray, Explored]:
     """Each term's prior log odds of inclusion, and the posterior, from fitting all the sub-models that are allowed."""
     masks = all_masks(len(prior.needs))
     log_prior = prior(masks)
@@ -172,14 +173,17 @@ def _list(prior: Prior, fitted: FittedSubModels, show: Show) -> tuple[np.ndarray
     # All are fitted first, so that a fit which missed its maximum can be spotted and repaired before it is used.
     fitted(masks, show)
     fitted.mend()
-    return by_listing(masks, log_prior).log_odds, by_listing(masks, log_prior + fitted(masks))
+    prior_log_odds = by_listing(masks, log_prior).log_odds
+    posterior = by_listing(masks, log_prior + fitted(masks))
+    return prior_log_odds, posterior
 
 
 def _sample(prior: Prior, fitted: FittedSubModels, rng: np.random.Generator, show: Show) -> tuple[np.ndarray, Explored]:
     """Each term's prior log odds of inclusion, and the posterior, from Markov chains over the sub-models."""
     for _ in range(MOST_RUNS):
         posterior = by_chains(prior, fitted, rng, show)
-        if not fitted.mend():
+        needed_repair = fitted.mend()
+        if not needed_repair:
             break
     if prior.known_log_odds is not None:
         return prior.known_log_odds, posterior
