@@ -21,7 +21,9 @@ from pymc_scores.graph.parameters import Parameters
 from pymc_scores.graph.probing import stabilised
 from pymc_scores.smc.laplace import climb
 
-KEPT = 0.6  # This share of the observations is kept, so up to 40% of them can be left out as outliers.
+# This share of the observations is kept, so up to 40% of them can be left out as outliers. It must be over a half, or
+# the outliers alone could be fitted. The margin above a half makes the fit less noisy.
+KEPT = 0.6
 REFITS = 3  # The observations are chosen again and refitted this many times.
 STEPS_PER_FIT = 60  # Each fit takes at most this many steps of BFGS, since the result is only a starting point.
 SUBSETS = 10  # This many random samples are tried. Each has two more observations than there are parameters.

@@ -40,7 +40,8 @@ _JITTERS = (1.0, 1.0, 0.5, 0.3, 0.1, 0.03, 1e-3, 1e-5, 0.0)
 # a seed, so that they lie along one line, to either side of the initial values.
 _FURTHER_POINTS = ((9, 1.0), (10, 5.0), (10, -5.0), (10, 15.0), (10, -15.0))
 # A symbolic input may have an *open* axis, whose length is not declared. If no length in the data or the graph fits it,
-# these are tried in turn.
+# these are tried in turn. The first gives a good many values to probe, and need not be exactly 23. The others are for
+# densities that take only a short vector.
 _LAST_LENGTHS = (23, 2, 3, 4, 5)
 _DATA_RANGE = 4  # Made-up data lie in an interval of at most this width.
 
