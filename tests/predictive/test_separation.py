@@ -36,3 +36,23 @@ def test_the_zeros_of_a_hurdle_beside_large_counts(mean):
         pm.HurdleNegativeBinomial("y", psi, mu=pm.math.exp(X @ pm.Flat("beta", shape=3)), alpha=4, observed=y)
     result = pms.score_models({"a": model}, shuffles=8, random_seed=0, cores=1, progressbar=False)["a"]
     assert not any(is_separated(X[rows], is_positive[rows]) for rows in result.order[:, : result.start])
+
+
+@pytest.mark.parametrize("unit", [1, 1e3, 1e6])
+@pytest.mark.parametrize("offset", [0, 1e-3])
+def test_a_search_that_begins_close_to_the_mode_finds_no_separation(unit, offset):
+    """The intercept begins `offset` standard errors from its estimate, and the slope far from its own."""
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.ones(40), np.linspace(-30, 30, 40)])
+    y = unit * (X @ [300, 10] + rng.normal(0, 100, 40))
+    standard_error = unit * 100 / np.sqrt(40)
+    models = []
+    for columns in (2, 1):
+        with pm.Model() as model:
+            first_guess = np.array([y.mean() + offset * standard_error, 0])[:columns]
+            beta = pm.Flat("beta", shape=columns, initval=first_guess)
+            pm.Normal("y", X[:, :columns] @ beta, unit * 100, observed=y)
+        models.append(model)
+    factor = pms.bayes_factor(*models, random_seed=1, cores=1, progressbar=False)
+    expected = pms.exact.bayes_factor(X, X[:, :1], y, sigma=unit * 100)
+    assert factor.log_value == pytest.approx(expected.log_value, abs=0.1)

@@ -50,15 +50,14 @@ MOST_RESTARTED = 50  # with more coordinates there is only one search, since eac
 SEARCH_SPREAD = 2  # the searches begin up to this many jitters from the first point, so that they differ
 WIDEST_AXES = 8  # only this many of the posterior's axes are followed, since an improper direction is among the widest
 FAR_TRAVEL = 10  # a search that moved by more jitters than this may itself have followed an improper direction
+LEAST_CLIMB = 0.01  # its move is followed only if the log density changed this much, as a Normal's does over 0.14 sd
 CLEAR_LOSS = 3  # a step stops a ray if its log likelihood falls by this much along it, which is odds of 20 to 1
 INVOLVED_SHARE = 0.1  # a coordinate is named as moving with a ray if it makes this share of the largest move
 
 # Separation that no ray finds.
 LOOK_AHEAD = 256  # later steps that are searched for a replicate or a contradiction; of even 10,000 groups some recur
 RULED_OUT = 50  # a log probability below minus this, for one value, takes a linear predictor of about this size
-LARGEST_SMALL_COUNT = (
-    12  # past this, that bound grows with the counts, as does the loss of a row that merely fits badly
-)
+LARGEST_SMALL_COUNT = 12  # past this, that bound grows with the counts, as does the loss of a row that fits badly
 
 # A noise scale that collapses to zero.
 RUNAWAY = 20  # a collapse is looked for only if the search moved this far, which on a log scale is a factor of 5·10⁸
@@ -382,9 +381,11 @@ class ProprietyCheck:
             # parameters too. So the ray is also tried with only its part along the axes on which the posterior is wide.
             wide_axes = axes.Vh[axes.S > FAR_TRAVEL]
             along_wide_axes = (travelled / self.jitter) @ wide_axes.T @ wide_axes * self.jitter
-            directions = np.vstack([directions, travelled])
-            if len(wide_axes):
-                directions = np.vstack([directions, along_wide_axes])
+            moves = np.array([travelled, along_wide_axes])
+            # A move that is short beside the posterior's width would look level, however proper the posterior is.
+            climbs = log_density(mode.centre[None]) - log_density(mode.centre - moves)
+            is_too_short = np.abs(climbs) < LEAST_CLIMB
+            directions = np.vstack([directions, moves[~is_too_short]])
         rays = escapes(log_density, mode.centre, coordinate_scales(log_density, mode.centre), directions)
         if self.posterior.likelihood.is_cut_off:
             # This likelihood is set to zero where a parameter is too large to compute with, which could pass for a
