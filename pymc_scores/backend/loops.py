@@ -31,7 +31,7 @@ def loop_body(op: ScalarLoop) -> tuple[list[Variable], list[Variable]]:
 
 
 def _constant(op: ScalarLoop, constant: Constant) -> Variable:
-    """A scalar constant of the loop as a tensor. The tolerance of one loop is loosened on the way."""
+    """A scalar constant of the loop as a tensor. If it is the tolerance of gammaincc's gradient, it is loosened."""
     is_tolerance = op.name == "gammaincc_grad_cf" and constant.data == np.finfo(float).eps
     return pt.constant(constant.data * LOOSER_TOLERANCE if is_tolerance else constant.data, dtype=constant.dtype)
 
@@ -76,7 +76,7 @@ def run_scan(step: Callable[..., list[np.ndarray]], info: ScanInfo, n_steps: int
 
     Scan's own implementation would spend seconds compiling the step, which is wasted on one evaluation. The `arguments`
     are in Scan's order: the sequences, a buffer for each state that begins with its initial values, the length of each
-    other output, and the constants.
+    other output, and the constants. A single output is returned by itself, and several as a list.
     """
     # For each state, these are the lags at which the step reads it, such as (−2, −1). Scan calls a state
     # "sit_sot" if only its last value is read, and otherwise "mit_sot". An output that is not read back is "nit_sot".
@@ -87,7 +87,7 @@ def run_scan(step: Callable[..., list[np.ndarray]], info: ScanInfo, n_steps: int
     rest = arguments[info.n_seqs :]
     histories = [buffer.copy() for buffer in rest[:n_states]]
     constants = rest[n_states + info.n_nit_sot :]
-    other_outputs = []
+    other_outputs_by_step = []
     for t in range(n_steps):
         past = []
         for history, offset, lags in zip(histories, n_initial, lags_by_state):
@@ -95,6 +95,7 @@ def run_scan(step: Callable[..., list[np.ndarray]], info: ScanInfo, n_steps: int
         results = step(*(sequence[t] for sequence in sequences), *past, *constants)
         for history, offset, result in zip(histories, n_initial, results):
             history[offset + t] = result
-        other_outputs.append(results[n_states:])
-    outputs = [*histories, *map(np.array, zip(*other_outputs))]
+        other_outputs_by_step.append(results[n_states:])
+    other_histories = [np.array(values) for values in zip(*other_outputs_by_step)]
+    outputs = histories + other_histories
     return outputs if len(outputs) > 1 else outputs[0]

@@ -66,17 +66,23 @@ def select(
     """Choose among PyMC or Bambi models of the same data, whose priors may be improper.
 
     The models are ranked by their probability, which comes from an objective Bayes factor. By default that is the
-    fractional one: a model's log evidence is log m(1) − log m(b), with m(b) = ∫πLᵇ and b = d/n, for the d parameters of
-    the larger of two models and n observations.
+    fractional one: a model's log evidence is log m(1) − log m(b), with m(b) = ∫πLᵇ for its prior π and likelihood L.
+    The fraction is b = d/n, for the d parameters of the larger of two models and n observations.
 
     A predictive score is a second opinion. It is Σₜ wₜ·S(yₜ, p(· | y₁ … yₜ₋₁)), for a scoring rule S and weights w, and
     lower is better. Each step t is a row, or a group of rows. The first few steps, called the start, are not scored,
     and the sum is averaged over random orders of the steps. The score ranks the models if they have no Bayes factors.
 
-    A model is ruled out when G > 6 and D > min(2s, s²/8), unless it has the lowest score. Here G is twice the log Bayes
-    factor of the best model against it, and s is twice the standard error of their gap in log score. D is G or, for the
-    fractional factor, twice their gap in log likelihood at their posterior modes if that is larger. The models that are
-    not ruled out are the `contenders`. ``selection.plan`` shows what was assumed.
+    A model is ruled out if it does not have the lowest score, and its gap from the best model passes two tests:
+
+    - The gap is large: G > 6, where G is twice the log Bayes factor of the best model against it. That is a factor of
+      about 20.
+    - The gap is more than noise: D > min(2s, s²/8), where s is twice the standard error of their gap in log score. D is
+      G or, for the fractional factor, twice their gap in log likelihood at their posterior modes if that is larger. D
+      is about s²/4 if the best model is true, and about 0 if the two are equally wrong. So it must be past the
+      midpoint, or else past two standard errors.
+
+    The models that are not ruled out are the `contenders`. ``selection.plan`` shows what was assumed.
 
     If any model has a `ScorePotential`, there are no Bayes factors and nothing is sampled. All the models then get its
     rule, and are ranked by ΣS(yᵢ, θ̂) + ½ tr(K⁻¹J) log n. As in `minimum_score`, θ̂ minimises the total score, K is the
@@ -105,11 +111,11 @@ def select(
         takes the response in units of its standard deviation.
     shuffles : "auto" or int, default "auto"
         The number of random orders. "auto" is 32 (16 past 2,000 steps), and none for a series or with ``order=``. It
-        stops at 8, 16 or 24 if these settle whether the score agrees with the Bayes factor.
+        stops after 8, 16 or 24 orders if these settle whether the score agrees with the Bayes factor.
     start : int, optional
-        The steps before the first one scored, and the size of any training samples. By default 4 more than the number
-        of parameters of the largest model, and fewer for short data. Latent variables that are integrated out do not
-        count.
+        The number of steps before the first one scored, and the size of any training samples. By default 4 more than
+        the number of parameters of the largest model, and fewer for short data. Latent variables that are integrated
+        out do not count.
     order, groups, var_names, transform, support
         As in `prequential_score`.
     block_size : int or tuple of int, optional

@@ -5,7 +5,8 @@ minima, as for a mixture or an unknown frequency. The *basin* of a minimum is th
 to it. We evaluate the score at random points, and go downhill from those that seem to lie in another basin.
 
 `theta` is the vector of all parameters, with the bounded ones on a log or logit scale. `losses` has an entry for each
-scored variable, with its data. K is the Hessian of the total score.
+scored variable, with its data. K is the Hessian of the total score. The score's *size* is the sum of the absolute
+values of its terms.
 """
 
 from collections.abc import Iterator
@@ -23,16 +24,19 @@ FEWEST_POINTS = 12
 SCREENING_BUDGET = 10**6  # The budget for the number of points times the number of density values in one pass.
 POINTS_PER_DESCENT = 24
 PASSES_PER_DESCENT = 40
-# Points lie between these distances from the minimum. At distance 1, a quadratic score has risen by half its *size*,
-# which is the sum of the absolute values of its terms.
+PASSES_PER_LINE_SEARCH = 10
+# Scattered points are drawn between these distances from the minimum. The unit is the distance at which a quadratic
+# score has risen by half its size.
 NEAREST = 0.3
 FURTHEST = 30.0
 LOG_REACH = 2.0  # The furthest that a parameter on a log or logit scale is moved. Further out, many scores are flat.
+LOG_SHRINKAGE = 2.0  # A guess at a scale is below the data's standard deviation by up to this much, on the log scale.
 MOVED_SHARE = 0.5  # The chance that each coordinate is moved.
 FIRST_GUESSES = 4  # The number of starting points that `first_guesses` offers.
 ROUNDING = 1e-9  # Two totals that differ by less than this share are equal.
 QUANTILE_SAMPLE = 10**4  # Longer data are thinned to about this many values before their quantiles are taken.
-COLLAPSED = 0.2  # A fit has collapsed if the terms that pull its score down number under this share of another fit's.
+# A fit has collapsed if the effective number of terms that pull its score down is under this share of another fit's.
+COLLAPSED = 0.2
 
 
 def first_guesses(objective: Objective, parameters: Parameters, losses: list[Loss]) -> Iterator[np.ndarray]:
@@ -41,7 +45,8 @@ def first_guesses(objective: Objective, parameters: Parameters, losses: list[Los
     points = [_near_the_data(parameters, losses, rng) for _ in range(_number_of_points(losses))]
     with np.errstate(all="ignore"):
         totals = [objective.total_and_gradient(point)[0] for point in points]
-    for k in np.argsort(np.nan_to_num(totals, nan=np.inf, neginf=np.inf))[:FIRST_GUESSES]:
+    lowest_first = np.argsort(np.nan_to_num(totals, nan=np.inf, neginf=np.inf))  # A total of NaN or −inf ranks last.
+    for k in lowest_first[:FIRST_GUESSES]:
         yield points[k]
 
 
@@ -73,7 +78,8 @@ def lower_points(
             elsewhere.append((float(total), point))
 
     elsewhere.sort(key=lambda pair: pair[0])
-    for _, point in elsewhere[: max(1, count // POINTS_PER_DESCENT)]:
+    n_descents = max(1, count // POINTS_PER_DESCENT)
+    for _, point in elsewhere[:n_descents]:
         end, total_at_end = _descend(objective, point, axes, size)
         if _is_below(total_at_end, found.total) and not has_collapsed(objective, end, beside=found.theta):
             yield end
@@ -83,7 +89,7 @@ def is_better(objective: SmoothFunction, minimum: SearchResult, than: SearchResu
     """Whether one minimum is lower than another, both as it stands and after a penalty for overfitting.
 
     In a small sample, a scale that shrinks onto a chance cluster can make a minimum far below the sensible one. That
-    gain rests on few terms, so its penalty is larger still.
+    gain rests on few terms, and the penalty is there to outweigh it.
     """
     if not _is_below(minimum.total, than.total):
         return False
@@ -97,18 +103,21 @@ def _is_below(total: float, other: float) -> bool:
 
 
 def penalised(objective: SmoothFunction, theta: np.ndarray, root: np.ndarray) -> float:
-    """The total score plus ½ tr(K⁻¹J) log n, the counterpart of BIC's penalty by which `pms.select` ranks models.
+    """The total score plus ½ tr(K⁻¹J) log n, which is the counterpart of BIC's penalty.
 
     Here n is the number of terms, and J is the sum of the outer products of their gradients. `root` is a matrix R with
     RRᵀ = K⁻¹, so the trace is the sum of the terms' squared slopes along the columns of R.
+
+    `pms.select` ranks models that have a `ScorePotential` by the same formula, but with a row, a group or a block of
+    the data in place of each term.
     """
     trace = 0.0
     for direction in root.T:
         for slopes in objective.slopes(theta, direction):
             trace += (slopes**2).sum()
-    terms = objective.values(theta)
-    total = sum(own.sum() for own in terms)
-    n_terms = sum(own.size for own in terms)
+    terms_by_variable = objective.values(theta)
+    total = sum(terms.sum() for terms in terms_by_variable)
+    n_terms = sum(terms.size for terms in terms_by_variable)
     return float(total + trace * np.log(n_terms) / 2)
 
 
@@ -139,7 +148,8 @@ def _number_of_points(losses: list[Loss]) -> int:
 def _scattered(theta: np.ndarray, axes: np.ndarray, parameters: Parameters, rng: np.random.Generator) -> np.ndarray:
     """A point in a random direction from `theta`, at a distance whose log is uniform, in units of the `axes`."""
     direction = rng.normal(size=theta.size)
-    step = axes @ direction / np.linalg.norm(direction) * NEAREST * (FURTHEST / NEAREST) ** rng.uniform()
+    shortest_step = axes @ direction / np.linalg.norm(direction) * NEAREST
+    step = shortest_step * (FURTHEST / NEAREST) ** rng.uniform()
     on_log_scale = parameters.transformed & ~parameters.circular
     step = np.where(on_log_scale, step.clip(-LOG_REACH, LOG_REACH), step)
     # Some coordinates keep their fitted values, so that part of the model still fits the data. At least one moves.
@@ -151,14 +161,15 @@ def _scattered(theta: np.ndarray, axes: np.ndarray, parameters: Parameters, rng:
 def _near_the_data(parameters: Parameters, losses: list[Loss], rng: np.random.Generator) -> np.ndarray:
     """A random point on the scale of the data.
 
-    A parameter without bounds may be a location, and gets a quantile of the data. A positive one gets a power of their
-    spread. Any other bounded one gets a standard Normal draw on its unconstrained scale.
+    An angle or a parameter without bounds may be a location, and gets a quantile of the data. A positive one gets a
+    power of their standard deviation, after that is shrunk by a random factor. Any other bounded one gets a standard
+    Normal draw on its unconstrained scale.
     """
     n_parameters = parameters.start.size
     data = losses[rng.integers(len(losses))].data.ravel()
     thinned = data[:: 1 + data.size // QUANTILE_SAMPLE]
     locations = np.quantile(thinned, rng.uniform(size=n_parameters))
-    log_spread = np.log(data.std() or 1.0) - rng.uniform(0, LOG_REACH)
+    log_spread = np.log(data.std() or 1.0) - rng.uniform(0, LOG_SHRINKAGE)
     # A positive parameter may be a standard deviation, a variance, a rate, a precision, or have no units.
     power = rng.choice([1, 2, -1, -2, 0], p=[0.6, 0.1, 0.1, 0.1, 0.1])
     bounded = np.where(parameters.logged, power * log_spread, rng.normal(size=n_parameters))
@@ -176,7 +187,7 @@ def _descend(objective: Objective, origin: np.ndarray, axes: np.ndarray, size: f
             return np.inf, np.zeros_like(x)
         return total / size, basis.T @ gradient / size
 
-    options = {"maxfun": PASSES_PER_DESCENT, "maxls": 10}
+    options = {"maxfun": PASSES_PER_DESCENT, "maxls": PASSES_PER_LINE_SEARCH}
     with np.errstate(all="ignore"):
         found = optimize.minimize(value_and_slope, np.zeros(origin.size), jac=True, method="L-BFGS-B", options=options)
     return origin + basis @ found.x, float(found.fun * size)

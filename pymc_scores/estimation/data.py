@@ -3,6 +3,8 @@
 The sample space (a `Space`) is the set of values that the variable can take. Three things may tell it: the PyMC
 distribution, the user's ``support=``, and `states`, the sorted list of a discrete coordinate's values that the user may
 give to `rules.Conditional`. They must agree with each other and with the data.
+
+A space is an `Interval`, a range of `Integers`, the `Circle` of angles, or a `Surface`: the simplex or the sphere.
 """
 
 from dataclasses import replace
@@ -32,13 +34,14 @@ def read_support(
 ) -> tuple[Space, bool]:
     """The variable's sample space, and whether its density is hand-written, and so has to be checked numerically.
 
-    `rv` is its PyMC distribution, or None if the density is a plain function. `given` is the user's ``support=``.
+    `rv` is its PyMC distribution, or None if the density is a plain function. `given` is the user's ``support=``. A
+    density counts as hand-written if its own support is unknown, even where the user gives one.
     """
     # The space that a distribution implies is `declared` if it is known for certain, as for PyMC's own families.
     implied = Interval(declared=False) if rv is None else support_of(rv, name)
     space = None if given is None else parse_support(given)
     if states is not None:
-        if space and not (space.discrete and space.contains(states).all()):
+        if space is not None and not (space.discrete and space.contains(states).all()):
             raise ScoreError(f"The states of '{name}' do not lie in its support, {space}. Drop support=.")
         space = Integers(float(states[0]), float(states[-1]))
     if space is None:
@@ -56,6 +59,8 @@ def read_support(
         space = narrowest([implied, space])
     lower = _collapsed(space.lower)
     upper = _collapsed(space.upper)
+    # Two facts come from the distribution, whatever space the user gave. Its `obstacle` is any feature, such as a kink,
+    # that makes a local rule improper. Its `sources` are the graphs of any bounds that pm.set_data can move.
     space = replace(space, lower=lower, upper=upper, obstacle=implied.obstacle, sources=implied.sources)
     return space, not implied.declared
 
@@ -66,7 +71,8 @@ def read_data(
     """The data as a PyTensor variable, the same data as an array, and notes for the user on any rescaling.
 
     The array is None if `value` is symbolic and has no value yet. The variable has the dtype int64 for whole numbers,
-    and float64 otherwise. Both are in the space's standard form: angles lie between −π and π, and shares sum to one.
+    and float64 otherwise. Both are in the space's canonical form: angles lie between −π and π, and each row sums to one
+    on the simplex, or has length one on the sphere.
     """
     is_integer = support.discrete and (states is None or states.dtype.kind == "i")
     dtype = "int64" if is_integer else "float64"
@@ -79,7 +85,7 @@ def read_data(
     else:
         data = as_numbers(value, f"'{name}'")
 
-    # These faults are caught here, because the cast or the standard form would hide them.
+    # These faults are caught here, because the cast or the canonical form would hide them.
     notes = []
     if is_integer:
         require_inside(name, data, data % 1 == 0, support)
@@ -96,9 +102,11 @@ def read_data(
 def require_scorable(name: str, data: np.ndarray, support: Space, states: np.ndarray | None, rule: Rule) -> None:
     """Refuse data outside the sample space. A continuous value at a bound passes only if the rule can score it."""
     if states is not None:
-        return require_inside(name, data, np.isin(data, states), f"the states {np.array2string(states, threshold=8)}")
+        require_inside(name, data, np.isin(data, states), f"the states {np.array2string(states, threshold=8)}")
+        return
     if isinstance(support, Surface):
-        return support.require_members(name, data)
+        support.require_members(name, data)
+        return
     try:
         inside = support.contains(data, ends=rule.reaches_ends)
     except ValueError as error:

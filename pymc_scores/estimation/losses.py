@@ -30,7 +30,8 @@ from pymc_scores.graph.potentials import may_hold_data
 from pymc_scores.graph.probing import concrete
 from pymc_scores.validation import as_numbers
 
-# The tag `score_potential` of a score's Potential holds its ScoreSettings. In a model from pms.calibrate it holds this.
+# A score's Potential has a tag `score_potential`, which holds its ScoreSettings. In the copy of a model that
+# pms.calibrate makes for sampling, the tag holds this string instead.
 CALIBRATED = "calibrated"
 TAGGED_PARTS = 4  # The number of parts that `register_score` tags. If one is missing, the graph has been rewritten.
 
@@ -38,8 +39,8 @@ TAGGED_PARTS = 4  # The number of parts that `register_score` tags. If one is mi
 class NeedsCalibration(Op):
     """An Op that wraps a score until its learning rate, the factor that sets the posterior's spread, is known.
 
-    The model replaces it when it builds its log density. Should that not happen, as in a copy of the model, the Op
-    raises an error when it is asked for a value or a gradient.
+    When the model builds its log density, `sampling.CalibrateOnUse` puts the calibrated score in its place. Should that
+    not happen, as in a copy of the model, the Op raises an error when it is asked for a value or a gradient.
     """
 
     __props__ = ()
@@ -90,18 +91,25 @@ class Loss:
 
 
 def cost_of_a_pass(losses: Sequence[Loss]) -> int:
-    """About how many values of a density one evaluation of the total score takes."""
+    """About how many values of a density one evaluation of the total score takes.
+
+    A score may need the density at several `copies` of the data, such as one for each node of a quadrature.
+    """
     return sum(loss.data.size * loss.scoring.copies for loss in losses)
 
 
 def register_score(
     model: BaseModel, score: SymbolicScore, weight: TensorVariable, learning_rate: float | str, dims: tuple | None
 ) -> TensorVariable:
-    """Add −learning_rate × weight × score to the model as a Potential, and return that."""
+    """Add −learning_rate × weight × score to the model as a Potential, and return that.
+
+    A `learning_rate` of "auto" is not known yet, so the Potential is wrapped in `NeedsCalibration`.
+    """
     density = score.density
     name = score.scoring.name
     # The copies give the tags nodes of their own, apart from any other use of the same variables.
     weight = weight.copy()
+    # The first `batch_ndim` axes of the data run over the observations.
     if weight.ndim > density.batch_ndim:
         weight_of_terms = weight
     else:
@@ -126,6 +134,7 @@ def read_losses(model: BaseModel) -> list[Loss]:
     if any(p.tag.score_potential == CALIBRATED for p in scores):
         raise ScoreError("This model came from pms.calibrate, and is for sampling. Pass the original model.")
     for potential in model.potentials:
+        # A score that has lost its tag would otherwise be taken for a prior, and left out of the fit.
         if needs_calibration(potential) and potential not in scores:
             raise _rewritten(potential)
     losses = [_from_potential(model, p) for p in scores] + [_from_observed(model, rv) for rv in model.observed_RVs]
@@ -140,7 +149,8 @@ def read_losses(model: BaseModel) -> list[Loss]:
 def require_fixed_parameters(model: BaseModel, losses: list[Loss]) -> None:
     """Refuse a model with a discrete parameter or a random effect, which minimising a score cannot estimate.
 
-    A random effect is recognised as a parameter whose prior depends on another parameter that no score reads.
+    A random effect is recognised as a parameter that a score reads, and whose prior depends on another parameter that
+    no score reads, such as the standard deviation of a set of group effects.
     """
     free = model.free_RVs
     for rv in free:
@@ -194,7 +204,8 @@ def _from_potential(model: BaseModel, potential: Variable) -> Loss:
     if len(parts) < TAGGED_PARTS:
         raise _rewritten(potential)
     data = as_numbers(concrete(parts["value"]), f"'{potential.name}'")
-    # pm.set_data may have changed the data, so they are checked again, unless it may have changed the bounds too.
+    # pm.set_data may have changed the data, so they are checked again. With `live_bounds` it may also have moved the
+    # bounds of the support, so the stored ones cannot serve for that check.
     if not scoring.live_bounds:
         require_scorable(potential.name, data, scoring.support, scoring.states, scoring.rule)
     density = SymbolicDensity(potential.name, parts["value"], parts["log_density"], scoring.support, data)

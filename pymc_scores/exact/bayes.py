@@ -35,15 +35,18 @@ def bayes_factor(
 ) -> BayesFactor:
     """The Bayes factor of y ~ N(X_a β, σ²I) against y ~ N(X_b β, σ²I), under flat priors on β and log σ.
 
-    By default it is the fractional factor, which `exact.select` reports for the two.
     With m the marginal density, a training sample ℓ gives the partial factor [m_a(y)/m_a(y_ℓ)]/[m_b(y)/m_b(y_ℓ)].
     "partial" takes the first rows as ℓ. "intrinsic", "arithmetic" and "median" take the geometric mean, the mean
-    and the median over many ℓ. As its authors advise, the arithmetic mean is of the factor for the larger model,
-    and is inverted if that is b; for two of one size it is the geometric mean of the two ways. "fractional" has ∫πLᵇ in
-    place of m(y_ℓ).
+    and the median over many ℓ. As Berger and Pericchi advise, the arithmetic mean is of the factor in favour of the
+    larger model, and is inverted if that is model b. For two models of one size it is taken both ways, and the two
+    logs are averaged.
 
-    "zellner-siow" is for nested designs, with p₀ and p₀ + k columns and a ratio R of their residual sums of squares.
-    It is E[(1 + g)^((n − p₀ − k)/2) (1 + gR)^(−(n − p₀)/2)], for g ~ InverseGamma(½, n/2).
+    "fractional", the default, is the factor that `exact.select` reports for the two models. In place of m(y_ℓ) it has
+    the integral of the prior times the likelihood, with the likelihood raised to the power `fraction`.
+
+    "zellner-siow" is for nested designs, with n rows and with p₀ and p₀ + k columns. Let R be the larger model's
+    residual sum of squares over the smaller's. With σ unknown, the factor in favour of the larger model is
+    E[(1 + g)^((n − p₀ − k)/2) (1 + gR)^(−(n − p₀)/2)], for g ~ InverseGamma(½, n/2).
 
     Parameters
     ----------
@@ -88,7 +91,8 @@ def bayes_factor(
     log_factors = trained.log_evidence["a"] - trained.log_evidence["b"]
     if method == "median":
         # The share of N samples below the true median has a standard error of 0.5/√N. So the median's own error is
-        # half the distance between the quantiles that far to either side. `error_of_mean` divides by √N again.
+        # half the distance between the quantiles that far to either side. It is multiplied by √N here, because
+        # `error_of_mean` divides by √N.
         root_count = np.sqrt(len(log_factors))
         low, value, high = np.quantile(log_factors, 0.5 + np.array([-0.5, 0, 0.5]) / root_count)
         spread = (high - low) / 2 * root_count
@@ -131,6 +135,7 @@ def _zellner_siow(a: Design, b: Design) -> float:
     both = np.column_stack([np.linalg.qr(design.X).Q for design in (small, large)])
     if len(independent(both)) > n_shared + n_extra:
         raise ScoreError('The Zellner–Siow factor needs one design to be nested in the other. Use method="fractional".')
+    # `over_g` takes the ratio of the residual sums of squares if σ is unknown, and the drop in deviance if it is known.
     if small.sigma is None:
         fit = large.rss / small.rss
         residual_degrees = n - n_shared

@@ -15,15 +15,18 @@ from pymc_scores.backend.interpreter import NumPyFunction
 from pymc_scores.graph.factors import JITTER, Factors, Observed, ParameterVector
 from pymc_scores.spaces.integers import Categories
 
-ROUNDING = 1e-12  # a probability that moves the wrong way by less than this still counts as monotone
-WELL_BELOW_ONE = 0.5  # a tail probability must fall below this somewhere, or it may be a constant
+ROUNDING = 1e-12  # A probability that moves the wrong way by less than this still counts as monotone.
+WELL_BELOW_ONE = 0.5  # A tail probability must fall below this somewhere, or it may be a constant.
 # The positive values at which a supposed tail probability is tried, as multiples of the size of the data.
 RELATIVE_GRID = np.logspace(-40, 8, 49)
-N_TRIALS = 2  # the number of random parameter vectors at which it is tried
+N_TRIALS = 2  # It is tried at this many random parameter vectors, near the initial one.
 
 
 def censored_rows(name: str, logp: Variable, count: int) -> Observed:
-    """A binary observed variable for `count` censored rows, given the log probability of the tail of each."""
+    """A binary observed variable for `count` censored rows, given the log probability of the tail of each.
+
+    Its log density is `logp` at the data, which are all 1. It is 0 at a value of 0, and so is not normalised.
+    """
     value = pt.tensor(name, shape=(count,), dtype="int64")
     return Observed(
         name=name,
@@ -44,6 +47,7 @@ def with_tails_as_censored(factors: Factors) -> Factors:
     The user may declare a Potential to be the likelihood of a ``pm.Data`` that holds censoring times. That is
     recognised only if the model has another observed variable, for the events.
     """
+    # A likelihood that is written as a Potential has no PyMC distribution, and no declared support.
     hand_written = [o for o in factors.observed if o.dist is None and not o.support.declared and o.logp.ndim == 1]
     if len(hand_written) == len(factors.observed):
         return factors
@@ -52,7 +56,7 @@ def with_tails_as_censored(factors: Factors) -> Factors:
         if observed.data.ndim == 1 and _is_tail(observed, factors):
             logp_at_data = clone_replace(observed.logp, {observed.value: pt.constant(observed.data)})
             censored.append(censored_rows(observed.name, logp_at_data, len(observed.data)))
-    return factors.without([], replaced=censored)
+    return factors.without(latents=[], replaced=censored)
 
 
 def _is_tail(observed: Observed, factors: Factors) -> bool:
@@ -69,7 +73,7 @@ def _is_tail(observed: Observed, factors: Factors) -> bool:
         probabilities = np.exp([log_density(theta, np.full(observed.data.shape, x))[0] for x in grid])  # (grid, rows)
         changes = np.nan_to_num(np.diff(probabilities, axis=0))
         is_monotone = (changes <= ROUNDING).all(axis=0) | (changes >= -ROUNDING).all(axis=0)
-        highest = np.fmax.reduce(probabilities)
+        highest = np.fmax.reduce(probabilities)  # Unlike max and min, these two skip any NaN.
         lowest = np.fmin.reduce(probabilities)
         return bool(is_monotone.all() and np.allclose(highest, 1) and (lowest < WELL_BELOW_ONE).all())
 

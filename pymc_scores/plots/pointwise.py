@@ -51,6 +51,15 @@ SLANTED_TICK_WIDTH = 3
 CHARACTER_WIDTH = 0.7
 TICK_GAP = 0.8
 
+# These sizes, in hundredths of an inch, decide the size of the figure.
+LEAST_FIGURE_WIDTH = 720
+PANEL_WIDTH = 340
+PANEL_HEIGHT = 230
+ROW_GAP = 65  # Two rows of panels are this far apart, besides the room for the titles and the slanted tick labels.
+# Long tick labels are slanted, so each character of the longest adds to both the width and the height of a panel.
+WIDTH_PER_CHARACTER = 6
+HEIGHT_PER_CHARACTER = 3.5
+
 
 def plot_pointwise(
     results: Results | Selection,
@@ -65,11 +74,12 @@ def plot_pointwise(
     visuals: Visuals = None,
     **pc_kwargs: Any,
 ) -> "PlotCollection":
-    """Each observation's share of the score factor of each model against a reference, which a positive one favours.
+    """Each observation's share of the score factor of each model against a reference.
 
-    A point is Sᵢ(model) − Sᵢ(reference), so a model's points add up to its score factor. Observations that
-    are missing or in the start have none. Under ``shuffles``, a point is the mean over the orders, with
-    zero for those that put it in the start. A single model is shown by its own terms.
+    A point is Sᵢ(model) − Sᵢ(reference), so a positive one favours the reference, and a model's points add up to its
+    score factor. An observation that is missing or in the start has no point. Under ``shuffles``, a point is the mean
+    over the random orders of the rows, in which an order that puts the observation in the start counts as zero. A
+    single model is shown by its own terms.
 
     Parameters
     ----------
@@ -89,8 +99,8 @@ def plot_pointwise(
     top : int, default 3
         How many of the points furthest from zero to name in each panel. A name that finds no room is left out.
     backend, **pc_kwargs
-        As in `plot_compare`. ``col_wrap`` sets the number of panels in a row. Those of one variable and a
-        like range share a scale, unless ``figure_kwargs`` sets ``sharey``.
+        As in `plot_compare`. ``col_wrap`` sets the number of panels in a row. The panels of one variable
+        share a y scale if their ranges are similar, unless ``figure_kwargs`` sets ``sharey``.
     visuals : dict, optional
         Style options, or False to leave out, for "points", "labels", "ref_line", "heading", "legend", "title",
         "xlabel" and "ylabel".
@@ -118,7 +128,7 @@ def plot_pointwise(
     notes = []
     if summed:
         notes.append(f"Summed over {', '.join(summed)}")
-    n_orders = len(comparison.terms[comparison.reference].steps)
+    n_orders, _ = comparison.terms[comparison.reference].steps.shape
     if n_orders > 1:
         notes.append(f"Mean of {n_orders} orders")
     if coords:
@@ -146,13 +156,13 @@ def _draw_panels(
     """Open a panel for each variable and model, and draw its points and axes. `options` holds the user's pc_kwargs."""
     models = as_text(comparison.shown)
     titles = [comparison.label(name) for name in comparison.shown]
-    # Long tick labels are slanted, so they need both width and height.
     longest = max(axis.longest for axis in axes.values())
     n_rows, n_columns = wrapping(len(titles) * len(axes), options, wide=longest > MAX_LABEL / 2)
-    text_height = 3.5 * longest + LINE * most_lines(titles)
-    size = (max(720, (340 + 6 * longest) * n_columns), n_rows * (230 + text_height))
+    text_height = HEIGHT_PER_CHARACTER * longest + LINE * most_lines(titles)
+    width = max(LEAST_FIGURE_WIDTH, n_columns * (PANEL_WIDTH + WIDTH_PER_CHARACTER * longest))
+    height = n_rows * (PANEL_HEIGHT + text_height)
     layout = {"cols": ["__variable__", "model"], "col_wrap": n_columns}
-    canvas.open(data, size, layout, options, rows=n_rows, gap=text_height + 65)
+    canvas.open(data, (width, height), layout, options, rows=n_rows, gap=text_height + ROW_GAP)
 
     sharey = options.get("figure_kwargs", {}).get("sharey")
     drawn = []
@@ -193,12 +203,13 @@ def _shares(
     Returns a Dataset in which each variable has the dims "model" and the one along its x axis, the names of the dims
     that were summed over, and for each variable a mask of the positions along its x axis that `wanted` keeps.
     """
-    first = comparison.first
+    first = comparison.first  # The first model's result describes the data for all the models.
     baseline = 0 if comparison.alone else comparison.terms[comparison.reference].by_element
     by_element = np.array([comparison.terms[name].by_element - baseline for name in comparison.shown])
+    # All the variables' elements lie end to end in `by_element`. `elements` holds the indices of one variable's.
     variables = {variable["name"]: (variable, elements) for variable, elements in first._variables()}
     names = _chosen_variables(var_names, list(variables))
-    positions = first._datasets["terms"]["position"].values
+    positions = first._datasets["terms"]["position"].values  # Each element's index in its own flattened variable.
     layouts = first.pointwise  # These arrays serve only for each variable's shape, dims and coords.
     dims = list(dict.fromkeys(own for name in names for own in layouts[name].dims))
     if not isinstance(wanted, Mapping) or set(wanted) - set(dims):
@@ -331,7 +342,8 @@ class _Axis:
     Attributes
     ----------
     x, names, ticks
-        For each point that is kept, its position, the label of its observation, and the text for a tick there.
+        For each point that is kept, its position, the label of its observation, and the text for a tick there. The
+        position of a date is the number of days since the earliest.
     numeric, whole : bool
         Whether the axis is one of numbers, which the backend can tick by itself, and whether they are integers.
     longest : int
@@ -372,11 +384,11 @@ class _Axis:
         else:
             most_ticks = room / (CHARACTER_WIDTH * self.longest + TICK_GAP)
         # From left to right, a point gets a tick if it is far enough from the last one that did.
-        at: list[int] = []
+        ticked: list[int] = []
         for i in np.argsort(self.x):
-            if not at or self.x[i] - self.x[at[-1]] > np.ptp(self.x) / max(1, most_ticks):
-                at.append(i)
-        canvas.ticks("x", panel, self.x[at], [_short(self.ticks[i]) for i in at], slanted=slanted)
+            if not ticked or self.x[i] - self.x[ticked[-1]] > np.ptp(self.x) / max(1, most_ticks):
+                ticked.append(i)
+        canvas.ticks("x", panel, self.x[ticked], [_short(self.ticks[i]) for i in ticked], slanted=slanted)
 
 
 def _texts(index: pd.Index) -> list[str]:

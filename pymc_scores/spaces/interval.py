@@ -6,7 +6,7 @@ from pymc_scores.spaces.base import Space
 from pymc_scores.spaces.scales import on_scale
 
 AT_AN_END = 1e300  # A log or a logit maps a bound to infinity, which this finite number replaces.
-NUDGE = 1e-3  # The largest size of a slight change to a value, in standard deviations of the data.
+NUDGE = 1e-3  # `nudged` moves a value by up to this many standard deviations, both measured on the real line.
 
 
 class Interval(Space):
@@ -21,14 +21,14 @@ class Interval(Space):
         return (y > self.lower) & (y < self.upper)
 
     def nudged(self, y: np.ndarray) -> np.ndarray:
-        """Values that differ slightly from y.
+        """Values that differ slightly from y, for testing which observations a log density depends on.
 
-        They are moved after the interval is mapped onto the real line, so that none can cross a bound.
+        They are moved after `scale` has mapped the interval onto the real line, so that none can cross a bound.
         """
         z = on_scale(y, self.scale).clip(-AT_AN_END, AT_AN_END)
         spread = np.std(z[np.abs(z) < AT_AN_END]) or 1.0
         step = NUDGE * spread * np.random.default_rng(0).uniform(0.5, 1, z.shape)
-        moved, _, _ = self.scale.inverse(z + step)
+        moved, _slope, _curvature = self.scale.inverse(z + step)
         return moved
 
 

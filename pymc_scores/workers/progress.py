@@ -42,6 +42,7 @@ def progress_bar(show: bool, description: str, total: int, may_fork: bool = Fals
     if the work `may_fork`, we start no such thread, and the function redraws the bar itself.
     """
     progress = create_simple_progress(progressbar=show)
+    # The bar is not one of rich's if it is hidden, or if it is drawn in a marimo notebook.
     if may_fork and isinstance(progress, Progress):
         progress.live.auto_refresh = False
     with progress:
