@@ -80,7 +80,8 @@ def select(
     - The gap is more than noise: D > min(2s, s²/8), where s is twice the standard error of their gap in log score. D is
       G or, for the fractional factor, twice their gap in log likelihood at their posterior modes if that is larger. D
       is about s²/4 if the best model is true, and about 0 if the two are equally wrong. So it must be past the
-      midpoint, or else past two standard errors.
+      midpoint, or else past two standard errors. This test is skipped if there are no log scores, or if the start
+      takes over half of the steps.
 
     The models that are not ruled out are the `contenders`. ``selection.plan`` shows what was assumed.
 
