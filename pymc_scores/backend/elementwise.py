@@ -168,6 +168,7 @@ def on_distinct_columns(function: Kernel, *arguments: np.ndarray) -> np.ndarray 
     by_row = [a for a in arguments if a.ndim > 1 and a.shape[1] > 1 and a.size]
     if not by_row or np.broadcast(*arguments).size < WORTH_MERGING:
         return function(*arguments)
+    # Equal columns get equal fingerprints: the sum over the arguments of each column's first entry.
     fingerprints = sum(a[0].reshape(a.shape[1], -1)[:, 0] for a in by_row)
     _, distinct, places = np.unique(fingerprints, return_index=True, return_inverse=True)
     saves_half = 2 * len(distinct) <= len(places)
@@ -192,5 +193,5 @@ _SCALAR_KERNELS: dict[type, Kernel] = {
     ps.math.Log1mexp: _log1mexp,
     ps.math.Softplus: _softplus,
     ps.math.Sigmoid: _sigmoid,
-    ps.math.TriGamma: partial(special.zeta, 2),
+    ps.math.TriGamma: partial(special.zeta, 2),  # The trigamma function is Hurwitz's ζ(2, x).
 }

@@ -47,7 +47,10 @@ def reads_other_rows(
 
 
 def is_coupled(density: Density, point: Point, space: Space) -> bool:
-    """Whether any observation's log density depends on another observation, at the parameter values `point`."""
+    """Whether any observation's log density depends on another observation, at the parameter values `point`.
+
+    The first `batch_ndim` axes of the density's data run over the observations, and `whole` gives their log densities.
+    """
     shape = density.data.shape[: density.batch_ndim]
     index = np.arange(np.prod(shape, dtype=int)).reshape(shape)
     return reads_other_rows(partial(density.whole, point), density.data, space, rows=index, own_rows=index)

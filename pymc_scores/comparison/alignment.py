@@ -62,7 +62,8 @@ def _differ_in_rows(ours: xr.DataArray, theirs: xr.DataArray, rows: Collection[H
     """
     columns = [dim for dim in ours.dims if dim not in rows]
     if len(columns) == ours.ndim:
-        # No dimension is known to run over the rows, as when the user named none. One without labels is taken for it.
+        # No dimension is known to run over the rows, as when the user named none. If exactly one has no labels, we take
+        # that one for the rows.
         columns = [dim for dim in ours.dims if _is_labelled(ours, dim)]
         if len(columns) != ours.ndim - 1:
             return False
@@ -94,7 +95,8 @@ def joined(
 ) -> xr.DataArray:
     """The draws of variable `v` from all the models, one model after another along the dimension ``sample``.
 
-    `counts` gives each model's number of draws. They are zero where a model lacks the variable or one of its labels.
+    `counts` gives each model's number of draws. Where a model lacks the variable or one of its labels, its draws are
+    filled with zeros.
     """
     arrays = {
         name: own[v].reset_coords(drop=True).transpose("sample", ...) for name, own in datasets.items() if v in own

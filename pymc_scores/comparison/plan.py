@@ -63,7 +63,8 @@ def make_plan(models: Models, options: Options, workers: Workers) -> Plan:
 
     The warnings that are already known are raised here.
     """
-    # The plain score of a model (the purpose "formula") and the ordinary Bayes factor take all priors as written.
+    # The plain score of a model (the purpose "formula") takes all priors as written. So does the ordinary Bayes factor,
+    # unlike the objective ones, and `believes_priors` says that it was asked for.
     if options.request.purpose == "formula" or options.believes_priors:
         plan = _plan_with_priors(models, options, workers, kept=None)
     else:
@@ -116,7 +117,8 @@ def _plan_with_priors(models: Models, options: Options, workers: Workers, *, kep
     with stage(workers.progressbar, "Reading"):
         candidates = read_models(models, options.reading)
         if not options.believes_priors:
-            # A model with a parameter for each row may get an objective Bayes factor only if those are integrated out.
+            # A model with a parameter for each row may have no fair objective Bayes factor. Those parameters are then
+            # treated as latent variables, and integrated out under their prior.
             candidates = with_fair_roles(candidates)
     fits = {name: idata for name, (_, idata) in entries_of(models).items()}
     with stage(workers.progressbar, "Compiling"):
@@ -144,7 +146,8 @@ def _plan_with_rule(
     If there are scores but can be no Bayes factors, the plan has a note that says why.
     """
     candidates, protocol = settle(candidates, options.reading, request, options.compute)
-    candidates, cautions = in_own_units(candidates, protocol)  # This concerns only the log cosh rule.
+    # The log cosh rule depends on the response's units, so it gets the standard deviation as its unit, or a warning.
+    candidates, cautions = in_own_units(candidates, protocol)
     workers.pass_down(candidates.values())  # Forked workers inherit the models, which then need not be pickled.
     scoring = _plan_scores(candidates, protocol, options, workers) if options.wants_scores else None
     plan = Plan(
@@ -157,7 +160,7 @@ def _plan_with_rule(
         cautions=cautions + protocol.cautions,
         notes=[],
     )
-    if options.evidence is None:
+    if options.evidence is None:  # No Bayes factors are wanted.
         return plan
 
     reason = _why_not_normalised(scoring) if scoring else ""
@@ -199,10 +202,12 @@ def _why_not_normalised(scoring: Scoring) -> str:
     """Why some density may lack its normalising constant, which a Bayes factor needs. It is "" if none does."""
 
     def check(name: Hashable, candidate: Candidate) -> None:
+        """Raise if the model could not be scored by the log rule, judging at typical values of its parameters."""
         log_rules = dict.fromkeys(candidate.names, Log())
         candidate.check(log_rules, scoring.inspections[name].typical)
 
-    # Only the log rule has no estimators, and under it the models have passed this check already.
+    # Every rule but the log rule has *estimators*, which turn posterior draws into its score. Under the log rule, the
+    # models have passed this check already.
     is_log_rule = not any(inspection.estimators for inspection in scoring.inspections.values())
     if is_log_rule:
         return ""

@@ -28,11 +28,13 @@ _HOW = (
     "Pass block_size= (blocks much longer than the range of dependence) or groups= (a label for each "
     "independent cluster)."
 )
-# The search for columns that are lagged copies of each other is limited to these many columns and this lag.
+# The search for columns that are lagged copies of each other is limited to this many columns of each variable,
+# this many in all, and this lag.
 COLUMNS_PER_VARIABLE = 6
 MOST_COLUMNS = 24
 LONGEST_LAG = 10
-# A column whose first rows change value no more often than this could match a shifted one by chance.
+# That search skips a column that changes value at most FEWEST_CHANGES times in its first FIRST_ROWS rows, since such a
+# column could match a shifted one by chance.
 FIRST_ROWS = 200
 FEWEST_CHANGES = 20
 
@@ -174,7 +176,11 @@ def _share_units(a: Loss, b: Loss, *, blocked: bool) -> bool:
 
 
 def _obstacles(losses: list[Loss], index: list[np.ndarray], chosen: bool) -> Iterator[str]:
-    """The reasons why these units are not independent, as text for the user."""
+    """The reasons why these units are not independent, as text for the user.
+
+    `index` holds each loss's unit numbers, and `chosen` says whether the user gave the units. A loss is `dense` if
+    every coordinate of an observation interacts with every other.
+    """
     for loss, own in zip(losses, index):
         coordinate_axes = range(loss.density.batch_ndim, own.ndim)
         splits_observations = any(np.ptp(own, axis=axis).any() for axis in coordinate_axes)

@@ -31,9 +31,8 @@ def minimum_score(
     """Estimate the parameters by minimising the total score Σᵢ S(yᵢ, P_θ). Priors play no part.
 
     The covariance is the jackknife's, Σ (θ̂₋ᵢ − θ̂)(θ̂₋ᵢ − θ̂)′ over the independent units i. In large samples it is
-    the
-    sandwich K⁻¹JK⁻¹, with K the Hessian of the total score and J the sum of the outer products of the units' gradients.
-    ΣS + tr(K⁻¹J) estimates the score on new data. If the score has several minima, the lowest found is kept.
+    the sandwich K⁻¹JK⁻¹, with K the Hessian of the total score and J the sum of the outer products of the units'
+    gradients. ΣS + tr(K⁻¹J) estimates the score on new data. If the score has several minima, the lowest found is kept.
 
     Parameters
     ----------
@@ -116,7 +115,8 @@ def _covariance(fit: Sandwich) -> np.ndarray:
         slopes = fit.parameters.own_scale.slopes(theta, direction)
         columns.append(np.concatenate([np.ravel(own) for own in slopes]))
     jacobian = np.column_stack(columns)
-    # Each row of `moves`, multiplied by `root`, is the change in the unconstrained estimate when one unit is left out.
+    # `root` is a matrix R with RRᵀ = K⁻¹. R times a row of `moves` is the change in the unconstrained estimate when one
+    # unit is left out.
     to_own_scale = jacobian @ fit.root
     covariance = to_own_scale @ (fit.moves.T @ fit.moves) @ to_own_scale.T
     is_at_edge = jacobian[:, fit.minimum.at_edge].any(axis=1)
@@ -136,6 +136,7 @@ def _description(loss: Loss) -> dict[str, str | bool]:
 def _by_unit(fit: Sandwich) -> xr.Dataset:
     """Each unit's total score, and its share of the information criterion's penalty tr(K⁻¹J)."""
     scores = fit.clusters.totals(fit.minimum.objective.values(fit.minimum.theta))
+    # A row of `whitened` is Rᵀg for one unit's gradient g, with RRᵀ = K⁻¹. So its squared length is gᵀK⁻¹g.
     return xr.Dataset({"score": ("unit", scores), "penalty": ("unit", (fit.whitened**2).sum(axis=1))})
 
 
@@ -150,6 +151,7 @@ def _scored_data(loss: Loss, index: np.ndarray) -> xr.Dataset:
         padded = array.reshape(array.shape + (1,) * (loss.data.ndim - ndim))
         return np.broadcast_to(padded, loss.data.shape).ravel()
 
+    # A weight belongs to each observation (the first `batch_ndim` axes) or, if it has more axes, to each coordinate.
     weight_ndim = loss.density.batch_ndim if loss.weight.ndim <= loss.density.batch_ndim else loss.data.ndim
     return xr.Dataset(
         {
@@ -163,7 +165,8 @@ def _scored_data(loss: Loss, index: np.ndarray) -> xr.Dataset:
 def _space(loss: Loss) -> str:
     """A label for the sample space, with only as much detail as affects the score. Fits are compared by it.
 
-    A rule for counts drops terms at the bounds of the support, so its label gives those bounds.
+    A rule for counts (a `RatioRule`) drops terms at the bounds of the support, so its label gives those bounds. A
+    `Surface`, which is a simplex or a sphere, matters only to a rule that differentiates the density.
     """
     support = loss.scoring.support
     if isinstance(loss.scoring.rule, RatioRule):

@@ -9,6 +9,14 @@ fails, or the model has several modes, it runs *chains*: independent runs of a p
 from the smallest fraction to 1. To the sampler such a route is an `Order`, with a step for each power. Either method
 gives several independent estimates, the *replicates*, whose spread is the Monte Carlo error.
 
+A `Tempered` is one model, compiled so that its likelihood can be raised to any power. `Compute` holds the user's
+options for the sampler, in which `chains` and `particles` are None unless the user set them. An `Order` also holds what
+is known of the posteriors beforehand:
+
+- `guesses`, a Normal approximation to each mode of the first posterior, with its log mass;
+- `straightened`, if that posterior is a funnel: coordinates in which it is nearly Normal, and the guesses in those;
+- `parts`, which is empty unless the posterior has wide plateaus beside its peak.
+
 O'Hagan (1995). Fractional Bayes factors for model comparison. JRSS B 57, 99–138.
 """
 
@@ -34,11 +42,11 @@ from pymc_scores.smc.masses import Masses
 from pymc_scores.smc.proposal import Proposal
 from pymc_scores.workers.pool import Workers
 
-WANTED_ERROR = 0.085  # the Monte Carlo error of a log factor, past which the noisy models get more chains
-MARGIN = 1.2  # on that error, since it is itself estimated from a few chains
-COSTLY_EFFORT = 0.4  # of the usual draws, where each needs its latents integrated out
-SHORT_BURN_IN = 13  # moves, for particles that start from a proposal which is known to fit their first posterior
-MAX_EFFORT = 16  # the importance samples grow with chains= and particles=, up to this many times their usual size
+WANTED_ERROR = 0.085  # If a log factor has a larger Monte Carlo error, the noisy models get more chains.
+MARGIN = 1.2  # The error is multiplied by this when chains are added, since it is itself estimated from a few chains.
+COSTLY_EFFORT = 0.4  # A model gets this share of the usual draws if each draw needs its latents integrated out.
+SHORT_BURN_IN = 13  # The least number of MCMC moves, if the particles start from a proposal that is known to fit.
+MAX_EFFORT = 16  # The importance samples grow with chains= and particles=, up to this many times their usual size.
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +114,8 @@ def fractional_evidence(plan: FractionalPlan, workers: Workers) -> Evidence:
     compute = plan.compute
     orders = with_modes(plan.samplers, plan.orders, plan.has_rival_modes, compute, workers)
     sampled = _importance_samples(plan, orders, workers)
-    # An importance sample may have served for the first powers only. Such a model is left to the particles, too.
+    # `statistics` has a row for each power that importance sampling reached. A model for which it stopped short is left
+    # to the particle sampler, which can still start from the proposal that was fitted at the first power.
     masses = {name: own for name, own in sampled.items() if len(own.statistics) == len(plan.powers[name])}
     samplers = {name: sampler for name, sampler in plan.samplers.items() if name not in masses}
     for name in samplers:
@@ -122,7 +131,8 @@ def fractional_evidence(plan: FractionalPlan, workers: Workers) -> Evidence:
     is_effort_given = compute.chains or compute.particles
     if error > WANTED_ERROR and samplers and not is_effort_given:
         noisy = {name: samplers[name] for name in estimates.noisiest()}
-        for name, (more,) in sample(noisy, orders, _further_chains(error), compute.reseeded(2), workers).items():
+        further = sample(noisy, orders, _further_chains(error), compute.reseeded(stream=2), workers)
+        for name, (more,) in further.items():
             estimates.chains[name] += more
         evidence = estimates.evidence()
 
@@ -174,7 +184,7 @@ class _Estimates:
         return prior_effects(self.plan.models[name].log_priors.names, means[k], means[-1])
 
     def noisiest(self) -> list[Hashable]:
-        """The models whose chains scatter over half as much as the worst one's. The others add little to the error."""
+        """The models whose gains have over half of the largest spread. The others add little to the error."""
         spreads = {name: self.gain(name, self.plan.powers[name][0]).std() for name in self.chains}
         return [name for name, spread in spreads.items() if spread > max(spreads.values()) / 2]
 
@@ -201,7 +211,7 @@ def _importance_samples(plan: FractionalPlan, orders: Orders, workers: Workers) 
     all_particles = (compute.chains or CHAINS) * (compute.particles or PARTICLES)
     effort = np.clip(all_particles / (CHAINS * PARTICLES), 1, MAX_EFFORT)
     tasks = {}
-    for (name, (order,)), seed in zip(orders.items(), compute.reseeded(1).seeds(len(orders))):
+    for (name, (order,)), seed in zip(orders.items(), compute.reseeded(stream=1).seeds(len(orders))):
         if not order.multimodality.modes:
             own_effort = effort * COSTLY_EFFORT if plan.models[name].is_costly else effort
             # The powers that are not listed here serve only the table of sensitivity, which needs less precision.

@@ -5,7 +5,8 @@ part of the data cancels it. For the fractional factor of O'Hagan (1995), that p
 For the intrinsic factor of Berger and Pericchi (1996), it is a *training sample* ℓ of a few rows, and
 log m(y) − log m(y_ℓ) is averaged over many samples. A sample is *proper* if its rows identify every model's parameters.
 
-A `Design` is one model's X and y, and its `size` is its number of parameters.
+A `Design` is one model's X and y, and its `size` is its number of parameters. Its `sigma` is the standard deviation
+of the noise, or None if that is unknown, and its `fit` is its largest log likelihood, up to a constant.
 """
 
 from collections.abc import Hashable, Mapping
@@ -25,7 +26,8 @@ from pymc_scores.results.evidence import Evidence, from_fractions
 
 TRAINING_SAMPLES = 2000  # If there are more possible samples than this, this many are drawn at random.
 FEWEST_SAMPLES = 100  # If fewer of those drawn are proper, this many are made proper by swapping rows into them.
-# Samples of this size are already more than TRAINING_SAMPLES, so a larger binomial coefficient need not be computed.
+# With at least this many rows both inside and outside a sample, there are more possible samples than TRAINING_SAMPLES.
+# So a larger binomial coefficient need not be computed.
 PLENTY_OF_ROWS = 12
 
 type Designs = Mapping[Hashable, Design]
@@ -62,7 +64,7 @@ class Trained:
 
     @property
     def evidence(self) -> Evidence:
-        """The mean over the samples, which gives the geometric intrinsic factor."""
+        """The mean over the samples, which gives the geometric intrinsic factor. One sample gives a partial factor."""
         logs = self.log_evidence
         return Evidence(
             kind="intrinsic" if len(self.samples) > 1 else "partial",
@@ -89,6 +91,8 @@ def train(
     """
     first = next(iter(designs.values()))
     n = len(first.y)
+    # A training sample is chosen like the *start* of a prequential score, which is its unscored first rows. So we use a
+    # `Protocol`, which holds the orders of the rows that a `Request` asks for.
     size = first_start(first.protocol(Request(start=start)), default=max(design.size for design in designs.values()))
     is_random = not first_rows and comb(n, min(size, n - size, PLENTY_OF_ROWS)) > TRAINING_SAMPLES
     is_any_sample_allowed = not first_rows and series is None and order is None
@@ -105,6 +109,7 @@ def train(
         is_random = not first_rows
 
     def given_samples(design: Design) -> np.ndarray:
+        """log m(y) − log m(y_ℓ) for each sample ℓ. `log_evidence` takes a stack of matrices [X y]."""
         rows = np.column_stack([design.X, design.y])
         return log_evidence(rows[None], design.sigma) - log_evidence(rows[samples], design.sigma)
 

@@ -49,9 +49,11 @@ def _widths_of_bambi_terms(model: "bambi.Model") -> Widths:
     threshold = model.marginal_parameters.get("threshold")
     if threshold is not None and getattr(threshold.prior, "auto_scale", False):
         widths[threshold.alias or "threshold"] = FLAT
+    # The likelihood's `parent` is the parameter that the main formula models, such as the mean.
     for term in model.parameters[model.family.likelihood.parent].group_specific_terms.values():
         if model.auto_scale and term.kind == "intercept" and term.prior.auto_scale:
             scale_name = f"{term.alias or term.name}_{term.hyperprior_alias.get('sigma', 'sigma')}"
+            # Bambi's scaler sets widths in multiples (`STD`) of the response's standard deviation.
             widths[scale_name] = model.scaler.STD * model.scaler.response_std
     return widths
 

@@ -23,13 +23,13 @@ def frequencies_of(factors: Factors) -> tuple[list[Observed], dict[str, np.ndarr
     """The observed variables that have weights, each with its unweighted log density, and their weights by name.
 
     A weight is a constant array, with an entry for each row, that multiplies the whole log density. Weights that are
-    not whole numbers are refused.
+    not whole numbers are refused. `factors` holds the model's log densities, as PyTensor graphs.
     """
     unweighted = []
     frequencies = {}
     for observed in factors.observed:
         product = observed.logp.owner
-        is_hand_written = not observed.support.declared
+        is_hand_written = not observed.support.declared  # Its sample space is then only a guess.
         if not is_hand_written or product is None or not isinstance(operation(product), ps.Mul):
             continue
         constants = [v for v in product.inputs if _is_constant(v)]

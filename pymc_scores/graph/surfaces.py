@@ -20,6 +20,9 @@ def continued_off_surfaces(factors: Factors, stated: Mapping[str, Space]) -> Fac
 
     `stated` holds the sample spaces that the user gave for hand-written densities, by the variable's name. Data that
     miss their surface by rounding are put back on it, and data that lie further off are refused.
+
+    `factors` holds the model's log densities as PyTensor graphs, in which an observed variable's `value` is the input
+    that stands for its data. Its `support` is `declared` if it is known, and not a guess about a hand-written density.
     """
     for index, original in enumerate(factors.observed):
         space = original.support if original.support.declared else stated.get(original.name, original.support)
@@ -30,14 +33,14 @@ def continued_off_surfaces(factors: Factors, stated: Mapping[str, Space]) -> Fac
                 f"'{original.name}' lives on {space}, and some rows are partly missing. Drop the incomplete rows."
             )
         space.require_members(original.name, original.data, original.rows)
-        # Every graph of the model must read y / radius(y). That expression holds y itself, so y is first swapped for a
-        # placeholder.
+        # Every graph of the model must read `canonical(y)`, which is y / radius(y). That expression holds y itself, so
+        # y is first swapped for a placeholder.
         y = original.value
         placeholder = y.type()
         factors = factors.substituted({y: placeholder}).substituted({placeholder: space.canonical(y)})
         # The substitution has also replaced the variable's own input, which must be y again.
         observed = list(factors.observed)
-        logp = space.continued(observed[index].logp, y)
+        logp = space.continued(observed[index].logp, y)  # Any terms for single coordinates are summed over each row.
         observed[index] = replace(observed[index], value=y, logp=logp, data=space.canonical(original.data))
         factors = replace(factors, observed=observed)
     return factors

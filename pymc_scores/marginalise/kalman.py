@@ -8,6 +8,10 @@ A model is held as its `Factors`, which are its log densities as PyTensor graphs
 the state equation x ← Tx + c + N(0, W) and of the observation y = offset + Zx + N(0, H). `rewritten` puts a new
 likelihood in place only if it passes a numerical check against the old one. The argument `scored` names the observed
 variables that are to be predicted.
+
+An `Observed` variable's `data` leave out its missing values, while its `layout` has the user's full shape. It has
+`gaps` if it is multivariate and its missing values are still parameters. The `readers` of some latents are the observed
+variables whose likelihood depends on them.
 """
 
 from collections.abc import Iterator
@@ -46,7 +50,9 @@ def with_given_states(factors: Factors) -> Factors:
         if o.state_space is not None:
             one_step = _filtered_series(o, o.state_space, latent="")
             require_same_filter(one_step, o, random_points(factors, count=1))
-            factors = replace(factors.without([], [one_step]), passes=[*factors.passes, f"the states {HOW}"])
+            # `passes` records, for reports, what was integrated out and how.
+            with_one_step = factors.without(latents=[], replaced=[one_step])
+            factors = replace(with_one_step, passes=[*factors.passes, f"the states {HOW}"])
         elif o.gaps and o.layout.ndim == 1:
             factors = _without_gaps(factors, o)
     return factors
@@ -92,7 +98,7 @@ def latent_series(factors: Factors, scored: list[str]) -> Iterator[tuple[Observe
             continue
         if depends_on([o.logp], *(other.value for other in factors.observed if other is not o)):
             continue
-        mean, noise = map(o.for_all_rows, parameters(o.dist))
+        mean, noise = map(o.for_all_rows, parameters(o.dist))  # These then cover the missing rows too.
         latents = _series_behind(mean, factors)
         values = [p.value for p in latents]
         if not latents or readers(factors, latents, scored) != [o] or depends_on([noise], *values):
@@ -106,7 +112,10 @@ def latent_series(factors: Factors, scored: list[str]) -> Iterator[tuple[Observe
 
 
 def _series_behind(mean: Variable, factors: Factors) -> list[Parameter]:
-    """The Gaussian latents in the mean that are random walks or autoregressions, or that go into a cumulative sum."""
+    """The Gaussian latents in the mean that are random walks or autoregressions, or that go into a cumulative sum.
+
+    A vector of no more than `SHORT` values is taken for a few coefficients, and not for a series.
+    """
     cumulative_sums = [v for v in ancestors([mean]) if v.owner and isinstance(v.owner.op, CumOp)]
     return [
         p
@@ -132,6 +141,7 @@ def filtered(o: Observed, system: StateSpace, latent: str, places: np.ndarray, l
     `system` describes `length` rows, some of which may be missing, and `places` says which of them the data are.
     `latent` is the name of what was integrated out. The new density is a graph of any chosen `rows`, of a trial `value`
     in each, and of `weights` for their log densities. The predictions always use the actual data of the earlier rows.
+    `logp` has a term for each row, and `total` is a cheaper graph of their weighted sum at the actual data.
     """
     rows, value = o.new_rows()
     weights = pt.dvector()
@@ -143,6 +153,7 @@ def filtered(o: Observed, system: StateSpace, latent: str, places: np.ndarray, l
     slicer = Slicer(pt.constant(places)[sorted_rows], length)
 
     def for_sorted_rows(graph: Variable, *shape_in_row: int) -> Variable:
+        """The graph's entry for each of the sorted rows, from one that has an entry for every row or one for all."""
         graph = simplified(pt.atleast_Nd(graph, n=1 + len(shape_in_row)).astype("float64"))
         is_same_in_all_rows = graph.type.broadcastable[0]
         return pt.alloc(graph if is_same_in_all_rows else slicer.take(graph), count, *shape_in_row)
@@ -155,6 +166,7 @@ def filtered(o: Observed, system: StateSpace, latent: str, places: np.ndarray, l
     floats = [y - offset, for_sorted_rows(system.Z, system.size), for_sorted_rows(system.H), *transition]
 
     mean, variance = Filter("kalman").predict(floats, times[sorted_rows])
+    # Indexing by the inverse of `order` puts the predictions back in the order of `rows`.
     mean_and_sd = [v[pt.argsort(order)] for v in (offset + mean, pt.sqrt(variance))]
     if value.ndim > 1:  # pymc-extras holds a series as a matrix with one column.
         mean_and_sd = [v[:, None] for v in mean_and_sd]

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 # Only this many of the most probable terms and sub-models are shown, so that their labels stay legible.
 MAX_TERMS = 40
 MAX_MODELS = 10
+WIDTH = 860  # This is the width of the figure, in hundredths of an inch.
+ROW_HEIGHT = 1.2  # Each term gets this many lines of text, each of height LINE.
 _VISUALS = ("posterior", "prior", "change", "holds", "ref_line")
 
 
@@ -70,9 +72,10 @@ def plot_inclusion(
         "Which terms matter",
         "Left: hollow before the data, and filled after. Right: the terms of the leading sub-models",
     ]
-    canvas = Canvas(backend, visuals, _VISUALS, heading, ranking=[])
+    canvas = Canvas(backend, visuals, _VISUALS, heading, ranking=[])  # There are no ranked models to give colours to.
     rows = -np.arange(len(table))  # The heights fall from 0, so that the first term is at the top.
-    size = (860, LINE * (1.2 * len(rows) + 3))
+    size = (WIDTH, LINE * (ROW_HEIGHT * len(rows) + 3))
+    # Each variable of `data` gets a panel, which is then addressed as (variable, model). Here the model is None.
     canvas.open(data, size, {"cols": ["__variable__"]}, pc_kwargs)
     _draw_probabilities(canvas, table, rows)
     _draw_submodels(canvas, holds, leading["probability"], rows)
@@ -88,6 +91,7 @@ def _draw_probabilities(canvas: Canvas, table: pd.DataFrame, rows: np.ndarray) -
         canvas.draw("change", "line", panel, [before, after], [row, row], color=FAINT, width=1)
     canvas.draw("prior", "scatter", panel, prior, rows, color=FAINT, facecolor=BACKGROUND, size=30, width=1)
     canvas.draw("posterior", "scatter", panel, posterior, rows, color=COLOURS[0], size=36)
+    # The terms beyond this line make up the median probability model of Barbieri and Berger.
     canvas.draw("ref_line", "vline", panel, 0.5, color=FAINT, linestyle=DASHED, width=1)
     canvas.ticks("y", panel, rows, [wrapped(label) for label in table.index])
     canvas.limits("x", panel, -0.03, 1.03)

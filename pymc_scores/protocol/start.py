@@ -7,6 +7,10 @@ variable `start` is their number, which all the orders share.
 A long enough start may still hold the wrong rows. With a mean for each of eight groups, it needs a row from each. So
 `find_start` moves such rows to the front, and lengthens the start if they crowd it. It knows nothing of the models: the
 caller passes two functions that say which steps are needed, and whether a start is proper.
+
+A start normally holds some *spare* steps beyond those that it needs, since the first terms after those are
+heavy-tailed. `SPARE_STEPS` gives their number for each purpose, where "formula" is the plain score of one model. The
+`Protocol` holds the orders, the user's `request`, and the `timeline`, which says which rows make up each step.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -80,6 +84,7 @@ def find_start(
 
     def grown(start: int, n_needed: int) -> int:
         """A longer start if the needed steps would nearly fill this one. A start that the user chose never grows."""
+        # The start is crowded if it has fewer spare steps than a third of the usual number, rounded down.
         is_crowded = n_needed > start - spare // 3
         if protocol.request.start is None and is_crowded and n_needed < timeline.n_steps:
             return max(start, start_after(n_needed, timeline.n_steps, spare))
@@ -89,7 +94,7 @@ def find_start(
         """Order k with the steps that it needs at the front, as far as they fit, and the start that holds them."""
         n_moved = 0
         for _ in range(MAX_REORDERINGS):
-            # The steps that earlier rounds moved stay at the front.
+            # The steps that earlier rounds moved stay at the front. In a panel, a row takes its unit's past along.
             needed = protocol.moved_together(order, {*range(n_moved), *needs(k, order, start)})
             are_in_start = max(needed, default=-1) < start
             if are_in_start or len(needed) > grown(start, len(needed)):

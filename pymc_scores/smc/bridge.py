@@ -52,6 +52,7 @@ def bridge_sampling(
 
     log_mass = brentq(imbalance, *_bracket(target_log_ratios, proposal_log_ratios))
     from_target, from_proposal = terms(log_mass)
+    # The variance of the log mass is about the sum of the squared relative errors of the two means.
     variance = from_proposal.var() / from_proposal.mean() ** 2 / len(proposed)
     variance += from_target.var() / from_target.mean() ** 2 / _effective_size(from_target, chains)
     return float(log_mass), float(np.sqrt(variance))

@@ -5,6 +5,9 @@ sampler resamples and moves its particles as it goes. But particles cannot cross
 mode that is small now and large later. A proposal that covers the posteriors at all times needs neither: its draws are
 only ever reweighted. It is built by adding Student t components where the weights are largest, as in incremental
 mixture importance sampling (Raftery and Bao 2010). ESS stands for effective sample size.
+
+The `Target` evaluates the posterior at a `Position`, which here is just a time. A `Modes` holds the modes at one time
+(its `steps`) as `guesses`, each a location and scale with its log mass.
 """
 
 from dataclasses import dataclass, field
@@ -146,6 +149,7 @@ def _component_at(target: Target, position: Position, point: np.ndarray) -> Loca
     if local is None:
         return shape
     _, curvatures, axes = local
-    # Where the density is flat, its curvature says nothing of how far the posterior extends.
+    # These are the eigenvalues and eigenvectors of the curvature, in units of `scales`. The eigenvalues get a floor,
+    # since where the density is flat, its curvature says nothing of how far the posterior extends.
     covariance = axes / np.maximum(curvatures, LEAST_CURVATURE) @ axes.T
     return shape.reshaped(np.zeros(len(point)), covariance)

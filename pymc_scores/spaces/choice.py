@@ -82,11 +82,14 @@ def _encloses(space: Space, surface: Surface) -> bool:
 def choose_transform(transform: ScaleLike, support: Space, name: str, rule: Rule) -> Transform | None:
     """The map from the values of the variable `name` to the scale on which they are scored. None is the identity.
 
-    A rule that `reaches_ends`, such as the log or the Brier score, always stays on the data's own scale.
+    A rule that `reaches_ends`, such as the log or the Brier score, always stays on the data's own scale. A
+    transform makes no difference between models under the log score, so that rule ignores one. The others refuse it.
+    `support.scale` maps a bounded space onto one without edges.
     """
     if isinstance(transform, str) and transform == "auto":
         has_edge = support.bounded and not support.discrete
         return support.scale if has_edge and not rule.reaches_ends else None
+    # A surface takes no transform of the user's. The simplex has edges, so it cannot do without its own either.
     if isinstance(support, Surface) and not rule.reaches_ends and (transform is not None or support.bounded):
         raise ScoreError(f"'{name}' lives on {support}, which has a scale of its own. Leave transform at 'auto'.")
     if support.discrete and transform is not None:

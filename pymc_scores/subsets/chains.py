@@ -5,6 +5,9 @@ Bayes factor. We run many Markov chains side by side. A Gibbs sweep draws each t
 others. That cannot bring in terms that matter only together. So some chains start from the full model, where such terms
 are present, and the others from small models. We note the sets of terms in which the chains then disagree. A jump flips
 all the terms of one such set at once, and is accepted by the rule of Metropolis.
+
+A `Prior` gives the log prior of each row of a matrix of masks. Its `largest` is the mask of the full model, without any
+redundant terms.
 """
 
 from collections.abc import Callable
@@ -114,6 +117,7 @@ def by_chains(prior: Prior, log_factor: LogFactor, rng: np.random.Generator, sho
     patterns = np.empty((0, len(prior.largest)), bool)
     log_odds = []
     visits = []
+    # Sweeps are numbered from 1, and the first is done. `kept` picks the recorded ones that are past the warm-up.
     for sweep in range(2, WARM_UP + MOST_SWEEPS + 1):
         latest = chains.sweep()
         if sweep in LEARNING_SWEEPS:
@@ -172,6 +176,7 @@ def _probabilities(log_weights: np.ndarray, visits: np.ndarray) -> np.ndarray:
     which we estimate by capture and recapture. The sub-models that the even-numbered chains found have together the
     probability with which the odd-numbered chains land on one of them.
     """
+    # CHAINS is even, so the draws of even and odd chains alternate throughout.
     even_chains, odd_chains = visits.reshape(-1, 2).T
     found = np.unique(even_chains)
     mass_of_found = np.isin(odd_chains, found).mean()

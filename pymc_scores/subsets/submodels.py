@@ -33,7 +33,8 @@ from pymc_scores.subsets.terms import Element, SearchedTerms, shapes_of
 class SubModels:
     """A function from a boolean vector, which says which terms to include, to a new PyMC model with only those.
 
-    It holds a copy of the model, so later changes to the user's model do not affect it.
+    It holds a copy of the model, so later changes to the user's model do not affect it. For a Bambi model, that is
+    a copy of its PyMC model with the intercept that Bambi reports. `terms.elements` lists the elements of each term.
     """
 
     def __init__(self, model: Model, terms: SearchedTerms) -> None:
@@ -103,9 +104,10 @@ def _without(model: BaseModel, dropped: Iterable[Element], constants: dict[str, 
 
 def _part_of(rv: Variable, shape: tuple[int, ...], places: np.ndarray) -> Variable:
     """A new random vector for the elements at these places of the flattened variable, with the priors they had."""
-    dist = unwrap(lowered(rv))
+    dist = unwrap(lowered(rv))  # This is the bare distribution, without named dimensions or wrappers of its shape.
     if not isinstance(dist.owner.op, RandomVariable) or dist.owner.op.ndim_supp:
         raise ScoreError(f"The prior of '{rv.name}' ties its elements together. Give them independent priors.")
+    # The same distribution is applied to the parameters at those places. Its node's first output is the next `rng`.
     inputs = [pt.broadcast_to(v, shape).ravel()[places] for v in parameters(dist)]
     rng = pytensor.shared(np.random.default_rng(0))
     size = (len(places),)

@@ -5,6 +5,13 @@ guess at the posterior after the first few, which are called the *start*. A *cha
 weighted parameter vectors (*particles*) from that posterior, and follows it through the other steps (`smc/ibis.py`).
 *Observers* see the particles before and after each step, and write what the score needs into a dictionary, the `Chain`.
 
+These fields of an `Order` describe posteriors that are hard to sample:
+
+- `straightened` is set if the first posterior is a funnel. It holds coordinates in which that is nearly Normal, and the
+  guesses in those. *Plain* coordinates are the ones before that change.
+- `parts` is empty unless the posterior has wide plateaus beside its peak. It then has their shapes after each step.
+- `multimodality` holds any rival `modes`, and perhaps a `mixture`, which is a proposal that covers them all.
+
 Each job takes a single tuple, `task`, because a pool of workers calls a function with one argument.
 """
 
@@ -28,7 +35,7 @@ from pymc_scores.smc.rejuvenation import State
 from pymc_scores.smc.start import BURN_IN, initialise
 from pymc_scores.workers.progress import report_progress
 
-FEW_PARAMETERS = 2  # With no more than this, the sampler does not look ahead.
+FEW_PARAMETERS = 2  # With no more than this, the sampler does not look ahead at the rows of later steps.
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,9 +76,10 @@ class Sampler:
     def log_masses(self, task: tuple[Order, int, list[int], float, LogPriors, np.random.SeedSequence]) -> Masses | None:
         """The log integral of the unnormalised posterior after each step, by importance sampling (`smc/masses.py`).
 
-        This serves the fractional Bayes factor, whose few "steps" are rising powers of the likelihood. `precise` lists
-        the steps that need a small error, and `effort` multiplies the number of draws. The result also holds the
-        posterior means of the `log_priors`. It is None if there are no parameters, or if no sample can be trusted.
+        This serves the fractional Bayes factor, whose few "steps" are rising powers of the likelihood. `steps` is their
+        number, `precise` lists those that need a small error, and `effort` multiplies the number of draws. The result
+        also holds the posterior means of the `log_priors`. It is None if there are no parameters, or if no sample can
+        be trusted.
         """
         order, steps, precise, effort, log_priors, seed = task
         target: Target = self._on(order)
@@ -83,6 +91,7 @@ class Sampler:
             target = Straightened(self._on(order), funnel)
 
         def means(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
+            """The posterior mean of each log prior. `as_written` marks the coordinates that keep the user's form."""
             theta = points if funnel is None else funnel.plain(points)[0]
             return log_priors.means(theta, weights, self.posterior.likelihood.as_written)
 
@@ -153,7 +162,7 @@ class Sampler:
         first = Position(order.start)
         mixture = order.multimodality.mixture
         if mixture is not None:
-            return mixture.state(posterior, first, self.population.base // 2, rng), None
+            return mixture.state(posterior, first, ess=self.population.base // 2, rng=rng), None
 
         target: Target = posterior
         guesses = order.guesses

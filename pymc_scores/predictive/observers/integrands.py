@@ -8,6 +8,9 @@ and the rule is applied afterwards, since the mean of each draw's own score woul
 The rows arrive in steps, as a `Schedule` lays down. To fit the cache they are evaluated in tiles: a `Tile` holds the
 rows of a range of steps, along with any earlier rows that their density needs. The classes here hold only arrays, so
 that they can be sent to other processes.
+
+`Likelihood` is the compiled model. Its method `varying` gives a function of one variable's values, which returns the
+log prior and then each observed variable's log densities. It is `whole` if the rows can only be computed all at once.
 """
 
 from abc import ABC, abstractmethod
@@ -70,7 +73,7 @@ class Integrands(ABC):
         for tile in likelihood.tiles(schedule, steps.start, steps.stop):
             own = tile.own[self.index]  # This leaves out the rows that the tile holds only as history.
             rows = tile.rows[self.index][own]
-            columns = tile.steps[self.index] - steps.start
+            columns = tile.steps[self.index] - steps.start  # Each row uses the column of `weights` for its step.
             if len(rows) == 0:
                 continue
             sums = np.zeros((self.count, len(rows), means.shape[2]))
@@ -229,6 +232,7 @@ class Means(Observer):
         pareto_k = np.nan
 
         def see(block: Before | After) -> None:
+            """Take in a block of steps, for which the particles are weighted as before or as after each step."""
             nonlocal checked_particles, pareto_k
             theta = block.state.particles.theta
             likelihood = posterior_of(block.state).likelihood

@@ -36,7 +36,10 @@ class Outcome:
 
     @property
     def is_unit_free(self) -> bool:
-        """Whether differences of scores are free of units, as under the log rule, or the Brier rule on counts."""
+        """Whether differences of scores are free of units, as under the log rule, or the Brier rule on counts.
+
+        A rule is local if it needs no normalising constant, and it `integrates` if it needs the density everywhere.
+        """
         return not self.rule.is_local and (self.support.discrete or not self.rule.integrates)
 
     @property
@@ -47,7 +50,7 @@ class Outcome:
             bounds = np.array([self.support.lower, self.support.upper], float)
             return f"counts within bounds (pattern {zlib.crc32(bounds.tobytes()):08x})"
         if isinstance(self.rule, RatioRule):
-            # Other rules for counts read a few neighbours of each value, so it matters only which of those exist.
+            # Other rules for counts read the neighbours y + k for a few `offsets` k, so it matters only which exist.
             lacks_neighbour = np.array([~self.support.contains(self.z + k) for k in self.rule.offsets])
             return "counts" + fingerprint(lacks_neighbour, "cut by an end of their support")
         if self.support.discrete:
@@ -67,6 +70,7 @@ class Outcome:
             space=self.space + detail,
             scale=getattr(self.transform, "name", ""),
             log_jacobians=(log_dv_dz, log_dy_dz),
+            # A likelihood that is neither a PyMC distribution nor a marginal one is taken to hold a pm.Potential.
             potential=observed.dist is None and observed.marginal is None,
         )
 
