@@ -191,6 +191,7 @@ def _calls_for(
         function = _kernel_for(node)
         # A gradient is built by a chain of increments to one array. The first of them makes a copy, and the others can
         # work in place, as long as nothing else reads the array in between.
+        # The kernel for x[index] += y is a `partial` of `increment`, and so is known by its `func`.
         is_scratch = varies and getattr(function, "func", None) is increment
         if is_scratch:
             target = node.inputs[0]
@@ -223,7 +224,10 @@ def _watched(kernel: Kernel, watch: Callable[[np.ndarray], None], *arguments: np
 
 
 def _kernel_for(node: Apply) -> Kernel:
-    """The fastest function that we have from this node's input arrays to its outputs."""
+    """The fastest function that we have from this node's input arrays to its outputs.
+
+    `kernel` and `batch_kernel` return None for an Op that they do not cover, which then runs its own `perform`.
+    """
     op = node.op
     is_batch = isinstance(op, Blockwise)
     fast: Kernel | None
@@ -235,10 +239,13 @@ def _kernel_for(node: Apply) -> Kernel:
         gives_up_on_nan = (loop.name or "").startswith("gammainc")
         step = NumPyFunction(*loop_body(loop))
         n_states = loop.nout - 1  # The last output says whether the loop is done.
+        # The loop is costly and counts repeat a few values, so columns with equal arguments are computed only once.
         fast = partial(on_distinct_columns, partial(run_loop, step, n_states, gives_up_on_nan))
     elif isinstance(op, Scan) and not (op.info.as_while or op.info.n_mit_mot or op.info.n_untraced_sit_sot):
+        # This is a plain Scan. One that can stop early, or has mit-mot or untraced states, is not run by `run_scan`.
         fast = partial(run_scan, NumPyFunction(op.inner_inputs, op.inner_outputs), op.info)  # type: ignore[assignment]
     elif is_batch or (isinstance(op, IncSubtensor) and memory_order(node.outputs[0]) == "F"):
+        # These kernels can also write their result in column-major order ("F"), which suits a short last axis.
         fast = batch_kernel(op, node)
     else:
         fast = kernel(op, node)

@@ -6,6 +6,10 @@ density, the posterior is wrong. The log, Brier and Tsallis scores need the inte
 The density of a few observations is integrated at each of a few *points*, which are values of the parameters. The logs
 of these integrals, called *log masses*, form an array of shape (points, observations). An entry is NaN if its integral
 could not be found, and +inf if it diverges.
+
+An observation has one or more *coordinates*, and `by_observation` broadcasts any value to the shape (observations,
+coordinates). A `Space` is the sample space, and a `Surface` is one that is a simplex or a sphere. A continuous space
+has a `scale`, such as the log, which maps its values y onto the real line, as z.
 """
 
 from collections.abc import Iterator, Sequence
@@ -83,6 +87,8 @@ def check_normaliser(density: Density, points: Sequence[Point], space: Space, *,
 
 def _univariate(density: Density, points: Sequence[Point], space: Space) -> np.ndarray:
     """The log masses where each observation is one number, by quadrature or by a sum."""
+    # `Lines` picks a few observations. Their `log_measure` is the log density of z, Jacobian included, or the log
+    # probability of a count. The `centres` are their observed z, and `spread` is the standard deviation of all the z.
     lines = Lines(density, space)
     log_densities = [partial(lines.log_measure, point) for point in points]
     return np.array([log_mass(own, lines.centres, lines.spread, discrete=space.discrete) for own in log_densities])
@@ -112,12 +118,14 @@ def _sampled(density: Density, points: Sequence[Point], space: Space, *, must_be
 
     def log_density_of_z(point: Point, index: int, scale: Unbounded, z: np.ndarray) -> list[np.ndarray]:
         """The log density and its gradient after the sample space is mapped onto the real line, as z."""
-        y, dy, d2y = scale.inverse(z)
+        y, dy, d2y = scale.inverse(z)  # These are y and its first two derivatives in z.
         log_q, gradient = density.observation(point, index, y, order=1)
         return [log_q + np.log(dy).sum(axis=1), gradient * dy + d2y / dy]
 
     observed_z = on_scale(space.canonical(density.data), space.scale)
+    # A value at a bound has an infinite z, which is replaced by a huge finite number.
     rows = by_observation(density, observed_z).clip(-AT_AN_END, AT_AN_END)
+    # A coordinate that never varies borrows the standard deviation of all the data, or else gets 1.
     spread = np.where(rows.std(axis=0) > 0, rows.std(axis=0), rows.std() or 1.0)
 
     def integrate(point: Point, index: int, own_space: Space, searches: int) -> tuple[float, float]:

@@ -20,7 +20,9 @@ from pymc_scores.results.text import listed
 from pymc_scores.validation import RandomSeed, generator, require_known
 
 CHAINS = 4  # of the result, so that ArviZ's diagnostics are defined
-NEGLIGIBLE = 0.01  # the models without a fit must have less than this probability between them
+# The models without a fit must have less than this probability between them. A model with less is also left out of the
+# check that the fits predicted the same rows.
+NEGLIGIBLE = 0.01
 DECIMALS = 6  # a number of draws is rounded to these first, so that 999.9999999 is not cut down to 999
 PREDICTIVE = ("posterior_predictive", "predictions")
 MIXED = ("posterior", *PREDICTIVE)  # the groups whose draws are mixed
@@ -81,8 +83,9 @@ def average(
     rng = generator(random_seed)
     for_each(fits, lambda _, fit: posterior_group(fit))  # This raises an error for a fit without a posterior.
     groups = _common_groups({name: fits[name] for name in weights})
-    rows = _row_dimensions(groups)
-    data = {group: shared_data(group, groups[group], rows) for group in DATA if group in groups}
+    row_dims = _row_dimensions(groups)
+    # This keeps the data on which the fits agree, and refuses fits of different responses or predicted rows.
+    data = {group: shared_data(group, groups[group], row_dims) for group in DATA if group in groups}
     variables = _variables_to_mix(groups, var_names)
 
     # The same draws are taken from every group of a fit, so that its predictions stay with their parameters.
@@ -93,7 +96,9 @@ def average(
     shuffled = rng.permutation(len(model_of_draw)).reshape(CHAINS, -1)
     for group, names in variables.items():
         taken = {name: own.sel(picks[name]).drop_vars(["chain", "draw"]) for name, own in groups[group].items()}
-        mixed[group] = xr.Dataset({v: joined(v, taken, counts, rows) for v in names})
+        # `joined` stacks the models' draws along "sample", with zeros where a model lacks the variable or a label.
+        mixed[group] = xr.Dataset({v: joined(v, taken, counts, row_dims) for v in names})
+    # Bambi keeps no record of the rows that it predicted, so only predictions far apart can show that they differ.
     warn(far_apart({name: own for name, own in groups["posterior"].items() if weights[name] >= NEGLIGIBLE}))
 
     # So far the draws lie one model after another. They are dealt out at random into chains.

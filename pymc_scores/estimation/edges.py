@@ -6,7 +6,9 @@ other models, by its score at a point from which going further gains next to not
 levels off are held at that point, and the other directions have a minimum as usual.
 
 `theta` is the vector of unconstrained parameters. The total score is a sum of *terms*, its *size* is the sum of their
-absolute values, and K is its Hessian.
+absolute values, and K is its Hessian. So that units do not matter, `equilibrated` divides the rows and columns of K by
+a `scale` that gives it a unit diagonal. That matrix has the eigenvalues `curvatures`, in ascending order, and the
+eigenvectors `directions`.
 """
 
 from dataclasses import dataclass
@@ -40,8 +42,9 @@ class Edge:
 def lowest_edge(objective: SmoothFunction, parameters: Parameters, searches: list[SearchResult]) -> Edge | None:
     """The lowest edge that one of the failed `searches` was heading for.
 
-    Only the last search may have found a minimum. Returns None if there is no edge, or if that minimum is better once
-    both are penalised for their number of parameters.
+    The searches began at different points and stopped at the first success, so only the last may have found a minimum.
+    Returns None if there is no edge, or if that minimum is better once both are penalised for their parameters. The
+    penalty is the counterpart of BIC's: ½ tr(K⁻¹J) log n, where J sums the outer products of the n terms' gradients.
     """
     ends = sorted((search for search in searches if np.isfinite(search.total)), key=lambda search: search.total)
     for search in ends:
@@ -96,17 +99,18 @@ def _edge_at(theta: np.ndarray, hessian: np.ndarray, objective: SmoothFunction, 
     is_curved = curvatures > FLAT
     root = directions[:, is_curved] / np.sqrt(curvatures[is_curved]) / scale[:, None]
     _, gradient = objective.total_and_gradient(theta)
-    theta = theta - root @ (root.T @ gradient)
+    theta = theta - root @ (root.T @ gradient)  # This is a Newton step within the curved directions.
     # Before the step this matrix was the identity, so its eigenvalues are the ratios of new curvatures to old.
     after_the_step = root.T @ objective.hessian(theta) @ root
     if not np.isfinite(after_the_step).all():
         return None
     ratios, axes = np.linalg.eigh(after_the_step)
     is_steady = np.abs(ratios - 1) < STEADY
+    # Each column is a direction in the rescaled coordinates, where the sizes of its elements can be compared.
     levelling_off = np.column_stack([directions[:, ~is_curved], scale[:, None] * (root @ axes[:, ~is_steady])])
     if levelling_off.size == 0:
         return None
-    held = loaded_on(levelling_off)
+    held = loaded_on(levelling_off)  # This marks the coordinates that have a sizeable part in any column.
     root = root @ axes[:, is_steady] / np.sqrt(ratios[is_steady])
     # A held parameter has no effect at the edge, so it is put back at its initial value before parameters are counted.
     n_effective = _rank(objective, np.where(held, parameters.start, theta))

@@ -22,6 +22,8 @@ def count_observations(candidate: Candidate, head: int = 0, frequencies: Mapping
     A binomial or multinomial row counts its trials, and a Poisson row its events. If the model has latent variables,
     the events of a Poisson row are not independent, so it counts once. Otherwise each value counts once, or each row if
     its values have one joint density. `frequencies` says, by variable, how many times each row is repeated.
+
+    The `candidate` is the model as it has been read, and its `written` holds the log densities as the user wrote them.
     """
     total = 0
     for o in candidate.written.observed:
@@ -34,6 +36,7 @@ def count_observations(candidate: Candidate, head: int = 0, frequencies: Mapping
             counts = np.ones(o.data.shape if o.is_elementwise else len(o.data), int)
         if frequencies and o.name in frequencies:
             counts = (counts.T * frequencies[o.name].T).T  # The transposes broadcast along the rows.
+        # `o.rows` numbers the rows as in the user's array, which may have missing ones that `o.data` lacks.
         total += counts[o.rows >= head].sum()
     return int(total)
 
@@ -44,6 +47,7 @@ def _is_poisson(o: Observed, factors: Factors) -> bool:
         return o.dist is not None and family(o.dist) == "Poisson"
     if o.data.dtype.kind not in "iu" or o.logp.ndim != o.data.ndim:
         return False
+    # The `value` of a variable is its symbolic input, so this point holds the initial parameters and the data.
     point = {p.value: p.initial for p in factors.parameters} | {other.value: other.data for other in factors.observed}
     function = compile_function(list(point), [o.logp], stable=True)
 

@@ -62,13 +62,15 @@ def linear_score(
     >>> round(linear_score(np.ones((3, 1)), y, kind="joint", sigma=1).score, 10)
     10.0
     """
-    design = Design(X, y, kind, sigma, start, order)
+    design = Design(X, y, kind, sigma, start, order)  # This checks the arguments, and holds them.
     prior = _prior_rows(design, prior_mean, prior_cov)
+    # `rows` lists the row numbers in the order of prediction. The joint score has a start of 0.
     rows, start = design.order_and_start(flat=prior_cov is None)
     data = np.vstack([prior, np.column_stack([design.X, design.y])[rows]])
     n_unscored = len(prior) + start
+    values = np.zeros(len(rows))  # The terms are kept in the user's order of the rows, with 0 for those of the start.
+    # If σ is unknown, `require_residual` refuses rows that are fitted exactly, since they leave its posterior improper.
     # The formulas take a batch of designs, so `data` gets a leading axis of length 1.
-    values = np.zeros(len(rows))
     if kind == "joint":
         design.require_residual(data)
         values[rows] = joint_terms(data[None], design.sigma)[0, n_unscored:]
@@ -77,7 +79,8 @@ def linear_score(
         values[rows[start:]] = prequential_terms(data[None], n_unscored, design.sigma)[0]
     warnings = design.warnings(residual_degrees=len(data) - design.X.shape[1])
     warn(warnings)
-    # There is one order of the rows and, since the values are exact, one Monte Carlo replicate.
+    # There is one order of the rows and, since the values are exact, one Monte Carlo replicate. Each gets an axis of
+    # length 1. `steps` gives each row's place in the order.
     terms = Terms(values=values[None, None], steps=np.argsort(rows)[None], start=start)
     return design.result(terms, rows[None], rule="hyvarinen", warnings=warnings, sorted_by_predictor=design.is_sorted)
 

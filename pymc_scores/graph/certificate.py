@@ -5,7 +5,10 @@ as Normal group effects in the mean of a Normal. A pattern that matched too much
 So the copy is compared with PyMC's own log density, and each rewrite with the density before it, at a few random
 values of the parameters. Such a check is called a certificate.
 
-Write y for the data, z for the latents that are integrated out, and θ for the other parameters.
+Write y for the data, z for the latents that are integrated out, and θ for the other parameters. The copy is a
+`Factors`: a `Parameter` for each free variable and an `Observed` for each observed one, each with a symbolic input
+`value` and a log density `logp`. A parameter's `forward` is the graph from `value` to its unconstrained scale, and its
+`backward` is the graph from the input `unconstrained` to its natural scale.
 
 - If z is Gaussian, log p(y, z | θ) is quadratic in z. Its value, gradient and Hessian then give the integral
   log p(y | θ) exactly, and the rewritten likelihood must equal that.
@@ -64,7 +67,7 @@ def rewritten(
 
     `replaced` holds the observed variables with their new, integrated likelihoods. `how` names the method for the
     user, as in "by quadrature". A sum or a quadrature passes one of its terms as `pieces`. Without that, the latents
-    are taken to be Gaussian.
+    are taken to be Gaussian. The new model's `passes` record what was integrated out, and how.
     """
     holds = _pieces_hold(factors, latents, pieces) if pieces else gaussian_integral_holds(factors, latents, replaced)
     if not holds:
@@ -97,7 +100,8 @@ def misread(name: str) -> ScoreError:
 def random_points(factors: Factors, count: int = 2) -> list[Assignment]:
     """`count` assignments of the data, and of random values of the parameters near their initial ones.
 
-    Continuous parameters are moved on their unconstrained scale, and discrete ones stay. Every call gives the same.
+    Continuous parameters are moved on their unconstrained scale, by up to `JITTER`, and discrete ones stay. Every call
+    gives the same points.
     """
     initial = {p.value: p.initial for p in factors.parameters} | {o.value: o.data for o in factors.observed}
     continuous = [p for p in factors.parameters if p.initial.dtype.kind == "f"]
@@ -158,6 +162,7 @@ def gaussian_integral_holds(factors: Factors, latents: list[Parameter], replaced
     verdicts = []
     with np.errstate(all="ignore"):
         for point in points:
+            # These are the log prior of z and the log likelihood, as functions of z alone at this θ.
             parts_in_z = [partial(_values_and_gradients, function, point, batch_size) for function in functions]
             has_density = all(np.isfinite(part(np.zeros((1, size)))[0]) for part in parts_in_z)
             if has_density:
@@ -224,13 +229,15 @@ def _precision(function: Differentiable, size: int, point: Assignment) -> sparse
     """
     tests = np.random.default_rng(0).normal(size=(len(TEST_SCALES), size)) * np.array(TEST_SCALES)[:, None]
     values, gradients = function(np.vstack([np.zeros(size), tests]))
-    # The other coordinates have the same gradient at all these points, so their rows of the Hessian are zero.
+    # A coordinate is active if its gradient differs between these points. The others have zero rows in the Hessian.
     active = np.flatnonzero(np.any(gradients[1:] != gradients[0], axis=0))
+    # A period is a number of gradients to take: first enough for a banded Hessian, and then for a full one.
     periods = [min(len(active), BAND)]
     if BAND < len(active) <= MAX_DENSE:
         periods.append(len(active))
     for period in periods:
         precision = _probed_precision(function, gradients[0], active, period)
+        # This is f(0) + gᵀz − ½ zᵀPz at each test point z, for the gradient g at 0 and the precision P.
         predicted = tests @ gradients[0] - np.vecdot(tests, (precision @ tests.T).T) / 2 + values[0]
         if _is_close(predicted, values[1:], point):
             return precision
@@ -260,6 +267,7 @@ def _probed_precision(
     if period == count:
         columns = np.broadcast_to(probe_numbers, changes.shape)
     else:
+        # Of the coordinates that probe k moves, just one lies within BAND // 2 of i. This is its offset from i.
         offsets = (probe_numbers - places + BAND // 2) % BAND - BAND // 2
         columns = places + offsets
     k, i = np.nonzero((changes != 0) & (columns >= 0) & (columns < count))

@@ -37,17 +37,20 @@ def _marked(variable: Observed, all_observed: Sequence[Observed]) -> Observed:
     in another order, gets a `precedence`, which says which row must follow which.
     """
     n = len(variable.data)
-    tables = predictors([variable.logp], n)
+    tables = predictors([variable.logp], n)  # These are the graph's constant vectors and matrices that have n rows.
     if not tables:
         return variable
     responses = [other.data.reshape(n, -1) for other in all_observed if len(other.data) == n]
+    # The result is None if no column of the tables holds the responses of other rows.
     precedence = lag_order(np.column_stack(tables), np.column_stack(responses))
     if precedence is None or variable.in_time_order:
         return variable
     # A matrix with missing values is held as a flat vector, whose entries are not rows that could be reordered.
+    # `variable.rows` gives the row of the user's array that each entry comes from, so it then has repeats.
     is_flattened = len(np.unique(variable.rows)) != n
     if is_flattened or (not precedence.is_panel and precedence.allows(np.arange(n))):
         return replace(variable, in_time_order=True)
+    # The precedence covers only the rows that have data, and `among` extends it to the missing ones.
     return replace(variable, precedence=precedence.among(variable.rows, variable.n_rows))
 
 
@@ -57,6 +60,7 @@ def reads_own_rows(rv: Variable, held: Variable, model: BaseModel) -> bool:
     `held` is the graph that was passed as ``observed=``. Using only the shape of those data, or a summary of all their
     rows such as the mean, does not count.
     """
+    # The set begins with the pm.Data, and gains each array that is computed from their values without summing up rows.
     carrying_rows = {v for v in graph_inputs([held]) if v in model.data_vars}
     if not carrying_rows:
         return False

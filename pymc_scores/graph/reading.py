@@ -85,7 +85,8 @@ class _Reader:
     supports
         The sample space of each observed variable.
     totals
-        PyMC's own total log density of each response, by name, against which the copy is checked.
+        PyMC's own total log density of each response, by name, against which the copy is checked. `_observed` fills it
+        in, for all but the state-space models.
     """
 
     def __init__(self, model: BaseModel, labels: Mapping[str, str] | None) -> None:
@@ -163,7 +164,7 @@ class _Reader:
         points = random_points(factors)
         for response in self.responses:
             factors = self._finish_response(factors, response, points)
-        return with_roles(factors)
+        return with_roles(factors)  # This marks each free variable as a parameter, a hyperparameter or a latent.
 
     def _finish_response(self, factors: Factors, response: Variable, points: list[Assignment]) -> Factors:
         """Check one response's log density against PyMC's at the `points`, and integrate its missing values out."""
@@ -201,7 +202,11 @@ class _Reader:
         return response.name if self._missing_part(response) is None else response.name.removesuffix("_observed")
 
     def _parameter(self, rv: Variable) -> Parameter:
-        """The copy of a free variable, with the graphs of its transform."""
+        """The copy of a free variable, with the graphs of its transform.
+
+        `forward` leads from the input `value` to the unconstrained scale, and `backward` leads back from the input
+        `unconstrained`. The variable `is_restricted` if its transform is unusual, and so may cut off part of the prior.
+        """
         transform = self.model.rvs_to_transforms[rv]
         if transform is not None and transform.name == "circular":
             # Under PyMC's transform for angles the density is periodic on the real line, and so improper.
@@ -284,7 +289,8 @@ class _Reader:
 
         support = self.supports[response] if is_random else _widest_space(data)
         dims = self.model.named_vars_to_dims.get(name) or ()
-        # With a Potential in it, the log density is no longer that of a known distribution.
+        # With a Potential in it, the log density is no longer that of a known distribution. Its support is then only a
+        # guess, and so is not `declared`. The `layout` is an empty array with the user's shape, dims and coords.
         return Observed(
             name=name,
             value=value,
@@ -319,6 +325,7 @@ class _Reader:
         name = self._user_name(response)
         dist = self.dists[response]
         data = self.point[self.values[response]]  # (times, 1)
+        # The reader for this family returns the model's matrices, and the times at which the series is not missing.
         system, present_rows = STATE_SPACES[family(dist)](dist, name, data)
         return Observed(
             name=name,
@@ -344,6 +351,7 @@ class _Reader:
         pointwise: list[Variable] = []
         for term in terms:
             logp, shape = self._by_observation(term, data)
+            # A term must have the leading axes of the data, and as many axes as the other terms.
             if shape != data.shape[: len(shape)] or (pointwise and logp.ndim != pointwise[0].ndim):
                 raise ScoreError(
                     f"The log density of '{name}' has shape {shape}, and its data have shape {data.shape}. It "
@@ -381,7 +389,7 @@ def _as_own_multivariate(observed: Observed) -> Observed | None:
         return with_gaps(replace(observed, gaps=False))
     if observed.dist.ndim > 1:
         return None
-    *nu, mean, scale = parameters(observed.dist)
+    *nu, mean, scale = parameters(observed.dist)  # `nu` is empty for a Normal.
     if observed.gaps:  # Leaving out their rows and columns integrates the missing values out.
         mean = mean[observed.positions]
         scale = scale[observed.positions][:, observed.positions]

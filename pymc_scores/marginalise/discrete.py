@@ -12,6 +12,9 @@ runs over the states. Each function takes the model's `Factors`, which are its l
 gives an observed variable a `Marginal`: its log density after the sum, as a graph of any chosen `rows` and of a `value`
 for each. `rewritten` accepts the change only after a check. For that it gets `Pieces`: the log of the term that the sum
 has for one state, which must equal the model's own joint log density in that state.
+
+A *filter* goes through the rows in turn, and predicts each from the earlier ones with the state summed out. A *unit* is
+one element of a latent, with the rows that read it. `over` evaluates a graph in each state, along a new leading axis.
 """
 
 from dataclasses import replace
@@ -84,9 +87,11 @@ def _without_alike_labels(
     factors: Factors, labels: list[Parameter], scored: list[str], steps: np.ndarray | None
 ) -> Factors:
     """The model without these labels of one shape, if their elements are independent and each row reads only one."""
+    # These are the observed variables that depend on the labels. The list is empty if some prior depends on them too.
     observed = readers(factors, labels, scored)
     if not observed:
         return factors
+    # A view is a log density as a graph of chosen rows and of the elements that they read, or None if it is not one.
     prior = prior_view(labels)
     if prior is None:
         return factors
@@ -98,9 +103,11 @@ def _without_alike_labels(
     sums = [marginals for marginals in attempts if marginals]
     if not sums:
         return factors
-    replaced = [o.with_marginal(_with_error(o, *own), labels[0].name) for o, own in zip(observed, zip(*sums))]
+    by_variable = zip(*sums)  # Each variable has its marginal from all the states, and perhaps one from fewer.
+    replaced = [o.with_marginal(_with_error(o, *own), labels[0].name) for o, own in zip(observed, by_variable)]
 
     shape = labels[0].initial.shape
+    # For the check, each element takes a random state. The seed is repeated, so all the labels take the same one.
     checked_state = [x[np.random.default_rng(0).integers(len(x), size=shape)] for x in states]
     pieces = Pieces(pieces_at(observed, labels, checked_state), {p.value: x for p, x in zip(labels, checked_state)})
     how = "by a sum for each group" if view.is_grouped else "by a sum for each row"
@@ -126,9 +133,11 @@ def _label_marginals(
         return states, 0.0
 
     if not view.is_grouped or len(observed) > 1:
+        # This sums within each row, for each variable given those before it. It gives None if rows share a label.
         return in_turn(observed, labels, plain_sum)
     (o,) = observed
     if arrive_together(view, o, steps):
+        # The rows of a group are predicted in one step, so one sum gives their joint density.
         return [within_groups(o, view, prior, plain_sum)]
 
     # The rows of a group are predicted one by one, so a filter must track what the earlier ones say about its label.
@@ -142,6 +151,7 @@ def _label_marginals(
     log_prior = log_prior * pt.zeros(n_rows)[first_rows].set(1)
     log_prior = pt.where(pt.isnan(log_prior), 0, log_prior).T  # A state that is ruled out has given −inf × 0.
     logp = over(view.logp, view.z, states, n_rows).T
+    # Each state is a class of its own. `_filtered` explains classes and the two lists of arguments.
     classes = np.broadcast_to(np.arange(n_states), (len(view.units), n_states))
     integers = [view.rows, groups, pt.argsort(groups, kind="stable"), pt.constant(classes)]
     floats = [np.zeros(n_states)]
@@ -231,11 +241,16 @@ def _filtered(
     """Each row's density given the earlier rows, from the filter that is named `recursion`.
 
     A class is a set of states in which a row has the same density. `logp`, with shape (rows, classes), is the log
-    density of `value` in each class. `floats` and `integers` are the filter's other arguments. In the
-    `rows_with_prior`, `logp` already includes the log probability of each class.
+    density of `value` in each class. In the `rows_with_prior`, `logp` already includes the log probability of each
+    class. `floats` and `integers` are the filter's other arguments:
+
+    - "mixture" takes the log prior of the states. Its integers are the rows, their groups, the order that sorts them by
+      group, and the table of the class of each row in each state.
+    - "switchpoint" takes the same prior. Its integers are the rows, and the first row after the switch in each state.
+    - "markov" takes the initial probabilities and the transition matrix. Its integers are the times of the rows.
     """
     logp_of_data = clone_replace(logp, {value: pt.constant(o.data)[rows], o.value: pt.constant(o.data)})
-    weights = pt.dvector()
+    weights = pt.dvector()  # This input weights the rows in `total`, which is a cheaper graph for their sum.
     floats = [logp_of_data, *(simplified(pt.as_tensor(v).astype("float64")) for v in floats)]
     (log_class_probabilities,) = Filter(recursion).predict(floats, *integers)
     if rows_with_prior is not None:
@@ -255,6 +270,7 @@ def without_shared(factors: Factors) -> Factors:
     observed = [o for o in factors.observed if depends_on([o.logp], *values)]
     rest = factors.without(latents)
     has_independent_rows = all(o.logp.ndim and not (o.marginal and o.marginal.total is not None) for o in observed)
+    # `backward` is a parameter's map from its unconstrained scale, and so contains its bounds.
     sets_a_bound = depends_on([p.backward for p in rest.parameters], *values)
     if len(observed) > 1 or not has_independent_rows or sets_a_bound:
         raise ScoreError(
@@ -364,13 +380,14 @@ def switchpoint_of(o: Observed, factors: Factors) -> str | None:
     We try several values of the latents, and see between which rows the functions of the latents change. A switchpoint
     makes only a few such cuts, and they move with it.
     """
+    # A latent with more than a few elements is not taken for a set of switchpoints.
     latents = [p for p in discrete(factors) if p.size <= UNROLLED and depends_on([o.logp], p.value)]
     if not latents or not o.logp.ndim:
         return None
     features = _functions_of_latents(o.logp, [p.value for p in latents])
     supports = [support_of(p.dist, p.name) for p in latents]
     n_rows = len(o.data)
-    most_cuts = sum(p.size for p in latents)
+    most_cuts = sum(p.size for p in latents)  # Each element of a switchpoint makes one cut.
     patterns_of_cuts = set()
     for shift in (0, -1, 1, -n_rows // 4, n_rows // 4):
         point = {p.value: np.clip(p.initial + shift, s.lower, s.upper) for p, s in zip(latents, supports)}

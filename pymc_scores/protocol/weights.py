@@ -38,7 +38,7 @@ def is_auto(weights: Weights) -> bool:
 def weights_by_row(weights: ArrayLike | None, timeline: Timeline) -> np.ndarray:
     """A weight for each row, from the user's array of one for each row, or for each step in the default order."""
     values = as_numbers(weights, "weights")
-    n_rows = len(timeline.labels)
+    n_rows = len(timeline.labels)  # The timeline labels each row with its group, and `natural` is its default order.
     if values.shape not in ((n_rows,), (timeline.n_steps,)) or (values < 0).any() or not values.any():
         raise ScoreError(
             f"weights= needs {timeline.n_steps} numbers, one for each step, the start's included. None may be "
@@ -65,17 +65,19 @@ def pooled_weights(information: np.ndarray, log_terms: Sequence[Terms], start_fi
     model's terms under the log rule, which are minus its log predictive densities. Those do not cover the start, so
     `start_fits` stands in for it: the posterior mean log likelihood of the start, of shape (models, orders).
     """
-    steps = log_terms[0].steps
+    steps = log_terms[0].steps  # This is the step of each element, of shape (orders, elements).
     start = log_terms[0].start
-    losses = np.array([terms.by_step for terms in log_terms])
+    losses = np.array([terms.by_step for terms in log_terms])  # The shape is (models, orders, scored steps).
     earlier_losses = losses.cumsum(axis=2) - losses
-    support_by_step = start_fits[..., None] - earlier_losses  # This is each model's log probability, up to a constant.
-    step_of_element = np.maximum(steps - start, 0)
-    support = np.take_along_axis(support_by_step, step_of_element[None], axis=2)[:, :, None]
+    # This is each model's log probability before each scored step, up to a constant.
+    log_odds_by_step = start_fits[..., None] - earlier_losses
+    step_of_element = np.maximum(steps - start, 0)  # The elements of the start borrow the first scored step.
+    # Each element takes the value of its step, and the new axis broadcasts that over the replicates.
+    log_odds = np.take_along_axis(log_odds_by_step, step_of_element[None], axis=2)[:, :, None]
     is_known = information > 0
     is_scored = (steps >= start)[:, None]
     if (is_scored & ~is_known.any(axis=0)).any():
         raise ScoreError('weights="auto" needs the information of each predictive, and one has none. Use weights=None.')
-    probabilities = softmax(np.where(is_known, support, NO_SAY), axis=0)
+    probabilities = softmax(np.where(is_known, log_odds, NO_SAY), axis=0)
     log_information = np.log(np.where(is_known, information, 1))
     return np.exp(-(probabilities * log_information).sum(axis=0))

@@ -4,6 +4,9 @@ The caller draws from the proposal, weights the draws by the ratio of the poster
 for a better one. If the weights stay uneven, `doubled` adds components. The fit is by the EM algorithm, as in Cappé,
 Douc, Guillin, Marin and Robert (2008), Adaptive importance sampling in general mixture classes, Statistics and
 Computing 18, 447–459. A *shape* is the location and scale matrix of a component. Points are the rows of `theta`.
+
+A shape standardises a point to z, in which it has the location 0 and the scale matrix I. Its method `reshaped` gives a
+new shape from a location and a scale matrix that are expressed in those standardised coordinates.
 """
 
 from collections.abc import Sequence
@@ -101,6 +104,7 @@ class Proposal:
 
 def _flattened(log_weights: np.ndarray) -> np.ndarray:
     """The log weights, scaled down if need be so that a few draws cannot dominate a fit."""
+    # This is about the largest power, up to 1, at which the weights keep that share as their effective sample size.
     power = tempering_step(np.zeros(len(log_weights)), log_weights, most=1.0, share=LEAST_EFFICIENCY)
     return power * log_weights
 

@@ -19,7 +19,10 @@ class Integers(Space):
         return (y >= self.lower) & (y <= self.upper) & (y == np.round(y))
 
     def nudged(self, y: np.ndarray) -> np.ndarray:
-        """A neighbour of each value: the integer below it, or above it for the smallest value in y."""
+        """A neighbour of each value, for testing what a density depends on.
+
+        It is the integer below, except that the smallest value in y, which may lie on the lower bound, moves up.
+        """
         return np.where(y > y.min(), y - 1, y + 1)
 
     def __str__(self) -> str:
@@ -32,4 +35,4 @@ class Categories(Integers):
     kind = "categories"
 
 
-COUNTS = Integers(0.0)
+COUNTS = Integers(lower=0.0)

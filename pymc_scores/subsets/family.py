@@ -7,6 +7,10 @@ batch of them. The batch is given by `masks`, a boolean matrix with shape (sub-m
 The terms' coefficients have the prior of Zellner and Siow: a Normal around zero whose covariance is g times that of
 their estimate, with g ~ InverseGamma(½, n/2). Given g, the posterior shrinks their estimate by g/(1 + g). See Liang,
 Paulo, Molina, Clyde and Berger (2008).
+
+The family's `design` counts the coordinates: `n_kept` for the kept parameters, and `sizes` for each sub-model's terms.
+Its matrix `to_elements` maps the parameter vector to the coefficients that are reported. Those are usually the
+parameters themselves, but a variable that sums to zero has more elements than parameters.
 """
 
 from abc import ABC, abstractmethod
@@ -82,6 +86,7 @@ class Family(ABC):
 
     def batches(self, masks: np.ndarray) -> list[np.ndarray]:
         """The masks, split into batches that are small enough to be fitted at once."""
+        # This is one more than the coordinates of the largest sub-model, so it is never zero.
         n_axes = self.design.n_kept + self.design.sizes(masks).max() + 1
         batch_size = np.clip(LARGEST_ARRAY // (n_axes * len(self.origin)), 1, LARGEST_BATCH)
         return np.array_split(masks, ceil(len(masks) / batch_size))
@@ -112,11 +117,12 @@ class Family(ABC):
         """
         estimates = self.estimates(masks)
         to_elements = self.design.coordinates.to_elements
-        axes = estimates.axes @ to_elements
+        axes = estimates.axes @ to_elements  # The shape is (sub-models, coordinates, coefficients).
         is_term = np.arange(axes.shape[1]) >= self.design.n_kept
         shrinkage = np.where(is_term, estimates.shrinkage[:, None], 1)
         means = self.origin @ to_elements + ((shrinkage * estimates.mean)[:, None] @ axes)[:, 0]
         shrunk_axes = np.sqrt(shrinkage)[:, :, None] * axes
+        # For each sub-model this is the diagonal of AᵀCA, with A the shrunk axes and C the covariance.
         variance_given_g = (estimates.covariance @ shrunk_axes * shrunk_axes).sum(axis=1)
         effect_of_terms = (np.where(is_term, estimates.mean, 0)[:, None] @ axes)[:, 0]
         return means, variance_given_g + estimates.shrinkage_variance[:, None] * effect_of_terms**2

@@ -11,6 +11,9 @@ gives each later stage what it needs:
 A *candidate* is the model as it was read, before anything was integrated out. An *outcome* is one observed variable
 that is scored, with its rule. The *PIT* (probability integral transform) of a value is the predictive probability of a
 smaller one, on which the check of fit rests.
+
+The `obstacle` of a variable's support names what rules out a local rule, such as an atom or a bound that is `MOVING`
+with a parameter. A support is `declared` if a PyMC distribution or the user gave it, and is otherwise a guess.
 """
 
 import copy
@@ -94,7 +97,8 @@ class Sequential:
         differentiated = [o.index for o in self.outcomes if o.rule.differentiates]
         # Both the weights and the PIT need a variable's density on a grid of values.
         on_a_grid = self.informed if self.why_no_pit else self.outcomes
-        likelihood = Likelihood(self.model.graph, differentiated, self.backend, "always", [o.index for o in on_a_grid])
+        profiled = [o.index for o in on_a_grid]
+        likelihood = Likelihood(self.model.graph, differentiated, self.backend, gradient="always", profiled=profiled)
         self._require_finite_rows(likelihood)
         return likelihood
 
@@ -110,9 +114,9 @@ class Sequential:
         """Refuse groups of rows that a time series cannot be predicted in. Otherwise return the model itself."""
         if not self.timeline.grouped:
             return self
-        row_numbers = self.timeline.natural
+        row_numbers = self.timeline.natural  # This is the default order, and `arranged` brings each group together.
         are_interleaved = (self.timeline.arranged(row_numbers) != row_numbers).any()
-        for term in self.model.graph.terms:
+        for term in self.model.graph.terms:  # The graph has one term for each observed variable.
             would_be_reordered = are_interleaved and term.observed.in_time_order
             if term.is_series and (not self.by_rows or would_be_reordered):
                 raise ScoreError(
@@ -134,12 +138,14 @@ class Sequential:
                 return f"'{o.name}' holds categories, which have no order"
             # The rows of one step are all predicted from the earlier steps, and shared latents would tie them together.
             is_tied = self.timeline.grouped and self.candidate.latents and not self.by_rows
+            # A term has `alone` if its rows have no densities of their own, and only share that of their group.
             if is_tied or self.model.graph.terms[outcome.index].alone is not None:
                 return f"the rows of a group of '{o.name}' are predicted together"
         return ""
 
     def _require_finite_rows(self, likelihood: Likelihood) -> None:
         """Refuse a row whose log density is finite at none of a few points. This catches a missing predictor early."""
+        # The probes are a few random parameter vectors near the initial one.
         points = np.vstack([likelihood.initial, self.model.graph.vector.probes])
         possible = [np.zeros(len(y), bool) for y in likelihood.data]
         for point in points:
@@ -215,6 +221,7 @@ class Sequential:
 
         typical = None
         state_space_models = [o for o in candidate.written.observed if o.state_space]
+        # Hand-written `densities` are checked in the candidate, so the parameter vectors need its latents back.
         if candidate.densities or state_space_models:
             typical = model.with_latents(thetas)
             # The Kalman filter of pymc-extras may add a little to each variance, and ours does not. Whether that
@@ -239,7 +246,8 @@ class Sequential:
         """The particle sampler for this model, with the observers that record what the result needs.
 
         Unless `particles` is given, the usual number is divided by `shared_by`, so that more orders of the rows do not
-        cost more in all. `chains` is the number of runs in each order.
+        cost more in all, and it is *tapered*, which lets it fall as the steps go on. `chains` is the number of runs in
+        each order.
         """
         usual = MARGINAL_PARTICLES if any(o.marginal for o in self.model.observed) else PARTICLES
         population = Population(
@@ -284,6 +292,7 @@ class Sequential:
         """
         o = outcome.observed
         is_plain_distribution = o.support.declared and not o.support.obstacle
+        # Among continuous data, the rules whose differences are free of units are those like the log rule.
         if outcome.support.discrete or not outcome.is_unit_free or is_plain_distribution:
             return ""
         point = self.model.graph.vector.probes[:1]

@@ -35,6 +35,7 @@ def tail_shape(statistic: np.ndarray, weights: np.ndarray) -> float:
     contributions = np.where(weights > 0, weights * statistic, 0)
     ranked = np.sort(contributions)
     tail_length = int(TAIL_LENGTH * np.sqrt(len(ranked)))
+    # The tail is measured from the median.
     excesses = ranked[-tail_length:] - ranked[len(ranked) // 2]
     if len(ranked) < FEWEST_DRAWS or not excesses[0] > ROUNDING * ranked[-1]:
         return np.nan
@@ -60,8 +61,10 @@ def vanishing_noise(
     index = outcome.index
     sizes = np.array([p.size for p in parameters], int)
     is_latent = np.repeat(sizes > min(LATENT_SIZE, y.size // 4), sizes)
+    # With a `marginal`, latents have been integrated out. A rule without derivatives does not read the curvature.
     if outcome.observed.marginal or not outcome.rule.differentiates or is_latent.sum() < LATENTS_PER_VALUE * y.size:
         return []
+    # A `whole` likelihood has rows that depend on each other, and cannot be computed for only some of them.
     every = 1 if likelihood.whole else 1 + len(y) // TESTED_ROWS
     arguments = likelihood.arguments(slice(None, None, every))
     tested = y[::every]
@@ -70,6 +73,7 @@ def vanishing_noise(
         """The slope and the curvature of the log likelihood in the tested rows, if they held these values."""
         changed = list(arguments)
         changed[2 * index + 1] = values  # The arguments are the rows and the values of each variable in turn.
+        # `slopes` multiplies the Hessian by its last argument, so ones give the diagonal if the rows are independent.
         slope, curvature = likelihood.slopes(index, point[None], changed, np.ones(tested.shape))
         return slope[0], curvature[0]
 
@@ -101,8 +105,9 @@ def vanishing_noise(
             points[:, coordinate] += sign * np.array(FAR_OUT)
             with np.errstate(all="ignore"):
                 growth = log_curvature(points[1]) - log_curvature(points[0])
-                log_prior = likelihood.pointwise(points, arguments)[0]
+                log_prior = likelihood.pointwise(points, arguments)[0]  # The first result is the prior's.
                 prior_fall = log_prior[0] - log_prior[1]
+            # On the log scale, the square of the curvature grows by twice `growth`.
             if growth > LEAST_GROWTH and prior_fall <= 2 * growth + RATE_TOLERANCE:
                 return [
                     f"'{names[coordinate]}' lets the noise of '{outcome.observed.name}' vanish, since there is a "

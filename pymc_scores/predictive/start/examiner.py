@@ -4,6 +4,18 @@ A prequential score takes the rows in some order, in steps of one row or one gro
 are conditioned on and not scored, and they must leave every model's posterior proper. The search for a start
 (`protocol.start.find_start`) knows nothing of models. It asks two questions about each order, which `Examiner` answers:
 which steps must be moved into the start (`needs`), and whether a posterior is still improper afterwards (`fault`).
+
+A `ProprietyCheck` holds the tests of one model under one order and start. Each test looks for one fault:
+
+- `by_count`: there are more parameters with flat priors than observed values.
+- `by_rank`: no row bears on some direction. `rank` is its result for all but the latents that their prior holds.
+- `by_search`: the density does not fall along some ray from the mode. `search` is its result under the model's priors.
+- `replicate`: tied rows within a group let the noise go to zero.
+- `by_profile` and `by_funnel`: the density falls along a scale, but the other parameters widen just as fast.
+
+The masks `flat` and `wide` mark the coordinates whose prior is flat, or is proper but so wide that the start should
+treat it as flat. A test returns a `Finding`, which names the `improper` coordinates, lists the steps that are `needed`
+in the start (counted from 0), and is `hopeless` if even all the data would not make the posterior proper.
 """
 
 from collections.abc import Hashable
@@ -143,7 +155,7 @@ def first_fault(check: ProprietyCheck) -> tuple[Finding, bool]:
 
     # A search that is lost in a funnel looks hopeless although more rows would help, so funnels are tested first.
     funnel = check.by_profile(check.mode)
-    has_few_steps = check.start <= len(check.point) + 1
+    has_few_steps = check.start <= len(check.point) + 1  # `point` has an element for each coordinate.
     if not funnel.improper and not search.improper and has_few_steps and check.flat.any():
         funnel = check.by_funnel()
     if funnel.improper:
