@@ -35,7 +35,7 @@ def batch_kernel(op: Blockwise | IncSubtensor, node: Apply) -> Kernel | None:
     """The kernel for this node of a graph, or None if there is none here."""
     core = op.core_op if isinstance(op, Blockwise) else op
     batch_ndim = op.batch_ndim(node) if isinstance(op, Blockwise) else 0
-    order = memory_order(node.outputs[0])
+    order = memory_order(node.outputs[0])  # This is the faster layout for the result: row-major or column-major.
     match core:
         case ViewOp():
             return np.asarray
@@ -51,6 +51,7 @@ def batch_kernel(op: Blockwise | IncSubtensor, node: Apply) -> Kernel | None:
             return partial(_join, order, batch_ndim, core.axis)
         case Split():
             return partial(_split, (batch_ndim + core.axis) % node.inputs[0].ndim)
+        # The inputs are x, y and then the indices, which `_write` needs to be the same for the whole batch.
         case IncSubtensor() if not batch_ndim or all(all(index.type.broadcastable) for index in node.inputs[2:]):
             return partial(_write, order, batch_ndim, core.idx_list, core.set_instead_of_inc)
     return None
@@ -92,7 +93,9 @@ def _write(
     batch = np.broadcast_shapes(x.shape[:batch_ndim], y.shape[:batch_ndim])
     result = np.array(np.broadcast_to(x, batch + x.shape[batch_ndim:]), order=order)
     index = unflatten_index_variables([i.item() for i in indices], idx_list)
+    # The final `...` makes this a view of `result` even if the index picks a single number.
     place = result[(*[slice(None)] * batch_ndim, *index, ...)]
+    # If y has fewer core axes than its place, the missing ones go after the batch axes, so that it broadcasts.
     y = np.expand_dims(y, tuple(range(batch_ndim, batch_ndim + place.ndim - y.ndim)))
     if overwrite:
         place[...] = y
@@ -146,6 +149,7 @@ def _solve_triangular(lower: bool, unit_diagonal: bool, b_ndim: int, a: np.ndarr
     x = np.array(np.broadcast_to(b, batch + b.shape[-2:]), float)
     if size <= SMALL_SYSTEM or np.prod(batch) > LARGE_BATCH * size * b.shape[-1]:
         diagonal = np.diagonal(a, axis1=-2, axis2=-1)
+        # A zero anywhere on a diagonal makes that matrix singular, so the whole diagonal is replaced by NaN.
         diagonal = np.where(diagonal.all(axis=-1, keepdims=True), diagonal, np.nan)
         for i in range(size) if lower else reversed(range(size)):
             solved = slice(i) if lower else slice(i + 1, None)

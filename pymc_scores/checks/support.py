@@ -26,7 +26,7 @@ def find_support(density: Density, points: Sequence[Point], space: Space) -> Spa
     For continuous data only the bounds 0 and 1 are tried. A density that ends elsewhere is caught by the check of
     smoothness. For integers, the lower bound may be 0 or 1, and the upper bound the largest observation.
     """
-    lines = Lines(density, space)
+    lines = Lines(density, space)  # It picks a few numbers of the data, its `elements`, and varies each one alone.
     y = density.data
 
     def excludes(*values: float) -> bool:
@@ -69,7 +69,10 @@ def guess_warnings(name: str, y: np.ndarray, space: Space, rule: Rule) -> list[s
 
 
 def edge_warnings(name: str, space: Space, transform: Transform | None, rule: Rule) -> list[str]:
-    """A warning if the rule differentiates the density on a scale where the support still has a finite bound."""
+    """A warning if the rule differentiates the density on a scale where the support still has a finite bound.
+
+    A rule that `reaches_ends`, such as the weighted Hyvärinen rule, is made for such a bound, and gets no warning.
+    """
     ends = (on_scale(end, transform) for end in (space.lower, space.upper))
     if not rule.differentiates or rule.reaches_ends or not any(np.isfinite(end).any() for end in ends):
         return []

@@ -72,6 +72,7 @@ def compare(models: Mapping[Any, Any], *, loo: bool = False, **kwargs: Any) -> p
     """
     entries = entries_of(models)
     if any(isinstance(model, ScoreEstimate) for model, _ in entries.values()):
+        # HOW_TO_RUN names the options that do not define a score, such as `cores` and `progressbar`.
         if loo or set(kwargs) - HOW_TO_RUN or not all(isinstance(m, ScoreEstimate) for m in models.values()):
             raise ScoreError(
                 "A minimum_score fit is ranked by its information criterion, which is not on the scale of a "
@@ -116,12 +117,14 @@ def _doubts(results: Results, terms: Mapping[Hashable, Terms]) -> dict[Hashable,
     general = []
     if rivals:
         runner_up = next(iter(gaps))
+        # A gap that is large as a deviance may still come from a few observations. Only the runner-up's is checked.
         scale = deviance_scale(best_terms, results[best].rule, unit_free=False)
         by_rival[runner_up] += few_decide(gaps[runner_up], best, runner_up, scale)
         is_sorted = any(result._attrs.get("sorted_by_predictor") for result in results.values())
+        # These are the warnings for too many models, too few steps, or rows that are sorted by a predictor.
         general += before_scoring(len(terms), best_terms.by_step.shape[1], is_sorted)
     close_rivals = [name for name, gap in gaps.items() if gap.total < CLOSE * gap.se]
-    general += close_field(len(terms), close=1 + len(close_rivals))
+    general += close_field(len(terms), close=1 + len(close_rivals))  # If many are close, the winner may be chance.
 
     doubts = {best: general + [text for texts in by_rival.values() for text in texts]}
     for name, texts in by_rival.items():
@@ -224,6 +227,7 @@ def _results(models: Mapping[Any, Any], given: dict[str, Any], announce: Announc
     example = max(done, key=lambda name: done[name].start)
     latest = done[example]
     if not pending:
+        # It is harmless to restate the results' own kind or rule, and a `start` is applied when the terms are paired.
         repeated = {key for key in ("kind", "rule") if given.get(key) == getattr(latest, key)}
         unused = set(given) - repeated - HOW_TO_RUN - {"start"}
         if unused:
@@ -241,7 +245,11 @@ def _results(models: Mapping[Any, Any], given: dict[str, Any], announce: Announc
 
 
 def _options_of(result: ScoreResult) -> dict[str, Any]:
-    """The options that would score another model in the same way, but for the weights."""
+    """The options that would score another model in the same way, but for the weights.
+
+    The model is to be scored unweighted, since `_results` copies the weights over afterwards. It draws no shuffles of
+    its own, and takes the result's orders if those are anything but the rows' own.
+    """
     options: dict[str, Any] = {"kind": result.kind}
     if result.rule in RULES_BY_NAME:
         options["rule"] = result.rule

@@ -50,6 +50,15 @@ MOST_LISTED = 2000  # A support with up to this many integers is summed whole.
 # A sum over a larger support runs up to WINDOW_MARGIN + WINDOW_FACTOR × the largest count that matters.
 WINDOW_MARGIN = 200
 WINDOW_FACTOR = 10
+# Under a robust rule, the largest count that matters is at most BULK_FACTOR × this quantile of the data + BULK_MARGIN.
+BULK_QUANTILE = 0.7
+BULK_FACTOR = 20
+BULK_MARGIN = 20
+# The distribution's typical value matters too, but only up to CAP_FACTOR × the largest count + CAP_MARGIN.
+CAP_FACTOR = 10
+CAP_MARGIN = 1000
+
+COPIES_PER_NODE = 3  # The check on the memory for ∫q^(1+α) allows for this many copies of the data at each node.
 
 _USE_A_LOCAL_RULE = "Use a local rule, such as the default, which needs no sum or integral."
 
@@ -102,7 +111,7 @@ def quadrature(log_density: DensityOfValue, support: Space, start: TensorVariabl
         nodes = pt.constant(_on_new_first_axis(angles, start.ndim))
         return Grid.of(log_density, nodes, log_weight=pt.constant(np.log(2 * np.pi / n_angles)))
 
-    scale = support.scale
+    scale = support.scale  # Its `forward` maps the support onto the real line, and its `backward` maps it back.
 
     def lay_out(centre: TensorVariable, width: TensorVariable, count: int) -> tuple[TensorVariable, ...]:
         """Nodes z on the real line, their spacing, and their log weights with the Jacobian."""
@@ -176,8 +185,8 @@ def power_integral(rv: TensorVariable, density: SymbolicDensity, rule: Tsallis) 
     if family(rv) in CLOSED_FORMS:
         inputs = (pt.cast(p, "float64") for p in (np.array(rule.power), *parameters(rv)))
         return CLOSED_FORMS[family(rv)](*inputs)
-    if density.event_axes:
-        if isinstance(support, Surface):
+    if density.event_axes:  # Each observation has several coordinates.
+        if isinstance(support, Surface):  # On the simplex or the sphere, the other coordinates fix each one.
             remedy = 'rule="hyvarinen"'
         else:
             remedy = f"pms.rules.Conditional({spelling(rule)}), which takes them one at a time"
@@ -203,7 +212,7 @@ def power_integral(rv: TensorVariable, density: SymbolicDensity, rule: Tsallis) 
     varies_by_observation = not all(grid.usable.type.broadcastable[1:])
     if varies_by_observation:
         task = f"The {title} score, with parameters that vary between them,"
-        density.require_room(3 * count, task, _USE_A_LOCAL_RULE)
+        density.require_room(COPIES_PER_NODE * count, task, _USE_A_LOCAL_RULE)
     tolerance = SUM_TOLERANCE if support.discrete else INTEGRAL_TOLERANCE
     is_accurate = pt.abs(grid.log_integral()) < tolerance
     # The tails are tested only if the density is not known to have a kink, a jump or a moving bound.
@@ -221,7 +230,7 @@ def _summation_window(density: SymbolicDensity, start: TensorVariable, rule: Tsa
     """
     lower = float(np.min(density.support.lower))
     upper = float(np.max(density.support.upper))
-    has_fixed_bounds = not density.support.sources
+    has_fixed_bounds = not density.support.sources  # The `sources` are the bounds that pm.set_data can move.
     if upper - lower < MOST_LISTED and has_fixed_bounds:
         return pt.constant(np.arange(lower, upper + 1)), int(upper - lower + 1)
     # The largest count is needed both as a number, for the present data, and as a graph that follows pm.set_data.
@@ -229,10 +238,10 @@ def _summation_window(density: SymbolicDensity, start: TensorVariable, rule: Tsa
     largest_in_graph = pt.abs(density.value).max()
     if density.data is not None and rule.expects_outliers:
         # A robust fit ignores a wild count, so the range follows the bulk of the data.
-        largest = min(largest, 20 * np.quantile(np.abs(density.data), 0.7) + 20)
+        largest = min(largest, BULK_FACTOR * np.quantile(np.abs(density.data), BULK_QUANTILE) + BULK_MARGIN)
         largest_in_graph = pt.minimum(largest_in_graph, largest)
     # The cap keeps a sampler's wild proposal from asking for all the memory there is.
-    centre = pt.minimum(disconnected_grad(pt.abs(start).max()), 10 * largest + 1000)
+    centre = pt.minimum(disconnected_grad(pt.abs(start).max()), CAP_FACTOR * largest + CAP_MARGIN)
     end = WINDOW_MARGIN + WINDOW_FACTOR * pt.maximum(largest_in_graph, centre)
     first = -end if np.isinf(lower) else pt.constant(lower)
     return pt.arange(first.astype("int64"), end.astype("int64")), int(WINDOW_MARGIN + WINDOW_FACTOR * largest)

@@ -11,6 +11,11 @@ observation, or of each of its coordinates. There are three kinds of rule:
 
 The first two kinds need no normalising constant, and are called *local*. A density is *hand-written* if it is not one
 of PyMC's own. It is then checked numerically at a *probe*: the data, with a few trial values of the parameters.
+
+The density is held as a `SymbolicDensity`. The first `batch_ndim` axes of its data run over independent observations,
+and the `event_axes`, if there are any, over each observation's coordinates. Its sample space is a `Space`, whose
+`sources` are the bounds that pm.set_data can move, and whose `obstacle` is any feature that makes a local rule
+improper, such as a kink or a bound that depends on a parameter.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -260,6 +265,7 @@ def check_scoring(density: SymbolicDensity, scoring: ScoreSettings, points: Sequ
     Returns notes for the user on whatever could not be checked.
     """
     graph = density.graph if scoring.hand_written else None
+    # The numerical test is needless if the graph shows that each log density reads only the value at its own place.
     if graph and not density.local.elementwise and is_coupled(graph, points[0], scoring.support):
         raise ScoreError(
             f"The observations of '{density.name}' are coupled: the log density of one changes with "
@@ -281,7 +287,7 @@ def _checked_weighted(density: SymbolicDensity, rule: Weighted) -> Weighted:
     # The weight must vanish fast enough at a bound for this density. With parameters, that is checked after the fit.
     if density.support.bounded and not probe.parameters:
         gradient, _ = density.derivatives()
-        weight.doubts(probe.compile([gradient]), fitted=False)
+        weight.doubts(probe.compile([gradient]), fitted=False)  # It refuses a weight that vanishes too slowly.
     return weight.rule
 
 
@@ -333,9 +339,11 @@ def _broadcast_like_logp(rv: TensorVariable, value: TensorVariable) -> TensorVar
     except (NotImplementedError, TypeError, ValueError, IndexError):
         return value  # The caller meets the same error, and reports it.
     event_ndim = max(getattr(rv.owner.op, "ndim_supp", 0) or 0, value.ndim - log_density.ndim)
+    # The template has the shape that the value needs: that of the log density, and then the axes of one observation.
     template = pt.shape_padright(log_density, event_ndim)
     single_in_value = pt.atleast_Nd(value, n=template.ndim).type.broadcastable
     single_in_template = template.type.broadcastable
+    # The value is stretched if it has length 1 along an axis on which the template does not.
     is_stretched = any(own and not wanted for own, wanted in zip(single_in_value, single_in_template))
     if template.ndim == value.ndim and not is_stretched:
         return value
@@ -358,6 +366,7 @@ def _states(name: str, space: Space) -> np.ndarray:
 def _scale(name: str, rule: Rule, transform: ScaleLike, space: Space, data: np.ndarray | None) -> Transform | None:
     """The map to the scale on which the data are scored, checked against the data. None is the identity."""
     scale = choose_transform(transform, space, name, rule)
+    # A PyMC transform with `ndim_supp` above 0, such as the simplex transform, acts on whole vectors.
     if getattr(scale, "ndim_supp", None):
         raise ScoreError(f"The transform of '{name}' mixes its coordinates. Use one that acts on each alone.")
     if data is not None and scale is not None:
@@ -392,7 +401,7 @@ def _ratio_terms(density: SymbolicDensity, rule: RatioRule, states: np.ndarray |
     """
     y = density.value
     support = density.support
-    at_data = density.conditional(y)
+    at_data = density.conditional(y)  # Entry i of conditional(v) is log q with coordinate i alone set to v[i].
     ratio = {}
     inside = {}
     for k in rule.offsets:

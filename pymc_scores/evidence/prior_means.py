@@ -26,12 +26,15 @@ def means_under_prior(model: Sequential, centre: np.ndarray) -> dict[str, float]
     """E[log π] for each variable of a compiled model, by name.
 
     Each variable is drawn from its prior with all the others held at `centre`, an unconstrained parameter vector.
-    Latent variables, flat priors and priors that PyMC cannot draw from are left out.
+    Latent variables, discrete variables, flat priors and priors that PyMC cannot draw from are left out.
     """
-    vector = model.model.graph.vector  # It maps between the variables and the unconstrained vector.
-    log_priors = model.log_priors
+    # `model.model` holds the graphs that were compiled. Its vector maps between the variables and their unconstrained
+    # coordinates.
+    vector = model.model.graph.vector
+    log_priors = model.log_priors  # It has a column for each of its `names`, which omit latent and discrete variables.
     as_written = np.ones(vector.size, bool)  # Each hierarchy stays centred or non-centred, as the user wrote it.
     point = {vector.theta: centre, vector.as_written: as_written} | {o.value: o.data for o in model.model.observed}
+    # These are the variables' values at `centre`, on their natural scales.
     values = evaluate(vector.bind([p.value for p in vector.parameters]), point)
     fixed = {p.value: pt.constant(value) for p, value in zip(vector.parameters, values)}
     fixed |= {o.value: pt.constant(o.data) for o in model.model.observed}

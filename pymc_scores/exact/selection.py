@@ -122,10 +122,14 @@ def _scores(designs: Designs, protocol: Protocol) -> Scores:
     first = next(iter(designs.values()))
     rule = protocol.request.rule
     orders, start = proper_orders(list(designs.values()), protocol)
+    # `orders[k, t]` is the row at step t of order k, and `steps[k, i]` is the step of row i.
     steps = np.argsort(orders)
 
     def by_row(by_step: np.ndarray) -> np.ndarray:
-        """Values of shape (orders, steps scored), put back in the rows' own order as (orders, 1, rows)."""
+        """Values of shape (orders, steps scored), put back in the rows' own order as (orders, 1, rows).
+
+        The middle axis is for Monte Carlo replicates, of which a closed form has just one. The start's rows get 0.
+        """
         with_start = np.concatenate([np.zeros((len(orders), start)), by_step], axis=1)
         return np.take_along_axis(with_start, steps, axis=1)[:, None]
 
@@ -139,6 +143,8 @@ def _scores(designs: Designs, protocol: Protocol) -> Scores:
     log_terms = {name: as_terms(own.log) for name, own in predicted.items()}
     terms = log_terms if rule == "log" else {name: as_terms(own.hyvarinen) for name, own in predicted.items()}
     if is_auto(protocol.weights):
+        # A row's weight is one over the models' mean Fisher information there. Each model counts by how well it fitted
+        # the earlier rows: by its log terms, and by `start_fits` for the rows of the start, which have no terms.
         information = np.array([by_row(own.information) for own in predicted.values()])
         start_fits = np.array([own.start_fit(start) for own in predicted.values()])
         terms = weighted(terms, pooled_weights(information, list(log_terms.values()), start_fits))
@@ -164,6 +170,7 @@ def _scores(designs: Designs, protocol: Protocol) -> Scores:
 def _cautions(designs: Designs, protocol: Protocol, start: int) -> list[str]:
     """The warnings that bear on all the scores, such as that the rows are sorted and were not shuffled."""
     y = next(iter(designs.values())).y
+    # The rows are `as_held` if they keep their own order only by default, and not because of `order=` or a series.
     is_sorted = protocol.as_held and any(design.is_sorted for design in designs.values())
     cautions = before_scoring(len(designs), len(y) - start, is_sorted) + protocol.cautions
     if protocol.as_held:
@@ -174,6 +181,7 @@ def _cautions(designs: Designs, protocol: Protocol, start: int) -> list[str]:
 def _evidence(designs: Designs, protocol: Protocol, request: EvidenceRequest, random_seed: RandomSeed) -> Evidence:
     """Every model's log evidence, by fractional Bayes factors unless intrinsic ones were asked for."""
     if request.kind == "intrinsic":
+        # If the orders are not shuffled, there is a single training sample, which is the first rows.
         trained = train(
             designs,
             protocol.request.start,

@@ -61,7 +61,7 @@ class RowTerm:
 
     @property
     def arrivals(self) -> Variable | None:
-        """The input that gives the step of every row, if the density reads it: see `Marginal`."""
+        """The input that gives the step at which each row of the data is seen, if the density reads it."""
         return self.observed.marginal.arrivals if self.logp.ndim and self.observed.marginal else None
 
     @property
@@ -94,7 +94,7 @@ def joint_graph(factors: Factors) -> RowGraph:
     observed = []
     curvatures = []
     for o in factors.observed:
-        logp, curvature = whole_density(o)
+        logp, curvature = whole_density(o)  # The curvature is None unless it has a closed form.
         observed.append(replace(o, logp=logp))
         curvatures.append(curvature)
     factors = replace(factors, observed=observed)
@@ -103,7 +103,7 @@ def joint_graph(factors: Factors) -> RowGraph:
     if has_term_for_each_row and not prior_reads_data and _entangled_pair(factors) is None:
         return _checked(_sliced(factors, curvatures), factors)
 
-    vector = ParameterVector(factors)
+    vector = ParameterVector(factors)  # Its `bind` rewrites graphs of the parameters as graphs of `theta`.
     terms = []
     for o, curvature in zip(observed, curvatures):
         (logp,) = vector.bind([o.logp.sum()])
@@ -131,8 +131,10 @@ def sequential_graph(factors: Factors, scored: list[str], together: bool = True)
             raise ScoreError(message)
         factors = factors.conditioned_on(culprit)
         obstruction = _obstruction(factors)
-    # The closed forms are those of a joint density, so they do not apply to the conditionals of a series.
+    # The closed forms of the curvature are those of a joint density. So they do not apply to a series that is stepped,
+    # which means that `as_steps` has written it as one-step conditionals.
     curvatures = [whole_density(o)[1] if o.logp.ndim > 0 and not o.is_stepped else None for o in factors.observed]
+    # With optional centring, the sampler can switch each hierarchy between its centred and non-centred forms.
     return _checked(_sliced(with_optional_centring(factors), curvatures, together=together), factors)
 
 
@@ -180,7 +182,7 @@ def with_rows_untangled(factors: Factors) -> Factors:
 def _obstruction(factors: Factors) -> tuple[Observed, str] | None:
     """A variable that cannot be taken a row at a time and a message that says why, or None if there is none."""
     for o in factors.observed:
-        if o.gaps:
+        if o.gaps:  # Some of its coordinates are missing, and are parameters of the model.
             return o, (
                 f"'{o.name}' is a series or a multivariate variable with missing coordinates, which the "
                 "prequential score cannot step over. Drop the incomplete rows, write a Gaussian series as one "
@@ -267,6 +269,8 @@ def _graph_keeps_rows_apart(parent: Observed, child: Observed) -> bool:
     if not np.array_equal(parent.rows, child.rows):
         return False
     _, parent_in_rows = parent.new_rows()
+    # The slicer pushes the choice of rows down through the graph, and puts `parent_in_rows` wherever it reaches the
+    # parent. So the whole parent is left in the result only if the choice could not be pushed that far.
     slicer = Slicer(pt.lvector(), len(child.data), known={parent.value: parent_in_rows})
     return not depends_on([slicer.take(child.logp)], parent.value)
 
@@ -280,6 +284,7 @@ def _checked(graph: RowGraph, factors: Factors) -> RowGraph:
     sliced = [term for term in graph.terms if term.observed.marginal is None]
     ours = sum((term.logp.sum() for term in sliced), start=graph.prior)
     original = pt.add(0.0, *vector.bind([*factors.prior_terms, *(term.observed.logp.sum() for term in sliced)]))
+    # Setting `as_written` keeps each hierarchy centred or non-centred as the user wrote it.
     point = {vector.as_written: np.ones(vector.size, bool)} | {o.value: o.data for o in factors.observed}
     for term in graph.terms:
         backwards = np.arange(len(term.observed.data))[::-1]

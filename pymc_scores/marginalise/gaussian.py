@@ -54,6 +54,7 @@ def without_gaussian_latents(factors: Factors, grouped: bool = False) -> Factors
     if observed is None:
         return factors
     n_rows = observed.data.size
+    # A latent with no more than SHORT values is taken for a few coefficients, so such short data are left alone.
     if not SHORT < n_rows <= MAX_MARGINAL:
         return factors
     least_size = n_rows if grouped else n_rows / 2
@@ -98,6 +99,7 @@ def without_few_gaussians(factors: Factors) -> Factors:
         logp -= y.sum()  # The Jacobian of the logarithm.
 
     rows, value = observed.new_rows()
+    # A `Marginal` is a graph of any chosen rows. This one gives each of them the same share.
     marginal = Marginal(rows, value, pt.alloc(logp / n_rows, rows.shape[0]), needs_history=True)
     replaced = replace(observed, logp=logp, dist=None, marginal=marginal)
     return rewritten(factors, latents, [replaced], "as one multivariate Normal")
@@ -137,11 +139,13 @@ def _linear_model(candidates: list[Parameter], observed: Observed, factors: Fact
     prior_gradient = pt.grad(log_prior, state)
     mean_at_zero, loadings = _intercept_and_slopes(mean, state)
     gradient_at_zero, hessian = _intercept_and_slopes(prior_gradient, state)
+    # Q is diagonal if each latent is a Normal or a walk, and none of their priors depends on any of them.
     prior_inputs = [v for p in latents for v in p.dist.owner.inputs]
     is_diagonal = not depends_on(prior_inputs, *in_state) and all(
         family(p.dist) == "Normal" or p in walks for p in latents
     )
     if is_diagonal:
+        # The gradient falls by Q·1 from a state of zeros to a state of ones, and here that is the diagonal of Q.
         root = pt.sqrt(gradient_at_zero - clone_replace(prior_gradient, {state: pt.ones(size)}))
         standard_loadings = loadings / root[:, None]
         standard_mean = gradient_at_zero / root

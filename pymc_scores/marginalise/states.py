@@ -6,6 +6,9 @@ from the mean back to the latent series. Each series, and each cumulative sum, a
 autoregression adds one for each lag. Sums and products on the way only change the loadings, which are the coefficients
 of the components. In the example, x = (eps[t], cumsum(eps)[t]) and the loadings of the mean are (0, b). No transition
 reads the first component, so it is dropped in the end.
+
+T is the transition matrix, c the drift and W the covariance of the state's noise. Z holds the loadings of the mean, the
+offset is the mean when all the latents are zero, and H is the variance of the observations' noise.
 """
 
 from collections.abc import Iterable
@@ -57,6 +60,7 @@ def state_space(mean: Variable, variance: Variable, latents: dict[Variable, Vari
     """
     reader = _StateReader(latents)
     loadings, times = reader.read_observation(mean)
+    # The filter needs one time for each row, in order. Z has an entry for each row, so it cannot be a graph of time.
     if len(times) != n_rows or (np.diff(times) < 0).any() or depends_on(loadings.values(), reader.time):
         raise NotLinear
     read_by_transitions = {j for component in reader.components for j in component.T}
@@ -79,7 +83,7 @@ def state_space(mean: Variable, variance: Variable, latents: dict[Variable, Vari
     T = matrix([component.T for component in components], kept)
     c = matrix([{0: component.c} for component in components], [0])[..., 0]
     R = matrix([component.R for component in components], noise_terms)
-    W = (R[:, :, None] * R[:, None]).sum(axis=-1)
+    W = (R[:, :, None] * R[:, None]).sum(axis=-1)  # This is R·Rᵀ at each time.
     columns_of_Z = pt.broadcast_arrays(*(pt.atleast_1d(loadings.get(i, 0.0)) for i in kept))
     Z = pt.stack(columns_of_Z, axis=1)
     offset = clone_replace(mean, {v: pt.zeros(v.type.shape) for v in latents})
@@ -113,6 +117,7 @@ class _StateReader:
             indexed, *indices = var.owner.inputs
             if indexed.ndim == 1 and not self._reads_latents(indices):
                 loadings, times = self.read_observation(indexed)
+                # The times must be known now, so an index may read no symbolic input, such as a parameter.
                 has_free_index = any(v.owner is None and not hasattr(v, "data") for v in graph_inputs(indices))
                 if has_free_index:
                     raise NotLinear
@@ -148,6 +153,7 @@ class _StateReader:
         if isinstance(op, CumOp) and op.mode == "add":
             return self._add_cumulative_sum(self.read_series(inputs[0], delay))
         if isinstance(op, Join) and not self._reads_latents(inputs[:-1]):
+            # Only the last part holds latents, and it is delayed by the length of the parts before it.
             return self.read_series(inputs[-1], delay + _length(var) - _length(inputs[-1]))
         if isinstance(op, Subtensor) and inputs[0].ndim == 1:
             index = op.idx_list[0]
@@ -202,6 +208,7 @@ class _StateReader:
             constant, sigma = (self._by_time(v, delay) for v in _normal_parameters(dist))
             rho = []
         elif kind == "RandomWalk" and dist.ndim == 1:
+            # The inputs begin with the distributions of the first value and of the increments, which follow it.
             initial_dist = inputs[0]
             constant, sigma = (self._by_time(v, delay + 1) for v in _normal_parameters(inputs[1]))
             rho = [1.0]

@@ -124,6 +124,7 @@ def _least_observations(pair: tuple[Hashable, Hashable], d: int, n: int, imprope
     for m in (d, d + 1):
         if m >= n or is_proper(m):
             return m
+    # Since False < True, this finds the first m that is proper, on the assumption that any larger m is proper too.
     return bisect_left(range(n), x=True, lo=d + 2, key=is_proper)
 
 

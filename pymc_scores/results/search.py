@@ -154,7 +154,12 @@ def build_search(
 
     `prior_log_odds`, `log_odds` and `mcse` have one entry for each of the `terms`. `masks` has shape (sub-models,
     terms) and marks the terms that each sub-model holds. `log_bf` and `probability` have one entry for each sub-model.
-    `coefficients` maps each coefficient's name to its mean and standard deviation.
+    `coefficients` maps each coefficient's name to its mean and standard deviation. `submodel` builds the PyMC model
+    for a mask.
+
+    `attrs` holds the "warnings" and "notes", and what the report needs. "method" is a clause on the Bayes factors.
+    "prior" names the prior over sub-models, and is empty if the user gave probabilities. "is_listed" says that every
+    sub-model was fitted, and "heredity" that an interaction may enter only beside its main effects.
     """
     # A term whose prior probability is 0 or 1 has infinite log odds, and so NaN for its Bayes factor.
     with np.errstate(invalid="ignore"):
@@ -165,7 +170,7 @@ def build_search(
         "log_bf": ("term", inclusion_log_bf),
         "mcse": ("term", mcse),
     }
-    ranking = np.lexsort([-log_bf, -probability])
+    ranking = np.lexsort([-log_bf, -probability])  # The last key sorts first, so the Bayes factor only breaks ties.
     by_model = {
         "log_bf": ("model", log_bf[ranking]),
         "probability": ("model", probability[ranking]),

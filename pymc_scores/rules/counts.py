@@ -4,6 +4,9 @@ They read the probabilities q only through ratios q(y + k)/q(y) near the observe
 cancels. Each class lists the k that it needs in `offsets`. Its `score` is given ``ratio[k]``, and ``inside[k]``, which
 says whether y + k lies in the support.
 
+A rule `has_information` if a true forecast's expected score is minus a measure of its information. Only then can
+``weights="auto"`` divide each term by that information.
+
 Dawid, Lauritzen and Parry (2012), Proper local scoring rules on discrete sample spaces, describe such rules.
 """
 
@@ -92,6 +95,7 @@ class Root(RatioRule):
     _upper: ArrayLike | TensorVariable = np.inf
 
     def between(self, lower: ArrayLike | TensorVariable, upper: ArrayLike | TensorVariable) -> "Root":
+        """A copy of the rule for the counts from `lower` to `upper`, on which its weights depend."""
         other = copy.copy(self)
         other._lower = lower
         other._upper = upper
@@ -108,7 +112,7 @@ class Root(RatioRule):
 
 def root_weight(k: TensorVariable, n: TensorVariable) -> TensorVariable:
     """The root rule's weight w(k, k + 1) on the counts 0 … n, where n may be infinite. It takes NumPy arrays too."""
-    # A support with a single value has n = 0, and is given a divisor of 1.
     where = pt.where if isinstance(n, TensorVariable) else np.where
+    # A support with a single value has n = 0, and is given a divisor of 1.
     divisor = where(n < 1, n + 1, n)
     return (k + 1) * (1 - k / divisor)

@@ -25,6 +25,7 @@ TINY = 1e-300  # This avoids a division by zero.
 # These bound the squared ratio of the points' variance to a fitted one from below: see `_least_eigenvalue`.
 LEAST_EIGENVALUE_IF_MANY = 0.1
 LEAST_EIGENVALUE_IF_FEW = 1e-10
+FLOOR_FADING = 8  # The higher this power, the more points it takes for the first of those bounds to apply.
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class LocationScale:
         lower = np.linalg.cholesky(_covariance(z))
         values, vectors = np.linalg.eigh(lower.T @ _covariance(slopes) @ lower)
         values = np.maximum(values, _least_eigenvalue(*z.shape))
-        half = lower @ vectors * values**-0.25
+        half = lower @ vectors * values**-0.25  # Each of the two factors of Σ takes half of the power −1/2.
         covariance = half @ half.T
         return self.reshaped(z.mean(axis=0) + slopes.mean(axis=0) @ covariance, covariance)
 
@@ -106,7 +107,7 @@ def _least_eigenvalue(count: int, dimension: int) -> float:
     Hard bounds confine a density without any gradient, so the gradients alone could suggest an endless width. But a
     few points understate the spread in some directions, so the floor fades as their count falls to twice the dimension.
     """
-    trust_in_points = (1 - min(1, 2 * dimension / count)) ** 8
+    trust_in_points = (1 - min(1, 2 * dimension / count)) ** FLOOR_FADING
     return LEAST_EIGENVALUE_IF_MANY * trust_in_points + LEAST_EIGENVALUE_IF_FEW
 
 

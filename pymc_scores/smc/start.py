@@ -5,6 +5,10 @@ that posterior: for each mode, a location and scale with a rough log mass. We dr
 importance weights. Each resampled point starts a Markov chain, called a *walker*, that moves by Hamiltonian Monte
 Carlo. The burn-in runs in ever longer *windows* of moves, and ends when the walkers have *settled*: when over one
 window they forget where they were, while their distribution stays the same.
+
+The `RejuvenationKernel` holds the tuning of those moves, such as their *metric*, which is a location and scale. It also
+holds the `target`: the posterior, in coordinates that may change as the kernel is tuned. A `Population` says how many
+particles to make.
 """
 
 import numpy as np
@@ -71,7 +75,7 @@ def _drawn_from_guesses(
     """An importance sample from a mixture with one Student t for each guess."""
     shapes = [shape for shape, _ in guesses]
     shares = (1 - EVEN_SHARE) * softmax([log_mass for _, log_mass in guesses]) + EVEN_SHARE / len(guesses)
-    mixture = StudentMixture(shapes, shares, TAILS)
+    mixture = StudentMixture(shapes, shares, nu=TAILS)
     theta = mixture.draws(rng.multinomial(count, shares), rng)
     log_density = target.log_density(theta, position)
     if np.isfinite(log_density).any():

@@ -19,7 +19,7 @@ class Sphere(Surface):
     """Rows, along the last axis, whose Euclidean length is one."""
 
     kind = "sphere"
-    radii = "length"
+    radii = "length"  # Messages use this word for a row's radius.
 
     @property
     def scale(self) -> Unbounded:
@@ -30,7 +30,7 @@ class Sphere(Surface):
         return (y * y).sum(axis=-1, keepdims=True) ** 0.5
 
     def contains(self, y: np.ndarray, ends: bool = False) -> np.ndarray:
-        """Whether each coordinate is finite. `require_members` checks the lengths."""
+        """Whether each coordinate is finite. The base class checks the lengths, in `require_members`."""
         return np.isfinite(y)
 
     def information(self, squared_slopes: np.ndarray) -> np.ndarray:

@@ -7,6 +7,10 @@ predicts it at random coefficients β.
 
 The model comes as `Factors`, which are the log densities of its variables as PyTensor graphs. `terms` says which
 coefficients a sub-model may fix at zero.
+
+An *element* is one entry of a variable, as the user sees it. β holds the *free values* instead, which are fewer if the
+elements sum to zero. A `Parameter` has `size` free values and `initial.size` elements. `Coordinates` lays out all the
+free values as one vector, and its matrix `to_elements` maps them to the elements.
 """
 
 import numpy as np
@@ -49,6 +53,7 @@ def linear_model(factors: Factors, terms: SearchedTerms, frequencies: dict[str, 
     coefficients = [p for p in factors.parameters if _changes(mean, p, points) or p.name in terms.variables]
     matrices = {p.name: to_elements(p) for p in coefficients}
     variables = {name: matrix for name, matrix in matrices.items() if matrix is not None}
+    # A coefficient must not have a nonlinear constraint, or change the noise as well as the mean.
     if len(variables) < len(coefficients) or any(p in scales for p in coefficients):
         return None
     # Between the two points, the noise must change by the same factor in every row.
@@ -136,6 +141,7 @@ def _mean_and_noise(o: Observed, points: list[Assignment]) -> list[Variable] | N
         # With values missing from a matrix, the data no longer line up with the parameters.
         is_whole = o.data.shape == o.layout.shape or o.layout.ndim < 2
         return [pt.broadcast_to(own, o.data.shape) for own in found] if is_whole else None
+    # Only a hand-written density, whose support is not `declared`, with a term for each continuous value is tried.
     if o.support.declared or o.data.dtype.kind != "f" or o.logp.ndim != o.data.ndim:
         return None
     try:
@@ -143,6 +149,7 @@ def _mean_and_noise(o: Observed, points: list[Assignment]) -> list[Variable] | N
         precision = -pt.grad(slope.sum(), o.value, disconnected_inputs="ignore")
     except NO_DERIVATIVE:
         return None
+    # A Normal log density has the slope precision·(mean − y), which at y = 0 gives the mean.
     slope, precision = clone_replace([slope, precision], {o.value: pt.constant(np.zeros_like(o.data))})
     mean = slope / precision
     normal = (pt.log(precision / (2 * np.pi)) - precision * (o.value - mean) ** 2) / 2

@@ -6,7 +6,8 @@ search follows, and we try to build one importance proposal that covers them all
 usual sampler runs, and we check afterwards whether its particles held each mode in proportion (`mode_warnings`).
 
 The *mass* of a mode is the integral of the unnormalised posterior around it. A *guess* is a Normal approximation to a
-mode, as a location and scale, with a rough estimate of its log mass.
+mode, as a location and scale, with a rough estimate of its log mass. The scale is a matrix `root`, for which the
+covariance is rootᵀ·root, so the norms of its columns are the standard deviations.
 """
 
 from functools import partial
@@ -48,16 +49,19 @@ def has_rival_modes(posterior: Posterior, order: Order, rng: np.random.Generator
 
     `order` gives the number of steps at which the sampler starts, and the modes that are known there.
     """
-    if not 0 < len(posterior.likelihood.initial) <= MAX_SEARCHED:
+    n_parameters = len(posterior.likelihood.initial)
+    if not 0 < n_parameters <= MAX_SEARCHED:
         return False
     stop = posterior.schedule.n_steps
-    # If the first posterior is a funnel, its peaks would pass for modes, so then only the last posterior counts.
+    # The order is `straightened` if the first posterior is a funnel. Its peaks would pass for modes, so then only the
+    # last posterior counts.
     earliest = stop if order.straightened else order.start
     is_costly = stop > MANY_STEPS or any(posterior.likelihood.needs_history)
     n_points = QUICK_POINTS_IF_COSTLY if is_costly else QUICK_POINTS
     with np.errstate(all="ignore"):
         times = checkpoints(order.start, stop, ratio=QUICK_RATIO)
         found = find_modes(posterior, order.guesses, prior_shape(posterior), times, n_points, rng)
+        # `rivals` drops the modes that cannot change a prediction: negligible ones, and copies with swapped labels.
         return any(
             len(modes.guesses) > 1 and modes.steps >= earliest and are_separated(posterior, modes, rng)
             for modes in rivals(posterior, found)
@@ -150,5 +154,5 @@ def prior_shape(posterior: Posterior) -> LocationScale:
     """
     # The initial point is in the coordinates that the user wrote, in which group effects may be centred differently.
     point = posterior.converted(posterior.likelihood.initial[None], posterior.as_written())[0]
-    log_prior = partial(posterior.log_density, position=Position(0))
+    log_prior = partial(posterior.log_density, position=Position(0))  # After no steps, the posterior is the prior.
     return LocationScale.diagonal(point, coordinate_scales(log_prior, point))

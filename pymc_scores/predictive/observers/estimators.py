@@ -7,7 +7,8 @@ under the posterior that includes that value. Rules for counts need ratios of pr
 Tsallis rules need q on a grid.
 
 An `Estimator` pairs the integrands of one scored variable with the formula that turns their means into scores. The
-variable's `Outcome` holds its rule, its support and its data z on the scale that is scored.
+variable's `Outcome` holds its rule, its support and its data z on the scale that is scored. The model itself
+observes the data as v, and the outcome's `slopes` are the first three derivatives of v in z.
 """
 
 from collections.abc import Callable
@@ -145,6 +146,8 @@ def _from_slopes(
     def formula(means: Variable, z: Variable, dv: Variable) -> Variable:
         return rule.score(z, *change_scale(means[0], means[1] - means[0] ** 2, dv))
 
+    # This factor takes g² from the scale of v to that of z, for the check on the integrands' tails. It is left out if
+    # it is the same for all the values.
     stretch = outcome.slopes[0] ** 2 if np.ptp(outcome.slopes[0]) else None
     slopes = Slopes(outcome.index, _colours(likelihood, outcome.index, thetas), stretch)
     return Estimator(outcome, slopes, formula, [outcome.z.astype(float), outcome.slopes])
@@ -178,6 +181,7 @@ def _from_all_outcomes(rule: Tsallis, outcome: Outcome, model: Marginalised, *_:
 
     term = model.graph.terms[outcome.index]
     is_sequential = model.candidate.kind == "prequential"
+    # A term has `alone` only if integrating out a latent has tied the rows of a group together.
     if term.alone is not None or (is_sequential and term.logp.ndim < outcome.z.ndim):
         raise ScoreError(
             f"The {type(rule).__name__} score takes one number at a time, and '{term.observed.name}' is multivariate. "
@@ -199,9 +203,11 @@ def _from_weighted_slopes(
     index = outcome.index
 
     def slopes_at(values: np.ndarray) -> list[np.ndarray]:
+        """The gradient of the log likelihood in the data at these values, for the first typical parameter vector."""
         arguments = likelihood.arguments()
         arguments[2 * index + 1] = values  # The arguments are the rows and the values of each variable in turn.
-        return [likelihood.slopes(index, thetas[:1], arguments, np.zeros(values.shape))[0][0]]
+        gradients = likelihood.slopes(index, thetas[:1], arguments, np.zeros(values.shape))[0]
+        return [gradients[0]]
 
     def from_slopes(means: Variable, w: Variable, dw: Variable) -> Variable:
         return rule._from_weights(w, dw, means[0], means[1] - means[0] ** 2)
@@ -246,7 +252,8 @@ def _ratios(model: Marginalised, outcome: Outcome, alternatives: np.ndarray) -> 
     """The integrands p(y′|θ)/p(y|θ), for the other values y′ in `alternatives`, which has a leading axis of them."""
     o = outcome.observed
     graph = model.graph
-    # Changing y changes its own density, and that of each variable that depends on it.
+    # Changing y changes its own density, and that of each variable that depends on it. For each such reader, we record
+    # which row of y lies behind each of its rows. A graph that is evaluated only as a whole needs no such record.
     readers = {}
     for i, other in enumerate(model.observed):
         if graph.whole or not depends_on([other.logp], o.value):

@@ -70,6 +70,7 @@ def agree(models: Candidates, rule: RuleLike, reading: Reading) -> Candidates:
                 outcome = _outcome(models[name], own, [peer.support for peer in peers.values()], rule, scale)
             outcomes[name].append(outcome)
 
+            # An outcome's `space` is a label for as much of its sample space as affects the score.
             reference = outcomes[first][-1]
             if not same_values(reference.z, outcome.z):
                 raise incomparable(first, name, different_data(own.variable, reference.z.size, outcome.z.size))
@@ -140,7 +141,7 @@ def _checked(model: Candidate, outcomes: list[Outcome], transform: ByName[ScaleL
         o = outcome.observed
         _require_inside(outcome, model.responses[o.name])
         hand_written = not o.support.declared and (o.dist is None or family(o.dist) == "CustomDist")
-        if hand_written and o.name not in model.stated:
+        if hand_written and o.name not in model.stated:  # Without a support= from the user, its support is a guess.
             warnings += guess_warnings(o.name, o.data, model.supports[o.name], outcome.rule)
         warnings += edge_warnings(o.name, outcome.support, outcome.transform, outcome.rule)
     notes += [note for o in outcomes for note in rule_notes(o.rule)]
@@ -155,7 +156,7 @@ def _common_response(model: Candidate, o: Observed, given: ByName[SupportLike | 
     y = o.data
     lower = support.lower
     upper = support.upper
-    response = model.responses[o.name]
+    response = model.responses[o.name]  # This is the map from y to v, or None if they are the same.
     stated = for_variable(given, o.name, None)
     if response is not None:
         stated_space = None if stated is None else parse_support(stated)
@@ -193,6 +194,7 @@ def _outcome(model: Candidate, variable: _Response, peers: list[Space], rule: Ru
     if not chosen.is_local:
         _require_normalised_rule_applies(model, name, chosen, own, scale)
     # A rule that needs the normalised density, such as the log rule, judges each model on its own sample space.
+    # A model of angles keeps its circle under any rule.
     support = own if not chosen.is_local or own.kind == "circular" else common
     support = _reshaped(support, y.shape)
     transform = choose_transform(scale, support, o.name, chosen) if chosen.is_local else None
@@ -263,7 +265,7 @@ def _unit_warnings(outcomes: list[Outcome], transform: ByName[ScaleLike]) -> lis
         for o in outcomes
         if not o.is_unit_free
         and not o.support.discrete
-        and not o.log_jacobian.any()
+        and not o.log_jacobian.any()  # A log Jacobian of zero means that z is on the scale of y.
         and for_variable(transform, o.observed.name, "auto") == "auto"
     ]
     if len(outcomes) < 2 or not raw:
