@@ -4,7 +4,8 @@
 sampling: it climbs to the density's modes, measures the shape of the *peak* around each, and draws from a mixture of
 Student t distributions with those shapes. Both give NaN where they cannot find a reliable answer.
 
-A peak is a `LocationScale`, which maps a standard Normal row z to ``centre + z @ root``.
+A peak is a `LocationScale`, which maps a standard Normal row z to ``centre + z @ root``. So each row of `root`
+is one *width* long. ``peak.reshaped(shift, covariance)`` is the peak under which that z has this mean and covariance.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,8 +26,11 @@ LOST = 1e8  # A climb that travels this many standard deviations of the data has
 CLIMBING_STEPS = 300
 FIRST_WIDTH = 1e-3  # The first guess at a peak's width, in standard deviations of the data.
 MOST_RESHAPINGS = 30
+STRETCH_LIMITS = (0.1, 10)  # One reshaping multiplies a width by a factor within these limits.
 SETTLED_WIDTH = 0.05  # A peak's shape is final once the log of its width changes by less along every axis.
 WORST_CONDITION = 1e7  # A peak that is more elongated is a ridge, which sampling cannot measure.
+STEIN_DRAWS = 64  # The number of draws on which `_rescaled` checks Stein's identity.
+STEIN_ROUNDS = 6  # The number of times that it adjusts its factor.
 # Each peak gets three proposals, from nearly Normal to Cauchy. These are their degrees of freedom and relative widths.
 _TAILS = ((100, 1.0), (3, 1.2), (1, 3.0))
 DRAWS = 2**14  # The number of draws for each of the three, shared among the peaks.
@@ -90,8 +94,9 @@ def _peak(surface: WithGradient, mode: np.ndarray, spread: np.ndarray) -> Locati
         if not np.isfinite(secant).all():
             return None
         doubled_curvatures, axes = np.linalg.eigh(secant + secant.T)
-        stretch = np.clip(np.abs(doubled_curvatures / 2) ** -0.5, 0.1, 10)
-        peak = peak.reshaped(np.zeros(len(mode)), axes * stretch**2 @ axes.T)
+        stretch = np.clip(np.abs(doubled_curvatures / 2) ** -0.5, *STRETCH_LIMITS)
+        covariance = (axes * stretch**2) @ axes.T
+        peak = peak.reshaped(np.zeros(len(mode)), covariance)
         if np.abs(np.log(stretch)).max() < SETTLED_WIDTH:
             break
     return peak if np.linalg.cond(peak.root / spread) < WORST_CONDITION else None
@@ -104,9 +109,9 @@ def _rescaled(surface: WithGradient, peak: LocationScale, rng: np.random.Generat
     satisfy Stein's identity, −E[(xᵢ − modeᵢ) ∂ log q/∂xᵢ] = 1. The factor is adjusted so that draws from the widened
     peak do too, on average over the coordinates i.
     """
-    steps = rng.normal(size=(64, len(peak.centre))) @ peak.root
+    steps = rng.normal(size=(STEIN_DRAWS, len(peak.centre))) @ peak.root
     factor = 1.0
-    for _ in range(6):
+    for _ in range(STEIN_ROUNDS):
         gradients = surface(peak.centre + factor * steps)[1]
         stein_mean = -factor * np.mean(steps * gradients)
         if stein_mean > 0:
@@ -158,7 +163,10 @@ def _log_sum(log_density: Callable[[np.ndarray], np.ndarray], observed: np.ndarr
 
 
 def _log_integral(log_density: Callable[[np.ndarray], np.ndarray], observed: np.ndarray, spread: float) -> np.ndarray:
-    """The log integral of each density, by the trapezoid rule on nodes that are dense at its mode."""
+    """The log integral of each density, by the trapezoid rule on nodes that are dense at its mode.
+
+    `sinh_nodes` gives the nodes centre + width·sinh(t), for `count` evenly spaced t within ±`reach`, and their weights.
+    """
     # The mode is found on finer and finer grids, since the peak may be far narrower than the spread of the data.
     centre = observed
     columns = np.arange(len(observed))
@@ -176,5 +184,6 @@ def _log_integral(log_density: Callable[[np.ndarray], np.ndarray], observed: np.
     coarse = logsumexp(terms[::2], axis=0) + np.log(2)
     outermost = np.maximum(terms[0], terms[-1])
     is_reliable = (np.abs(fine - coarse) < SETTLED_MASS) & (outermost < fine - END_OF_INTEGRAL)
+    # A term at the very end that is the largest of all shows that the integrand does not die away.
     diverges = outermost >= terms.max(axis=0)
     return np.select([is_reliable, diverges], [fine, np.inf], default=np.nan)

@@ -56,15 +56,19 @@ def _loo_columns(
 
     Models may observe different functions v of one response y, such as y and log y. Their log densities compare only
     on one scale, so each total gets a Jacobian that takes it to the scale of y.
+
+    Each entry here holds the model or its score, then its draws, and then its score.
     """
-    # A result keeps two sums for the scale z on which it was scored: those of log|dv/dz| and of log|dy/dz|.
+    # `_variables` pairs a description of each scored variable with the indices of its terms. The description keeps two
+    # sums for the scale z on which the variable was scored: those of log|dv/dz| and of log|dy/dz|.
     log_dv_dz = {}
     log_dy_dz = {}
     for name, (_, _, result) in entries.items():
         pairs = [variable["log_jacobians"] for variable, _ in result._variables()]
         log_dv_dz[name] = sum(of_v for of_v, _ in pairs)
         log_dy_dz[name] = sum(of_y for _, of_y in pairs)
-    # A model that was scored on its own takes its v for y. So the y that is furthest from z serves for all the models.
+    # A model that was scored on its own takes its v for y, so the models may disagree on y. All of them are put on the
+    # scale of the y that is furthest from z, in that its log Jacobian is the largest in size.
     common_log_dy_dz = max(log_dy_dz.values(), key=abs)
 
     columns: dict[str, list[float]] = {"elpd_loo": [], "loo_se": [], "loo_dse": [], "loo_bad_k": []}

@@ -51,7 +51,7 @@ def prequential_scores(plan: Plan, evidence: Evidence | None, workers: Workers) 
 
     `evidence` holds the Bayes factors, if there are any. It bears only on how many orders are run.
     """
-    if plan.scoring is None:
+    if plan.scoring is None:  # No scores are wanted, or the start would take all the rows.
         return Scores(notes=[*plan.notes, "The fit is not checked, since no row is predicted."])
     runs = run_chains(plan.scoring, workers)
     runs = _with_enough_orders(runs, plan.scoring, plan, evidence, workers)
@@ -95,6 +95,7 @@ def _with_enough_orders(runs: Runs, scoring: Scoring, plan: Plan, evidence: Evid
         multiple = _multiple_to_advise(terms, evidence) if evidence else _multiple_to_rank(terms, plan)
         if multiple < 1:
             break
+        # At least one order is added, and orders are run FIRST_ORDERS at a time.
         wanted = min(max(done * multiple, done + 1), available)
         in_whole_batches = FIRST_ORDERS * ceil(wanted / FIRST_ORDERS)
         runs = with_more_orders(runs, scoring, plan.protocol, in_whole_batches, workers)

@@ -61,7 +61,7 @@ class SymbolicDensity:
         self.data = data
         self.batch_ndim = log_density.ndim
         self.event_axes = tuple(range(log_density.ndim, value.ndim))
-        self.local = LocalTerms(log_density, value)
+        self.local = LocalTerms(log_density, value)  # Its `terms` are None if the graph is no sum of local terms.
         # These three are filled in while a score is built.
         self.colours: np.ndarray | None = None  # The colour of each coordinate, if colours are used.
         self.dense = False  # Whether every coordinate is taken to interact with every other.
@@ -113,7 +113,8 @@ class SymbolicDensity:
                 return self._derivatives_by_colour()
             # Entry i of the conditionals depends on y[i] alone, so the gradient of a sum gives each one's derivative.
             y = self.value.type()
-            u = pt.grad(stabilised([self.conditional(y)], y)[0].sum(), y)
+            (stable_conditionals,) = stabilised([self.conditional(y)], y)
+            u = pt.grad(stable_conditionals.sum(), y)
             du = pt.grad(u.sum(), y, disconnected_inputs="ignore")
             u, du = graph_replace([u, du], {y: self.value}, strict=False)
             return u, du
@@ -193,7 +194,7 @@ class SymbolicDensity:
         n_products = size
         if size is not None and size > SMALL_EVENT:
             # Colours are not trusted after a linear solve, which may link all coordinates at other parameter values.
-            nodes = [var.owner for var in self.local.moving if var.owner]
+            nodes = [var.owner for var in self.local.moving if var.owner]  # These nodes change with the data.
             has_solve = any("Solve" in type(operation(node)).__name__ for node in nodes)
             colours = find_colours(self._hessian_product(), self.probe.data.shape[self.batch_ndim :])
             n_colours = int(colours.max()) + 1
@@ -203,6 +204,7 @@ class SymbolicDensity:
                 n_products = n_colours
                 indicators = pt.constant(np.equal.outer(np.arange(n_colours), colours))
         else:
+            # No colours are sought. The coordinates count as all interacting, unless their number is unknown.
             self.dense = size is not None
         self.require_room(n_products, "Its coordinates interact so widely that the Hessian", _WRITE_LOCALLY)
         diagonal = over_leading_axis(lambda chosen: chosen * self.hessian_times(chosen), indicators).sum(axis=0)

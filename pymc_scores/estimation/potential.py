@@ -149,7 +149,8 @@ def ScorePotential(
         )
     with model:
         built = symbolic_score(name, dist, observed, rule, transform, support)
-    # Parameters with more axes than the data would have broadcast them to a larger shape.
+    # Parameters with more axes than the data would have broadcast them to a larger shape. If the density holds no
+    # numbers for its data, the shape is that of its probe, the data at which it is evaluated in numerical checks.
     shape = built.density.probe.data.shape if built.density.data is None else built.density.data.shape
     if shape != np.shape(given):
         raise wrong_shape(name, shape, np.shape(given))
@@ -203,6 +204,7 @@ def replace_likelihood(
     [y]
     """
     groups = named_column(model, groups) if isinstance(groups, str) else groups
+    # This is the PyMC model behind `model`. For Bambi it is a copy whose "Intercept" is the one that Bambi reports.
     model = with_own_intercepts(model)
     observed = {rv.name: rv for rv in model.observed_RVs}
     var_names = [var_names] if isinstance(var_names, str) else var_names
@@ -217,6 +219,7 @@ def replace_likelihood(
     for option, given in options.items():
         require_known(given, option, names)
 
+    # `copies` maps each variable of the old graph to its copy, including those that the new model does not list.
     new, copies = copy_without(model, [observed[name] for name in names])
     for name in names:
         ScorePotential(
@@ -246,7 +249,11 @@ def _require_learning_rate(name: str, learning_rate: float | str) -> None:
 
 
 def _require_weight_shape(name: str, weight_shape: tuple, data_shape: tuple, built: SymbolicScore) -> None:
-    """Refuse a weight that broadcasts neither to the observations nor, if it has more axes, to the score's terms."""
+    """Refuse a weight that broadcasts neither to the observations nor, if it has more axes, to the score's terms.
+
+    The first `batch_ndim` axes of the data run over observations. The terms have the further axes too if the rule
+    scores each coordinate.
+    """
     batch_ndim = built.density.batch_ndim
     target = data_shape[:batch_ndim] if len(weight_shape) <= batch_ndim else data_shape[: built.terms.ndim]
     lengths_fit = all(length in (1, wanted) for length, wanted in zip(reversed(weight_shape), reversed(target)))

@@ -7,7 +7,8 @@ effects would gain twenty units on a hierarchy for the same effects.
 The test is one of linear algebra. Each element of a variable moves the vector of the rows' log densities in some
 direction, as a column of a design matrix does. A rival's parameters do the work of a model's latents if their
 directions lie among those of the latents. A `Candidate` is one model as it was read. Each of its free variables has a
-role: "latent", "hyperparameter" (of the latents' prior) or plain "parameter".
+role: "latent", "hyperparameter" (of the latents' prior) or plain "parameter". A variable's `size` counts its
+unconstrained coordinates, and `initial.size` its elements, of which a vector that sums to zero has one more.
 """
 
 from collections.abc import Hashable
@@ -24,12 +25,15 @@ from pymc_scores.graph.factors import Parameter
 from pymc_scores.graph.families import family
 from pymc_scores.predictive.read.candidate import Candidate, Candidates
 
-# Fixed effects stand in for latents if they number half of those, within these limits. One is only a predictor that is
-# constant within groups, and eight gain four units of log evidence, however many latents there are.
+# To count as replacing a model's latents, the fixed effects must number half the size of its smallest latent variable.
+# That number is kept within these limits: a single effect is only a predictor that is constant within groups, and eight
+# effects gain four units of log evidence, however many latents there are.
 FEWEST_EFFECTS = 2
 ENOUGH_EFFECTS = 8
-MOST_DIRECTIONS = 600  # each costs one gradient, so larger models are judged by their numbers of variables
-NEW_DIRECTION = 1e-7  # the least singular value, among columns of length 1, that is not rounding
+MOST_DIRECTIONS = 600  # Each costs one gradient, so larger models are judged by counting their parameters and latents.
+# This is the least singular value, among columns of length 1, that is not rounding. It is also the relative tolerance
+# within which two models' log densities agree.
+NEW_DIRECTION = 1e-7
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,7 @@ def with_fair_roles(candidates: Candidates) -> Candidates:
     impossible if the effects are as many as the observations. As latents, the effects are integrated out under their
     proper prior instead.
     """
+    # A candidate's `size` is its number of parameters without latents, and `n_values` counts its scored values.
     saturated = [name for name, own in candidates.items() if own.size >= own.n_values and _effects(own)]
     if not saturated:
         return candidates
@@ -105,13 +110,14 @@ def with_fair_roles(candidates: Candidates) -> Candidates:
         # A row may hold several observations, as a binomial row holds its trials.
         has_no_fraction = max(p.size for p in effects) >= count_observations(own)
         if name in meets_hierarchy or has_no_fraction:
+            # `is_fixed` marks a latent whose prior has a fixed spread.
             free = [replace(p, role="latent", is_fixed=True) if p in effects else p for p in own.factors.parameters]
             changed[name] = replace(own, factors=replace(own.factors, parameters=free))
     return changed
 
 
 def _effects(candidate: Candidate) -> list[Parameter]:
-    """The variables with a proper prior that have a value for at least half of the rows."""
+    """The variables with a proper prior that have at least half as many elements as there are scored values."""
     return [
         p
         for p in _parameters(candidate)

@@ -77,6 +77,7 @@ def _is_semidefinite(matrix: Any) -> bool:
     shift = ROUNDING * np.abs(matrix.diagonal()) + SHARE_OF_LARGEST * abs(matrix).max() + LEAST_SHIFT
     shifted = sparse.csc_array(matrix) + sparse.diags_array(shift)
     try:
+        # These options permute rows and columns alike and take the pivots from the diagonal, as the test needs.
         factors = splu(
             shifted.tocsc(), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}
         )

@@ -7,6 +7,9 @@ the user wrote.
 
 This file only finds the graphs of μ and τ, and records them on each `Parameter`: as `location` and `scale` if it is
 written centred, and as `multiplier` if it is written non-centred. `ParameterVector` makes the change of variables.
+
+A `Parameter` is a free variable. Its `value` and `unconstrained` are the symbolic inputs that stand for it on its
+natural scale and on the sampler's. `forward` is the graph from the first to the second, and `backward` the reverse.
 """
 
 from dataclasses import replace
@@ -43,8 +46,9 @@ def with_optional_centring(factors: Factors) -> Factors:
 def _with_location_and_scale(p: Parameter, values: list[Variable]) -> Parameter:
     """The variable with the location and scale of its prior, if that scale depends on the free variables' `values`.
 
-    The prior is then taken out of `logp`, since `ParameterVector` adds it in whichever form is chosen. Any other
-    variable is returned as it is.
+    The prior is then taken out of `logp`, since `ParameterVector` adds it in whichever form is chosen. A Student t,
+    Cauchy or logistic prior qualifies only on a latent, such as a group effect, and its log density at location 0 and
+    scale 1 is recorded as `standard`. Any other variable is returned as it is.
     """
     found = location_scale(p)
     if found and family(p.dist) != "Normal":
@@ -71,7 +75,8 @@ def _walk_as_increments(walk: Parameter, drift: Variable, step_scale: Variable) 
     """A Gaussian random walk whose coordinates are its first value and its increments.
 
     The increments are independent Normals, so they can be non-centred like group effects. The first value keeps its
-    own prior, and has the location 0 and the scale 1, which leave it the same in both forms.
+    own prior, and has the location 0 and the scale 1, which leave it the same in both forms. `is_normal` marks the
+    coordinates for which `ParameterVector` is to add the Normal prior.
     """
     is_increment = np.arange(walk.initial.size) > 0
     drift_multiples = np.where(is_increment, 1, 0).astype("int8")  # This dtype does not widen that of the drift.
@@ -110,6 +115,7 @@ def _multiplier(p: Parameter, factors: Factors) -> Variable | None:
         return None
     values = [q.value for q in factors.parameters]
     # τ must be computable before z is, so it may not read the data, nor a variable that may itself change its form.
+    # A variable `stands_alone` if neither its transform nor its change of form depends on any parameter.
     barred = [q.value for q in factors.parameters if _is_standard_normal_array(q) or not q.stands_alone(values)]
     barred += [o.value for o in factors.observed]
 

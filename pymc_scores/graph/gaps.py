@@ -27,6 +27,8 @@ def with_gaps(observed: Observed) -> Observed:
     That likelihood is a `Marginal`: a graph of any m of those values. Its term for a value is the share of that value's
     row at the data, plus the change in the row's whole log density when that value alone moves away from the data. So
     the terms add up to the log likelihood, and each has the right derivatives in its own value.
+
+    `observed.data` is the flat vector of those values, and `observed.positions` their places in the flattened matrix.
     """
     *nu, mean, scale = map(simplified, parameters(observed.dist))  # `nu` is an empty list for a Normal.
     n, k = observed.layout.shape
@@ -39,7 +41,7 @@ def with_gaps(observed: Observed) -> Observed:
     chosen, value = observed.new_rows()
     row = pt.constant(observed.positions // k)[chosen]
     column = pt.constant(observed.positions % k)[chosen]
-    slicer = Slicer(row, n)
+    slicer = Slicer(row, n)  # It takes these m rows out of any graph that has an entry for each of the n.
     mean = _in_rows(mean, slicer, core_ndim=1)
     scale = _in_rows(scale, slicer, core_ndim=2)
     nu = [_in_rows(v, slicer, core_ndim=0) for v in nu]
@@ -83,6 +85,7 @@ def with_gaps(observed: Observed) -> Observed:
     own_sd = pt.sqrt((scale * own_column[:, None] * own_column[..., None]).sum(axis=(-2, -1)))
     alone = pm.StudentT.dist(nu[0], mu=own_mean, sigma=own_sd) if nu else pm.Normal.dist(own_mean, own_sd)
 
+    # `total` is a cheaper graph for the weighted sum of the terms, which holds while the values are those of the data.
     weights = pt.dvector()
     marginal = Marginal(chosen, value, logp, weights=weights, total=pt.dot(share, weights), alone=pm.logp(alone, value))
     return observed.with_marginal(marginal)

@@ -31,8 +31,8 @@ class LogPriors:
     """The adjusted log priors of a model, as a compiled function that can be sent to another process.
 
     There is one for each continuous variable other than the latents (group effects and the like), and one for each
-    Potential that is a prior. `names` lists them, and `unlabelled` lists the Potentials that the user did not label.
-    `are_flat` says that none of them depends on the parameters.
+    Potential that is a prior. `names` lists them, and `unlabelled` lists the Potentials that were taken for priors
+    without the user's saying so. `are_flat` says that none of the log priors depends on the parameters.
 
     In the methods, `theta` holds unconstrained parameter vectors in its rows. `as_written` marks the coordinates that
     are not switched between the centred and non-centred forms of a hierarchy.
@@ -42,7 +42,7 @@ class LogPriors:
         variables = [p for p in factors.parameters if p.role != "latent" and p.initial.dtype.kind == "f"]
         self.names = [*(p.name for p in variables), *factors.potential_names]
         self.unlabelled = factors.unlabelled_potentials
-        users_potentials = factors.potentials[: len(factors.potential_names)]
+        users_potentials = factors.potentials[: len(factors.potential_names)]  # Any later ones are the package's own.
         terms = [*map(_log_prior, variables), *users_potentials]
         self.are_flat = not depends_on(terms, *(p.value for p in factors.parameters))
         if self.are_flat:
@@ -96,7 +96,7 @@ class LogPriors:
 
     def _tail_slopes(self, vector: ParameterVector, coordinate: int, sign: int) -> np.ndarray:
         """The slope of each log prior far out along one coordinate, on the side `sign`. It is NaN for a curved one."""
-        points = np.tile(vector.probes[0], (len(FAR), 1))
+        points = np.tile(vector.probes[0], (len(FAR), 1))  # A probe is a parameter vector near the initial one.
         points[:, coordinate] += sign * FAR
         with np.errstate(all="ignore"):
             (log_priors,) = self._function(points, np.ones(vector.size, bool))

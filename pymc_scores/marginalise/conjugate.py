@@ -5,6 +5,9 @@ observed variable measures z too, the usual conjugate update gives z[i] given y[
 
 A model is held as its `Factors`: the log densities of its free and observed variables, as PyTensor graphs. The function
 `rewritten` puts the new densities in place only if they pass a numerical check against the old ones.
+
+An observed variable `o` has `o.n_rows` rows, of which some may be missing. `o.data` and its symbolic stand-in `o.value`
+hold only the rows that are present, and `o.rows` lists which those are.
 """
 
 from dataclasses import replace
@@ -32,8 +35,11 @@ def without_row_effects(factors: Factors, scored: list[str]) -> Factors:
     """
     for latent in reversed(factors.parameters):
         is_normal_latent = latent.role == "latent" and family(latent.dist) == "Normal" and not latent.transformed
+        # A vector of no more than SHORT values is taken for a few coefficients, and is kept.
         if not is_normal_latent or latent.initial.ndim != 1 or latent.size <= SHORT:
             continue
+        # These are the observed variables that depend on the latent, with the scored ones last. There are none if
+        # another variable's prior depends on it.
         measurements = readers(factors, [latent], scored)
         if not measurements:
             continue
@@ -68,6 +74,7 @@ def _marginals(latent: Parameter, measurements: list[Observed]) -> list[Observed
         predicted_variance = slope**2 * variance + variance_of(noise)
         marginals.append(_with_moments(o, predicted_mean, predicted_variance))
 
+        # The latent is now conditioned on this measurement. `share_left` is the share of its variance that remains.
         value = pt.log(o.value) if family(o.dist) == "LogNormal" else o.value
         gain = slope * variance / predicted_variance
         if len(o.data) == o.n_rows:
@@ -103,4 +110,5 @@ def _slope(graph: Variable, latent: Variable) -> Variable:
     """The coefficient b in a graph of the form a + b·latent. Raises NotLinear for any other graph."""
     if graph is latent:
         return pt.constant(1.0, dtype="float64")
+    # `linear_terms` splits the graph's last operation into pairs (factor, input), as a − x gives [(−1, x)].
     return pt.add(0.0, *(factor * _slope(term, latent) for factor, term in linear_terms(graph, [latent])))

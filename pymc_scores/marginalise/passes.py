@@ -3,7 +3,19 @@
 A *latent* is a free variable such as a group effect, a hidden state or a mixture's component label. A model is held
 as its `Factors`: the log densities of its variables, as PyTensor graphs. A *pass* takes the factors and returns them
 without some latents, or unchanged if its method does not apply. So the passes can simply be tried in turn, with the
-closed forms before the numerical integrals.
+closed forms before the numerical integrals. Each pass removes one kind of latent:
+
+- `without_row_effects`: a Normal effect for each row of a Normal or LogNormal likelihood.
+- `without_states`: a Gaussian series in the mean of a Normal likelihood, by the Kalman filter.
+- `without_group_effects`: the random effects of a linear mixed model.
+- `without_count_effects`: the Normal group effects of a Poisson, binomial or negative binomial mixed model. With
+  `for_single_rows`, it keeps them where the particle sampler does better.
+- `without_gaussian_latents`: a Gaussian latent with about one value for each row, leaving one multivariate Normal.
+- `without_few_gaussians`: all the Gaussian latents of a Normal likelihood, leaving no density for a single row.
+- `without_missing_labels`: the missing values of discrete predictors.
+- `without_labels`: discrete Markov chains, and labels of which each row reads one element.
+- `by_quadrature`: the largest latent that can be integrated out numerically.
+- `without_shared`: the discrete variables that remain, by one sum over their joint states.
 
 Which passes are allowed depends on what the model is wanted for, and each use has a function here. In all of them,
 `scored` names the observed variables that are to be predicted.
@@ -33,7 +45,7 @@ def for_joint_score(factors: Factors, scored: list[str]) -> Factors:
     The draws can average over most latents, so those stay. But a Gaussian latent with a value for each row can fit the
     data exactly and let the noise go to zero, so that the average may not exist. Such a latent is integrated out.
     """
-    factors = with_latents_from(factors, size=0)
+    factors = with_latents_from(factors, size=0)  # Every free variable may then be integrated out.
     factors = without_row_effects(factors, scored)
     return without_gaussian_latents(factors)
 
@@ -92,7 +104,7 @@ def with_latents_from(factors: Factors, size: int) -> Factors:
 
 
 def _with_checks_of(written: Factors, factors: Factors) -> Factors:
-    """`factors`, with the constraints that the priors of the latents which it has lost had set in the `written` model.
+    """`factors`, with the constraints from the priors of any latents that were removed from the `written` model.
 
     The prior u ~ Normal(0, τ) gives zero density to a negative τ. Once u is integrated out, only τ² is left, and a
     negative τ would pass. So each such check on the remaining continuous parameters is kept as a potential.

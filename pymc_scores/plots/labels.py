@@ -4,7 +4,8 @@ The names are placed one at a time. Each is tried to the left and to the right o
 height. A name that is above or below its point is joined to it by a thin line, a *leader*. Of the places that overlap
 no earlier name or leader, the best is near the point and hides few other points. A name with no such place is left out.
 
-The search works in the unit of the font, from the panel's lower left corner. An *em* is the size of the font.
+The search measures from the panel's lower left corner, in the unit in which the backend gives font sizes (points, for
+matplotlib). An *em* is the size of the font in that unit.
 """
 
 from collections.abc import Mapping
@@ -28,7 +29,7 @@ FIRST_WIDE = 0x2000  # Characters beyond this code point, such as Chinese ones, 
 
 
 class PanelSize(NamedTuple):
-    """A panel's limits along x and y, and its width and height in the unit of the font."""
+    """A panel's limits along x and y, and its width and height in the unit of font sizes."""
 
     limits: tuple[tuple[float, float], tuple[float, float]]
     extent: tuple[float, float]
@@ -106,10 +107,11 @@ def _place(
     x = wanted_x.clip(half[0], max(half[0], extent[0] - half[0]))
     centres = np.column_stack([x, point[1] + lines_up * line])
     names = _Boxes(centres, half)
-    leader_ends = point.clip(centres - half, centres + half)
+    leader_ends = point.clip(centres - half, centres + half)  # These are the places on the names nearest to the point.
     leaders = _Boxes(centre=(point + leader_ends) / 2, half=np.abs(point - leader_ends) / 2)
 
     is_inside = ((centres >= half) & (centres <= extent - half + ROUNDING)).all(axis=1)
+    # A name must lie over a quarter of an em from its own point, which is an eighth for half of the leader.
     is_clear_of_point = leaders.half.max(axis=1) > em / 8
     is_free = is_inside & is_clear_of_point
     for box in taken:

@@ -7,6 +7,10 @@ Pairing makes sense only if both scores use the same rule on the same data. A pr
 *step* (a row, or a group of rows) at a time from the steps before it, after an unscored *start*. So both must also take
 the steps in the same orders, from the same start and with the same weights. `paired` checks all that, and `Difference`
 gives the gap between two scores with its errors.
+
+A `Terms` holds one model's `values`, of shape (orders, replicates, elements), and the `steps` at which the elements are
+predicted, of shape (orders, elements). Its `errors` says where the Monte Carlo error comes from: the model's "own"
+replicates, those and estimated weights that are "shared" by all the models, or the random "orders".
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -128,6 +132,7 @@ def with_weights_of(weighted: Hashable, name: Hashable, results: Results) -> Sco
     reference = results[weighted]
     result = results[name]
     stored = result._datasets["terms"]
+    # "rows" holds the orders themselves, with shape (orders, rows).
     if stored["rows"].shape != reference._datasets["terms"]["rows"].shape:
         raise incomparable(weighted, name, "they take the rows in different orders. Leave out order= and shuffles=.")
     weights = np.empty(stored["step"].shape)
@@ -144,6 +149,7 @@ def _matching_elements(first: Hashable, reference: ScoreResult, name: Hashable, 
     if other.kind != reference.kind:
         one, another = sorted([reference.kind, other.kind])
         raise incomparable(first, name, f"one score is {one} and the other {another}. Use one kind.")
+    # Each entry pairs a variable's description with the indices of its elements.
     ours = reference._variables()
     theirs = other._variables()
     if len(ours) != len(theirs):

@@ -7,7 +7,8 @@ evidence ranks the models if there is any, and the score does otherwise.
 The *contenders* are the models that are not ruled out. With Bayes factors, a model is ruled out if the factor against
 it is over 20, it does not have the lowest score, and its gap from the best is too large to be noise. Without them, it
 is ruled out if its score trails by a deviance of 6 and by two standard errors. A *deviance* is twice a difference of
-log likelihoods, and all gaps are put on that scale so that they can share thresholds.
+log likelihoods, and all gaps are put on that scale so that they can share thresholds. A factor of about 20 is a
+deviance of 6, which is the constant RULED_OUT.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -33,6 +34,8 @@ from pymc_scores.results.selection import Details, Selection
 from pymc_scores.results.table import ranking_columns
 from pymc_scores.results.terms import Terms
 
+# "score_diff" is a score minus that of the best model. "dse" is its standard error due to the data, and "mcse_diff" its
+# Monte Carlo error. "se" and "mcse" are those errors for the score itself, and "p_worse" is Φ(score_diff / dse).
 SCORE_COLUMNS = ("score", "score_diff", "dse", "mcse_diff", "p_worse", "se", "mcse")
 ROUNDING = 1e-7  # Two models whose deviances differ by less than this are tied, even with no Monte Carlo error.
 
@@ -100,6 +103,7 @@ def decide(plan: PlanSummary, scores: Scores, evidence: Evidence | None) -> Sele
     general, of_models, notes = _messages(plan, columns["contender"], scores, evidence)
     columns["warning"] = [bool(general or of_models[name]) for name in names]
 
+    # This maps a multiple to what the log evidences would be if the fractional factor's fractions were so multiplied.
     sensitivity = evidence.sensitivity if evidence else {}
     verdict = Verdict(
         plan=plan,
@@ -164,7 +168,7 @@ def _contenders(plan: PlanSummary, columns: dict[str, list], scores: Scores, evi
     # Where the start takes over half of the steps, the rest say too little about the spread of the log factor.
     log_terms = scores.log_terms if plan.start <= plan.steps else {}
     best = plan.models[0]
-    favoured_by_score = score_leader(columns)
+    favoured_by_score = score_leader(columns)  # This is the row with the lowest score, or None without scores.
     return [
         k == favoured_by_score or not _is_ruled_out(name, best, evidence, log_terms)
         for k, name in enumerate(plan.models)
@@ -182,7 +186,7 @@ def _is_ruled_out(name: Hashable, best: Hashable, evidence: Evidence, log_terms:
     if twice_log_factor <= RULED_OUT:
         return False
     gap = twice_log_factor
-    if evidence.fits:
+    if evidence.fits:  # These are the models' log likelihoods at their posterior modes, if known.
         gap_at_modes = 2 * (evidence.fits[best] - evidence.fits[name])
         gap = max(gap, gap_at_modes)
     s = 2 * np.nan_to_num(Difference(log_terms[name], log_terms[best]).se) if log_terms else 0.0

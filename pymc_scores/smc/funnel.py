@@ -9,6 +9,8 @@ This file finds such coordinates from the density alone. A *scale* is a coordina
 others widen exponentially. A *section* is the posterior of the others while the scales are held fixed. A *guess* is a
 Normal approximation to a posterior, as a location and scale, with the log of its *mass*, the integral of its density.
 Throughout, `position` says how much of the data the posterior has seen, and `mode` is a Normal approximation to it.
+`target` gives its log density and gradient at rows of points. A `LocationScale`, or *shape*, maps a standard Normal row
+z to ``centre + z @ root``, and its `inverse` is that of `root`.
 """
 
 from dataclasses import dataclass, replace
@@ -181,7 +183,9 @@ def _curvatures_of_others(target: Target, position: Position, mode: LocationScal
     d = len(mode.centre)
     # The axes of these arrays are: the direction, the move of −1, 0 or 1, the coordinate moved, and the point's entry.
     directions = np.random.default_rng(0).normal(size=(N_DIRECTIONS, 1, 1, d))
-    steps = PROBE * directions / np.linalg.norm(mode.inverse, axis=1) * (1 - np.eye(d))
+    inverse_sds = np.linalg.norm(mode.inverse, axis=1)  # These are 1 over the conditional standard deviations.
+    is_other = 1 - np.eye(d)  # A step leaves out the coordinate that was moved.
+    steps = PROBE * directions / inverse_sds * is_other
     points = mode.centre + np.array([-1, 0, 1])[:, None, None] * np.eye(d)
     _, slopes_ahead = target.gradient((points + steps).reshape(-1, d), position)
     _, slopes_behind = target.gradient((points - steps).reshape(-1, d), position)
@@ -275,6 +279,7 @@ def _fitted(target: Target, position: Position, mode: LocationScale, signs: dict
         ratio = far.root @ central.inverse
         if not np.isfinite(ratio).all():
             return None
+        # The singular values are the factors by which the section has widened, along the right singular vectors.
         _, stretches, directions = np.linalg.svd(ratio)
         axes.append(directions.T)
         rates.append((np.log(stretches) / distance).clip(-MAX_RATE, MAX_RATE))
@@ -289,7 +294,10 @@ def _moved(point: np.ndarray, coordinate: int, step: float) -> np.ndarray:
 
 
 def _efficiency(target: Target, position: Position, shape: LocationScale) -> float:
-    """The effective sample size of importance sampling from a Student t of this shape, as a share of its draws."""
+    """The effective sample size of importance sampling from a Student t of this shape, as a share of its draws.
+
+    The Student t has TAILS degrees of freedom.
+    """
     z = student_draws(np.random.default_rng(0), TRIAL_DRAWS, len(shape.centre), TAILS)
     theta = shape.centre + z @ shape.root
     log_weights = target.log_density(theta, position) - shape.log_density(theta, TAILS)

@@ -29,11 +29,14 @@ class Circle(Space):
         return y - turns * (2 * np.pi)
 
     def contains(self, y: np.ndarray, ends: bool = False) -> np.ndarray:
-        """Whether each angle lies within one turn of the smallest. This catches angles given in degrees."""
+        """Whether each angle lies within one turn of the smallest. This catches angles given in degrees.
+
+        `ends`, which says whether the bounds of a space count as inside it, has no effect on a circle.
+        """
         return y <= y.min() + 2 * np.pi + ROUNDING
 
     def nudged(self, y: np.ndarray) -> np.ndarray:
-        """Angles that differ slightly from y."""
+        """Angles that differ slightly from y, for testing what a density depends on."""
         return self.canonical(y + NUDGE)
 
     def __str__(self) -> str:

@@ -62,7 +62,8 @@ def coordinates_of(variables: dict[str, np.ndarray], terms: SearchedTerms) -> Co
             )
         owned.append(rows)
     searched = np.concatenate(owned)
-    # If the terms span a constant, as cell means do, every sub-model keeps the direction that changes it.
+    # If the terms span a constant, as cell means do, every sub-model keeps the direction that changes it. Each
+    # entry of `terms.constants` maps elements to the values with which they produce such a constant.
     constants = [to_elements @ [weights.get(e, 0) for e in elements] for weights in terms.constants.values()]
     kept = np.vstack([np.delete(np.eye(len(to_elements)), searched, axis=0), *constants])
     owners = np.repeat(np.arange(len(owned)), [len(rows) for rows in owned])
@@ -93,6 +94,7 @@ class SearchDesign:
     def _triangular(self) -> np.ndarray:
         """A square matrix whose columns have the same inner products as `columns`, and so can stand in for them."""
         size = self.columns.shape[1]
+        # The rows of zeros make the triangular factor square, however few rows X has.
         return np.linalg.qr(np.vstack([self.columns, np.zeros((size, size))]), "r")
 
     @cached_property
@@ -132,7 +134,9 @@ class SearchDesign:
         """
         bases = np.zeros((len(masks), self.sizes(masks).max(), len(self.moves)))
         for alike, chosen in self.by_size(masks):
-            _, values, right = np.linalg.svd(self._triangular.T[chosen].mT, full_matrices=False)
+            # If a sub-model's columns are U·S·Vᵀ, then U is the basis, and B is S⁻¹·Vᵀ in the places of those columns.
+            own_columns = self._triangular.T[chosen].mT
+            _, values, right = np.linalg.svd(own_columns, full_matrices=False)
             inverse = np.where(values > ALIASED, 1 / values.clip(ALIASED), 0)
             rows = np.arange(chosen.shape[1])[:, None]
             bases[alike[:, None, None], rows, chosen[:, None]] = right * inverse[:, :, None]
@@ -163,6 +167,7 @@ def design_of(X: np.ndarray, coordinates: Coordinates) -> SearchDesign:
     padded = np.vstack([raw_kept / kept_lengths, np.zeros((len(kept_lengths), len(kept_lengths)))])
     left, values, right = np.linalg.svd(padded, full_matrices=False)
     is_identified = values > ALIASED_WITH_KEPT
+    # Each row is the change in the parameters along one right singular vector.
     directions = right / kept_lengths @ coordinates.kept
     kept = left[: len(X), is_identified]
     kept_moves = directions[is_identified] / values[is_identified, None]

@@ -5,6 +5,9 @@ that the second derivative along it is about −1. An axis is then about one sta
 by BFGS, and build a new frame where we arrive. A height is a value of the log likelihood. The search stays in the span
 of some given `directions`, which are the rows of a matrix with a column for each parameter.
 
+``climb(surface, origin, axes, starts)`` runs a batch of climbs over the points origin + z @ axes, one from each row z
+of `starts`, and gives the final z of each. It and `curvatures` take a set of axes for each member of their batch.
+
 A likelihood may level off without a peak, as it does when a variance goes to zero on a log scale, or when a predictor
 separates binary responses. We call such a direction a plateau. A later fit that starts on a plateau sees no slope and
 stays there. So beside the greatest height we return an inner point, which lies at the edge of the plateau.
@@ -50,7 +53,8 @@ class Summit:
     height: float
     has_maximum: bool  # It is false if the likelihood seems to have no upper bound.
     plateaus: np.ndarray  # Its rows are the directions in which the likelihood levels off at the top.
-    inner: np.ndarray  # The parameters at the top, or at a point a little below it that is on no plateau.
+    # The parameters at the top, or at a point a little below it that is on no plateau. With no maximum it is the start.
+    inner: np.ndarray
     rivals: list[np.ndarray] = field(default_factory=list)  # The parameters at other local maxima.
 
 
@@ -65,6 +69,7 @@ def highest_summit(surface: LikelihoodSurface, start: np.ndarray, directions: np
         axes = information_frame(surface, best.inner, directions).axes
         if not (best.has_maximum and len(axes)):
             break
+        # One observation would leave √n standard errors, and a standard Normal vector is about √len(axes) long.
         starts = OTHER_STARTS[:, None] * rng.normal(size=(len(OTHER_STARTS), len(axes))) * np.sqrt(n / len(axes))
         ends = climb(surface, best.inner, np.broadcast_to(axes, (len(starts), *axes.shape)), starts)
         highest_first = [k for k in np.argsort(-ends.heights) if ends.has_converged[k]]
@@ -104,7 +109,7 @@ def _frame(surface: LikelihoodSurface, point: np.ndarray, directions: np.ndarray
     axes = directions
     images = np.eye(len(axes))
     # Each axis in terms of the axes after their first scaling. One that has been stretched enormously since then bends
-    # only through rounding errors, and is aliased too.
+    # only through rounding errors, and is aliased too. A relative size below ALIASED_WITH_KEPT is rounding.
     in_first_axes = np.eye(len(axes))
     for turn in range(FRAME_ROUNDS):
         lengths = _bending_lengths(surface, point, axes)

@@ -4,6 +4,9 @@ If q is the predictive density and u = ∂ log q/∂z at a value z, the informat
 score by it frees the score of units. For single values that mean is taken by quadrature, which cannot cover a surface
 of many dimensions. So here it is taken over the rows just before the one that is predicted. The weight thus follows
 the recent past and not the row's covariates, and it never depends on the row's own value.
+
+The predictive density is a mixture over particles. So its u, and its u′ + u², are the means of each particle's own,
+taken with the particles' weights. Those two are the *moments*.
 """
 
 from dataclasses import dataclass
@@ -52,13 +55,14 @@ class PastInformation:
                 window = slice(rows_before[max(step - WINDOW, 0)] - skipped, rows_before[step] - skipped)
                 squared_slopes = _mean_squared_slopes(moments[:, :, window], weights[:, step - steps.start])
                 rows_of_step = rows[rows_before[step] : rows_before[step + 1]]
+                # The space turns the coordinates' mean squares into a divisor that keeps the score proper.
                 out[rows_of_step] = self.space.information(squared_slopes * np.ones(self.z.shape[1:]))
 
     def _moments(
         self, likelihood: Likelihood, schedule: Schedule, theta: np.ndarray, start: int, stop: int
     ) -> np.ndarray:
         """Each particle's own u and u′ + u² on the scale scored, with shape (particles, 2, rows of these steps, …)."""
-        tile = likelihood.tile(schedule, start, stop)
+        tile = likelihood.tile(schedule, start, stop)  # A tile holds the data of a range of steps.
         own = tile.own[self.index]  # This leaves out the rows that the tile holds only as history.
         # The coordinates of a row interact, so each gets a colour of its own, and is differentiated separately.
         slopes = Slopes(self.index, colours=np.arange(self.z.shape[-1]), stretch=None)
@@ -66,6 +70,7 @@ class PastInformation:
         # These are g and h + g², for the derivatives g and h of the log likelihood in the data y.
         g, second = np.concatenate(by_batch, axis=1)[:, :, own]
         # The chain rule takes them to z. That is log y or y itself, so the log Jacobian has no second derivative.
+        # `dy` and `d2y` are the first two derivatives of y in z.
         _, dy, d2y = self.space.scale.inverse(self.z[tile.rows[self.index][own]])
         u = g * dy + d2y / dy
         du = (second - g**2) * dy**2 + g * d2y

@@ -44,6 +44,7 @@ def read_models(models: Models, reading: Reading) -> Candidates:
         """
         borrowed = {}
         for o in model.written.observed:
+            # `names` lists the scored variables, and `stated` has the sample spaces that the user gave in support=.
             if o.support.declared or o.name not in model.names or isinstance(model.stated.get(o.name), Surface):
                 continue
             for rival in on_surfaces:
@@ -61,6 +62,7 @@ def settle(candidates: Candidates, reading: Reading, request: Request, compute: 
     """The candidates with their outcomes filled in, and their protocol. It refuses models that cannot be compared."""
     candidates = agree(candidates, request.rule, reading)
     first, reference = next(iter(candidates.items()))
+    # The automatic weights divide by the Fisher information, which is needless only if the score has no units.
     lacking = [o.rule.name for o in reference.outcomes if not (o.rule.has_information or o.is_unit_free)]
     if is_auto(request.weights) and lacking:
         raise ScoreError(
@@ -72,13 +74,14 @@ def settle(candidates: Candidates, reading: Reading, request: Request, compute: 
         if not (has_same_rows and has_same_groups):
             cause = "their rows make different steps. Give both the same dims, shapes, missing rows and groups."
             raise incomparable(first, name, cause)
-    # The start is the number of first steps that are conditioned on and not scored.
+    # The start is the number of first steps that are conditioned on and not scored. It must cover the initial rows of
+    # any series, which have no proper density of their own.
     least, variable = max((initial_rows(o), o.name) for model in candidates.values() for o in model.written.observed)
     if request.start is not None and request.start < least:
         raise ScoreError(
             f"The first {least} values of '{variable}' have no predictive density. Use start={least} or more."
         )
-    (seed_of_orders,) = compute.seeds(models=0)
+    (seed_of_orders,) = compute.seeds(models=0)  # Any further seeds would be for the models' samplers.
     rng = np.random.default_rng(seed_of_orders)
     return candidates, Protocol.settle(request, reference.timeline, series_among(candidates), rng)
 
@@ -94,7 +97,8 @@ def series_among(candidates: Candidates) -> Series | None:
 
     def strength(series: Series) -> tuple[bool, bool, bool]:
         # A model that allows only one order comes first. Next comes one in which time runs down the rows, since it
-        # could not take them in the order that another model's lagged predictors suggest.
+        # could not take them in the order that another model's lagged predictors suggest (their `precedence`). A tie
+        # goes to a model with a latent series, whose filter needs the rows in their own order.
         return series.is_binding, series.precedence is None, series.is_filtered
 
     return max(found, key=strength, default=None)
@@ -107,6 +111,7 @@ def in_own_units(candidates: Candidates, protocol: Protocol) -> tuple[Candidates
     not ask for that, the candidates stay as they are, and there is a warning.
     """
     outcomes = next(iter(candidates.values())).outcomes
+    # `z` holds a variable's data on the scale scored. Constant data get the unit 1.
     units = {k: float(o.z.std()) or 1.0 for k, o in enumerate(outcomes) if type(o.rule) is LogCosh}
     if not units:
         return candidates, []
