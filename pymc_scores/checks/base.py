@@ -24,7 +24,7 @@ type Point = Sequence[np.ndarray]  # a value for each parameter
 
 # PyTensor raises one of these when it is asked for a derivative that it does not have.
 NO_DERIVATIVE = (MethodNotDefined, NotImplementedError, NullTypeGradError)
-TRACED = 12  # The number of evenly spaced values of the data through which a line is drawn.
+TRACED = 12  # Lines are drawn through this many numbers of the data, at evenly spaced positions in their array.
 WIDEST_TRACED = 1000  # Observations with this many coordinates get no evenly spaced lines, which would cost too much.
 NEAR_AN_AXIS = 0.8  # A unit vector with a larger coordinate lies nearly along that axis.
 AT_A_BOUND = 30  # A log or a logit maps a value at a bound to ±infinity, which ± this number replaces.
@@ -92,6 +92,7 @@ class Lines:
         self.space = replace(space, lower=lower, upper=upper)
         z = density.data.astype(float, order="C")
         if not space.discrete:
+            # `canonical` puts values in their standard form, such as an angle between −π and π.
             z = np.nan_to_num(on_scale(space.canonical(z), space.scale), posinf=AT_A_BOUND, neginf=-AT_A_BOUND)
         self.centres = z.ravel()[self.elements]
         self.spread = float(z.std()) or 1.0
@@ -114,8 +115,8 @@ class Lines:
 
     def with_slopes(self, point: Point, z: np.ndarray) -> list[np.ndarray]:
         """The log density log q(y(z)), without a Jacobian, and its first two derivatives in z."""
-        y, dy, d2y = self.space.scale.inverse(z)
-        log_q, u, du = self.at_values(point, y, order=2)
+        y, dy, d2y = self.space.scale.inverse(z)  # These are y(z) and its first two derivatives in z.
+        log_q, u, du = self.at_values(point, y, order=2)  # u and du are the derivatives of log q in y.
         return [log_q, u * dy, du * dy**2 + u * d2y]
 
     def log_measure(self, point: Point, z: np.ndarray) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Integrate a density over the simplex or the unit sphere, by importance sampling, to see whether it is normalised.
 
 Both functions return the log of the integral and its standard error, or two NaNs if sampling gives no reliable answer.
-Both take the observed data as `rows`, of shape (n, d), and work harder for a larger number of `searches`.
+Both take the observed data as `rows`, of shape (n, d). `searches` sets the effort spent on the proposal. On the simplex
+it is the number of climbs to a mode. On the sphere, each search buys two rounds of adaptation, up to `MOST_ROUNDS`.
 """
 
 from collections.abc import Callable, Sequence
@@ -69,6 +70,7 @@ def over_sphere(log_density: LogDensity, rows: np.ndarray, searches: int) -> tup
         x /= np.linalg.norm(x, axis=1, keepdims=True)
         quadratic_forms = ((x @ np.linalg.inv(root).T) ** 2).sum(axis=1)
         log_ratio_to_uniform = -np.log(np.diag(root)).sum() - d / 2 * np.log(quadratic_forms)
+        # The proposal is a mixture, with the weight 0.1 on the uniform distribution and 0.9 on the adapted one.
         log_proposal = np.logaddexp(np.log(0.1), np.log(0.9) + log_ratio_to_uniform) - log_area
         log_q = np.concatenate([log_density(chunk, 0)[0] for chunk in np.array_split(x, count // CHUNK)])
         return x, quadratic_forms, np.where(np.isnan(log_q), -np.inf, log_q) - log_proposal

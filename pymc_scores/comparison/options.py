@@ -15,7 +15,8 @@ from pymc_scores.protocol.evidence import EvidenceRequest
 from pymc_scores.protocol.protocol import Purpose, Request
 
 REQUEST_DEFAULTS: dict[str, Any] = {"rule": "auto", "weights": "auto", "shuffles": "auto", "start": None, "order": None}
-HOW_TO_RUN = {"cores", "executor", "mp_ctx", "random_seed", "progressbar", "backend"}  # these do not define a score
+# These options do not define a score, so `compare` accepts them even if its results are already computed.
+HOW_TO_RUN = {"cores", "executor", "mp_ctx", "random_seed", "progressbar", "backend"}
 # The joint score predicts each row from all the others with the user's draws, so it has no use for these.
 PREQUENTIAL_ONLY = ("start", "order", "shuffles", "weights", "particles", "chains")
 
@@ -27,7 +28,7 @@ class Options:
     reading: Reading  # how to understand the models and their data
     request: Request  # which score is wanted: its rule, its weights, the orders of the rows, and how many are skipped
     compute: Compute  # how to run the computation
-    wants_scores: bool = True
+    wants_scores: bool = True  # False if the call is only for Bayes factors or marginal likelihoods
     evidence: EvidenceRequest | None = None  # which Bayes factors are wanted, or None if none are
     announce: Announcer = field(default_factory=Announcer)  # raises each of the call's warnings once
 
@@ -42,7 +43,8 @@ def read_options(given: Mapping[str, Any], purpose: Purpose = "comparison") -> O
 
     `purpose` says what the scores are for, which decides defaults such as how many first rows are left unscored.
     """
-    of_reading = [own.name for own in fields(Reading) if own.name != "kept_priors"]  # The user cannot set that field.
+    # `kept_priors` is not the user's to set. A comparison fills it in, to say which of Bambi's automatic priors stay.
+    of_reading = [own.name for own in fields(Reading) if own.name != "kept_priors"]
     of_compute = [own.name for own in fields(Compute)]
     known = [*of_reading, *REQUEST_DEFAULTS, *of_compute]
     unknown = sorted(set(given) - set(known))

@@ -7,7 +7,8 @@ which we call a *refit*. The outer products of these moves sum to the covariance
 regression, and as CV3 for its clusters.
 
 Gradients and moves are *whitened*: they are given in coordinates in which K is the identity, so that the sandwich's
-move is g itself. Multiplying a move by `minimum.root` turns it back into a change of the parameters.
+move is g itself. Multiplying a move by `minimum.root` turns it back into a change of the parameters, whose estimate is
+`minimum.theta`.
 
 MacKinnon and White (1985). Some heteroskedasticity-consistent covariance matrix estimators with improved finite sample
 properties. Journal of Econometrics 29, 305–325.
@@ -26,7 +27,7 @@ FEWEST_REFITS = 16
 MOST_REFITS = 512
 REFITTING_BUDGET = 2 * 10**6  # The budget for the number of refits times the number of density values in one pass.
 TOLERANCE = 1e-4  # A refit ends when a step is no longer than this share of the whole move.
-MOST_STEPS = 25
+MOST_STEPS = 25  # A refit that has not ended by then stops where it is.
 # Without some unit, the score may have no minimum at all. Its move then stops at this multiple of the sandwich's, which
 # is where a row of a regression with a leverage of 0.9 would end.
 LONGEST_MOVE = 10
@@ -35,8 +36,8 @@ LONGEST_MOVE = 10
 def jackknife_moves(minimum: Minimum, clusters: Clusters, whitened: np.ndarray, cost_of_a_pass: int) -> np.ndarray:
     """The whitened move of the estimate without each unit, of shape (units, parameters).
 
-    `whitened` holds the units' whitened gradients, in the same shape. `cost_of_a_pass` is the number of density values
-    that one evaluation of the score takes.
+    `whitened` holds the units' whitened gradients, in the same shape. `clusters` says which unit each term of the score
+    belongs to. `cost_of_a_pass` is the number of density values that one evaluation of the score takes.
 
     If there are too many units to refit, three quarters of the refits go to those with the longest gradients, and a
     quarter to an evenly spaced sample of the others. The rest get their gradients as moves, lengthened by the factor
@@ -67,6 +68,7 @@ def _move_without(unit: int, minimum: Minimum, clusters: Clusters, gradient: np.
     It takes secant steps from the estimate: each uses a single curvature for all directions, from the change of slope
     along the step before.
     """
+    # The score has an array of terms for each scored variable, and each array needs its own mask.
     is_kept = [index != unit for index in clusters.index]
     longest = LONGEST_MOVE * np.linalg.norm(gradient)
     move = np.zeros_like(gradient)

@@ -5,7 +5,8 @@ the points from `starts` in turn until one leads to a minimum. They are generate
 if an earlier one works.
 
 A point `theta` holds all the parameters, with the positive ones on the log scale, and `parameters.start` holds their
-initial values. `losses` has an entry for each scored variable.
+initial values. `objective` gives the total score and its derivatives at a point. `losses` has an entry for each scored
+variable, with its log `density`, its `scoring` settings such as the rule, and the `terms` that add up to its score.
 """
 
 from collections.abc import Iterator
@@ -35,6 +36,7 @@ def starts(objective: Objective, parameters: Parameters, losses: list[Loss]) -> 
         yield _newton_on_own_scale(objective, parameters.start, parameters.logged)
     rng = np.random.default_rng(0)
     for _ in range(_RESTARTS):
+        # Each direction gives two starts: a near one, and one three times as far away on the opposite side.
         step = rng.uniform(-1, 1, parameters.start.size)
         yield parameters.start + step
         yield parameters.start - step * 3
@@ -48,6 +50,7 @@ def rival_starts(parameters: Parameters, losses: list[Loss], theta: np.ndarray) 
     Outliers can give the score a local minimum of their own. These points are maximum likelihood fits to the bulk of
     the data, found from `theta` among other places.
     """
+    # A fit to a part of the data needs a normalised density, and an axis of observations from which to leave some out.
     has_likelihood = all(loss.scoring.normalised and loss.density.batch_ndim for loss in losses)
     if has_likelihood and any(loss.scoring.rule.expects_outliers for loss in losses):
         yield from trimmed_fits(parameters, losses, theta)
@@ -88,9 +91,11 @@ def _newton_on_own_scale(objective: Objective, theta: np.ndarray, logged: np.nda
         hessian = objective.hessian(theta) - np.diag(chain_rule_term)
         if not np.isfinite(hessian).all():
             break
+        # The Hessian is rescaled to a unit diagonal, so that the parameters' units do not matter. Its eigenvalues are
+        # in ascending order, so the first tells whether it is positive definite.
         scale, values, vectors = equilibrated(hessian)
         if values[0] <= 0:
             break
-        step = -(vectors / values) @ (vectors.T @ (gradient / scale)) / scale
+        step = -(vectors / values) @ (vectors.T @ (gradient / scale)) / scale  # This is −hessian⁻¹ · gradient.
         theta = theta + np.where(logged, np.log(np.maximum(1 + step, SMALLEST_FACTOR)), step)
     return theta

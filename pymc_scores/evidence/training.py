@@ -32,7 +32,8 @@ def plan_training(
     """Compile the models for a log score, and choose the training samples. Nothing is sampled yet.
 
     The samples are as small as leaves every model proper, unless the user gave start=. `candidates` are the models as
-    they were read. `protocol` is that of the comparison, from which the user's start, order and shuffles are taken.
+    they were read, under the options in `reading`. A protocol says how the rows are taken and scored. `protocol` is the
+    comparison's, from which the user's start, order and shuffles are taken to make a new one for the log score.
     """
     asked = protocol.request
     order = None
@@ -48,12 +49,15 @@ def training_evidence(scoring: Scoring, workers: Workers) -> Evidence:
     """Run the particle sampler, and return each model's log evidence given the training samples."""
     runs = run_chains(scoring, workers)
     results = results_of(runs)
+    # A prior's effect is about how far the model's log evidence would move if that prior were twice as wide. No model's
+    # value is reached through another's here, so these effects are also the shifts in the values that are reported.
     effects = {name: run.prior_effects for name, run in runs.items()}
     warnings: dict[Hashable, tuple[str, ...]] = {name: result.warnings for name, result in results.items()}
     return replace(
         from_training(paired(results)),
         cautions=scoring.protocol.cautions,
         warnings=warnings,
+        # The notes are on priors that conflict with the likelihood, and on what the checks of each model found.
         notes=by_model({name: run.conflict.notes + run.inspection.notes for name, run in runs.items()}),
         prior_effects=effects,
         prior_shifts=effects,
@@ -69,6 +73,7 @@ def _training_rows(scoring: Scoring) -> np.ndarray:
     timeline = scoring.protocol.timeline
     samples = []
     for order in scoring.start.orders:
+        # The start is counted in steps, each of one row or one group. Both masks are indexed by the row in the data.
         is_in_start = timeline.steps(order) < scoring.start.length
         is_training = is_in_start & timeline.present  # A row whose response is missing trains nothing.
         samples.append(order[is_training[order]])

@@ -92,8 +92,9 @@ def compare_subsets(
             f"predictors and {MAX_TERMS:,} subsets × rows. Drop some, or keep some in every model with always=."
         )
 
-    full_model = design.by_rank()
-    rows, start = full_model.order_and_start(flat=True)
+    full_model = design.by_rank()  # This has every predictor, but for the aliased columns.
+    rows, start = full_model.order_and_start(flat=True)  # Under flat priors, the start's rows must have full rank.
+    # If these rows are fitted exactly, an unknown σ has no proper posterior, and the job is refused.
     first_fitted = rows if kind == "joint" else rows[: start + 1]
     full_model.require_residual(np.column_stack([full_model.X, full_model.y])[first_fitted])
     warn(design.warnings(residual_degrees=n - full_model.X.shape[1]))
@@ -124,7 +125,10 @@ def _ensure_intercept(design: Design) -> list[int]:
 
 
 class _SubsetScorer:
-    """Scores the models that have the columns `kept` and a subset of the others, with the `rows` in one order."""
+    """Scores the models that have the columns `kept` and a subset of the others, with the `rows` in one order.
+
+    `is_aliased` says whether the full design has aliased columns. If so, each subset is searched for its own.
+    """
 
     def __init__(self, design: Design, kept: list[int], rows: np.ndarray, start: int, *, is_aliased: bool) -> None:
         self.design = design
@@ -172,8 +176,8 @@ class _SubsetScorer:
         # The matrices of a batch must have one shape, so the subsets are grouped by their number of columns.
         for rank in np.unique(ranks):
             members = np.flatnonzero(ranks == rank)
-            with_response = np.array([[*columns[i], -1] for i in members])
-            batch = self.data.T[with_response].mT
+            with_response = np.array([[*columns[i], -1] for i in members])  # The last column of `data` is y.
+            batch = self.data.T[with_response].mT  # Its shape is (subsets, rows, rank + 1).
             if self.design.kind == "joint":
                 terms[members] = joint_terms(batch, self.design.sigma)
             else:

@@ -179,7 +179,8 @@ class Observed:
         """Whether each element of the data has a density of its own, given the earlier rows."""
         if self.dense is not None:
             return True
-        # The terms of a hand-written density for a matrix may belong together within a row.
+        # A support that is not `declared` marks a hand-written density. For a matrix of data, its terms may belong
+        # together within a row.
         return self.logp.ndim == self.data.ndim and (self.support.declared or self.data.ndim == 1)
 
     @property

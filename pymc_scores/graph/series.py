@@ -9,6 +9,9 @@ PyMC gives such a distribution one log density for all its values, and the two s
 
 A conditional takes the series twice: as `value`, a symbolic input, and as `history`, a constant that holds the data.
 Term t reads `value` only at t, so it can be differentiated in y[t] with the past held fixed.
+
+`family` gives the name of a distribution, such as "GARCH11". A variable has `gaps` if it is multivariate, with missing
+values that are still parameters of the model.
 """
 
 from collections.abc import Callable
@@ -90,6 +93,7 @@ def initial_rows(observed: Observed) -> int:
     That is so if their distribution is flat, or is one joint distribution for the first values of an autoregression.
     """
     dist = observed.dist
+    # A single series has one log density for all its values. Anything else has no initial rows to leave out.
     if dist is None or observed.logp.ndim > 0:
         return 0
     kind = family(dist)
@@ -150,7 +154,8 @@ def _euler_maruyama(
 
 def _garch(op: Op, value: Variable, history: Variable, *inputs: Variable) -> Variable:
     """y[t] ~ Normal(0, √v[t]), where v is the variance of a GARCH(1, 1)."""
-    variance = _garch_variance(history, *inputs[:4])
+    omega, alpha, beta, initial_sd = inputs[:4]
+    variance = _garch_variance(history, omega, alpha, beta, initial_sd)
     return pm.logp(pm.Normal.dist(0, pt.sqrt(variance)), value)
 
 
@@ -219,7 +224,7 @@ def whole_density(observed: Observed) -> tuple[Variable, Variable | None]:
         return observed.logp, None
     kind = family(dist)
     if kind in ("MvNormal", "MvStudentT") and dist.ndim == y.ndim:
-        *nu, mean, scale = parameters(dist)
+        *nu, mean, scale = parameters(dist)  # `nu` is an empty list for a Normal.
         return observed.logp, dense_curvature(DenseNormal(mean, scale, *nu), y, length)
     if kind == "CAR":
         return observed.logp, _car_curvature(dist, y)

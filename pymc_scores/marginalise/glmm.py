@@ -43,16 +43,16 @@ HUGE_COUNT = 100_000  # Beyond this, rounding would swamp the differences betwee
 
 
 class NotCanonical(Exception):
-    """The effect does not enter through a log or logit link."""
+    """The likelihood is not of a family handled here, or the effect does not enter through a log or logit link."""
 
 
 @dataclass(frozen=True, eq=False)
 class Counts:
     """A likelihood in the form that `glmm_integrals.py` takes. Both graphs have one element for each row."""
 
-    family: str
+    family: str  # "POISSON", "BINOMIAL" or "NEGATIVE_BINOMIAL"
     predictor: Variable  # η
-    size: Variable  # the trials of a binomial, or the α of a negative binomial
+    size: Variable  # the trials of a binomial, or the α of a negative binomial; a Poisson ignores it
 
     def log_constant(self, value: Variable, size: Variable) -> Variable:
         """The term of the log density that is free of η. It is −∞ outside the support."""
@@ -65,7 +65,7 @@ class Counts:
         return term
 
     def log_density(self, value: Variable, predictor: Variable) -> Variable:
-        """Of every row, as the compiled loops understand it."""
+        """The log density of every row, in the form that the compiled loops use: y·η − cumulant(η) + constant."""
         trials = self.size + value if self.family == "NEGATIVE_BINOMIAL" else self.size
         cumulant = pt.exp(predictor) if self.family == "POISSON" else trials * pt.softplus(predictor)
         return value * predictor - cumulant + self.log_constant(value, self.size)
@@ -74,12 +74,14 @@ class Counts:
 def without_count_effects(factors: Factors, scored: list[str], *, for_single_rows: bool) -> Factors:
     """The model without its largest set of such effects, or as it was if it has none.
 
-    If the model is wanted `for_single_rows`, as a score is, effects are kept where the particle sampler does better.
+    `scored` names the observed variables that are to be predicted. If the model is wanted `for_single_rows`, as it is
+    for a score, effects are kept where the particle sampler does better.
     """
     latents = [p for p in factors.parameters if p.role == "latent" and family(p.dist) == "Normal" and not p.transformed]
-    if not latents or discrete(factors):
+    if not latents or discrete(factors):  # A model with a discrete free variable is left as it is.
         return factors
     latent = max(latents, key=lambda p: p.size)
+    # The effects must number at least MIN_UNITS, and be read by just one variable: a vector with a PyMC distribution.
     observed = readers(factors, [latent], scored)
     if latent.size < MIN_UNITS or len(observed) != 1 or observed[0].dist is None or observed[0].data.ndim != 1:
         return factors
@@ -114,7 +116,8 @@ def _integrated(factors: Factors, latent: Parameter, observed: Observed, counts:
         return factors
     groups = _groups(factors, latent, counts.predictor)
 
-    # This reading is held against the model's own density at one random z. That fails if a row reads several effects.
+    # `pieces` holds our log p(y, effects) at one random z. `rewritten` compares it with the model's own, and returns
+    # the model unchanged if the two differ, as they do if a row reads several effects.
     z = np.random.default_rng(0).normal(0, 2, shape)
     log_prior = (-(z**2) / 2 - np.log(2 * np.pi) / 2 - pt.log(scale)).sum()
     log_likelihood = counts.log_density(observed.value, offset + slope * z.ravel()[groups]).sum()
@@ -139,7 +142,7 @@ def _groups(factors: Factors, latent: Parameter, predictor: Variable) -> np.ndar
 def _marginal(observed: Observed, counts: Counts, offset: Variable, slope: Variable, groups: np.ndarray) -> Marginal:
     """Graphs for the log density of any rows given those that came before them, and for a weighted sum of those."""
     rows, value = observed.new_rows()  # These stand for the numbers of the rows that are asked for, and their values.
-    arrivals = pt.lvector()  # This stands for the order in which the rows arrive.
+    arrivals = pt.lvector()  # This stands for the step at which each row of the data arrives.
     weights = pt.dvector()
     data = pt.constant(observed.data)
     inputs = [offset, slope, counts.size, data, pt.constant(groups), arrivals]
@@ -155,6 +158,8 @@ def _as_counts(observed: Observed, latent: Parameter) -> Counts:
     name = family(observed.dist)
     if name not in ("Poisson", "Bernoulli", "Binomial", "NegBinomial"):
         raise NotCanonical
+    # The last parameter is the mean or the probability, and any before it is the size. `with_exact_tails` removes the
+    # guard by which Bambi holds a probability just off 0 and 1, which would hide the link.
     *sizes, last = (with_exact_tails(v) for v in parameters(observed.dist))
     size = sizes[0] if sizes else pt.constant(1.0)
     if name == "Poisson":

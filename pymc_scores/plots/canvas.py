@@ -40,6 +40,11 @@ NAME_WIDTH = 34  # A model's name is wrapped after this many characters.
 LINE = 18  # This is the height of a line of text.
 LEGEND_CHARACTER = 7  # This is the width allowed for a character of the legend.
 LEGEND_FONT = 8.5
+# In a grid of line plots, each panel gets this width, and this height besides its title.
+PANEL_WIDTH = 340
+PANEL_HEIGHT = 210
+LEAST_GRID_WIDTH = 720
+ROW_GAP = 60  # This is the gap between two rows of a grid, besides the titles of the lower row.
 MOST_SPACING = 0.6  # The gaps between plotly's rows take up less than this share of the height.
 
 # A plotly figure and its fonts are enlarged by these factors, since plotly measures them in pixels.
@@ -48,6 +53,10 @@ PLOTLY_FONT_SCALE = 1.3
 # A plotly figure without a size of its own has this one, in pixels.
 PLOTLY_WIDTH = 700
 PLOTLY_HEIGHT = 450
+# When the size of plotly's panels is estimated, this many pixels are set aside for the text around them.
+PLOTLY_SPARE_WIDTH = 140
+PLOTLY_SPARE_HEIGHT = 70
+POINTS_PER_INCH = 72
 COLOURS = (
     "#1f6fb2", "#e07b00", "#1a9473", "#c23b4b", "#8661b8", "#8a5a3c",
     "#d765b0", "#2bb0cf", "#8f9410", "#24357a", "#5e6b73", "#7a1f5c",
@@ -98,9 +107,9 @@ def most_lines(texts: Sequence[str]) -> int:
 def grid_size(n_rows: int, n_columns: int, titles: Sequence[str]) -> tuple[tuple[float, float], float]:
     """The (width, height) of a grid of titled line plots, and the gap that the text between two of its rows needs."""
     title_height = LINE * most_lines(titles)
-    width = max(720, 340 * n_columns)
-    height = n_rows * (210 + title_height)
-    return (width, height), title_height + 60
+    width = max(LEAST_GRID_WIDTH, PANEL_WIDTH * n_columns)
+    height = n_rows * (PANEL_HEIGHT + title_height)
+    return (width, height), title_height + ROW_GAP
 
 
 def outer_labels(i: int, n_panels: int, n_columns: int, xlabel: str, ylabel: str) -> dict[str, str]:
@@ -170,6 +179,7 @@ class Canvas:
             figure.setdefault("layout", "constrained")
         elif rows > 1:
             figure.setdefault("vertical_spacing", min(gap / size[1], MOST_SPACING / rows))
+        # `share_y` sets common limits only if the user has not chosen how the y axes are shared.
         self.shares_y = "sharey" not in given.get("figure_kwargs", {})
         arrange = PlotCollection.grid if "rows" in defaults else PlotCollection.wrap
         options = defaults | given | {"figure_kwargs": figure}
@@ -242,11 +252,12 @@ class Canvas:
         targets = [self.target(panel) for panel in panels]
         if self.backend == "matplotlib":
             figure.draw_without_rendering()
-            return [tuple(target.get_window_extent().size * 72 / figure.dpi) for target in targets]
+            return [tuple(target.get_window_extent().size * POINTS_PER_INCH / figure.dpi) for target in targets]
         # plotly lays the figure out only in the browser, where long tick labels widen the margins. So these estimates
         # allow generous margins.
-        width = self.width - 140
-        height = (figure.layout.height or PLOTLY_HEIGHT) - figure.layout.margin.t - figure.layout.margin.b - 70
+        width = self.width - PLOTLY_SPARE_WIDTH
+        margin = figure.layout.margin
+        height = (figure.layout.height or PLOTLY_HEIGHT) - margin.t - margin.b - PLOTLY_SPARE_HEIGHT
         subplots = [figure.get_subplot(target.row, target.col) for target in targets]
         return [(width * np.ptp(own.xaxis.domain), height * np.ptp(own.yaxis.domain)) for own in subplots]
 
@@ -256,7 +267,7 @@ class Canvas:
         figure = self.collection.get_viz("figure")
         if self.backend == "plotly":
             return figure.layout.width or PLOTLY_WIDTH
-        return 72 * figure.get_figwidth()  # An inch has 72 points.
+        return POINTS_PER_INCH * figure.get_figwidth()
 
     def hover(self, labels: Sequence[str]) -> dict[str, Any]:
         """The style options that show each point's label under the mouse pointer, which only plotly can do."""
@@ -300,7 +311,7 @@ class Canvas:
                 "yref": "paper",
                 "xanchor": "left",
                 "yanchor": "top",
-                "yshift": -85,
+                "yshift": -85,  # The legend starts this many pixels under the panels, to clear the text of the x axis.
                 "name": "legend",
                 "align": "left",
                 "showarrow": False,
@@ -310,6 +321,7 @@ class Canvas:
 
     def _set_plotly_margins(self, figure: Any) -> None:
         """Make room for the heading, the panels' titles and the legend, which plotly does not do by itself."""
+        # The numbers are in pixels. The bottom margin holds the legend's `yshift` and then its lines.
         margin = {"t": LINE * (1 + self.title_lines) + 45, "r": 30, "b": 90 + LINE * len(self.legend)}
         figure.update_layout(margin=margin, title_yanchor="top")
         figure.update_layout(title_y=1 - 25 / (figure.layout.height or PLOTLY_HEIGHT), modebar_orientation="v")

@@ -10,7 +10,8 @@ have been centred, transformed or rounded, so it is recognised by its values. Th
    with the earlier response in every row but the first of each unit.
 3. Rows in any order. Many of a column's values equal the responses of other rows.
 
-Throughout, `table` holds the predictors, with shape (rows, columns), and `y` holds the response or responses.
+Throughout, `table` holds the predictors, with shape (rows, columns), and `y` holds the response or responses. The
+answer is a `Precedence`, which gives for each row the row that it must follow, or NO_ROW if there is none.
 """
 
 from bisect import bisect_right
@@ -259,6 +260,6 @@ def _matched_by_value(table: np.ndarray, y: np.ndarray) -> Precedence | None:
             is_match = is_a_response & (y != distinct[places])
             if len(np.unique(places[is_match])) >= max(len(y) / 2, MIN_ROWS):
                 found = Precedence(np.where(is_match, row_of_value[places], NO_ROW))
-                is_circular = found.times is None
+                is_circular = found.times is None  # No order exists if some rows follow each other in a circle.
                 return None if is_circular else found
     return None

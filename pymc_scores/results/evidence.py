@@ -8,6 +8,8 @@ There are two ways to spend them:
   which this file calls the model's *gain*. This is the fractional Bayes factor of O'Hagan (1995).
 
 The fraction depends on which two models are compared, so `from_fractions` has to link the factors of pairs.
+
+`Evidence` also holds ordinary marginal likelihoods, which take the priors as written and spend no data.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -86,7 +88,7 @@ def from_training(log_terms: Mapping[Hashable, Terms]) -> Evidence:
     def error(a: Hashable, b: Hashable) -> float:
         return Difference(log_terms[a], log_terms[b]).mcse if a != b else 0.0
 
-    n_orders = len(next(iter(log_terms.values())).steps)
+    n_orders = len(next(iter(log_terms.values())).steps)  # Any model's `steps` has a row for each order.
     return Evidence(
         kind="intrinsic" if n_orders > 1 else "partial",
         values={name: -terms.total for name, terms in log_terms.items()},
@@ -157,6 +159,7 @@ def from_fractions(
             link.leader: inherited.get(link.leader, 0) - gain(link.leader, link.fraction),
         }
         own_effects[link.model] = effects(link.model, link.fraction)
+        # `difference` subtracts variable by variable, so the shift is own effect − (leader's effect − leader's shift).
         through_leader = difference(effects(link.leader, link.fraction), shifts[link.leader])
         shifts[link.model] = difference(own_effects[link.model], through_leader)
 

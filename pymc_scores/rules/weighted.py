@@ -44,7 +44,7 @@ class Weighted(DerivativeRule):
     """
 
     name = "weighted"
-    reaches_ends = True
+    reaches_ends = True  # The rule stays on the data's own scale, and so can score a value that lies at a bound.
 
     def __init__(self, w: Callable[[TensorVariable], TensorVariable]) -> None:
         if not callable(w):
@@ -67,6 +67,7 @@ class Weighted(DerivativeRule):
 
     def _weights(self, y: TensorVariable) -> list[TensorVariable]:
         """The weight at y, and its derivative with respect to each value of y."""
+        # y may be a constant or any graph, so the derivative is taken in a new input, which y then replaces.
         free = y.type()
         w = self._weight(free)
         return graph_replace([w, pt.grad(w.sum(), free, disconnected_inputs="ignore")], {free: y}, strict=False)

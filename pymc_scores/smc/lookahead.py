@@ -27,6 +27,9 @@ def shift_ahead(target: Target, shape: LocationScale, position: Position, horizo
 
     It is the average of the present posterior mean and the next few. We take as many as we can while the first and the
     last of them stay within `REACH` of that average. No step from `horizon` on is read.
+
+    The standardised coordinates z are those of θ = centre + z @ root, so each row of `shape.root` is a move of one
+    standard deviation. `position` counts the whole steps seen, and `target` gives the log likelihood of later ones.
     """
     d = len(shape.centre)
     step = position.steps
@@ -43,6 +46,7 @@ def shift_ahead(target: Target, shape: LocationScale, position: Position, horizo
         from_first = np.vecdot(averages, averages)
         from_last = np.vecdot(path - averages, path - averages)
         is_within_reach = np.maximum(from_first, from_last) <= REACH
+    # The first average is zero, so it is always within reach. The appended False ends the search if all the others are.
     first_out_of_reach = np.argmin(np.append(is_within_reach, False))
     return averages[first_out_of_reach - 1]
 

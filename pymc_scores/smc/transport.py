@@ -8,7 +8,8 @@ Jacobian. A good map leaves the weights nearly equal again, and a poor one is re
 costs about one evaluation of the density for each particle.
 
 The *metric* is the sampler's estimate of the posterior's location and covariance. Directions are found in the
-coordinates that it standardises, and it is mapped along with the particles.
+coordinates z that it standardises, θ = centre + z @ root, and it is mapped along with the particles. Its `inverse` and
+`log_det` are those of the matrix `root`.
 """
 
 import numpy as np
@@ -16,7 +17,7 @@ import numpy as np
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.particles import Particles, Position, Target
 
-PROBES = 32  # The gradients at this many particles show the directions.
+PROBES = 32  # This many particles are drawn as *probes*, whose gradients show the directions.
 MAX_DIRECTIONS = 3  # The noise in the fitted map grows as the square of their number.
 FAINT = 0.1  # A direction that adds less than this to the variance of the log weights is left alone.
 MAX_VARIANCE_LEFT = 1  # If the directions beyond the strongest few add more than this, no map of those few can help.
@@ -36,7 +37,8 @@ def transported(
 ) -> tuple[Particles, LocationScale] | None:
     """The particles and their metric after the map, or None if no map evens out the weights.
 
-    The weights were about equal for the posterior `since`, and are at present those for the posterior `now`.
+    The weights were about equal for the posterior `since`, and are at present those for the posterior `now`. Each of
+    these says how much of the data has been seen, and `target` gives the log density and its gradient for either.
     """
     probes = particles.resampled(PROBES, rng)
     _, old_gradients = target.gradient(probes, since)

@@ -40,13 +40,20 @@ class Smooth(Family):
 
     The `origin` is the smallest model's estimate. A start is held as X(θ − origin), so that projecting it on the
     columns of a sub-model gives that sub-model's nearest point.
+
+    `design` holds X in two parts: `kept`, which has `n_kept` orthonormal columns for the kept parameters, and
+    `columns`, the terms' columns as residuals from those. A sub-model's *basis* combines its own `columns` into
+    orthonormal ones, and its *rank* is their number. Its *axes* are the change in the parameters for each coordinate
+    of z. The first `n_kept` coordinates are the kept ones, and the rest belong to the terms.
     """
 
-    surface: LikelihoodSurface
+    surface: LikelihoodSurface  # It gives the height and its gradient at a batch of points.
     floor: float  # The smallest model's greatest log likelihood, which every sub-model should reach.
-    starts: list[np.ndarray]  # The full model's estimate, then the smallest model's, then any other modes.
+    # The full model's estimate, then the smallest model's, then any other modes. If `may_be_separated`, the smallest
+    # model's estimate takes the first place too.
+    starts: list[np.ndarray]
     tries_every_start: bool  # If not, the further starts are used only where a fit has failed.
-    has_several_modes: bool
+    has_several_modes: bool  # Whether the smallest or the full model has other local maxima, called its `rivals`.
     may_be_separated: bool  # Whether the full model is separated, or has no maximum.
     is_on_plateau: np.ndarray  # For each parameter, whether it lies on a plateau that is not due to the terms.
     most_directions: int  # A sub-model with more free parameters than this, the number of data values, has no maximum.
@@ -74,6 +81,7 @@ class Smooth(Family):
         top, outcomes = self._maximised(masks, bases)
         z, gains = self._weighed(bases, top, outcomes)
         ranks = self.design.ranks(masks)
+        # Averaging over the prior of g gives the posterior mean and variance of the shrinkage factor g/(1 + g).
         _, shrinkage, shrinkage_variance = over_g(self.n, ranks, gains)
 
         curvature = curvatures(self.surface, self.origin, axes, z, DIFFERENCE_STEP)
@@ -89,10 +97,14 @@ class Smooth(Family):
         return Estimates(axes, z, covariance, shrinkage, np.where(is_separated, 0, shrinkage_variance))
 
     def restart(self, masks: np.ndarray, inner: np.ndarray) -> None:
-        """In later fits, start each of these sub-models also from the estimate of the matching row of `inner`."""
+        """In later fits, start each of these sub-models also from the estimate of the matching row of `inner`.
+
+        `inner` holds masks too: for each of these sub-models, one that is nested in it.
+        """
         bases = self.design.bases(inner)
         top, _ = self._maximised(inner, bases)
         kept, terms = np.split(top.z, [self.design.n_kept], axis=1)
+        # Each estimate is turned from its own coordinates z into X(θ − origin), the form in which starts are held.
         points = kept @ self.design.kept.T + (terms[:, None] @ bases)[:, 0] @ self.design.columns.T
         self.restarts.update(zip((mask.tobytes() for mask in masks), points))
 

@@ -87,7 +87,7 @@ def do_task(function: bytes, argument: object) -> bytes:
 
     Both use cloudpickle, since a compiled function may hold closures, which the standard pickle refuses.
     """
-    with COMPUTING:
+    with COMPUTING:  # This sets BLAS, PyTensor and the garbage collector up for speed, and puts them back afterwards.
         result = _unpickled(function, threading.get_ident())(argument)
     return cloudpickle.dumps(result)
 

@@ -48,7 +48,11 @@ class Order:
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """One model's posteriors along one order of the rows. The sampler uses it as its `Target`."""
+    """One model's posteriors along one order of the rows. The sampler uses it as its `Target`.
+
+    `likelihood.as_written` marks the coordinates of `theta` that are now in the form that the user wrote. Of those that
+    have two forms, `likelihood.can_centre` marks the ones written non-centred, and `can_uncentre` the others.
+    """
 
     likelihood: Likelihood
     schedule: Schedule
@@ -83,6 +87,7 @@ class Posterior:
 
     def log_likelihood(self, theta: np.ndarray, steps: int) -> np.ndarray:
         """The log likelihood of the first `steps` steps together, without the prior."""
+        # Passing any `start` leaves out the prior, as well as the steps before that start.
         return self.likelihood.density(self.schedule, steps, start=0)(theta)[0]
 
     def as_written(self) -> Self:
@@ -95,7 +100,6 @@ class Posterior:
         `centred` is one flag for all the coordinates, or one for each. Those that have only one form ignore it.
         """
         likelihood = self.likelihood
-        # `can_centre` marks the effects that were written non-centred, and `can_uncentre` those written centred.
         as_written = np.where(likelihood.can_centre, np.logical_not(centred), centred | ~likelihood.can_uncentre)
         return replace(self, likelihood=likelihood.in_form(as_written))
 
@@ -108,6 +112,7 @@ class Posterior:
         likelihood = self.likelihood
         if not (likelihood.can_uncentre | likelihood.can_centre).any():
             return self
+        # An effect is centred if it was written so and has kept its form, or was written non-centred and has switched.
         is_centred = likelihood.as_written != likelihood.can_centre
         # The written form is a shift plus `factor` times the other form.
         _, factor = likelihood.standardisation(theta)

@@ -3,6 +3,9 @@
 A chain is one run of the sampler through the data, in one order of the rows, and each order has one or more chains.
 The sampler's own steps are called ticks. A tick is one of the user's steps (a row or a group), or one row of such a
 step if the rule predicts its rows singly. The first steps, called the start, are not scored, and their records are NaN.
+
+A `Chain` is the dict of one run's records. Two of those that are read here are written elsewhere: ``unsettled`` by the
+sampler, and ``pareto_k``, the tail index of the quantities that the score averages, by another observer.
 """
 
 from collections.abc import Iterator
@@ -42,10 +45,16 @@ class Health(Observer):
     """
 
     def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
+        """Make room in `chain` for the records, and return the function that fills them in as the sampler runs.
+
+        `first` is the sampler's state at the start. The function is called with each block: one set of particles, with
+        a column of weights for the posterior just `Before`, or just `After`, each of the ticks in `block.steps`.
+        """
         for name in ("ess", "moves", "memory", "stickiest", "collapsed"):
             chain[name] = np.full(order.schedule.n_steps, np.nan)
         chain["held"] = {}
         # Particles that are drawn from a mixture over the modes cover them all, and need no such record.
+        # Otherwise each entry holds the modes of the posterior given its own number of ticks, `steps`.
         searches = order.multimodality.modes if order.multimodality.mixture is None else []
         non_centred = posterior_of(first).with_centring(centred=False)  # The modes are in these coordinates.
 
@@ -61,6 +70,8 @@ class Health(Observer):
                 mixing = block.state.mixing
                 ess = len(theta) * efficiency(block.weights)
                 chain["ess"][block.steps] = ess
+                # `stages` counts the times that the particles were renewed within the tick. A renewal that needed no
+                # HMC moves counts as one move.
                 chain["moves"][block.steps] = block.stages * max(mixing.moves, 1)
                 chain["memory"][block.steps] = mixing.memory
                 chain["stickiest"][block.steps] = mixing.stickiest

@@ -7,7 +7,8 @@ rule is proper for the density.
 
 A step is a row, or a group of rows, that is predicted at once. A latent is a free variable such as a random effect or a
 hidden state. A density is hand-written if no known distribution declares its sample space, as with a `pm.CustomDist` or
-a `pm.Potential`. A local rule, such as Hyvärinen's, reads the density only at and near the observed value.
+a `pm.Potential`. A local rule, such as Hyvärinen's, reads the density only at and near the observed value. An obstacle
+is a feature of a density that makes such a rule improper, such as a jump, or a support that moves with a parameter.
 """
 
 import copy
@@ -108,7 +109,11 @@ class Candidate:
 
     @cached_property
     def initial_rows(self) -> int:
-        """How many first rows of a series depend on the prior of its initial state."""
+        """How many first rows of a series depend on the prior of its initial state.
+
+        That is the size of the state in a state-space model, the order of an autoregression, and 1 for a random walk or
+        a diffusion. A GARCH has none, since its initial volatility is an ordinary parameter.
+        """
         sizes = [system.size for _, _, system in latent_series(self.factors, self.names)]
         for o in self.written.observed:
             if o.state_space:
@@ -131,6 +136,8 @@ class Candidate:
         observed = self.factors.observed
         (total,) = vector.bind([pt.add(0.0, *(o.logp.sum() for o in observed))])
         function = compile_function([vector.theta, *(o.value for o in observed)], [total], stable=True)
+        # `given` fixes the data and leaves theta free. `within_reach` then draws each point back towards the initial
+        # one, until no single parameter's move changes the log likelihood wildly.
         log_likelihood = given(function, vector.initial, *(o.data for o in observed))
         return within_reach(vector.probes, vector.initial, lambda theta: log_likelihood(theta)[0], self.n_values)
 
@@ -155,7 +162,11 @@ class Candidate:
 
     @cached_property
     def series(self) -> Series | None:
-        """Why the order of the rows is part of the model, or None if the rows may be shuffled."""
+        """Why the order of the rows is part of the model, or None if the rows may be shuffled.
+
+        The reason `is_binding` if the rows can be predicted in one order only. It `is_filtered` if it is a latent
+        series that a filter can integrate out, provided that the rows come singly and in their own order.
+        """
         return self._observed_series() or self._latent_series()
 
     def _observed_series(self) -> Series | None:
@@ -166,6 +177,7 @@ class Candidate:
         for o in self.factors.observed:
             if o.precedence is None:  # No predictor holds the responses of other rows.
                 continue
+            # The precedence numbers this variable's rows, so it serves only if they are all the rows of the timeline.
             has_other_rows = len(self.timeline.offsets) > 1 or len(self.timeline.present) != o.n_rows
             if has_other_rows:
                 return Series(f"'{o.name}' is a time series", is_binding=True)
@@ -233,6 +245,7 @@ class Candidate:
             if name in self.stated:
                 supports[name] = o.shaped(replace(self.stated[name], obstacle=o.support.obstacle))
             else:
+                # The checks take a point as a sequence of parameters. The new axis makes theta the only one.
                 supports[name] = o.shaped(find_support(density, list(self.probes[:, None]), o.space))
         return supports
 
@@ -306,6 +319,7 @@ def read_candidate(name: Hashable, model: Model, reading: Reading) -> Candidate:
     response = (reading.response or {}).get(name)
     potentials = (reading.potentials or {}).get(name)
     with inside_graph([rv.name for rv in as_pymc_model(model).observed_RVs]):
+        # A hand-written likelihood that is in fact a tail probability is read as censored rows.
         written = with_tails_as_censored(read_model(model, potentials, MAX_DENSE[reading.kind]))
         if reading.kept_priors is not None:
             written = without_automatic_priors(written, automatic_priors(model), reading.kept_priors)
@@ -326,10 +340,14 @@ def read_candidate(name: Hashable, model: Model, reading: Reading) -> Candidate:
                     f"'{o.name}' is a state-space model, which has no joint score. Use the prequential score."
                 )
         observed = [_with_wrapped_angles(o, stated.get(o.name, o.support)) for o in written.observed]
+        # A density on a simplex or a sphere is extended off it, so that it has a derivative in each coordinate.
         factors = continued_off_surfaces(replace(written, observed=observed), stated)
         if reading.kind != "joint":
-            # The prequential score needs the density of each row given the earlier ones.
-            factors = with_given_states(as_steps(with_imputed_coordinates(factors)))
+            # The prequential score needs the density of each row given the earlier ones. These three rewrites give it
+            # for multivariate rows with missing values, for known series such as pm.AR, and for state-space models.
+            factors = with_imputed_coordinates(factors)
+            factors = as_steps(factors)
+            factors = with_given_states(factors)
     return Candidate(model, reading.kind, names, written, factors, responses, stated, reading.groups)
 
 
