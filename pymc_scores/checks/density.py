@@ -41,12 +41,13 @@ def check_density(
     name
         The observed variable, for messages.
     space
-        Its sample space, with any obstacle that is known already.
+        Its sample space, with any obstacle that is known already. An obstacle, such as `KINK`, is a phrase that follows
+        the variable's name in a message.
     rule
         None for a variable that is conditioned on, and not scored.
     density, points
-        A hand-written density, and the values of its parameters at which to examine it. They are left out for one of
-        PyMC's distributions.
+        A hand-written density with its data, and the values of its parameters at which to examine it. They are left out
+        for one of PyMC's distributions.
     is_likelihood
         Whether a posterior will be computed from the density. Its integral must then be the same for all values of the
         parameters, even under a local rule.
@@ -57,6 +58,7 @@ def check_density(
         A note for the user if the integral could not be checked.
     """
     obstacle = space.obstacle
+    # The root rule, which is for counts, weights each count by its distance from the lower end of the support.
     if isinstance(rule, Root) and not space.has_lower_end:
         obstacle = obstacle or "has a support with no lower end to count from"
     if density is not None and obstacle is None:
@@ -85,7 +87,7 @@ def _search_for_obstacle(
     weight = Weight(name, rule, density.data, space) if isinstance(rule, Weighted) else None
     try:
         obstacle = find_obstacle(density, points, space, weight)
-    except NO_DERIVATIVE:
+    except NO_DERIVATIVE:  # PyTensor lacks a derivative that the search needs.
         return NO_CURVATURE
     if obstacle != MOVING:
         return obstacle

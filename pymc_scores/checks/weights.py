@@ -28,11 +28,15 @@ NEAR_THE_BOUND = 1e-8
 RESOLUTION = 1e-11
 MOST_COORDINATES = 100  # If a row has one weight, at most this many of its coordinates are moved to each bound.
 SEGMENT_LENGTH = 3  # Jumps are sought within about this many standard deviations of each observation.
-BISECTIONS = 45
+BISECTIONS = 45  # The search for a jump halves each segment this many times.
 # After the bisections, a change is a jump if it exceeds this multiple of a negligible weight, plus this fraction of the
 # weight at that place.
 JUMP_IN_NEGLIGIBLES = 1e3
 RELATIVE_JUMP = 1e-6
+# Two slopes count as equal if they differ by no more than this fraction of their size, plus this fraction of the
+# largest slope.
+SLOPE_RTOL = 1e-7
+SLOPE_ATOL = 1e-9
 
 # A function from data to a list whose only entry is the gradient of the log density in those data.
 type DataGradient = Callable[[np.ndarray], list[np.ndarray]]
@@ -56,6 +60,8 @@ class Weight:
             if any(isinstance(v.type, RandomType) or not isinstance(v, SharedVariable) for v in inputs):
                 raise ValueError("it depends on a parameter")
             function = compile_function([y], [w])
+            # The gradient of Σ multiplier × w is w′ when the multipliers are all 1. Other multipliers serve the test in
+            # `_require_own_values_only`.
             multipliers = w.type()
             gradient = pt.grad((w * multipliers).sum(), y, disconnected_inputs="ignore")
             self._gradient_of_sum = compile_function([y, multipliers], [gradient])
@@ -103,6 +109,7 @@ class Weight:
             near = np.where(moved, bound + inward * distance * 10, self.data)
             nearer = np.where(moved, bound + inward * distance, self.data)
             with np.errstate(all="ignore"):
+                # The slope of log δᵏ is k/δ. At `near`, δ is ten times as large, and the weight 10ᵐ times.
                 k = np.broadcast_to(slopes(nearer)[0] * (nearer - bound), moved.shape)
                 m = np.broadcast_to(np.log10(self(near) / self(nearer)), moved.shape)
             unbounded = moved & (np.abs(k) > MARGIN)
@@ -135,7 +142,9 @@ class Weight:
         """
         multipliers = np.random.default_rng(0).uniform(1, 2, self.values.shape)
         slopes = self._gradient_of_sum(self.data, multipliers)[0]
-        if not np.allclose(slopes, multipliers * self.slopes, rtol=1e-7, atol=1e-9 * np.abs(self.slopes).max()):
+        if not np.allclose(
+            slopes, multipliers * self.slopes, rtol=SLOPE_RTOL, atol=SLOPE_ATOL * np.abs(self.slopes).max()
+        ):
             raise self._refusal(
                 "reads other values than its own",
                 "Compute each weight from one value, or reduce the last axis to one weight for each observation",

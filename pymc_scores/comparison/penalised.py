@@ -53,7 +53,9 @@ def has_score_potential(model: Model) -> bool:
 class FittedModel:
     """One model at its minimum score."""
 
-    fit: Sandwich  # its `whitened` holds each unit's gradient, in coordinates in which the Hessian is the identity
+    # In the fit, `clusters` assigns the terms of the score to units, and `minimum.parameters` counts the parameters.
+    # `whitened` holds each unit's gradient, in coordinates in which the Hessian is the identity.
+    fit: Sandwich
     estimate: ScoreEstimate  # the same fit as the user sees it; its `penalty` is tr(K⁻¹J)
 
     @property
@@ -99,8 +101,12 @@ def select_by_penalised_score(
 def _fit_alike(
     models: Mapping[Hashable, Model], groups: ByName[Groups], block_size: ByName[BlockSize] | None
 ) -> dict[Hashable, FittedModel]:
-    """Fit every model under the rule, on the sample space and with the units of those that have a ScorePotential."""
+    """Fit every model under the rule, on the sample space and with the units of those that have a ScorePotential.
+
+    `groups` and `block_size` are the user's choice of units. A ScorePotential may have been given its own.
+    """
     scored = {name: as_pymc_model(model) for name, model in models.items() if has_score_potential(model)}
+    # `for_each` calls a function on each model's name and entry, and names the model in any error.
     losses = for_each(scored, lambda _, model: read_losses(model))
     examples = [loss for own in losses.values() for loss in own]
     has_own_units = [name for name, own in losses.items() if any(given is not None for given in own_units(own))]
@@ -138,6 +144,7 @@ def _with_rules_of(examples: list[Loss], model: Model) -> Model:
         if example is None:
             continue
         scoring = example.scoring
+        # With either setting, each coordinate is scored given the rest. `states` lists the values that one can take.
         is_by_coordinate = scoring.conditional or scoring.states is not None
         rules[rv.name] = Conditional(scoring.rule, scoring.states) if is_by_coordinate else scoring.rule
         supports[rv.name] = scoring.support
@@ -181,8 +188,10 @@ def _penalised_score(fitted: FittedModel, units: np.ndarray, cost_of_a_parameter
     variables = []
     values = []
     unit_of_value = []
+    # For each scored variable, the estimate keeps a description, and a dataset that gives the unit of each value.
     pieces = fitted.estimate._pieces()
-    for loss, terms, (piece, stored) in zip(fit.losses, fit.minimum.objective.values(fit.minimum.theta), pieces):
+    terms_by_loss = fit.minimum.objective.values(fit.minimum.theta)
+    for loss, terms, (description, stored) in zip(fit.losses, terms_by_loss, pieces):
         data = np.atleast_1d(loss.data)
         values_per_term = data.size // terms.size  # A term that covers several values is shared equally among them.
         values.append(np.repeat(terms.ravel() / values_per_term, values_per_term))
@@ -192,14 +201,17 @@ def _penalised_score(fitted: FittedModel, units: np.ndarray, cost_of_a_parameter
             positions=np.arange(data.size),
             data=on_scale(data, loss.scoring.transform),
             rule=loss.scoring.rule.name,
-            space=piece["space"],
+            space=description["space"],
             scale=getattr(loss.scoring.transform, "name", ""),
         )
         variables.append(scored)
     own_unit = np.concatenate(unit_of_value)
+    # A unit's penalty is shared equally among its values.
     penalty_by_value = (penalty_by_unit / np.bincount(own_unit))[own_unit]
     penalised = np.concatenate(values) + penalty_by_value
     shared_unit = np.argsort(units)[own_unit]
+    # A result has leading axes for orders of the data and for Monte Carlo replicates, and here each has length 1. The
+    # units take the place of the steps of a prequential score, and all of them are scored.
     return build_result(
         "penalised",
         variables,

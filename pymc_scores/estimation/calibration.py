@@ -65,7 +65,7 @@ def calibrate(
         kept_ndim = len(loss.dims) or loss.density.batch_ndim
         potential = copies[piece].sum(axis=tuple(range(kept_ndim, piece.ndim)))
         pm.Potential(loss.name, potential, model=new, dims=loss.dims[: potential.ndim] or None)
-        potential.tag.score_potential = CALIBRATED
+        potential.tag.score_potential = CALIBRATED  # This marks the Potential as a score that is calibrated already.
     pm.Potential("calibrated_tails", copies[tails], model=new)
     for rv, value in parameters.values(fit.minimum.theta).items():
         new.set_initval(copies[rv], np.array(value, rv.dtype))
@@ -75,11 +75,12 @@ def calibrate(
 def calibrated_terms(fit: Sandwich) -> tuple[list[TensorVariable], TensorVariable]:
     """The calibrated log density, as graphs of the model's variables.
 
-    Returns an array of terms for each scored variable, and one more term for the Normal tails, which is zero near θ̂.
+    `fit` is the model at its minimum score, with what is needed for the sandwich covariance V. Returns an array of
+    terms for each scored variable, and one more term for the Normal tails, which is zero near θ̂.
     """
     if fit.obstacle is not None:
         raise ScoreError(f"There is no variance to calibrate to: {fit.obstacle}")
-    names = fit.degenerate
+    names = fit.degenerate  # These are the parameters along which the gradient is the same in every row or group.
     if names:
         raise ScoreError(
             f"There is no variance to calibrate {names} to: a single unit determines some of their values. "
@@ -100,6 +101,7 @@ def calibrated_terms(fit: Sandwich) -> tuple[list[TensorVariable], TensorVariabl
     squared_distance = pt.maximum(pt.sum((standardiser @ offset) ** 2), squared_limit)
     shrinkage = pt.sqrt(squared_limit / squared_distance)
     theta = parameters.theta.type.filter_variable(estimate + linear_map @ offset * shrinkage)
+    # The objective's arrays are the terms of the score, as graphs of the unconstrained vector `parameters.theta`.
     losses = graph_replace(fit.minimum.objective.arrays, {parameters.theta: theta}, strict=False)
     # The calibration holds only for the present data, so the tails also raise an error once pm.set_data changes them.
     data = shared_inputs([loss.terms for loss in fit.losses], parameters.variables)
@@ -111,6 +113,7 @@ def calibrated_terms(fit: Sandwich) -> tuple[list[TensorVariable], TensorVariabl
 def _adjustment(fit: Sandwich) -> tuple[float, np.ndarray, np.ndarray]:
     """The rate w = p/tr(KV), a map C with Cᵀ(wK)C = V⁻¹, and a matrix that turns θ − θ̂ into standard errors."""
     # `fit.root` is a matrix R with RᵀKR = I. In the coordinates R⁻¹θ, the Hessian is the identity and V is this matrix.
+    # Each row of `fit.moves` is the move of the estimate in those coordinates when one row or group is left out.
     covariance = fit.moves.T @ fit.moves
     variances, axes = np.linalg.eigh(covariance)
     rate = 1 / variances.mean()

@@ -87,7 +87,9 @@ class EvidencePlanner:
     candidates: Candidates  # the models as they were read, by name
     reading: Reading  # the user's options on how to understand the models and their data
     protocol: Protocol  # the orders of the rows that all the models share, and the user's start=, order= and shuffles=
-    request: EvidenceRequest  # the user's arguments on the Bayes factor
+    # The user's arguments on the Bayes factor. `kind` is the factor asked for, and `argument` is the keyword that asked
+    # for it, for messages. `n_obs` is the n of a fraction m/n.
+    request: EvidenceRequest
     compute: Compute  # the seed, the backend, and the numbers of particles and chains
     workers: Workers
     scoring: Scoring | None  # the models as compiled for their scores, if they were; these are reused where possible
@@ -135,7 +137,7 @@ class EvidencePlanner:
         try:
             require_spare_rows(by_rows)
             training = self._training(by_rows)
-        except NoStart:
+        except NoStart:  # This means that no rows would be left after the training sample.
             raise NoEvidence(
                 f"Model {rivalry}, so the fractional factor would favour it, and a training sample would take all the "
                 f"rows. Give those effects a proper prior of a width that you believe, or accept that bias with "
@@ -160,7 +162,7 @@ class EvidencePlanner:
         try:
             try:
                 method = self._fractional()
-            except LatentsLeft as error:
+            except LatentsLeft as error:  # Some model has latents that cannot be integrated out.
                 method = self._fractional(keeps_latents=True)
                 notes.append(f"{error} So the likelihood given the latents is tempered, in every model.")
         except NoFraction as error:
@@ -169,12 +171,12 @@ class EvidencePlanner:
 
     def _training_as_asked(self) -> EvidencePlan:
         """The partial or intrinsic factor, or the fractional one if a minimal training sample would take every row."""
-        is_size_given = self.protocol.request.start is not None
+        is_size_given = self.protocol.request.start is not None  # The user's start= is the size of a training sample.
         try:
             if not is_size_given:
                 require_spare_rows(self.candidates)
             training = self._training(self.candidates)
-        except NoStart:  # This means that no rows would be left after the training sample.
+        except NoStart:
             if is_size_given:
                 raise
             fractional = self._fractional_as_asked()

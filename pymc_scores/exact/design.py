@@ -6,7 +6,8 @@ on, and any rows that are needed to bring X to full rank are moved into it. A *t
 set of rows with the same property. The joint score takes all the rows at once, and has no start.
 
 Columns are *aliased* if some are linear combinations of the others. A `Protocol` holds the orders, and says whether
-rows may be moved.
+rows may be moved. `find_start` does the moving. It calls two functions, `needs` and `fault`, with the index k of an
+order, that order, and a length of start. The index is not used here.
 """
 
 import copy
@@ -102,7 +103,7 @@ class Design:
 
         rows_for_rank = p if flat else 0
         default = default_start(self.size, n)
-        if default <= rows_for_rank:
+        if default <= rows_for_rank:  # With many parameters the usual default is short, and may not reach full rank.
             default = start_after(rows_for_rank, n)
         orders, start = find_start(protocol, first_start(protocol, default), needs, fault)
         return orders[0], start
@@ -183,6 +184,7 @@ class Design:
     def improper(self, fraction: float) -> list[str]:
         """The parameters whose posterior this fraction of the likelihood leaves improper."""
         n, p = self.X.shape
+        # The posterior of σ needs fraction·n > p. The tolerance keeps rounding from passing a fraction of exactly p/n.
         return ["sigma"] if self.sigma is None and fraction * n <= p * (1 + TOLERANCE) else []
 
     def by_rank(self) -> Self:
@@ -285,9 +287,10 @@ def proper_orders(designs: Sequence[Design], protocol: Protocol) -> tuple[np.nda
         )
 
     largest = max(design.size for design in designs)
-    spare = protocol.request.spare_steps
+    spare = protocol.request.spare_steps  # The start has up to this many rows beyond one for each parameter.
     start = first_start(protocol, start_after(largest, protocol.timeline.n_steps, spare))
     is_proper = np.all([design.is_proper(protocol.orders[:, :start]) for design in designs], axis=0)
+    # Only the orders that fail this quick test are examined row by row.
     return find_start(protocol, start, needs, fault, suspects=np.flatnonzero(~is_proper).tolist())
 
 

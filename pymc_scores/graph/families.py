@@ -97,6 +97,7 @@ def unwrap(rv: Variable) -> Variable:
                 break
             rv = rv.owner.inputs[0]
         elif family(rv) == "CustomSymbolicDist" and op.inline_logprob:
+            # PyMC derives the density of such a CustomDist from its inner graph, which is applied here to its inputs.
             inner = op.fgraph.bind(rv.owner.inputs)[rv.index]
             if not _is_random(inner):
                 break
@@ -136,16 +137,16 @@ def support_of(rv: Variable, name: str) -> Space:
         case "Truncated":
             untruncated = op.base_rv_op.make_node(*inputs[:-2]).default_output()
             return _between(support_of(untruncated, name), *inputs[-2:])
-        case "Wald" | "Pareto":
+        case "Wald" | "Pareto":  # The last input is the Wald's shift alpha, or the Pareto's minimum m.
             return _between(unbounded, lower=inputs[-1], upper=np.inf)
         case "Binomial" | "BetaBinomial":
             return _between(unbounded, lower=0, upper=parameters(rv)[0])
         case "HyperGeometric":
             good, bad, drawn = parameters(rv)
             return _between(unbounded, lower=pt.maximum(0, drawn - bad), upper=pt.minimum(good, drawn))
-        case "Categorical":
+        case "Categorical":  # The last input holds the probabilities.
             return Categories(lower=0.0, upper=_last_length(inputs[-1]) - 1.0)
-        case "DiscreteMarkovChain":
+        case "DiscreteMarkovChain":  # The first input is the transition matrix.
             return Categories(lower=0.0, upper=_last_length(inputs[0]) - 1.0)
         case "DiracDelta":
             return _between(unbounded, inputs[-1], inputs[-1]) if discrete else Interval(obstacle=ATOM)
@@ -153,13 +154,13 @@ def support_of(rv: Variable, name: str) -> Space:
             return _between(support_of(inputs[0], name), *inputs[-2:])
         case "Censored":
             return replace(unbounded, obstacle="is censored, which puts an atom at each bound")
-        case "Mixture" | "_Hurdle":
+        case "Mixture" | "_Hurdle":  # The components follow the random generator and the weights.
             return _mixture_space(inputs[2:], name, discrete=discrete)
-        case "AutoRegressive":
+        case "AutoRegressive":  # The distribution of the first values follows the coefficients and the noise's scale.
             return _series_space(name, inputs[2])
-        case "RandomWalk":
+        case "RandomWalk":  # The inputs begin with the distributions of the first value and of the steps.
             return _series_space(name, *inputs[:2])
-        case "EulerMaruyama":
+        case "EulerMaruyama":  # The first input is the distribution of the first value.
             return _diffusion_space(rv, _series_space(name, inputs[0]))
     return replace(unbounded, declared=False)
 
@@ -261,6 +262,7 @@ def _series_space(name: str, *pieces: Variable) -> Space:
 def _diffusion_space(rv: Variable, space: Space) -> Space:
     """`space`, with an obstacle if the drift or the diffusion of a ``pm.EulerMaruyama`` has a kink or a jump."""
     past = pt.vector()
+    # The equation's parameters come after the first value and the number of steps, and before the random generator.
     drift_and_diffusion = rv.owner.op.sde_fn(past, *(p[..., None] for p in rv.owner.inputs[2:-1]))
     is_rough = has_break([pt.as_tensor(graph) for graph in drift_and_diffusion], past)
     return replace(space, obstacle=space.obstacle or ROUGH_PAST) if is_rough else space

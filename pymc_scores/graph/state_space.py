@@ -66,13 +66,15 @@ def _read_filter(dist: Variable, name: str, data: np.ndarray) -> tuple[StateSpac
     if T.ndim != 2 or c.ndim != 1:  # A further axis would be one of time.
         raise _not_covered(name)
     # The Scan carries the state's mean and covariance from step to step, each in a buffer that begins with its initial
-    # value.
+    # value. A buffer is an empty array into which input 1 was written, and that input is the initial value with a
+    # leading axis of length 1. PyTensor's name for a state that is carried over one step is "sitsot".
     first_mean, first_cov = (buffer.owner.inputs[1][0] for buffer in loop.op.outer_sitsot(loop.inputs))
     missing_codes = _missing_codes(loop)
     size = simplified(first_mean).type.shape[0]
     W = R @ Q @ R.mT
     if W.ndim > 2 or size is None:
         raise ScoreError(f"The state's noise in '{name}' changes with time, which is not covered. Keep it constant.")
+    # The index 0 picks the only observed series. The first entries of T, c and W make the first state.
     system = StateSpace(
         offset=d[..., 0],
         Z=Z[..., 0, :],
@@ -125,7 +127,7 @@ def _read_autoregression(dist: Variable, name: str, data: np.ndarray) -> tuple[S
     if data.shape[1:] != (1,):
         raise _not_covered(name)
     coefficients, effects, noise_variance, covariates = dist.owner.inputs[:4]
-    p = coefficients.type.shape[1]
+    p = coefficients.type.shape[1]  # With one series, the coefficients have shape (1, p) and the variance (1, 1).
 
     # The autocovariances γ[0], ..., γ[p] solve the Yule–Walker equations: γ[k] − Σ coefficient[j]·γ[|k − j|], summed
     # over the lags j = 1, ..., p, is the noise variance for k = 0, and is zero for the other k.

@@ -9,7 +9,9 @@ free of η, its log density is
 Both are concave in z, so a group's integrand has one peak. Newton's method finds it, and the trapezoidal rule walks out
 from there until the integrand is negligible. For so smooth an integrand, that rule's relative error is about 10⁻⁵.
 
-A *particle* is one value of the model's other parameters. Each function loops over many of them.
+A row's *size* is the trials of a binomial, or the α of a negative binomial. The *width* of a peak is the standard
+deviation of the Normal density with the same curvature. A *particle* is one value of the model's other parameters, and
+the two public functions loop over many of them.
 
 Numba takes a while to import, so this module is loaded on first use.
 """
@@ -28,13 +30,16 @@ SLOPE = 1
 COUNT = 2
 TRIALS = 3
 
-MAX_STEPS = 200  # of the search for the peak: enough to double a step a hundred times, and to halve it as often
+MAX_STEPS = 200  # The search for the peak can then double a step a hundred times, and halve it as often.
 NEAR_THE_TOP = 0.01  # the squared distance from the peak, in widths, at which the search stops
 SHORTER = 0.7  # Newton's method is converging if each step is under this share of the last
-FIRST_REACH = 2.0  # of the linear predictor. Newton's method overshoots where the likelihood is nearly linear.
-SPACING_IN_WIDTHS = 1.0  # of the nodes, which resolves the peak
-SPACING_OF_PREDICTOR = 0.6  # of the nodes, which resolves the cliff that exp(−exp(η)) has beside a wide peak
-DROP = 12.0  # of the log integrand, at which the walk ends
+# Newton's method overshoots where the likelihood is nearly linear. The first step that is taken in its place, the
+# *reach*, changes neither z nor any η by more than this.
+FIRST_REACH = 2.0
+SPACING_IN_WIDTHS = 1.0  # The even nodes are at most this many widths apart, which resolves the peak.
+# They are also at most this far apart in η, which resolves the cliff that exp(−exp(η)) has beside a wide peak.
+SPACING_OF_PREDICTOR = 0.6
+DROP = 12.0  # The walk ends where the log integrand is this far below its peak.
 # A local rule takes second differences in the count y, which are of the order of 1/y². So past this count, the walk
 # goes further, and its error falls at that rate too.
 MODERATE_COUNT = 50
@@ -81,7 +86,8 @@ def _residual_and_variance(family: int, count: float, trials: float, eta: float)
 def _peak(family: int, table: Array, length: int, z: float, reach: float) -> tuple[float, float]:
     """The mode and its width, by Newton's method from `z`.
 
-    Where Newton's steps do not shorten, they are doubled until the mode has been passed, and bisection takes over then.
+    Where Newton's steps do not shorten, steps of length `reach` are taken, and doubled until the mode has been passed.
+    Bisection between `low` and `high` takes over then.
     """
     low = -np.inf
     high = np.inf
@@ -118,7 +124,8 @@ def _peak(family: int, table: Array, length: int, z: float, reach: float) -> tup
 def _log_integral(family: int, table: Array, length: int, start: float, nodes: Array) -> tuple[float, int]:
     """The log integral against the standard Normal density, and the number of nodes.
 
-    Each row of `nodes` is filled with a node and its weight, up to a common factor. The first node is the mode.
+    Each row of `nodes` is filled with a node and its weight, up to a common factor. The first node is the mode, and the
+    search for it begins at z = `start`.
     """
     if length == 0:
         return 0.0, 0
@@ -242,7 +249,11 @@ def weighted_total(
 def _add_gradients(
     family: int, parameters: Array, counts: Array, rows: Array, nodes: Array, factor: float, gradients: Array
 ) -> None:
-    """The derivative of a log integral is the posterior mean of the derivative of the log integrand."""
+    """Add `factor` times the derivatives of the log integral over these `rows` to `gradients`, for one particle.
+
+    `parameters` and `gradients` have the shape (3, rows of the data), for the offsets, slopes and sizes. The derivative
+    of a log integral is the posterior mean of the derivative of the log integrand, which is taken over the `nodes`.
+    """
     total = nodes[:, 1].sum()
     for row in rows:
         trials = _trials(family, parameters[2, row], counts[row])
@@ -299,6 +310,8 @@ def log_predictives(
                 continue
             table[length - 1, COUNT] = earlier_count + value
             table[length - 1, TRIALS] = _trials(family, sizes[p, row], value)
+            # The first node still holds the last mode that was found, so the search begins there.
             after, _ = _log_integral(family, table, length, nodes[0, 0], nodes)
+            # If the row was pooled, the last term restores what pooling leaves out of its value. Otherwise it is zero.
             results[k, r] = after - before + left_out + value * (offsets[p, row] - table[length - 1, OFFSET])
     return results

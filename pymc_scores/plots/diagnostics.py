@@ -35,6 +35,11 @@ _OF_DRAWS = {
 }
 # A result gets a warning beyond these values.
 _THRESHOLDS = {"pareto_k": HEAVY, "r_hat": MAX_R_HAT, "ess_bulk": MIN_ESS}
+# These sizes are in hundredths of an inch, as is `LINE`, the height of a line of text.
+_PREQUENTIAL_WIDTH = 960
+_JOINT_WIDTH = 1000
+_PANEL_HEIGHT = 140  # This is for one model's row of a prequential plot, without its title.
+_ROW_GAP = 25  # Two such rows have this much room between them, besides that for the title.
 
 
 def plot_diagnostics(
@@ -44,10 +49,13 @@ def plot_diagnostics(
 
     For a prequential score: the effective sample size (Σw)²/Σw² of a chain's weights, the moves spent on the
     step, and the tail shape k of what is averaged, whose Monte Carlo error is unreliable above 0.7. Each is
-    a mean over chains; under ``shuffles``, the worst order's, and in a `Selection`, whose orders serve as its
-    chains, their mean. For a joint score: R-hat, bulk ESS,
-    divergences and k. Dashed lines mark the limits beyond which a result gets a warning. Steps count from zero,
-    as in the warnings, and the panels of one diagnostic share a scale.
+    a mean over chains. Under ``shuffles``, the worst order's mean is shown. In a `Selection` the orders serve as
+    the chains, so the mean is over them.
+
+    For a joint score: R-hat, bulk ESS, divergences and k.
+
+    Dashed lines mark the limits beyond which a result gets a warning. Steps count from zero, as in the warnings,
+    and the panels of one diagnostic share a scale.
 
     Parameters
     ----------
@@ -120,7 +128,8 @@ def _require_scores(results: Results) -> None:
 def _pooled(result: ScoreResult) -> xr.Dataset:
     """A result's diagnostics, averaged over the orders if each order was run as one small chain.
 
-    One small chain is noisy, so the worst of many would always look bad.
+    One small chain is noisy, so the worst of many would always look bad. These are the results whose Monte Carlo
+    error is read from the spread between the orders.
     """
     diagnostics = result.diagnostics
     return diagnostics.mean("order") if result._terms().errors == "orders" else diagnostics
@@ -140,13 +149,17 @@ def _worst(diagnostics: xr.Dataset) -> xr.Dataset:
 def _draw_prequential(
     canvas: Canvas, by_model: list[xr.Dataset], models: list[str], labels: list[str], options: dict[str, Any]
 ) -> None:
-    """Draw a grid with a row for each model and a column for each diagnostic, against the step."""
+    """Draw a grid with a row for each model and a column for each diagnostic, against the step.
+
+    `models` holds the names that key the panels, and `labels` the texts that are shown for them. `options` holds the
+    user's arguments for PlotCollection. A panel is named by the pair (diagnostic, model).
+    """
     by_model = [_worst(diagnostics) for diagnostics in by_model]
     data = xr.concat(by_model, dim="model", join="outer").assign_coords(model=models)
     title_height = LINE * most_lines(labels)
-    size = (960, len(models) * (140 + title_height))
+    size = (_PREQUENTIAL_WIDTH, len(models) * (_PANEL_HEIGHT + title_height))
     layout = {"rows": ["model"], "cols": ["__variable__"], "figure_kwargs": {"sharex": True}}
-    canvas.open(data, size, layout, options, rows=len(models), gap=title_height + 25)
+    canvas.open(data, size, layout, options, rows=len(models), gap=title_height + _ROW_GAP)
     panels_with_values: dict[str, list[Panel]] = {name: [] for name in _BY_STEP}
     for model, label, diagnostics in zip(models, labels, by_model):
         steps = diagnostics["step"].values
@@ -196,7 +209,8 @@ def _draw_joint(
     for name in _OF_DRAWS:
         columns[name] = ("model", [float(diagnostics.get(name, np.nan)) for diagnostics in by_model])
     data = xr.Dataset(columns, coords={"model": models})
-    size = (1000, len(models) * LINE * (most_lines(labels) + 0.8) + LINE)
+    # Each model gets the height of the tallest label, and most of a line as space.
+    size = (_JOINT_WIDTH, len(models) * LINE * (most_lines(labels) + 0.8) + LINE)
     canvas.open(data, size, {"cols": ["__variable__"], "col_wrap": len(_OF_DRAWS)}, options)
     for name, meaning in _OF_DRAWS.items():
         whole_panel = (name, None)

@@ -51,6 +51,7 @@ class Request:
         The user's arguments: the scoring rule or its name, the steps' weights, the length of the start, an order of
         the rows, and the number of random orders or "auto".
     purpose : "formula", "comparison" or "training"
+        What the score is for, as `Purpose` explains.
     is_second_opinion : bool
         Whether the scores are reported beside Bayes factors, in which case each model's fit is also tested.
     standardises : bool
@@ -138,13 +139,15 @@ class Protocol:
     ----------
     request : Request
     timeline : Timeline
-        Which rows make each step.
+        Which rows make each step. It is `grouped` if the user gave groups. Its `natural` order is the rows' own, and
+        `arranged` brings the rows of each group together in an order.
     weights : "auto", None, or an array with one for each row
     orders : array of shape (orders, rows)
         Permutations of the row indices. Rows that the start needs may later be moved to the front of each.
     why_order : str
         A clause for the printed plan, on how the orders were chosen.
     series : Series or None
+        None if no model depends on the order of the rows.
     shuffled : bool
         Whether the orders were drawn at random, or given by the user as a matrix.
     in_row_order : bool
@@ -270,6 +273,7 @@ def _orders(
     """
     precedence = series.precedence if series else None
     default = timeline.natural
+    # `in_time` sorts an order by time, so that each row comes after those whose responses it has among its predictors.
     if precedence and not precedence.allows(default):
         default = precedence.in_time(default)
     if request.order is not None:

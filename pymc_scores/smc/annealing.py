@@ -17,7 +17,9 @@ from pymc_scores.smc.proposal import Proposal
 
 FIRST_STEP_SIZE = 0.5  # in units of the proposal's scale; each move tunes it for the next
 LOST = 30.0  # a draw whose log weight is this far below the median cannot matter, and is moved no further
-FITTING_MOVES = 8  # are enough to follow a posterior whose width changes by a factor of two or so
+# `fitted_by_gradients` makes this many moves, which are enough to follow a posterior whose width changes by a factor of
+# two or so. The points that it moves are called walkers.
+FITTING_MOVES = 8
 WALKERS_PER_DIMENSION = 4
 FEWEST_WALKERS = 256
 
@@ -25,13 +27,18 @@ FEWEST_WALKERS = 256
 def annealed(
     target: Target, position: Position, proposal: Proposal, count: int, stages: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Weighted draws from the posterior, and their log weights. With one stage, it is plain importance sampling."""
+    """Weighted draws from the posterior, and their log weights. With one stage, it is plain importance sampling.
+
+    `target` is a model with a sequence of posteriors, and `position` picks one of them. The proposal draws from the
+    density `proposal.mixture`, and the scale of its largest component, `proposal.main`, is the metric of the moves.
+    """
     theta, log_proposal = proposal.sample(count, rng)
     log_weights = (target.log_density(theta, position) - log_proposal) / stages
     if stages == 1 or not np.isfinite(log_weights).any():
         return theta, log_weights
 
     def between(power: float, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log density of the stage β = `power` at the points, and its gradient."""
         level, slope = target.gradient(points, position)
         proposal_level, proposal_slope = proposal.mixture.gradient(points)
         return power * level + (1 - power) * proposal_level, power * slope + (1 - power) * proposal_slope
@@ -46,6 +53,7 @@ def annealed(
         walkers, moved = hmc.transition(walkers, gradient, proposal.main, step_size, rng)
         step_size = hmc.tuned(step_size, moved.mean())
         theta[is_alive] = walkers.theta
+        # The stage's log density exceeds the proposal's by β·log(posterior/proposal), so no new evaluation is needed.
         log_ratios = (walkers.log_density - proposal.mixture.log_density(walkers.theta)) / power
         log_weights[is_alive] += log_ratios / stages
     return theta, log_weights
@@ -56,7 +64,8 @@ def fitted_by_gradients(
 ) -> LocationScale:
     """The posterior's location and scale, from a guess at them, by moving a few walkers and reading their gradients.
 
-    In many dimensions this needs far fewer points than a fit to weighted draws.
+    In many dimensions this needs far fewer points than a fit to weighted draws. The guess `shape` has a `centre`, and a
+    square `root` of the covariance.
     """
     dimension = len(shape.centre)
     count = max(FEWEST_WALKERS, WALKERS_PER_DIMENSION * dimension)

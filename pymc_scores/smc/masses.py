@@ -9,7 +9,10 @@ fractional Bayes factor. For each posterior in turn:
    smallest power, or a high dimension, and then it is drawn again with annealing (`annealing.py`). Otherwise the
    posterior has probably split into parts, some of which annealing would miss, and the caller must use particles.
 
-A sample's *efficiency* is its effective sample size as a share of its draws.
+A sample's *efficiency* is its effective sample size as a share of its draws. A `Target` holds all the posteriors, and a
+`Position` picks one. A proposal is a mixture of Student t components, whose locations and scales are its `shapes`. A
+*forecast* is the previous posterior's sample, reweighted to the present one. A mass is *precise* if it enters a Bayes
+factor, and otherwise *rough*.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -25,7 +28,7 @@ from pymc_scores.smc.proposal import Proposal
 REPLICATES = 16  # equal parts of a sample, whose spread gives the error
 PRECISE_ERROR = 0.015  # the aim for a log mass that enters a Bayes factor
 ROUGH_ERROR = 0.045  # and for one that only serves the table of sensitivity
-FEWEST_DRAWS = 256
+FEWEST_DRAWS = 256  # in a rough sample, and for each component in a sample that a proposal is fitted to
 DRAWS_PER_DIMENSION = 64  # for each component of a proposal that is still being fitted
 FEWEST_PRECISE = 2048  # a mass may need fewer draws, but the means that are taken from them do not
 MAX_DRAWS = 16384
@@ -34,7 +37,7 @@ MANY_DIMENSIONS = 48  # beyond that, weighted draws say too little to fit a prop
 GOOD_ENOUGH = (0.35, 0.3, 0.25, 0.2, 0.15, 0.12, 0.1)
 USABLE = 0.04  # under this efficiency the sample's own error cannot be trusted
 MISSED_A_PART = 0.1  # the efficiency of a final sample under which it is drawn again
-REFITS_BEFORE_GROWING = 2
+REFITS_BEFORE_GROWING = 2  # Each refit after these first doubles the components, up to MOST_COMPONENTS.
 MOST_COMPONENTS = 8
 LOST_MASS = 0.1  # a log mass that falls this far below its forecast, beyond three errors, has lost a mode or a tail
 STAGES = (3, 6, 12, 24)  # of annealing, tried in turn until a trial sample reaches the efficiency ANNEALED_ENOUGH
@@ -89,7 +92,10 @@ class Sample:
 
 
 class ImportanceSampler:
-    """Draws samples for one posterior after another, and keeps the `proposal` that it has learnt so far."""
+    """Draws samples for one posterior after another, and keeps the `proposal` that it has learnt so far.
+
+    `effort` multiplies the number of draws in a precise sample.
+    """
 
     def __init__(self, target: Target, proposal: Proposal, effort: float, rng: np.random.Generator) -> None:
         self.target = target
@@ -106,7 +112,8 @@ class ImportanceSampler:
     def fit(self, position: Position, *, is_guess: bool) -> Sample | None:
         """Improve the proposal until it is efficient enough, and return its last sample.
 
-        None if no draw is possible.
+        `is_guess` says that the proposal has not been fitted to any draws yet. The result is None if no draw has a
+        positive, finite weight.
         """
         if self.dimension > MANY_DIMENSIONS:
             self.proposal = Proposal.around([fitted_by_gradients(self.target, position, self.proposal.main, self.rng)])
@@ -138,7 +145,7 @@ class ImportanceSampler:
         If a few of them outweigh the rest, they have found a part that the proposal lacks. It is refitted to cover that
         part, and twice as many are drawn.
         """
-        for_unit_error = len(trial.theta) * trial.error**2
+        for_unit_error = len(trial.theta) * trial.error**2  # This many draws would give a standard error of 1.
         if is_precise:
             count = int(self.effort * np.clip(for_unit_error / PRECISE_ERROR**2, FEWEST_PRECISE, MAX_DRAWS))
         else:
@@ -182,7 +189,8 @@ def log_masses(
 
     They end before the first that cannot be trusted, and the result is None if that leaves none. `guesses` holds the
     shapes of the parts of the first posterior, or of each. The posteriors whose numbers are in `precise` get the
-    smaller error, with `effort` times the usual number of draws.
+    smaller error, with `effort` times the usual number of draws. They are numbered from 0, and each step raises the
+    power of the likelihood. `statistic` is computed from each posterior's draws and their normalised weights.
     """
     sampler = ImportanceSampler(target, Proposal.around(guesses[0]), effort, rng)
     forecast = None

@@ -67,6 +67,7 @@ class Prior:
         if self.log_odds is None:
             n_useful = np.count_nonzero(~self.adds_nothing)
             size = np.count_nonzero(masks & ~self.adds_nothing, axis=1)
+            # A sub-model with k of the K terms that can add something has the prior B(k + 1, K − k + 1).
             weights = betaln(size + 1, n_useful - size + 1)
         else:
             weights = masks @ self.log_odds
@@ -103,7 +104,8 @@ class Prior:
         """For each term, whether it adds no rank to all the others. Only such a term can be redundant anywhere."""
         n_terms = len(self.needs)
         (full_rank,) = self.design.ranks(np.ones((1, n_terms), bool))
-        n_surplus_columns = len(self.design.moves) - full_rank
+        n_columns = len(self.design.moves)  # The design has one move for each column of the terms.
+        n_surplus_columns = n_columns - full_rank
         # With many terms, we skip the rank of each where none is aliased, or where too many are.
         if n_terms > MOST_ALIASED and not 0 < n_surplus_columns <= MOST_ALIASED:
             return self.adds_nothing
@@ -115,6 +117,7 @@ class Prior:
         """For each sub-model and term, whether the term is in it and could go with no loss of rank or of heredity."""
         redundant = masks & self.adds_nothing
         for j in np.flatnonzero(self._aliased & ~self.adds_nothing):
+            # A product of boolean arrays takes `any` in place of the sum, so this asks if any included term needs j.
             is_needed = masks @ self.needs[:, j]
             places = np.flatnonzero(masks[:, j] & ~is_needed)
             without = masks[places] & (np.arange(masks.shape[1]) != j)
@@ -125,6 +128,7 @@ class Prior:
 def all_masks(n_terms: int) -> np.ndarray:
     """The masks of all the sub-models, with shape (2**n_terms, n_terms), and with the small ones first."""
     batches = []
+    # Each batch holds subsets of one size. The limit on its length is so large that no size is split.
     for subsets in subsets_by_size(range(n_terms), 2**n_terms):
         masks = np.zeros((len(subsets), n_terms), bool)
         np.put_along_axis(masks, np.array(subsets, int), values=True, axis=1)

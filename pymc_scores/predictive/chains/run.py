@@ -52,8 +52,8 @@ class Run:
     protocol: Protocol  # the steps, orders and weights that all the models share
     start: Start  # its length, and the orders of the rows as they were run
     inspection: Inspection  # the messages from the model's checks, and each outcome's estimator of its terms
-    sampler: Sampler
-    orders: list[Order]
+    sampler: Sampler  # the particle sampler that ran the chains
+    orders: list[Order]  # for each order, its ticks and what was known of its posteriors before sampling
     chains: list[list[Chain]]  # indexed as [order][chain]
 
     def _recorded(self, name: str) -> np.ndarray:
@@ -102,6 +102,7 @@ class Run:
     @cached_property
     def log_slopes(self) -> np.ndarray:
         """log|dv/dz| at each element, which turns a log density of v into one of z."""
+        # An outcome's `slopes` are the derivatives of v in z, beginning with the first.
         return np.concatenate([np.log(np.abs(o.slopes[0])).ravel() for o in self.model.outcomes])
 
     @cached_property
@@ -119,7 +120,11 @@ class Run:
 
     @cached_property
     def terms(self) -> Terms:
-        """The terms under the chosen rule, before any weights."""
+        """The terms under the chosen rule, before any weights.
+
+        Each outcome has an *estimator*, which turns the chains' posterior means of its *integrands*, such as the slopes
+        of the likelihood in the data, into terms.
+        """
         if not self.inspection.estimators:  # Only the log rule has no estimators.
             self._require_probabilities()
             return self.log_terms
@@ -244,11 +249,13 @@ class Run:
         integrated_out = model.model.passes  # This describes the latent variables that the sampler did not see.
         return build_result(
             "prequential",
+            # `atoms` labels which values have a probability and not a density. Compared models must agree on that.
             variables or [o.scored(model.atoms(o)) for o in model.outcomes],
             terms,
             start.orders,
             shuffled=shuffled,
             groups=model.timeline.groups,
+            # This is the nominal number of particles in a chain, times the number of chains of one order.
             draws=self.sampler.population.base * len(self.chains[0]),
             sorted_by_predictor=start.is_sorted,
             diagnostics=health.by_step(self.chains, self._tick_steps, start.length, shuffled).assign(integrated_out),
@@ -262,7 +269,8 @@ def _log_weights_of_chains(chains: list[Chain], ticks: np.ndarray) -> np.ndarray
 
     A chain's posterior mean after a tick is a ratio, whose divisor is its own estimate of the tick's predictive
     density. The noise in that divisor biases the mean. If each chain is weighted by its divisor, the pool is one ratio
-    of sums, which is less biased. `ticks` holds the tick of each element.
+    of sums, which is less biased. `ticks` holds the tick of each element. The "correction" is for the errors of earlier
+    steps, and is no part of the divisor.
     """
     log_divisors = np.nan_to_num([(chain["log_predictive"] - chain["correction"])[ticks] for chain in chains])
     return (log_divisors - np.median(log_divisors, axis=0)).clip(-MAX_LOG_WEIGHT, MAX_LOG_WEIGHT)

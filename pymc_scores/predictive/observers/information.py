@@ -44,7 +44,7 @@ MAX_ZOOMS = 30  # the most times that a grid is moved; one that still does not f
 SCOUT_SLACK = 3
 FINAL_SLACK = 4  # This is looser, so that a grid that the scouts accepted seldom moves again.
 
-NODES = 37
+NODES = 37  # the length of a grid's first axis
 REACH = 3.4  # the nodes extend sinh(3.4), or about 15, widths to each side of the centre
 SD_PER_DEVIATION = 1.25  # a Normal's standard deviation is about this multiple of its mean absolute deviation
 MOST_MASS = 0.5  # if an end node holds more than this share of the mass, the peak may lie beyond the grid
@@ -101,6 +101,7 @@ class Information:
         """Write the information of the rows of `steps` into `out`, which has the shape of the data.
 
         `theta` holds the particles, and `weights`, with shape (particles, steps), gives the posterior before each step.
+        `likelihood` is the compiled model, and `order` has the schedule that says at which step each row arrives.
         """
         schedule = order.schedule
         first_centre, first_width = self._first_guess(order)
@@ -134,6 +135,7 @@ class Information:
     def _first_guess(self, order: Order) -> tuple[np.ndarray | float, float]:
         """A centre and a width for the first grid, from the rows of the start, which are never scored."""
         schedule = order.schedule
+        # The schedule's `rows` are in their order of arrival, and its `bounds` count those that come before each step.
         n_rows = schedule.bounds[self.index][order.start]
         if n_rows == 0:
             return 0.0, 1.0
@@ -166,6 +168,7 @@ class Information:
         values = self.space.canonical(grid)
         log_slope = np.zeros(())
         if self.to_value is not None:
+            # `to_value` takes a plain list of rows, so the axes of nodes and of rows are merged, and then parted again.
             parts = self.to_value(np.tile(tile.rows[self.index], len(grid)), grid.reshape(-1, *grid.shape[2:]))
             values, log_slope = (np.broadcast_to(part, parts[0].shape).reshape(grid.shape) for part in parts)
 
@@ -175,6 +178,7 @@ class Information:
             batch_size = max(1, min(TILE_BATCHES * tile.batch_size, BATCH_VALUES // grid.size))
             for first in range(0, len(theta), batch_size):
                 batch = slice(first, first + batch_size)
+                # These are the log densities with the values in place of the data, as (particles, nodes, rows, …).
                 logp = likelihood.profile(self.index, theta[batch], tile.arguments(), values)
                 if not self.elementwise:
                     logp = logp.reshape(*logp.shape[:3], -1).sum(axis=3)
@@ -228,6 +232,7 @@ class Information:
         # E[u²] equals 4∫(∂√q)². On counts, 4Σw(√q(y + 1) − √q(y))² takes its place, with the rule's weights w.
         lower = np.asarray(self.space.lower)[rows]
         upper = np.asarray(self.space.upper)[rows]
+        # The gap between two nodes takes the weight of the pair of counts (y, y + 1) at its middle.
         weights = root_weight((grid[1:] + grid[:-1] - 1) / 2 - lower, upper - lower) if self.root else 1
         squared_differences = (weights * np.diff(root_q, axis=0) ** 2 * inverse_gaps).sum(axis=0)
         total_mass = (root_q**2 * self._cells(grid)).sum(axis=0)
@@ -243,6 +248,7 @@ class PredictiveInformation(Observer):
     is_predictive = True  # A weight must not depend on the value that it weights.
 
     def __init__(self, outcomes: list[Outcome], responses: dict[str, Transform | None], particles: int) -> None:
+        """`responses` has the `response` of `Information.of` by name, and `particles` is the sampler's number."""
         self.count = max(FEWEST_PARTICLES, particles // THINNING)
         self.parts = [
             PastInformation(o.index, o.z, o.support)
@@ -253,7 +259,7 @@ class PredictiveInformation(Observer):
 
     def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
         chain["information"] = {own.index: np.full(own.z.shape, np.nan) for own in self.parts}
-        offset = rng.uniform()
+        offset = rng.uniform()  # `picked` thins the particles by systematic resampling, which needs this one number.
 
         def see(block: Before | After) -> None:
             if isinstance(block, After):  # A predictive density comes from the posterior before its step.

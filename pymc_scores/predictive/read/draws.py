@@ -62,7 +62,9 @@ def convergence(posterior: xr.Dataset, idata: xr.DataTree) -> dict[str, float]:
 class Draws:
     """The draws of one fit. `theta` holds them on the unconstrained scale, with shape (chains × draws, parameters).
 
-    `candidate` is the model as it was read, and `vector` lays out the parameters whose draws are wanted.
+    `candidate` is the model as it was read, and `vector` lays out the parameters whose draws are wanted. The candidate
+    has the `names` of the scored variables, and the log density both as `written` by the user and as the `factors` that
+    are scored.
     """
 
     def __init__(self, candidate: Candidate, vector: ParameterVector, idata: xr.DataTree) -> None:
@@ -123,6 +125,7 @@ class Draws:
         with np.errstate(all="ignore"):
             discrepancy[is_testable] = _stein_discrepancy(theta[:, is_testable], gradient[:, is_testable])
         effective_draws = np.fmin(len(theta), self.convergence["ess_bulk"])
+        # The discrepancy is in standard deviations of one draw, and this puts it in standard errors of the mean.
         z_scores = discrepancy * np.sqrt(effective_draws)
         if z_scores.max() < DOUBTFUL:
             return []
@@ -166,12 +169,18 @@ def _stein_discrepancy(theta: np.ndarray, gradient: np.ndarray) -> np.ndarray:
 def log_likelihood(
     model: Model, idata: xr.DataTree, names: list[str], potentials: Mapping[str, str] | None
 ) -> dict[str, xr.DataArray]:
-    """Each observation's log likelihood at each draw. Unlike PyMC's, it includes Potentials labelled as likelihood."""
+    """Each observation's log likelihood at each draw. Unlike PyMC's, it includes Potentials labelled as likelihood.
+
+    `names` lists the observed variables that are wanted. `potentials` labels each Potential as a prior or a likelihood.
+    """
+    # The last argument is the greatest length of a multivariate Normal or Student t observation that is accepted.
     factors = read_model(model, potentials, MAX_DENSE["joint"])
     posterior = posterior_of(idata, model)
     shape = (posterior.sizes["chain"], posterior.sizes["draw"])
     found = {}
     draws = [_draws_of(p, posterior) for p in factors.parameters]
+    # In the graphs, each parameter and each observed variable is the input `value`. Each parameter's is replaced by a
+    # batch of draws, and each observed variable's by its data.
     batches = {p.value: pt.tensor(dtype=p.value.dtype, shape=(None, *p.initial.shape)) for p in factors.parameters}
     n_draws = shape[0] * shape[1]
     for o in factors.observed:
