@@ -39,7 +39,10 @@ class _Entries(NamedTuple):
 
 
 def without_sparse_products(log_density: TensorVariable, value: TensorVariable) -> TensorVariable:
-    """The graph with indexing in place of each sparse product that depends on `value`. The rest is not copied."""
+    """The graph with indexing in place of each sparse product that depends on `value`, which stands for the data.
+
+    The rest of the graph is not copied.
+    """
     for node in toposort([log_density], blockers=[value]):
         product = _product(node)
         if product is not None and value in ancestors(node.inputs):

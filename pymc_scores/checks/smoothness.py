@@ -8,6 +8,9 @@ The search follows the log density along a few *lines*, on each of which one num
 stay as observed. A grid has the shape (nodes, lines), and is on the scale that maps the sample space onto the real
 line. The search is repeated at a few *points*, which are values of the parameters. It can miss a feature far from the
 data.
+
+On the scale of the grid, `lines.centres` holds each line's observed value, `lines.spread` is the standard deviation of
+all the data, and `lines.ends` is their minimum and maximum.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,19 +29,28 @@ from pymc_scores.spaces.surface import Surface
 FEWEST_TIED_ROWS = 5  # Fewer rows may share a sum by chance.
 TIED = 1e-5  # Rows share a sum if the range of their sums is below this fraction of the range of their entries.
 INSIDE_PI = np.pi - 1e-12  # A circular density is evaluated at ± this angle, since ±π may be outside its support.
+# These relative and absolute tolerances say when the log densities at those two angles agree, and when the slopes do.
+LEVEL_RTOL = 1e-7
+LEVEL_ATOL = 1e-6
+SLOPE_RTOL = 1e-6
+SLOPE_ATOL = 1e-5
 
 ATOM_STEP = 1e-9  # The relative distance at which the density is evaluated to each side of an observed value.
 SMALLEST_ATOM = 1e-6  # A smaller relative gap in the log density is taken for rounding error.
 
 NODES = 257  # The number of nodes along a line.
+# The nodes lie at GRID_WIDTH·sinh(t) standard deviations from the centre, for evenly spaced t within ±GRID_REACH.
+GRID_WIDTH = 0.3
+GRID_REACH = 4.5
 OFF_CENTRE = 0.0137  # The grid is shifted by this many standard deviations, so that no node falls on a round number.
 BEYOND_THE_DATA = 6  # On a log or logit scale, the grid ends at most this far beyond the most extreme observation.
 NEGLIGIBLE = 25  # An edge is ignored if the log density beside it is this far below its peak, as when it underflows.
-BISECTIONS = 50
+BISECTIONS = 50  # The cell that holds an edge is halved this many times to locate it.
 
 ZOOMS = 4  # The number of grids, each finer than the last, on which a jump or a kink is sought.
 ZOOMED_NODES = 129
 STANDS_OUT = 3  # A break must make the trapezoid rule miss by this multiple of its miss two cells away.
+SIZE_FLOOR = 1e-3  # This share of a function's typical size is added to its size in a cell, which may be near zero.
 SMALLEST_BREAK = 1e-5  # A smaller relative miss on the finest grid is taken for the rule's ordinary error.
 
 # A function from a grid to the log density and its first two derivatives there.
@@ -50,6 +62,7 @@ def find_obstacle(density: Density, points: Sequence[Point], space: Space, weigh
 
     `weight` is that of a weighted Hyvärinen score. An edge at which it is zero is no obstacle.
     """
+    # A `Surface` is the simplex or the sphere, whose score allows for the constraint.
     if not isinstance(space, Surface) and _has_tied_coordinates(density):
         return CONSTRAINED
     if space.discrete or not (density.may_be_rough or isinstance(space, Circle)):
@@ -69,8 +82,8 @@ def require_periodic(density: Density, points: Sequence[Point], space: Circle) -
     ends = np.outer([-1, 1], np.full(len(lines.elements), INSIDE_PI))
     for point in points:
         log_q, slope = lines.at_values(point, ends, order=1)
-        levels_meet = np.allclose(log_q[0], log_q[1], rtol=1e-7, atol=1e-6)
-        slopes_meet = np.allclose(slope[0], slope[1], rtol=1e-6, atol=1e-5)
+        levels_meet = np.allclose(log_q[0], log_q[1], rtol=LEVEL_RTOL, atol=LEVEL_ATOL)
+        slopes_meet = np.allclose(slope[0], slope[1], rtol=SLOPE_RTOL, atol=SLOPE_ATOL)
         if not (levels_meet and slopes_meet):
             raise ScoreError(
                 f"'{density.name}' is circular, but its log density or its slope differs at −π and π. Write it in "
@@ -94,7 +107,7 @@ def _obstacle_along(lines: Lines, point: Point, weight: Weight | None) -> str | 
     grid = _grid(lines)
     edges = _edges(curves(grid)[0])
     if edges.any() and not (weight and _vanishes_at(edges, weight, lines, point, grid)):
-        return MOVING
+        return MOVING  # An edge inside the sample space is reported as a support that moves with a parameter.
     if _breaks(curves, grid, order=0):
         return JUMP
     if _breaks(curves, grid, order=1):
@@ -116,9 +129,10 @@ def _has_atom(curves: Curves, lines: Lines) -> bool:
 def _grid(lines: Lines) -> np.ndarray:
     """Nodes that are dense at each observed value, and reach about 13 standard deviations of the data to each side."""
     centres = lines.centres + OFF_CENTRE * lines.spread
-    width = 0.3 * lines.spread
-    grid, _ = sinh_nodes(centres, width, reach=4.5, count=NODES)
-    if not (lines.space.scale.below.any() or lines.space.scale.above.any()):
+    width = GRID_WIDTH * lines.spread
+    grid, _ = sinh_nodes(centres, width, reach=GRID_REACH, count=NODES)
+    has_finite_bound = lines.space.scale.below.any() or lines.space.scale.above.any()
+    if not has_finite_bound:
         return grid
     # Far out on a log or logit scale, rounding would pin a value to the bound of its support.
     low = np.maximum(grid[0], lines.ends[0] - BEYOND_THE_DATA)
@@ -183,7 +197,7 @@ def _breaks(curves: Curves, grid: np.ndarray, order: int) -> bool:
             # Cells in which the density is flat say nothing of the usual size of a slope, and are left out.
             informative = np.ma.masked_equal(np.ma.masked_invalid(size), 0)
             typical_size = np.ma.median(informative, axis=0).filled(0.0)
-        relative_miss = np.nan_to_num(miss / (size + 1e-3 * typical_size + 1e-300), posinf=0.0)
+        relative_miss = np.nan_to_num(miss / (size + SIZE_FLOOR * typical_size + 1e-300), posinf=0.0)
 
         # A break stands out from the cells near it, whereas the error of the trapezoid rule changes gradually.
         padded = np.pad(np.nan_to_num(miss, posinf=0.0), ((2, 2), (0, 0)), mode="reflect")

@@ -33,7 +33,8 @@ def compare_estimates(estimates: Mapping[str, ScoreEstimate]) -> pd.DataFrame:
     names = sorted(terms, key=lambda name: terms[name].sum())
     units = np.arange(len(terms[names[0]]))[None]
     doubtful = [name for name in names if estimates[name].warnings]
-    # `Terms` has leading axes for random orders and Monte Carlo replicates, of which a fit has one each.
+    # `Terms` has leading axes for random orders and Monte Carlo replicates, of which a fit has one each. Every unit
+    # counts as one step of a predictive score, and none is left out as a start.
     columns = ranking_columns({name: Terms(terms[name][None, None], units, start=0) for name in names}, doubtful)
     columns["score"] = [estimates[name].information_criterion for name in names]
     warn(f"'{name}': {text}" for name in names for text in estimates[name].warnings)

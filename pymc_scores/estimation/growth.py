@@ -5,7 +5,8 @@ Gaussian with a precision matrix that is not positive definite. We follow a few 
 whether the log density keeps rising along one. That can reveal such a fit, but cannot rule it out.
 
 The density's `probe` holds the data and the fitted parameters, and `probe.compile` turns a graph into a function of the
-data at those parameters.
+data at those parameters. The density's `event_axes` are the axes of the data that run over the coordinates of one
+observation, so there are none if the observations are scalars.
 """
 
 import numpy as np
@@ -19,6 +20,7 @@ from pymc_scores.graph.operations import MATRIX_FUNCTIONS, operation
 # The log density is compared at these distances along a ray, in multiples of the largest absolute value in the data.
 DISTANCES = (0, 1e3, 1e4, 1e5)
 LOG_SHRINKAGES = (20, 40, 80)  # On the simplex, one share is divided by e to each of these powers instead.
+SHARES_OF_CONE_RAY = (0, 0.01, 0.1, 1)  # For a positive definite matrix, these shares of the largest distance are used.
 SOLVED = 1e-12  # Conjugate gradients stop at this squared residual.
 # They also stop once the steps times the number of data values reach this budget, but not before the fewest steps.
 STEP_BUDGET = 30_000_000
@@ -29,6 +31,7 @@ def grows_without_bound(density: SymbolicDensity, weight: Weight | None = None) 
     """Whether the log density keeps rising along some ray from the data, so that it has no normalising constant.
 
     `weight` is that of a weighted Hyvärinen score. A ray does not count if it leaves the region where that is positive.
+    The circle, the sphere and discrete vectors are not searched.
     """
     probe = density.probe
     support = density.support
@@ -38,6 +41,7 @@ def grows_without_bound(density: SymbolicDensity, weight: Weight | None = None) 
     if support.kind == "simplex":
         return _grows_towards_a_face(density, evaluate)
     # If the data enter a determinant, an inverse or the like, they are taken to be a positive definite matrix.
+    # `local.moving` holds the variables of the graph whose values change with the data.
     nodes = (var.owner for var in density.local.moving if var.owner)
     matrices = [node.inputs[0] for node in nodes if type(operation(node)).__name__ in MATRIX_FUNCTIONS]
     if matrices:
@@ -103,7 +107,7 @@ def _grows_in_the_cone(density: SymbolicDensity, matrix: Variable, evaluate: Arr
     v = eigenvectors[:, -1]
     ray = np.zeros(size)
     ray[index] = np.outer(v, v)
-    levels = np.array([evaluate(probe.data + share * far * ray.reshape(shape))[0] for share in (0, 0.01, 0.1, 1)])
+    levels = np.array([evaluate(probe.data + share * far * ray.reshape(shape))[0] for share in SHARES_OF_CONE_RAY])
     return bool((levels[1:] > levels[:-1]).all())
 
 

@@ -6,7 +6,8 @@ units' gradients, the covariance in large samples is the sandwich K⁻¹JK⁻¹.
 same and is more accurate in small samples.
 
 The work is done in *whitened* coordinates, in which K is the identity. With a matrix R such that RRᵀ = K⁻¹, a gradient
-g becomes Rᵀg, and a whitened move m changes the parameters by Rm. A `Loss` is the score of one variable.
+g becomes Rᵀg, and a whitened move m changes the parameters by Rm. A `Loss` is the score of one variable, and
+has a *term* for each observation, or for each coordinate of one.
 """
 
 from collections.abc import Iterator, Mapping
@@ -45,6 +46,10 @@ SMALLEST_CORRELATION = 0.1  # A weaker correlation is not reported, however sure
 NEIGHBOURS = 5  # The local variance is the mean square of this many rows on each side of a pair.
 VARIANCE_FLOOR = 0.01  # This share of the overall variance is added to the local one, which may be near zero.
 
+# Smoothness is tested over a whitened step of this length, in square roots of a typical term. Where the score is
+# quadratic, that raises it by 3²/2 typical terms.
+TESTED_STEP = 3
+
 
 @dataclass(frozen=True)
 class Sandwich:
@@ -53,7 +58,7 @@ class Sandwich:
     parameters: Parameters
     losses: list[Loss]
     minimum: Minimum
-    clusters: Clusters  # The unit to which each term of the score belongs.
+    clusters: Clusters  # The unit of each term of the score. It is `chosen` if the user said what the units are.
     whitened: np.ndarray  # Each unit's whitened gradient at the minimum, of shape (units, parameters).
     obstacle: str | None  # Why no covariance can be found, or None if one can. With an obstacle, `whitened` is NaN.
 
@@ -73,6 +78,7 @@ class Sandwich:
     def degrees_of_freedom(self) -> int:
         """The degrees of freedom of t intervals: n − p for n rows and p parameters, or G − 1 for G groups or blocks."""
         count, size = self.whitened.shape
+        # `clusters.index` has an array for each loss, in the shape of its terms.
         rows = max(len(np.atleast_1d(index)) for index in self.clusters.index)
         is_grouped = self.clusters.chosen and count != rows
         return count - 1 if is_grouped else count - size
@@ -87,7 +93,8 @@ class Sandwich:
         # Each parameter's part in a direction is scaled by its curvature, so that its units do not matter.
         scales = np.sqrt(np.abs(np.diag(self.minimum.hessian)))
         directions = scales[:, None] * (self.root @ vectors[:, is_flat])
-        return self.parameters.names(loaded_on(directions))
+        takes_part = loaded_on(directions)
+        return self.parameters.names(takes_part)
 
     def warnings(self) -> Iterator[str]:
         """The reasons to doubt the estimate or its standard errors, as messages for the user."""
@@ -162,6 +169,8 @@ def fit_sandwich(
         """The labels themselves, if a string names a column or a variable of the model that holds them."""
         return named_column(model, given) if isinstance(given, str) else given
 
+    # A Bambi model is turned into a PyMC model with the intercepts that Bambi reports. Within `inside_graph`, a failure
+    # to evaluate the model becomes a ScoreError that names its variables.
     pymc_model = with_own_intercepts(model)
     with inside_graph(v.name for v in (*pymc_model.observed_RVs, *pymc_model.potentials)):
         losses = read_losses(pymc_model)
@@ -210,6 +219,7 @@ def _fit(pymc_model: BaseModel, losses: list[Loss], clusters: Clusters, *, may_e
     if obstacle is not None or size == 0:
         whitened = np.full((clusters.count, size), np.nan)
     else:
+        # Column j holds each unit's derivative in parameter j, which is the sum of the derivatives of its terms.
         directions = np.eye(minimum.theta.size)
         columns = [clusters.totals(minimum.objective.slopes(minimum.theta, direction)) for direction in directions]
         whitened = np.column_stack(columns) @ minimum.root
@@ -227,7 +237,7 @@ def _require_smooth_nearby(fit: Sandwich) -> None:
     if size == 0:
         return
     rng = np.random.default_rng(0)
-    whitened_steps = [rng.choice([-3, 3], size) * np.sqrt(fit.minimum.typical_term)]
+    whitened_steps = [rng.choice([-TESTED_STEP, TESTED_STEP], size) * np.sqrt(fit.minimum.typical_term)]
     if fit.obstacle is None:
         whitened_steps.append(fit.whitened.T @ rng.normal(size=count))
     for step in whitened_steps:

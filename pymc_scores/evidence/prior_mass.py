@@ -100,7 +100,8 @@ def prior_mass(factors: Factors, rng: np.random.Generator) -> PriorMass:
         names = [p.name for p in group.parameters]
         if sum(p.size for p in group.parameters) > MOST_MEASURED and not _is_flat(group):
             raise _unmeasured(names)
-        if any(p.initial.dtype.kind != "f" for p in group.parameters):
+        has_discrete_variable = any(p.initial.dtype.kind != "f" for p in group.parameters)
+        if has_discrete_variable:
             raise _unmeasured(names)
         prior = GroupPrior(group)
         with np.errstate(all="ignore"):
@@ -123,6 +124,7 @@ def _groups(factors: Factors) -> list[Factors]:
     def read_by(graphs: list[Variable]) -> set[Parameter]:
         return {p for p in factors.parameters if depends_on(graphs, p.value)}
 
+    # `is_restricted` marks a variable with an unusual transform, which may cut off a part of its prior.
     involved = read_by(factors.potentials)
     involved |= {p for p in factors.parameters if p.is_restricted or _has_flat_part(p) or _is_unsure(p)}
     # Add the variables on which their priors depend, and so on up the hierarchy.
@@ -172,13 +174,15 @@ def _log_mass(prior: GroupPrior, group: Factors, rng: np.random.Generator) -> np
     if not len(start):
         # The group is a constant Potential. Its value is given twice, so that the estimates have a variance of zero.
         return prior.log_density(np.empty((2, 0)))
+    # This is a Normal approximation at the mode. The rows of its `root` are its axes, each one standard deviation long.
     mode, _ = approximations(prior.log_density, prior.gradient, start[None], rng)[0]
     # The search for the mode may end against a bound, where the curvature says nothing of the prior's extent. So the
     # proposal gets a second component, around the initial point.
     scales = coordinate_scales(prior.log_density, start)
     proposal = [mode, LocationScale.diagonal(start, scales)]
     if any(_has_flat_part(p) or _is_unsure(p) for p in group.parameters):
-        # The prior is improper if it fails to fall along a coordinate, or along one of the mode's wide axes.
+        # The prior is improper if it fails to fall along a coordinate, or along one of the mode's wide axes. Those are
+        # the axes that are longer than 1 when each coordinate is measured in its own scale.
         wide_axes = mode.root[np.linalg.norm(mode.root / scales, axis=1) > 1]
         if escapes(prior.log_density, start, scales, wide_axes):
             return None
@@ -187,7 +191,15 @@ def _log_mass(prior: GroupPrior, group: Factors, rng: np.random.Generator) -> np
         return weights.sum()
 
     # The sampler integrates a sequence of densities. Here that has one member, whose index is 0.
-    masses = log_masses(prior, [proposal], 1, [0], EFFORT, unused_statistic, rng)  # type: ignore[arg-type]
+    masses = log_masses(
+        prior,  # type: ignore[arg-type]
+        guesses=[proposal],
+        steps=1,
+        precise=[0],
+        effort=EFFORT,
+        statistic=unused_statistic,
+        rng=rng,
+    )
     if masses is None:
         raise _unmeasured([p.name for p in group.parameters])
     return masses.logs[:, 0]

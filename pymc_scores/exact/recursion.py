@@ -52,8 +52,9 @@ class Predictives:
     rss : array
         The residual sum of squares of the earlier rows.
     nu : array of shape (rows − start,)
-        Its degrees of freedom.
+        The degrees of freedom of `rss`.
     sigma : float or None
+        The standard deviation of the noise, or None if it is unknown.
     """
 
     residuals: np.ndarray
@@ -101,6 +102,8 @@ class Predictives:
 
     def start_fit(self, start: int) -> np.ndarray:
         """Each design's posterior mean log likelihood of the first `start` rows, up to a constant that all share."""
+        # Given σ, the posterior mean of the sum of squared errors is rss + pσ², where p = start − nu. If σ is unknown,
+        # rss/σ² is χ² with nu degrees of freedom, and only the mean of −start·log σ differs between the designs.
         rss = self.rss[:, 0]
         nu = self.nu[0]
         if self.sigma is not None:

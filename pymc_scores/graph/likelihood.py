@@ -8,6 +8,10 @@ likelihood of the next steps (`Likelihood.increments`), and the log posterior gi
 
 An array of all particles × all rows would not fit in the processor's cache. So the rows are split into *tiles* of
 consecutive steps, and each tile is computed for one batch of particles at a time.
+
+Integrating out latent variables can tie the rows of a variable together, in two ways. If it *needs its history*, the
+density of a row is conditional on the earlier rows, which must be computed along with it. If it reads the *arrivals*,
+it takes the step of every row of the data as an input, and finds the earlier rows from that.
 """
 
 import copy
@@ -50,7 +54,7 @@ class Schedule:
 
     def __init__(self, steps: list[np.ndarray], n_steps: int) -> None:
         self.n_steps = n_steps
-        self.arrivals = steps
+        self.arrivals = steps  # the arrays as they were given, in the order of the data
         self.rows = [np.argsort(s, kind="stable") for s in steps]
         self.steps = [s[rows] for s, rows in zip(steps, self.rows)]
         self.bounds = [np.searchsorted(s, np.arange(n_steps + 1)) for s in self.steps]
@@ -113,6 +117,9 @@ class Likelihood:
     -----
     The coordinates of a hierarchy's group effects can be taken centred or non-centred. `as_written` marks those that
     are in the form that the user wrote, and `can_centre` and `can_uncentre` mark those that have another.
+
+    For each coordinate of `theta`, `labels` has its name, `initial` its initial value, and `transformed` whether its
+    variable has a transform. `roles` says whether it is a "parameter", a "hyperparameter" or a "latent".
     """
 
     def __init__(
@@ -152,6 +159,7 @@ class Likelihood:
             self._slopes[i] = _compile_batched(graph, _slopes(graph, exact, i, probe), backend, extra_inputs=[probe])
         self._profiles = {}
         for i in profiled:
+            # If a row's term is its share of a group's joint density, `alone` is its density without that group.
             alone = graph.terms[i].alone
             self._profiles[i] = _compile_profile(graph, i, logps[i] if alone is None else simplified(alone), backend)
 
@@ -168,6 +176,7 @@ class Likelihood:
         Both functions take a vector of weights for each variable, and a flag that adds the log prior to the total.
         """
         theta = graph.vector.theta
+        # Idle rows are the filler rows and the earlier rows of a tile, which are computed but have the weight 0.
         has_idle_rows = len(logps) > 1 or any(self.needs_history)
         weights = []
         sums = []
@@ -358,6 +367,7 @@ class Likelihood:
                     yield self._on_tile(total, tile, weights, with_prior=with_prior and k == 0), tile
 
         n_rows = sum(bounds[end] - bounds[first] for bounds in schedule.bounds)
+        # For few rows the parts are made once and kept. For many, they are made again in each call.
         prepared = list(parts()) if n_rows <= MAX_PREPARED_ROWS else None
 
         def density(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -378,7 +388,10 @@ class Likelihood:
     def _on_tile(
         self, function: ArrayFunction, tile: Tile, weights: list[np.ndarray], *, with_prior: bool
     ) -> ArrayFunction:
-        """`_prior` or `_total` as a function of `theta` alone. `self.initial` only holds the place of `theta`."""
+        """`_prior` or `_total` as a function of `theta` alone.
+
+        `given` fixes all the arguments but the first, so `self.initial` only holds the place of `theta`.
+        """
         return given(function, self.initial, self.as_written, *tile.arguments(), *weights, np.array(with_prior))
 
     def _weighted_tiles(
@@ -522,7 +535,7 @@ def _slopes(graph: RowGraph, log_densities: list[Variable], index: int, probe: V
     """The graphs of `Likelihood.slopes` for the observed variable at `index`.
 
     `log_densities` holds the log prior and then the log density of each observed variable. Any of them may read the
-    values of this one.
+    values of this one. `term.curvature` is the diagonal of the Hessian of its own term, if that has a closed form.
     """
     term = graph.terms[index]
     failure = f"The log density has no second derivative in '{term.observed.name}'"

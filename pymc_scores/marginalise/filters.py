@@ -77,7 +77,11 @@ class Filter(Op):
         return self(*floats, weights, *integers)[0]
 
     def predict(self, floats: list[Variable], *integers: Variable) -> list[Variable]:
-        """The graphs of the predictions for each row: a mean and a variance, or the log probability of each class."""
+        """The graphs of the predictions for each row: a mean and a variance, or the log probability of each class.
+
+        A class is a discrete state, or a set of states that give the row the same density. The first of the `integers`
+        has an entry for each row.
+        """
         zero_weights = pt.zeros(integers[0].shape[0])
         return self(*floats, zero_weights, *integers)[1 + self.n_gradients :]
 

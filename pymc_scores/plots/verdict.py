@@ -3,6 +3,9 @@
 `plot_sensitivity` is about the fractional Bayes factor, which spends a power b of the likelihood, the *fraction*, on
 making the priors proper. It shows whether a larger b would change the winner. `plot_pit` is about fit. It shows whether
 each row's probability integral transform (PIT), given the rows before it, is uniform as it is under a right model.
+
+Both draw on a `Canvas`. Its method `draw` takes the name of a *visual*, which is a part of the plot that the user can
+restyle through ``visuals=``, and then the name of the drawing function, the panel and the data.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -197,7 +200,10 @@ def _open(
     xlabel: str,
     ylabel: str,
 ) -> list[Panel]:
-    """Open a labelled panel of `variable` for each model in `data`, with a line at zero, and return the panels."""
+    """Open a labelled panel of `variable` for each model in `data`, with a line at zero, and return the panels.
+
+    `options` holds the user's keyword arguments for PlotCollection.
+    """
     titles = [wrapped(title) for title in titles]
     n_rows, n_columns = wrapping(len(titles), options)
     size, gap = grid_size(n_rows, n_columns, titles)

@@ -8,6 +8,8 @@ A *chain* is one independent pass of that sampler through one order, and a `Run`
 
 `plan_scoring` compiles the models, finds the start, and checks whether a posterior has several modes. `run_chains` then
 samples, and `with_more_orders` adds orders to runs that proved too noisy.
+
+`for_each` and `for_one` call a function with a model's name and its entry, and put that name into any error message.
 """
 
 from collections.abc import Hashable, Mapping
@@ -92,7 +94,8 @@ def _scoring_from(models: Sequentials, protocol: Protocol, start: Start, compute
     """Check each compiled model near its posterior given the start, build its sampler, and search for other modes."""
     if protocol.pools_orders:
         # A comparison over several orders reads its Monte Carlo error from their spread. So the default chains are
-        # divided among the orders. If there are many more orders than chains, each has one, with fewer particles.
+        # divided among the orders. If there are many more orders than chains, each has one, with fewer particles:
+        # the usual number is divided by `shared_by`.
         planned_orders = len(start.orders) + protocol.held_back  # This counts those that may be run later.
         chains = compute.chains or ceil(CHAINS / planned_orders)
         shared_by = int(np.clip(planned_orders * chains // CHAINS, 1, MOST_SHARING))
@@ -104,7 +107,7 @@ def _scoring_from(models: Sequentials, protocol: Protocol, start: Start, compute
 
     def inspect(name: Hashable, model: Sequential) -> Inspection:
         launch = start.launches[name][0]  # This says where the posterior given the start lies, in the first order.
-        best_guess, _ = launch.guesses[0]
+        best_guess, _ = launch.guesses[0]  # A guess pairs a Normal approximation to one mode with its log mass.
         found = model.inspected(best_guess)
         return replace(found, warnings=found.warnings + _warnings_on_settings(model, protocol, start, replicates))
 
@@ -113,9 +116,10 @@ def _scoring_from(models: Sequentials, protocol: Protocol, start: Start, compute
         name: model.sampler(name, inspections[name], compute.particles, shared_by, chains)
         for name, model in models.items()
     }
-    # A mixture is not searched for modes if its score is only a second opinion, over several orders. Its components
-    # swap labels freely while the rows are few, and the particles follow them from there. How well they do shows in the
-    # spread of the orders. The Bayes factor, which ranks the models, makes a search of its own.
+    # A mixture is not searched for modes if its score is only a second opinion beside a Bayes factor, and is averaged
+    # over several orders. Its components swap labels freely while the rows are few, and the particles follow them from
+    # there. How well they do shows in the spread of the orders. The Bayes factor, which ranks the models, makes a
+    # search of its own.
     skips_mixtures = protocol.request.is_second_opinion and protocol.pools_orders
     searched = {name: own for name, own in samplers.items() if not (skips_mixtures and models[name].is_mixture)}
     has_rival_modes = search_for_rival_modes(searched, _orders(models, start), compute, workers)
@@ -155,7 +159,9 @@ def run_chains(scoring: Scoring, workers: Workers) -> Runs:
 
 def _is_noisy(run: Run) -> bool:
     """Whether the score's Monte Carlo error is over NOISY, on the scale of a deviance (twice a log likelihood)."""
-    rule = "local" if run.inspection.estimators else "log"  # Only the log rule has no estimators.
+    # The estimators find a local rule's terms from the particles. The log rule needs none, since the sampler itself
+    # gives the log predictive densities.
+    rule = "local" if run.inspection.estimators else "log"
     return deviance_scale(run.terms, rule, unit_free=False) * run.terms.mcse > NOISY
 
 
@@ -249,6 +255,7 @@ def _warnings_on_settings(model: Sequential, protocol: Protocol, start: Start, r
         # The rows are `as_held` if they keep their own order only by default. `z` holds a scored variable's data.
         if protocol.as_held and outcome.z.ndim == 1:
             texts += sorted_warnings(outcome.observed.name, outcome.z)
+    # If the purpose is "training", the start is the training sample of a Bayes factor.
     if start.n_scored < FEWEST_SCORED and protocol.request.start is None and protocol.request.purpose != "training":
         texts.append(
             f"The default start leaves only {start.n_scored} of the steps to score. A step is one index of the "

@@ -74,7 +74,9 @@ def few_decide(gap: Difference, best: Hashable, other: Hashable, scale: float) -
     """A warning if a gap that looks large comes from three observations at most.
 
     `gap` holds the terms of the model named `other` minus those of `best`. `scale` turns a gap into a deviance.
+    There is no warning with fewer than twice FEW_STEPS scored steps, or for a gap too small to rule `other` out.
     """
+    # `by_element` is each observed value's share of a model's score. It is NaN for a value that is never scored.
     contributions = np.nan_to_num(gap.one.by_element - gap.other.by_element)
     n_steps = gap.by_step.shape[1]
     if n_steps < 2 * FEW_STEPS or scale * gap.total < RULED_OUT:

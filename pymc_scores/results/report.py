@@ -45,7 +45,8 @@ class Verdict:
     columns : dict of list
         The comparison table. "log_bf" and "score_diff" are each model's against the best, and "mcse_log_bf" and
         "mcse_diff" are their Monte Carlo errors. "dse" is the standard error of "score_diff" due to the data, and
-        "fit_p" is the p-value of a test of the model's fit.
+        "fit_p" is the p-value of a test of the model's fit. "prior" and "probability" are the model's prior and
+        posterior probabilities, and "contender" says whether it is a contender.
     ranked_by, ruled_out_by : str
         The criterion that ranked the models, which is a key of CRITERIA, and the one that chose the contenders.
     tied : list of int
@@ -140,6 +141,7 @@ def _bayes_factor(verdict: Verdict) -> Iterator[str]:
     details = f"log {rounded(log_factor, digits=3)}"
     if error > 0:
         details += f", Monte Carlo error {rounded(error, digits=1)}"
+    # A log factor within two Monte Carlo errors of zero has no sure sign. `fmax` takes an error of NaN for zero.
     if abs(log_factor) <= np.fmax(2 * error, 0):
         reading = "it favours neither"
     elif log_factor > 0:
@@ -200,6 +202,7 @@ def _contenders(verdict: Verdict) -> Iterator[str]:
     # The model with the lowest score is never ruled out, and `_disagreement` has already named it.
     others = [k for k in rivals if k != score_leader(columns)]
     log_bf = columns["log_bf"]
+    # RULED_OUT is on the scale of a deviance, which is twice a log Bayes factor. It stands for a factor of about 20.
     unlikely = [names[k] for k in others if 2 * (max(log_bf) - log_bf[k]) > RULED_OUT]
     if unlikely:
         yield (

@@ -31,7 +31,7 @@ class Conditional(Rule):
     Conditional(log, states=(-1, 1))
     """
 
-    is_local = True
+    is_local = True  # A local rule does without the forecast's normalising constant.
 
     def __init__(self, rule: str | Rule = "log", states: Iterable[float] | None = None) -> None:
         if isinstance(rule, Conditional) or not isinstance(rule, str | Rule):

@@ -4,6 +4,9 @@ The prior may be improper, so it cannot be sampled to find the posterior. We cli
 the curvature at the top for the inverse covariance. A *shape* is such a location and covariance. The *mass* of a mode
 is the integral of the unnormalised density around it. A *guess* is a shape with a rough estimate of its log mass.
 
+A shape maps *standardised* points z to the parameters θ = centre + z @ root. So the rows of `root` are axes of one
+standard deviation each, and `log_det` is the log determinant of `root`.
+
 The highest point is not always the right one. In a funnel, such as group effects make as their standard deviation goes
 to zero, the density keeps rising into a neck that holds almost no mass. So we keep the whole path of the climb, and
 choose the point on it that has the most mass around it.
@@ -50,8 +53,8 @@ MANY_PARAMETERS = 100  # With more than this, a Hessian is costly and the limit 
 MAX_COSTLY_NEWTON_STEPS = 40
 AT_THE_TOP = 1e-4  # A climb may stop once a step gains less log density than this,
 SETTLED_SHAPE = 0.5  # and no log curvature has changed by this much.
-# It also stops at the top if its path has more than `FEWEST_STEPS` points, and the log determinant of the scale has
-# grown by more than `RUNAWAY` over the last `RUNAWAY_STEPS` steps.
+# Where the density has no curvature, the shape never settles. So a climb also stops at the top if its path has more
+# than `FEWEST_STEPS` points, and `log_det` has grown by more than `RUNAWAY` over the last `RUNAWAY_STEPS` steps.
 FEWEST_STEPS = 8
 RUNAWAY = 18
 RUNAWAY_STEPS = 6
@@ -199,7 +202,8 @@ def _newton_path(log_density: LogDensity, gradient: Gradient, shape: LocationSca
         if local is None:
             break
         slope, curvatures, axes = local
-        covariance = axes / curvatures @ axes.T
+        # The inverse of the curvature and Newton's step are both in standardised coordinates, as `reshaped` takes them.
+        covariance = (axes / curvatures) @ axes.T
         step = covariance @ slope
         heights = log_density(shape.centre + STEP_MULTIPLES[:, None] * (step @ shape.root))
         shape = shape.reshaped(STEP_MULTIPLES[heights.argmax()] * step, covariance)

@@ -8,7 +8,9 @@
    scale them along the few directions on which the new rows bear, and reweight them for that map.
 
 A *position* says how much of the data the posterior has seen. The *metric* is an estimate of its location and
-covariance. The *efficiency* of particles is their effective sample size, as a share of their number.
+covariance. The *efficiency* of particles is their effective sample size, as a share of their number. The *target*
+is the model's log posterior at any position, in one choice of coordinates. Its method `converted` takes points from
+another target's coordinates to its own.
 """
 
 import math
@@ -51,7 +53,7 @@ class RejuvenationKernel:
     target: Target
     metric: LocationScale
     population: Population  # It says how many particles to make.
-    step_size: float = 0.7
+    step_size: float = 0.7  # This is only the first step size of HMC, which each move then tunes.
     # The moves of each walker in one rejuvenation. We begin with twice the fewest, since the first posteriors are the
     # hardest to sample, and add the largest terms to a score.
     moves: int = 2 * STATES_KEPT
@@ -253,6 +255,8 @@ def _importance_sample(
     if fit.misfit > MAX_MISFIT:
         return None
 
+    # The centre is moved towards the next posteriors, by a `shift` in standardised coordinates. A horizon of 0 leaves
+    # it in place. Draws from a standard Normal that is shifted so have the efficiency exp(−|shift|²) for the original.
     shift = shift_ahead(kernel.target, fit.shape, position, horizon if fit.misfit < MAX_MISFIT_AHEAD else 0)
     shape = replace(fit.shape, centre=fit.shape.centre + shift @ fit.shape.root)
     handicap = np.exp(-shift @ shift)

@@ -22,7 +22,7 @@ class Simplex(Surface):
     """Rows of positive shares, along the last axis, that sum to one."""
 
     kind = "simplex"
-    radii = "sum"
+    radii = "sum"  # This is the word for `radius` in messages.
 
     @property
     def scale(self) -> Unbounded:
@@ -32,6 +32,7 @@ class Simplex(Surface):
         return scale
 
     def radius(self, y: TensorVariable) -> TensorVariable:
+        """The sum of each row, which is 1 on the simplex."""
         return y.sum(axis=-1, keepdims=True)
 
     def continued(self, log_density: TensorVariable, y: TensorVariable) -> TensorVariable:
@@ -39,26 +40,29 @@ class Simplex(Surface):
 
         It is log q(x) − D log Σy. Multiplying that density by ∏y, the Jacobian of the log scale, gives q(x)·∏x.
         """
-        log_density = super().continued(log_density, y)
+        log_density = super().continued(log_density, y)  # This adds up a row's terms, if there is one for each share.
         n_shares = y.type.shape[-1] or y.shape[-1]
         # One observation may hold several rows of shares.
         axes_of_rows = tuple(range(log_density.ndim, y.ndim - 1))
         return log_density - n_shares * pt.log(y.sum(axis=-1)).sum(axis=axes_of_rows)
 
     def contains(self, y: np.ndarray, ends: bool = False) -> np.ndarray:
-        """Whether each share is positive. `require_members` checks the sums."""
+        """Whether each share is positive, whatever `ends` says. `require_members` checks the sums."""
         return y > 0
 
     def information(self, squared_slopes: np.ndarray) -> np.ndarray:
         """The divisor of each coordinate's score under ``weights="auto"``.
 
-        `squared_slopes` is the mean square of the log density's derivative in each log share. It is multiplied by D/(D
-        − 1), since D shares have D − 1 degrees of freedom.
+        `squared_slopes` is the mean square of the log density's derivative in each log share. It is multiplied by
+        D/(D − 1), since D shares have D − 1 degrees of freedom.
         """
         return squared_slopes / (1 - 1 / squared_slopes.shape[-1])
 
     def require_members(self, name: str, y: np.ndarray, rows: np.ndarray | None = None) -> None:
-        """Refuse data with a share that is not positive, or with a row that does not sum to one."""
+        """Refuse data with a share that is not positive, or with a row that does not sum to one.
+
+        If y holds only some rows of the user's data, `rows` gives their original row numbers for the message.
+        """
         empty = y <= 0
         if y.ndim > 0 and empty.any():
             raise ScoreError(
@@ -69,6 +73,7 @@ class Simplex(Surface):
         super().require_members(name, y, rows)
 
     def _remedy(self, y: np.ndarray) -> str:
+        """The advice in the error for rows whose sums are far from one."""
         if np.allclose(self.radius(y), 100, rtol=0.05):
             return "They look like percentages: divide them by 100."
         return "Put the parts along the last axis, all of them, and pass y / y.sum(axis=-1, keepdims=True)."
@@ -77,4 +82,4 @@ class Simplex(Surface):
         return "the simplex"
 
 
-SIMPLEX = Simplex(0.0)
+SIMPLEX = Simplex(lower=0.0)

@@ -8,6 +8,10 @@ the model is a normal linear one, and iteration otherwise.
 On the way, the model is held as `Factors`, which are the log densities of its variables as PyTensor graphs. A
 `candidate` is those factors together with what is known of the data, and with the warnings from reading the model.
 `frequencies` holds the whole-number weights of the rows, for each observed variable that has them.
+
+`terms.variables` names the variables that hold the searched terms, and `terms.kept` lists the coefficients of the terms
+that every sub-model keeps. A variable `p` has `p.size` free coordinates and `p.initial.size` elements, which is more if
+a constraint ties them. `to_elements(p)` is the matrix from the former to the latter, or None if that map is not linear.
 """
 
 from collections.abc import Mapping
@@ -61,10 +65,12 @@ def family_of(model: Model, terms: SearchedTerms, potentials: Mapping[str, str] 
     `potentials` says which of its Potentials are priors and which are likelihoods. Raises ScoreError if the likelihood
     is not smooth, or if it has latents that cannot be integrated out.
     """
+    # Models are read by name. A model on its own has the name UNNAMED, which its messages leave out.
     reading = Reading(potentials={UNNAMED: potentials})
     candidate = read_candidate(UNNAMED, model, reading)
     with inside_graph(candidate.names):
         # A weighted density would not be recognised as a standard one, so the weights are taken off first.
+        # `without([], observed)` removes no latent, and puts these observed variables in place of their namesakes.
         unweighted, frequencies = frequencies_of(candidate.factors)
         weighted = [o for o in candidate.factors.observed if o.name in frequencies]
         candidate = replace(
@@ -111,7 +117,7 @@ def _smooth(model: Marginalised, terms: SearchedTerms, frequencies: dict[str, np
     """Compile the log likelihood and its gradient as functions of one parameter vector, and build the family on it."""
     candidate = model.candidate
     vector = model.graph.vector
-    likelihood = Likelihood(model.graph, [], None, "always")
+    likelihood = Likelihood(model.graph, differentiated=[], backend=None, gradient="always")
     # The likelihood takes its rows in numbered steps. We put them all in one, and `start=0` leaves out the prior.
     all_at_once = Schedule([np.zeros(len(y), int) for y in likelihood.data], 1)
     density = likelihood.density(all_at_once, stop=1, gradient=True, start=0)
@@ -120,7 +126,7 @@ def _smooth(model: Marginalised, terms: SearchedTerms, frequencies: dict[str, np
     log_densities = [o.logp for o in candidate.factors.observed]
     log_densities += [p.logp for p in candidate.factors.parameters if p.role == "latent"]
     is_transformed = vector.transformed.copy()
-    variables = {}
+    variables = {}  # For each variable, this holds its matrix to elements, with no columns if it is not reported.
     for p, end in zip(vector.parameters, np.cumsum([p.size for p in vector.parameters])):
         # The values of a transformed variable are not linear in its coordinates, unless it only sums to zero.
         matrix = to_elements(p) if not p.transformed or p.size < p.initial.size else None
@@ -128,6 +134,7 @@ def _smooth(model: Marginalised, terms: SearchedTerms, frequencies: dict[str, np
         is_reported = p.name in terms.variables or depends_on(log_densities, p.value)
         variables[p.name] = matrix if matrix is not None and is_reported else np.empty((p.size, 0))
 
+    # `n` counts observations, such as binomial trials, and `n_values` counts the numbers in the data.
     n = max(count_observations(candidate, frequencies=frequencies), 1)
     n_values = max(candidate.n_values, sum(counts.sum() for counts in frequencies.values()))
     surface = LikelihoodSurface(density, is_transformed)
@@ -164,14 +171,16 @@ def _effects_of_known_scale(factors: Factors, terms: SearchedTerms) -> tuple[lis
     them would ignore their prior. They must be integrated out if their prior reads a term's coefficient, or if, when
     free, they could do the work of a term. A free effect for each school does that to a predictor of schools.
 
-    The second list has the other long vectors of effects: those that are aliased with a kept parameter such as the
-    intercept, and Normal ones whose prior reads such a parameter.
+    The second list has the other vectors of effects that are longer than SHORT: those that are aliased with a kept
+    parameter such as the intercept, and Normal ones whose prior reads such a parameter. With more than MAX_PARAMETERS
+    free elements nothing is tested, and it has every vector that would have been.
     """
     free = [p for p in factors.parameters if p.role != "latent" and p.initial.dtype.kind == "f"]
     searched = [p for p in free if p.name in terms.variables]
     declared = {*terms.variables, *(name for name, _ in terms.kept)}
     proper = [p for p in free if p.name not in declared and family(p.dist) not in ("Flat", "HalfFlat")]
     needed = [p for p in proper if depends_on([p.logp], *(q.value for q in searched))]
+    # Only the vectors of three or more free coordinates are tested as possible group effects.
     vectors = [p for p in proper if p.size > 2 and p not in needed and to_elements(p) is not None]
     n_free = sum(p.initial.size for p in free)
     if not vectors or n_free > MAX_PARAMETERS:
@@ -195,6 +204,7 @@ def _effects_of_known_scale(factors: Factors, terms: SearchedTerms) -> tuple[lis
         return rank_of([derivatives[p] for p in variables], ALIASED_WITH_KEPT)
 
     def rank_added(added: list[Parameter], to: list[Parameter]) -> int:
+        """The number of directions in which the likelihood can change with `added`, beyond those that `to` gives."""
         return rank([*to, *added]) - rank(to)
 
     optional = []

@@ -55,6 +55,7 @@ class Workers:
         self._executor = executor
         self._context = _initialize_multiprocessing_context(mp_ctx, quiet=True)
         may_have_children = not multiprocessing.current_process().daemon
+        # A *local* pool is one that this object starts itself, as opposed to the user's executor.
         self._is_local = executor is None and cores > 1 and may_have_children
         self._forks_to_prepare = self._is_local and shares_preparation and self._context.get_start_method() == "fork"
         self._inherited: dict[int, object] = {}  # what the forked workers will have a copy of, by its id
@@ -131,6 +132,7 @@ class Workers:
         futures = []
         try:
             for number, (function, argument) in enumerate(tasks):
+                # An argument that the workers have inherited is replaced by its id, by which they look up their copy.
                 sent = Inherited(id(argument)) if id(argument) in self._inherited else argument
                 if self._is_local:
                     futures.append(executor.submit(do_local_task, pickled[id(function)], sent, number))
@@ -142,6 +144,7 @@ class Workers:
 
     def _start_pool(self) -> Executor:
         """Make the pool of local processes, and arrange for it to end with the ``with`` statement."""
+        # Shared memory holds a flag that tells the workers to stop, and how far each running task has come.
         must_stop = self._context.RawValue("b", 0)
         progress = self._context.RawArray("d", PROGRESS_SLOTS)
         self._link = Link(must_stop, progress, self._inherited)

@@ -35,7 +35,7 @@ class Observer(ABC):
     def watch(self, chain: Chain, order: Order, first: State, rng: np.random.Generator) -> Watcher:
         """Add this observer's entries to `chain`, and return the function that fills them in from each block.
 
-        `first` holds the particles given the start.
+        `order` holds the schedule of the rows and the length of the start, and `first` the particles given the start.
         """
 
 
@@ -73,5 +73,6 @@ def picked(block: Before, order: Order, count: int, offset: float) -> Iterator[t
         first_weights = block.weights[:, k]
         quantiles = (np.arange(count) + offset) / count * JUST_UNDER_ONE
         picks = np.searchsorted(first_weights.cumsum(), quantiles * first_weights.sum())
+        # Picking has already accounted for the first weights, so they are divided out.
         weights = block.weights[picks, k : k + run_length] / first_weights[picks, None]
         yield block.steps[k : k + run_length], block.state.particles.theta[picks], weights

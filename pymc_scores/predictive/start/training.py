@@ -6,6 +6,10 @@ called the start. All the models and orders share one length of start.
 
 `proper_start` begins with a default length. Where a posterior is still improper, it moves the rows that are needed to
 the front of the order, or lengthens the start. The `Protocol` holds the steps and orders that the models share.
+
+Its request has one of three purposes. A "formula" is the plain score of one model, and a "comparison" ranks several.
+For "training", each order's start is a training sample, which makes the priors proper for a Bayes factor. Each model
+has a `Candidate`, which holds it as it was read, with its numbers of parameters (`size`) and of data (`n_values`).
 """
 
 from collections.abc import Hashable, Iterator
@@ -63,15 +67,22 @@ def proper_start(models: Sequentials, protocol: Protocol, workers: Workers, earl
 
     `earlier` is a start that was found for other orders of the same rows. The new one is no shorter.
     """
+    # The examiner tests the posteriors. Its `needs` gives the steps that must be moved into the start, and its `fault`
+    # says why a posterior is still improper. `latest` holds its checks of the last order that it saw, and `first` those
+    # of one proper order, from whose modes the other searches begin.
     examiner = Examiner(
         {name: model.posteriors for name, model in models.items()},
         is_minimal=protocol.request.purpose == "training",
         first=earlier.checks if earlier else {},
     )
-    launches: dict[int, list[Launch]] = {}
+    launches: dict[int, list[Launch]] = {}  # For each order's number, this says where each model's posterior lies.
 
     def examine_orders(examine: Examine, numbers: list[int], start: int) -> Iterator[Examined]:
-        """Make the orders with these numbers proper, in parallel where possible, and record their launches."""
+        """Make the orders with these numbers proper, in parallel where possible, and record their launches.
+
+        `find_start` calls this. Its `examine` takes an order's number and a length of start, and returns the order as
+        rearranged, with a length that is proper in it.
+        """
         if not any(check.start == start for check in examiner.first.values()):
             # One order is examined on its own first, so that the searches in the others can begin at its modes.
             k, *numbers = numbers
@@ -108,6 +119,7 @@ def _default_length(models: Sequentials, protocol: Protocol) -> int:
     elif purpose == "training" and all(candidate.size < candidate.n_values for candidate in candidates):
         # The minimal training sample of a Bayes factor has as many steps as hold one value for each parameter.
         length = max(ceil(candidate.size * steps / candidate.n_values) for candidate in candidates)
+        # A series adds its `initial_rows`, which depend on the prior of its initial state.
         length = min(length + max(candidate.initial_rows for candidate in candidates), steps - 1)
     else:
         # A comparison counts only the parameters that are left once latent variables are integrated out.
