@@ -180,6 +180,7 @@ def _add_at(axis: int, x: np.ndarray, increments: np.ndarray, *indices: np.ndarr
         # An infinite increment gives 0 × inf in all the other cells. The sparse product below has no such trouble.
         if np.isfinite(sums).all():
             return x + sums.reshape(x.shape)
+    # Column k of this matrix has a single 1, in the row of the cell to which increment k goes.
     ones = csc_array((np.ones(count), cells.ravel(), np.arange(count + 1)), shape=(n_cells, count))
     sums = ones @ increments.swapaxes(0, 1).reshape(count, prod(before + after))
     return x + sums.reshape(n_cells, prod(before), prod(after)).swapaxes(0, 1).reshape(x.shape)
@@ -195,7 +196,10 @@ def _lengths(x: np.ndarray) -> np.ndarray:
 
 
 def _fixed_index(op: Subtensor | IncSubtensor, indices: list[Variable]) -> tuple | None:
-    """The Op's index as a tuple for NumPy, or None unless all its entries are constants."""
+    """The Op's index as a tuple for NumPy, or None unless all its entries are constants.
+
+    The tuple ends in an Ellipsis, so that indexing gives a view even of a single element, and never a NumPy scalar.
+    """
     if not all(isinstance(index, Constant) for index in indices):
         return None
     return (*unflatten_index_variables([int(i.data) for i in indices], op.idx_list), ...)
@@ -216,7 +220,10 @@ def _inc_subtensor(op: IncSubtensor, node: Apply) -> Kernel | None:
 
 
 def increment(index: tuple, x: np.ndarray, y: np.ndarray, *_: np.ndarray, in_place: bool = False) -> np.ndarray:
-    """`x[index] += y`, on a copy of x unless `in_place`. The node's other inputs are already in `index`."""
+    """`x[index] += y`, on a copy of x unless `in_place`. The node's other inputs are already in `index`.
+
+    The interpreter sets `in_place` if x is the result of an earlier increment, and nothing else reads it.
+    """
     x = x if in_place else np.array(x, order="C")
     place = x[index]
     place += y

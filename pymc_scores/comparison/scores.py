@@ -130,7 +130,8 @@ def scores_of(models: Models, options: Options, compared: int = 0) -> dict[Hasha
             if compared > 1:
                 options.announce(plan.scoring.start.cautions(compared))
             results = results_of(run_chains(plan.scoring, workers))
-        cautions = plan.cautions  # These warnings concern all the models. They are raised already, and are only stored.
+        # These warnings concern all the models. `make_plan` has raised them, so here they are only put in the results.
+        cautions = plan.cautions
     for name, result in results.items():
         options.announce(result.warnings, name)
     return {name: result._with_warnings(cautions) for name, result in results.items()}

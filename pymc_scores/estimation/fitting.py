@@ -28,7 +28,7 @@ from pymc_scores.graph.parameters import Parameters, SmoothFunction
 from pymc_scores.graph.probing import Probe, unknowns
 from pymc_scores.rules import Tsallis, Weighted
 
-FEWEST_IN_TAIL = 5  # Hill's estimate of the shape of a tail is used only if it rests on more values than this.
+FEWEST_IN_TAIL = 5  # Hill's estimate of the shape of a tail is used only if this many values lie above its cut-off.
 NO_VARIANCE = 0.5  # A Pareto tail with a larger shape has no variance.
 
 # Along a step, the derivatives of a smooth score must account for its change, up to this share of that change.
@@ -71,6 +71,7 @@ def find_minimum(parameters: Parameters, losses: list[Loss], *, may_end_at_edge:
     if size == 0:
         return ending_at(parameters.start, np.empty((0, 0)), np.empty((0, 0)), size, none_at_edge)
     searches = _search(objective, parameters, losses)
+    # An edge is returned only if no search found a better minimum. Its `held` is the mask that `Minimum.at_edge` keeps.
     edge = lowest_edge(objective, parameters, searches)
     if edge and may_end_at_edge:
         return ending_at(edge.theta, objective.hessian(edge.theta), edge.root, edge.parameters, edge.held)
@@ -80,7 +81,7 @@ def find_minimum(parameters: Parameters, losses: list[Loss], *, may_end_at_edge:
 
     failures = [search for search in searches if search.status != "minimum"]
     lowest_failure = min(failures, key=lambda search: search.total)
-    if edge:
+    if edge:  # The message then names the parameters that run off to the edge.
         lowest_failure = replace(lowest_failure, involved=edge.held)
     if lowest_failure.status != "not finite":
         # A fault in a density, such as a kink, is the likelier cause. If there is one, this raises an error about it.
@@ -153,7 +154,12 @@ def _listed(losses: list[Loss]) -> str:
 
 
 def _check_densities(parameters: Parameters, losses: list[Loss], theta: np.ndarray) -> list[str]:
-    """Check each density at the parameters `theta`. Raises an error for a fault, and returns any warnings."""
+    """Check each density at the parameters `theta`. Raises an error for a fault, and returns any warnings.
+
+    A loss's `scoring` says how its variable is scored. It is `conditional` if each coordinate is scored given the rest,
+    and `hand_written` if the density is not one of PyMC's own. It has `colours` if the Hessian in the data was found to
+    be sparse: a label for each coordinate, which is shared only by coordinates that do not interact.
+    """
     warnings: list[str] = []
     for loss in losses:
         scoring = loss.scoring
@@ -185,7 +191,8 @@ def _check_numerically(parameters: Parameters, loss: Loss, theta: np.ndarray) ->
     if isinstance(scoring.rule, Weighted):
         weight = Weight(loss.name, scoring.rule, loss.data, scoring.support)
         yield from weight.doubts(density.probe.compile([density.gradient]))
-    if not scoring.normalised and grows_without_bound(density, weight):
+    is_plain_function = not scoring.normalised  # Unlike a PyMC distribution, it need not have a finite integral.
+    if is_plain_function and grows_without_bound(density, weight):
         yield (
             f"At the estimate, the density of '{loss.name}' grows without bound, so it is no "
             "distribution: for a Gaussian, the precision is outside the positive definite region. The "

@@ -30,7 +30,7 @@ from pymc_scores.graph.copies import shared_inputs
 
 def calibrate_on_use(model: BaseModel) -> None:
     """Make the model calibrate those of its scores that need it. It does no harm if there are none."""
-    for own in (model, model.root):
+    for own in (model, model.root):  # These differ if the model is nested in another.
         own.replace_rvs_by_values = CalibrateOnUse(own)
 
 
@@ -94,7 +94,7 @@ def _calibrated_potentials(model: BaseModel) -> dict[Variable, Variable]:
     # terms are collected in `rest`, and spread evenly over the entries of the first score.
     rest = tails
     for loss, piece in zip(fit.losses, pieces):
-        if loss.source in scores:
+        if loss.source in scores:  # The source of a loss is the Potential or the observed variable that it comes from.
             replacements[loss.source] = piece.sum(tuple(range(loss.source.ndim, piece.ndim)))
         else:
             # The model still holds this variable's log likelihood. Its loss is minus that, so adding it cancels it.

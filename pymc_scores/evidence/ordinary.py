@@ -12,6 +12,10 @@ by the first of these methods that applies:
 The prior's own mass ∫π need not be 1, as when a Potential restricts it, so the integral is divided by that mass.
 `plan_ordinary` compiles and checks the models, `marginal_likelihoods` takes the integrals, and `ordinary_evidence` adds
 what a comparison reports about the priors.
+
+The samplers are those of the prequential score, which take in the data in *steps*. Here a step raises the power of the
+whole likelihood instead, so the list of powers [1.0] stands for the ordinary posterior, reached in one step. An `Order`
+gives a sampler its steps and a guess at its first posterior, which is the one after `start` steps.
 """
 
 from collections.abc import Hashable, Mapping
@@ -148,6 +152,7 @@ def plan_ordinary(
     `candidates` are the models as they were read, and `fits` their posterior draws, if any. `protocol` holds the
     settings that the models share. `scored` holds any that are already compiled for a score, to be reused if possible.
     """
+    # `Compute.seeds` always gives one seed more than the number of models, and here the last is left over.
     seeds = dict(zip(candidates, compute.reseeded(PRIOR_MASS_STREAM).seeds(len(candidates))))
     masses = for_each(candidates, lambda name, own: prior_mass(own.factors, np.random.default_rng(seeds[name])))
     _require_improper_priors_shared(masses)
@@ -261,7 +266,7 @@ def ordinary_evidence(plan: OrdinaryPlan, workers: Workers) -> Evidence:
         warnings={name: own.warnings for name, own in integrals.items()},
         notes=["The priors were taken as written.", *plan.notes, *by_model(for_each(plan.models, notes))],
         prior_effects=prior_effects,
-        prior_shifts=prior_effects,
+        prior_shifts=prior_effects,  # Each value depends on its own model's priors only, so these are the same.
     )
 
 
@@ -272,6 +277,7 @@ def _prior_effects(own: PreparedModel, integral: Integral) -> dict[str, float]:
     `PER_DOUBLING` turns that rate into the change for a Normal prior of twice the width, to first order.
     """
     posterior_means = dict(zip(own.powers.log_priors.names, integral.log_priors))
+    # `converted` takes the centre from the non-centred coordinates to those in which the user wrote the model.
     (centre,) = own.posterior.as_written().converted(own.main_guess.centre[None], own.posterior)
     prior_means = means_under_prior(own.model, centre)
     return {name: float(PER_DOUBLING * (mean - posterior_means[name])) for name, mean in prior_means.items()}
@@ -317,6 +323,7 @@ def _integral(name: Hashable, own: PreparedModel, compute: Compute, workers: Wor
         return replace(_from_the_prior(name, own, compute, workers), notes=[note] if own.draws else [])
 
     # This list is empty unless the posterior has a plateau, which the user's draws may have missed too.
+    # Otherwise it has, for the one power, the location and scale of the peak and of each plateau.
     parts = own.powers.peak_and_plateaus(own.main_guess, [1.0]) if own.dimension <= MANY_DIMENSIONS else []
     if own.draws is not None and not parts:
         found: Integral | None = _by_bridge(own, own.draws, np.random.default_rng(seed))
@@ -385,6 +392,7 @@ def _by_importance(
     masses = sampler.log_masses((order, n_powers, precise_powers, EFFORT, own.powers.log_priors, seed))
     if masses is None:
         return None
+    # `logs` has the shape (replicates, powers), and `statistics` holds the means of the log priors under each power.
     log_mass, mcse = _mean_and_error(masses.logs[:, 0])
     return Integral(log_mass, mcse, "importance sampling", log_priors=masses.statistics[0])
 

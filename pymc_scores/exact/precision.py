@@ -77,6 +77,7 @@ def wishart_precision(S: ArrayLike, nu: float) -> tuple[float, float]:
             f"The Wishart estimate needs nu > N + 1 = {size + 1}, and nu is {nu!r}. With fewer series, pass "
             "the series themselves to tridiagonal_precision."
         )
+    # The tiny addend keeps a zero on the diagonal from causing a division by zero, even when two scales are multiplied.
     scale = np.sqrt(np.abs(np.diag(matrix))) + np.finfo(float).tiny ** 0.5
     correlation = matrix / np.outer(scale, scale)
     if not np.allclose(correlation, correlation.T, atol=ASYMMETRY) or np.linalg.eigvalsh(correlation)[0] < SINGULAR:

@@ -5,7 +5,9 @@ e = L⁻¹(y − mean) be the innovations. Given the earlier values, y[t] is Nor
 e[t] is its standardised error. A Student t has the same conditional means. It gains a degree of freedom with each
 value, and its scale follows the size of the earlier innovations.
 
-The observation is called dense because its covariance is kept as a full matrix.
+The observation is called dense because its covariance is kept as a full matrix. A `DenseNormal` holds its `mean`, that
+matrix as `scale`, and the degrees of freedom `nu`, which are None for a Normal. If it is `logged`, it is the
+distribution of log y, and the densities here include the Jacobian that makes them densities of y.
 """
 
 from dataclasses import replace
@@ -22,7 +24,11 @@ from pymc_scores.graph.slicing import Slicer
 
 
 def with_dense(observed: Observed, dense: DenseNormal) -> Observed:
-    """The observed variable with `dense` as its distribution, and with its one-step conditionals as its `marginal`."""
+    """The observed variable with `dense` as its distribution, and with its one-step conditionals as its `marginal`.
+
+    A `Marginal` is a log density as a graph of two inputs: any choice of `rows`, and their `value`. It `needs_history`
+    if each row is conditioned on those that come before it in `rows`.
+    """
     dense = replace(dense, mean=simplified(dense.mean), scale=simplified(dense.scale))
     total = _conditionals(dense, observed.value, history=observed.value).sum()
     rows, value = observed.new_rows()

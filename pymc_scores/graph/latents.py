@@ -55,7 +55,8 @@ _LINEAR = (
 def with_roles(factors: Factors) -> Factors:
     """The model with the `role` of each free variable filled in.
 
-    `is_fixed` is set on each continuous latent whose prior has a fixed spread, unless it holds missing values.
+    `factors` holds the model's log densities as graphs, in which each free variable appears as its `value`. `is_fixed`
+    is set on each continuous latent whose prior has a fixed spread, unless it holds missing values.
     """
     free = factors.parameters
     logps = [o.logp for o in factors.observed]
@@ -80,12 +81,14 @@ def with_roles(factors: Factors) -> Factors:
     hyperparameters = set[Parameter]()
     fixed = set[Parameter]()
     for p in free:
+        # The setters are the variables that set the spread of this one's prior.
         setters = [q for q in identified if q is not p and depends_on(spreads[p], q.value)]
         own_hyperparameters = [q for q in setters if q.value not in in_likelihood]
         if own_hyperparameters:
             latents.add(p)
             hyperparameters.update(own_hyperparameters)
         elif setters and p.size > TINY and not _is_multiple_of_one_scalar(spreads[p], setters):
+            # The spread is free, but all its setters also enter the likelihood, so they are not made hyperparameters.
             latents.add(p)
         if p in unidentified and not setters and not _is_discrete_or_missing(p):
             fixed.add(p)
@@ -160,7 +163,10 @@ def _is_centred_on_zero(p: Parameter) -> bool:
 
 
 def _has_unit_scale(p: Parameter) -> bool:
-    """Whether the variable has several elements and a prior of scale 1, as the z of a non-centred hierarchy does."""
+    """Whether the variable has several elements and a prior of scale 1, as the z of a non-centred hierarchy does.
+
+    For a family outside `_LOCATION`, such as a ZeroSumNormal or a series, the scale is not read and is taken to be 1.
+    """
     if p.size <= 1:
         return False
     if family(p.dist) not in _LOCATION:
@@ -179,7 +185,7 @@ def _products_with_scales(p: Parameter, logps: list[Variable], others: list[Para
     looks_non_centred = _has_unit_scale(p)
     sources = [q.value for q in others if looks_non_centred or q.transformed]
     possible_scales = {v for logp in logps for v in dependents(logp, *sources)}
-    linear_images = {p.value}
+    linear_images = {p.value}  # These are the graphs found so far that are linear in the variable, and not yet scaled.
     products = []
     for node in toposort(logps):
         op = operation(node)

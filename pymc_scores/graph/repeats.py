@@ -24,6 +24,8 @@ def representatives(graph: RowGraph, term: RowTerm) -> np.ndarray | None:
     result is None if few rows repeat, if the model has other observed variables, or if the log density of a row may
     depend on other rows or on its own index.
     """
+    # A model is `whole` if its rows can only be evaluated all at once, and a term `needs_history` if each row is
+    # conditioned on earlier ones. A term has a `total` if its sum over the rows has a cheaper graph of its own.
     if graph.whole or len(graph.terms) > 1 or term.needs_history or term.total is not None:
         return None
     tables = _tables_read_by_row(term)

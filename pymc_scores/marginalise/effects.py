@@ -7,6 +7,8 @@ drawn afresh at each time. So the Kalman filter gives each row's density, given 
 The user does not declare the groups. We find them from the model's graph, by seeing which rows each effect enters and
 which effects share a prior. An effect is one element of a latent variable, and its loading in a row is its coefficient
 in that row's mean. The result is used only if it passes the numerical check in `rewritten`.
+
+A model is held as its `Factors`: the log densities of its free and observed variables, as PyTensor graphs.
 """
 
 from typing import NamedTuple
@@ -89,6 +91,7 @@ def without_group_effects(factors: Factors) -> Factors:
     if system is None:
         return factors
     n_rows = len(observed.data)
+    # `places` says which of the system's rows have data, and here all of them do.
     marginal = filtered(observed, system, latents[0].name, places=np.arange(n_rows), length=n_rows)
     return rewritten(factors, latents, [marginal], "for each group, by the Kalman filter")
 
@@ -112,6 +115,7 @@ def _is_linear(mean: Variable, latent: Parameter, factors: Factors) -> bool:
     values = [p.value for p in factors.parameters]
     for node in (v.owner for v in dependents(mean, latent.value) if v.owner):
         op = operation(node)
+        # The selectors are the indices, shapes and conditions: any input that is not a float64, and a switch's first.
         selectors = [v for i, v in enumerate(node.inputs) if v.dtype != "float64" or (i == 0 and op == ps.switch)]
         if not isinstance(op, _LINEAR) or node.outputs[0].dtype != "float64" or depends_on(selectors, *values):
             return False
@@ -128,13 +132,15 @@ def _links(latent: Parameter, mean: Variable, factors: Factors) -> Links | None:
     others |= {o.value: o.data for o in factors.observed}
     prior_gradient = pt.grad(simplified(latent.logp), latent.value)
     function = NumPyFunction([latent.value, *others], [pt.concatenate([prior_gradient.ravel(), mean])])
-    function = function.given(latent.initial, *others.values())
+    function = function.given(latent.initial, *others.values())  # It is now a function of the latent alone.
     reached = []
     for j in range(latent.size):
         with_one_nan = np.where(np.arange(latent.size) == j, np.nan, 0).reshape(latent.initial.shape)
         (outputs,) = function(with_one_nan)
         is_nan = np.isnan(outputs)
-        if is_nan[latent.size :].all() or np.count_nonzero(is_nan[: latent.size]) > MAX_EFFECTS:
+        in_prior = is_nan[: latent.size]
+        in_rows = is_nan[latent.size :]
+        if in_rows.all() or np.count_nonzero(in_prior) > MAX_EFFECTS:
             return None
         reached.append(coo_array(is_nan[None]))
     links = vstack(reached, "csc")
@@ -207,6 +213,8 @@ def _state_space(
         covariance = np.eye(width) / precision.sum(axis=-1, keepdims=True)
     else:
         covariance = pt.linalg.solve(precision, np.eye(width)[None], b_ndim=2)
+    # The state moves by x ← Tx + c + N(0, W), and a row is offset + Zx + N(0, H). With T = 0, each group's state is
+    # drawn afresh from its prior N(c, W).
     return StateSpace(
         offset=offset,
         Z=loadings,

@@ -134,7 +134,11 @@ def _trial_term(rescaled: list[Observed], latent: Parameter, standard: Parameter
 def _marginals(
     observed: list[Observed], latent: Parameter, steps: np.ndarray | None, grid: Variable
 ) -> list[Marginal] | None:
-    """The integrated likelihood of each observed variable, or None if the integral does not split into units."""
+    """The integrated likelihood of each observed variable, or None if the integral does not split into units.
+
+    Units of several rows are handled only for one observed variable. Its `view` is None unless each row reads one
+    element of the latent, and the `prior` is None unless the elements are independent.
+    """
     rule = partial(_nodes, grid, latent.initial)
     marginals = in_turn(observed, [latent], rule)  # This applies if each row has an element of its own.
     if marginals is not None:
@@ -153,7 +157,8 @@ def _on_nodes(observed: Observed, marginal: Marginal, grid: Variable, latent_nam
     fine = {grid: pt.constant(np.linspace(0, 1, MORE_NODES))}
     log_likelihood = marginal.whole(observed).sum()
     error = clone_replace(log_likelihood, coarse) - clone_replace(log_likelihood, fine)
-    # The graphs are replaced in one call, so that they go on sharing their common parts.
+    # Besides `logp`, a marginal may have a cheaper graph for its `total`, and one for each row `alone`, without the
+    # rest of its group. They are replaced in one call, so that they go on sharing their common parts.
     fields = [name for name in ("logp", "total", "alone") if getattr(marginal, name) is not None]
     graphs = clone_replace([getattr(marginal, name) for name in fields], coarse)
     return observed.with_marginal(replace(marginal, error=error, **dict(zip(fields, graphs))), latent_name)
@@ -169,6 +174,7 @@ def _nodes(
     The search for the peak starts at the median of `initial`. `z` and the nodes are lists with one entry, the latent's.
     """
     start = pt.alloc(float(np.median(initial)), units.shape[0], *initial.shape[1:]).astype("float64")
+    # The width comes from the curvature at the mode. A reach is the distance at which the integrand is negligible.
     mode, width, left_reach, right_reach = find_peak(log_integrand, z[0], start)
     scale = STRETCH * width
     first_t = -pt.arcsinh(left_reach / scale)
@@ -191,6 +197,7 @@ def _has_one_peak(observed: Observed, latent: Parameter) -> bool:
     # A kink in the density, or a bound of its support that moves with the parameters, makes the integrand rough.
     if dist is None or observed.support.obstacle in (KINK, MOVING) or observed.logp.ndim == 0:
         return False
+    # The support is not `declared` if neither the distribution nor the user states it, as with a hand-written density.
     if family(dist) in _MAY_HAVE_SEVERAL_PEAKS or not observed.support.declared:
         return False
     return all(_is_monotone(graph, latent, family(dist)) for graph in parameters(dist))

@@ -87,7 +87,8 @@ def plot_score_path(
         )
     data = _paths(comparison)
     n_orders = data.sizes["order"]
-    has_thin_lines = n_orders > 1 and (visuals or {}).get("orders", n_orders <= MAX_THIN_LINES) is not False
+    orders_option = (visuals or {}).get("orders", n_orders <= MAX_THIN_LINES) if n_orders > 1 else False
+    has_thin_lines = orders_option is not False  # Any style options ask for the lines, even an empty dict.
     legend = [f"Pale band: ±2 sd over {n_orders} orders" if n_orders > 1 else "One order"]
     if has_thin_lines:
         legend.append("Thin lines: each order")
@@ -113,9 +114,10 @@ def plot_score_path(
 
 def _paths(comparison: PairedComparison) -> xr.Dataset:
     """The numbers to draw, by model and by the number of steps seen. Each path begins with a 0 at the start's end."""
+    # What is `shown` is each rival's gap from the reference, or a single model's own score.
     shown = comparison.shown.values()
     running_totals = [own.by_step.cumsum(axis=1) for own in shown]
-    by_order = np.insert(running_totals, 0, values=0, axis=2)
+    by_order = np.insert(running_totals, 0, values=0, axis=2)  # (models, orders, steps scored + 1)
     mcse = np.insert([own.mcse_path for own in shown], 0, values=0, axis=1)
     paths = by_order.mean(axis=1)
     n_orders = by_order.shape[1]

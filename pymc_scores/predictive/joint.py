@@ -47,6 +47,7 @@ def joint_scores(models: Models, reading: Reading, rule: RuleLike, compute: Comp
         def with_typical_draws(name: Hashable, model: Marginalised) -> Candidate:
             return replace(model.candidate, draws=model.with_latents(draws[name].spread_out(TYPICAL_DRAWS)))
 
+        # `agree` settles the rule, the sample space and the scale, and refuses models that cannot share them.
         for name, candidate in agree(for_each(marginalised, with_typical_draws), rule, reading).items():
             marginalised[name].candidate = candidate
         return for_each(marginalised, lambda name, model: _score(model, draws[name], compute, workers))
@@ -54,9 +55,9 @@ def joint_scores(models: Models, reading: Reading, rule: RuleLike, compute: Comp
 
 def _score(model: Marginalised, draws: Draws, compute: Compute, workers: Workers) -> ScoreResult:
     """One model's joint score, with its diagnostics and warnings."""
-    candidate = model.candidate
-    outcomes = model.outcomes  # There is one for each scored variable, with its rule and its data z.
-    timeline = candidate.timeline
+    candidate = model.candidate  # This is the model as it was read, with its latents.
+    outcomes = model.outcomes  # There is one for each scored variable, with its rule and its transformed data z.
+    timeline = candidate.timeline  # It groups the rows into steps, and its `natural` is their default order.
     likelihood, schedule = _compiled(model, compute.backend)
     warnings = candidate.warnings + candidate.unit_warnings + draws.warnings()
     warnings += draws.stationarity_warnings(likelihood, schedule)
@@ -64,13 +65,15 @@ def _score(model: Marginalised, draws: Draws, compute: Compute, workers: Workers
 
     average = partial(_average, [estimator.integrands for estimator in estimators], likelihood, schedule)
     batches = workers.run([(average, theta) for theta in np.array_split(draws.theta, BATCHES)])
+    # Each batch has a pair (means, sizes) for each scored variable. They are regrouped by variable.
     means = [np.array([batch[k][0] for batch in batches]) for k in range(len(estimators))]
-    statistics = [np.concatenate([batch[k][1] for batch in batches]) for k in range(len(estimators))]
+    sizes = [np.concatenate([batch[k][1] for batch in batches]) for k in range(len(estimators))]
     del batches  # They can be large, and have been copied.
+    # These are jackknife pseudo-values of each value's score, with the shape (batches, values).
     values = np.concatenate([estimator.terms(own) for estimator, own in zip(estimators, means)], axis=1)
 
     warnings += [text for estimator in estimators for text in estimator.doubts]
-    pareto_ks = [tail_shape(statistic, np.full(len(statistic), 1 / len(statistic))) for statistic in statistics]
+    pareto_ks = [tail_shape(by_draw, np.full(len(by_draw), 1 / len(by_draw))) for by_draw in sizes]
     for outcome, pareto_k in zip(outcomes, pareto_ks):
         warnings += vanishing_noise(model.graph.vector.parameters, outcome, likelihood, draws.theta[-1])
         if pareto_k > HEAVY:
@@ -85,6 +88,7 @@ def _score(model: Marginalised, draws: Draws, compute: Compute, workers: Workers
     for outcome in outcomes:
         step_of_row = candidate.steps_of(outcome.observed)(timeline.natural)
         step_of_value.append(np.repeat(step_of_row, outcome.z[0].size))
+    # A result has a first axis for the orders of the rows. The joint score has just one, so [None] adds that axis.
     return build_result(
         "joint",
         [outcome.scored() for outcome in outcomes],

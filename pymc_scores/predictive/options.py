@@ -106,6 +106,7 @@ class Compute:
             executor=self.executor,
             mp_ctx=self.mp_ctx,
             progressbar=self.progressbar,
+            # The short tasks that precede sampling stay in this process if each worker would have to compile afresh.
             shares_preparation=self.backend in (None, "numpy"),
         )
 

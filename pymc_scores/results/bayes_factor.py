@@ -108,6 +108,8 @@ def strength(log_factor: float) -> str:
 
 def factor_of(evidence: Evidence, a: Hashable, b: Hashable) -> BayesFactor:
     """The Bayes factor of model `a` against model `b`, from the log marginal likelihoods that `evidence` holds."""
+    # `fractions` holds the least and the largest that were used. Two models use only one, so either will do.
+    # The `cautions` are warnings that bear on all the models, and the `warnings` are each model's own.
     return BayesFactor(
         log_value=evidence.values[a] - evidence.values[b],
         mcse=evidence.error(a, b),

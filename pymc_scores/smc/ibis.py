@@ -11,6 +11,10 @@ The data arrive in *steps*, each of one row or one group of rows. Running MCMC a
 
 Rejuvenations grow rarer as the posterior settles, so the cost is roughly linear in the rows. This is the iterated batch
 importance sampling of Chopin (2002). A sequential particle filter method for static models. Biometrika 89, 539–552.
+
+A `State` holds the `particles`, the `kernel` that moves them, and their `position`: the number of whole steps seen, and
+the power that the next one has reached. Particles may be aimed at later posteriors so that they last longer. They then
+begin with only a share of the efficiency that they could have, and the state's `handicap` is that share, or else 1.
 """
 
 from collections.abc import Iterator

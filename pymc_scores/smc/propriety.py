@@ -16,10 +16,10 @@ from pymc_scores.smc.particles import Position, Target
 DISTANCES = 2.0 ** np.arange(2, 36)  # A ray is read at these distances, in units of the posterior's width.
 MODEST_DISTANCE = 64  # It is first tried at this distance and at twice this.
 CLEAR_FALL = 5.0  # A height that falls by more than this between those two ends the matter.
-LEVEL_STRETCH = 6  # A ray is level if at this many of the first distances, which reach 128,
-SLIGHT_FALL = 0.5  # its height has fallen by less than this.
+LEVEL_STRETCH = 6  # Whether a ray is level is judged at this many of the first distances, which reach 128.
+SLIGHT_FALL = 0.5  # It is level if its height has fallen by less than this at all of them.
 FEWEST_HEIGHTS = 4  # A tail is not judged from fewer finite heights than this.
-SLOWEST_FALL = 0.6  # An integrable tail falls by more than log 2 = 0.69 each time the distance doubles.
+SLOWEST_FALL = 0.6  # This is a little under log 2 = 0.69, the least fall of an integrable tail as distance doubles.
 NO_MASS = 30.0  # A height this far below that of the typical point holds no mass.
 
 # These are for `reaches_cut_off`, whose distances are in the parameter's own units.
@@ -50,13 +50,13 @@ def escapes(log_density: LogDensity, point: np.ndarray, scales: np.ndarray, slan
     """
     axes = np.concatenate([np.diag(scales), slanted])
     directions = np.concatenate([axes, -axes])
-    (level,) = log_density(point[None])
+    (first_height,) = log_density(point[None])
     # Almost every ray has fallen by a great deal at a modest distance, and need not be followed.
     modest = log_density(point + MODEST_DISTANCE * directions)
     further = log_density(point + 2 * MODEST_DISTANCE * directions)
     with np.errstate(invalid="ignore"):
         still_falls = modest - further > CLEAR_FALL
-        fell_then_overflowed = np.isfinite(modest) & (level - modest > CLEAR_FALL) & ~np.isfinite(further)
+        fell_then_overflowed = np.isfinite(modest) & (first_height - modest > CLEAR_FALL) & ~np.isfinite(further)
 
     found = []
     for direction in directions[~(still_falls | fell_then_overflowed)]:
@@ -64,9 +64,9 @@ def escapes(log_density: LogDensity, point: np.ndarray, scales: np.ndarray, slan
         n_finite = np.argmin(np.append(np.isfinite(heights), False))  # These come before the first that is not finite.
         # Rounding takes a slanted ray off a ridge in the end, so a long level stretch is enough. It must be level
         # throughout, since single far points may lie on other modes.
-        if (heights[:LEVEL_STRETCH] > level - SLIGHT_FALL).all():
+        if (heights[:LEVEL_STRETCH] > first_height - SLIGHT_FALL).all():
             distance = DISTANCES[LEVEL_STRETCH - 1]
-        elif _has_heavy_tail(heights[:n_finite], level):
+        elif _has_heavy_tail(heights[:n_finite], first_height):
             distance = DISTANCES[min(int(n_finite) - 1, LEVEL_STRETCH)]
         else:
             continue
@@ -75,14 +75,14 @@ def escapes(log_density: LogDensity, point: np.ndarray, scales: np.ndarray, slan
     return found
 
 
-def _has_heavy_tail(heights: np.ndarray, level: float) -> bool:
-    """Whether the last finite `heights` along a ray, which began at `level`, fall too slowly to be integrable."""
+def _has_heavy_tail(heights: np.ndarray, first_height: float) -> bool:
+    """Whether the last finite `heights` along a ray that began at `first_height` fall too slowly to be integrable."""
     if len(heights) < FEWEST_HEIGHTS:
         return False
     earlier_rise, last_rise = np.diff(heights[-3:])
     # A ray that overflows while it climbs ever more slowly, still far below where it began, was crossing a ridge.
     has_overflowed = len(heights) < len(DISTANCES)
-    was_crossing = has_overflowed and SLOWEST_FALL < last_rise < earlier_rise and heights[-1] < level - NO_MASS
+    was_crossing = has_overflowed and SLOWEST_FALL < last_rise < earlier_rise and heights[-1] < first_height - NO_MASS
     return bool(min(earlier_rise, last_rise) > -SLOWEST_FALL and not was_crossing)
 
 
@@ -124,16 +124,17 @@ def first_replicate(
     for sign in (-1, 1):  # Zero noise lies downwards for a standard deviation, and upwards for a precision.
         ladder = point + sign * RUNG * np.outer(LADDER, is_moved)
         log_likelihoods = target.increments(ladder, 0, stop)  # (rungs, steps)
-        prior_falls = -np.diff(target.log_density(ladder, Position(0)))
+        prior_falls = -np.diff(target.log_density(ladder, Position(0)))  # The posterior after no steps is the prior.
         # At each rung, `gains` is how much each step's log likelihood has risen since the rung before.
         for at_rung, gains, prior_fall in zip(log_likelihoods[1:], np.diff(log_likelihoods, axis=0), prior_falls):
             step = int(((at_rung < ABSURD) & np.isfinite(at_rung)).argmax())  # This is 0 if no step is absurd.
+            # The step must also have lost much at this very rung, which shows that less noise is what makes it absurd.
             if step < max(start, 1) or not gains[step] < ABSURD / 2:
                 continue
             earlier_gain = gains[:step].sum()
             if earlier_gain > -LEVEL:  # The earlier steps have nothing against less noise.
-                # A tie gains half a rung if the parameter is a log variance, and a whole one if it is a log σ. That
-                # matters only if the prior does not fall faster.
+                # A tie gains half a rung if the parameter is a log variance, and a whole one if it is a log σ, so a
+                # quarter tells it from no gain. That gain matters only if the prior does not fall faster.
                 follows_a_tie = bool(earlier_gain > max(prior_fall - LEVEL, RUNG / 4))
                 return step, follows_a_tie
     return None

@@ -20,7 +20,7 @@ from pymc_scores.backend.compiled import evaluate
 from pymc_scores.errors import ScoreError
 
 type Bound = float | np.ndarray
-type ScaleLike = str | Transform | Callable | None
+type ScaleLike = str | Transform | Callable | None  # A plain function serves for response= only.
 type Formula = Callable[[], TensorVariable]
 
 

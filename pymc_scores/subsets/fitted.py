@@ -21,7 +21,11 @@ type Show = Callable[[float], None]  # It reports progress, and takes the share 
 
 
 class FittedSubModels:
-    """A function from a matrix of masks to their log Bayes factors, which fits each sub-model only once."""
+    """A function from a matrix of masks to their log Bayes factors, which fits each sub-model only once.
+
+    The factors are against the smallest model. The `family` does the fitting: by iteration if it is a `Smooth` one, and
+    otherwise by least squares, which is exact and so never needs repair.
+    """
 
     def __init__(self, family: Family) -> None:
         self.family = family
@@ -71,8 +75,9 @@ class FittedSubModels:
 
     def worse_than_inner(self) -> tuple[np.ndarray, np.ndarray]:
         """The masks of the sub-models that fit worse than one with a term fewer, and of the best such one for each."""
+        # `owners` gives the number of the term to which each coefficient under selection belongs.
         n_terms = int(self.family.design.coordinates.owners.max()) + 1
-        if not isinstance(self.family, Smooth):  # Only these are fitted by iteration. Least squares is exact.
+        if not isinstance(self.family, Smooth):
             return np.empty((0, n_terms), bool), np.empty((0, n_terms), bool)
         maxima = {key: maximum for key, (_, ending, maximum) in self._known.items() if ending != Ending.NO_MAXIMUM}
         packed = np.frombuffer(b"".join(maxima), np.uint8).reshape(len(maxima), -1)

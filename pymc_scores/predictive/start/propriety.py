@@ -106,8 +106,12 @@ class ProprietyCheck:
 
     The tests use non-centred coordinates, in which a flat hyperprior shows as a flat coordinate. Three masks mark the
     coordinates: `flat` where the log prior is linear, `vague` where it is nearly so, and `free` for all but the latent
-    variables, such as random effects, that their own prior holds in place. `names` are the observed variables, for
-    messages.
+    variables, such as random effects, that their own prior holds in place.
+
+    `written` is the posterior with its hierarchies as the user wrote them, and ``Position(k)`` selects the one given k
+    steps. `names` are the observed variables, for messages, and `is_discrete` says whether any of them is discrete.
+    A mode is a `LocationScale`: a `centre`, and a matrix `root` whose rows are moves of one sd, so that rootᵀ·root is
+    the covariance.
     """
 
     def __init__(self, written: Posterior, start: int, names: list[str], is_discrete: bool = False) -> None:
@@ -276,6 +280,7 @@ class ProprietyCheck:
 
         finding.identified = len(span.basis)
         finding.hopeless = finding.identified < size
+        # A coordinate that never has a gradient is like an empty cell. Otherwise the fault lies in a combination.
         finding.cause = "aliased" if magnitudes.any(axis=0).all() else "empty"
         basis = span.basis if finding.hopeless else basis_after_start
         if basis is not None:
@@ -287,7 +292,7 @@ class ProprietyCheck:
     def _points_for_rank(self, size: int, near: LocationScale | None) -> np.ndarray:
         """Random points at which to take gradients, enough for the start to show `size` directions twice over."""
         count = FEWEST_RANK_POINTS + 2 * size // max(self.start, 1)
-        is_long_move = np.arange(count) % 2 == 1
+        is_long_move = np.arange(count) % 2 == 1  # Every second point moves by up to 1, and the rest by up to a jitter.
         reaches = np.where(is_long_move[:, None], 1.0, self.jitter)
         moves = reaches * self.rng.uniform(-1, 1, (count, len(self.point)))
         if near is None:
@@ -491,6 +496,7 @@ class ProprietyCheck:
         centre = mode.centre[coordinate]
         sd = np.linalg.norm(mode.root[:, coordinate])
         far_left, left, middle, right, far_right = (section_at(centre + place * sd)[1] for place in TAIL_PLACES)
+        # A tail is too heavy if the outer section keeps over half of the inner one's mass, unless that is negligible.
         for inner, outer in [(left, far_left), (right, far_right), (middle, left), (middle, right)]:
             half_of_inner = inner - np.log(2)
             if inner > middle - NO_MASS and outer > half_of_inner > NO_DENSITY:
