@@ -205,6 +205,8 @@ def decode(label: Any) -> Hashable:
             return tuple(decode(part) for part in parts)
         case {"timestamp": text, "zone": zone}:
             return pd.Timestamp(text).tz_convert(zone) if zone else pd.Timestamp(text)
+        case {"datetime": "NaT"} | {"date": "NaT"}:  # pandas' missing time is a datetime that Python cannot parse.
+            return pd.NaT
         case {"datetime": text, "zone": zone}:
             return datetime.fromisoformat(text).astimezone(ZoneInfo(zone)) if zone else datetime.fromisoformat(text)
         case {"date": text}:  # Format version 1 stored a datetime under this key too.

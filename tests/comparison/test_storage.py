@@ -52,6 +52,14 @@ def test_round_trip_inside_the_users_idata(results, engine, tmp_path):
         assert pms.compare({"a": loaded}).equals(pms.compare({"a": result}))
 
 
+def test_a_row_without_a_date_keeps_its_label(tmp_path):
+    days = pd.DatetimeIndex([*pd.date_range("2024-01-01", periods=19), pd.NaT], name="day")
+    result = pms.exact.linear_score(X, pd.Series(Y, days), sigma=1)
+    result.to_datatree().to_netcdf(tmp_path / "result.nc")
+    loaded = pms.ScoreResult.from_datatree(xr.load_datatree(tmp_path / "result.nc"))
+    assert loaded.pointwise.indexes["day"].equals(days)
+
+
 def test_the_version_1_file_opens_whole():
     result = pms.ScoreResult.from_datatree(xr.load_datatree(VERSION_1))
     exact = [pms.exact.linear_score(X, Y, sigma=1, start=6, order=order).score for order in result.order]
