@@ -101,7 +101,7 @@ def _loo(
     elif "log_likelihood" not in idata.children or any(v.get("potential") for v, _ in result._variables()):
         raise ScoreError(
             "loo=True needs the whole log likelihood. Pass the model in place of its result or, if no part of its "
-            "likelihood is a Potential, call pm.compute_log_likelihood(idata) first."
+            "likelihood is a Potential or a sum over missing values, call pm.compute_log_likelihood(idata) first."
         )
     else:
         # PyMC stores a response with missing values under a name that ends in "_observed".

@@ -174,6 +174,8 @@ def _switchpoint(
 ) -> None:  # fmt: skip
     """The switchpoint filter for rows in time order, where `firsts` are positions among the rows that are passed.
 
+    A row is *early* if it comes before the switch, and *late* otherwise.
+
     Its cost grows as rows + states, and not as their product. All the states that have not yet switched give the past
     rows the same density, and all those that have switched give the future rows the same density.
     """

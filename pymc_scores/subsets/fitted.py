@@ -77,9 +77,12 @@ class FittedSubModels:
         """The masks of the sub-models that fit worse than one with a term fewer, and of the best such one for each."""
         # `owners` gives the number of the term to which each coefficient under selection belongs.
         n_terms = int(self.family.design.coordinates.owners.max()) + 1
+        no_masks = np.empty((0, n_terms), bool)
         if not isinstance(self.family, Smooth):
-            return np.empty((0, n_terms), bool), np.empty((0, n_terms), bool)
+            return no_masks, no_masks
         maxima = {key: maximum for key, (_, ending, maximum) in self._known.items() if ending != Ending.NO_MAXIMUM}
+        if not maxima:
+            return no_masks, no_masks
         packed = np.frombuffer(b"".join(maxima), np.uint8).reshape(len(maxima), -1)
         masks = np.unpackbits(packed, axis=1, count=n_terms).astype(bool)
         log_likelihoods = np.array(list(maxima.values()))
