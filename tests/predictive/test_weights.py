@@ -61,10 +61,10 @@ CASES = {
         on_the_line(lambda z, a: 2 * (z + a) - np.exp(z + a), Y, np.linspace(-15, 5, 2001)),
     ),
     "angles": (
-        lambda a, y: pm.VonMises("y", a, 1, observed=y),
+        lambda a, y: pm.VonMises("y", a, 3, observed=y),
         Y,
         {},
-        on_the_line(lambda v, a: np.cos(v - a), Y, np.linspace(-np.pi, np.pi, 2001)),
+        on_the_line(lambda v, a: 3 * np.cos(v - a), Y, np.linspace(-np.pi, np.pi, 2001)),
     ),
     "binomial": (
         lambda a, y: pm.Binomial("y", 10, logit_p=a, observed=y),
@@ -106,6 +106,29 @@ CASES = {
 def test_a_weight_is_the_reciprocal_of_the_information(name):
     build, y, options, expected = CASES[name]
     np.testing.assert_allclose(weights_of(build, y, **options)[-1], expected, rtol=0.06)
+
+
+@pytest.mark.parametrize(
+    "build, y, options",
+    [
+        (lambda tilt, y: pm.VonMises("y", 0, tilt, observed=y), np.linspace(-np.pi, np.pi, N, endpoint=False), {}),
+        (lambda tilt, y: pm.Binomial("y", 1, logit_p=tilt, observed=y), np.arange(N) % 2, {"rule": "root"}),
+        (lambda tilt, y: pm.BetaBinomial("y", 1 + tilt, 1, n=1, observed=y), np.arange(N) % 2, {"rule": "hyvarinen"}),
+        (lambda tilt, y: pm.BetaBinomial("y", 1 + tilt, 1, n=2, observed=y), np.arange(N) % 3, {"rule": "root"}),
+    ],
+    ids=["angles", "one trial", "one trial by forward differences", "two trials"],
+)
+@pytest.mark.filterwarnings("ignore::pymc_scores.ScoreWarning")
+def test_near_a_uniform_predictive_a_gap_in_score_is_a_gap_in_deviance(build, y, options):
+    """The data are spread evenly, so each gap equals its expectation under the uniform distribution."""
+    scores, deviances = [], []
+    for tilt in (1e-6, 0.05):
+        with pm.Model() as model:
+            build(tilt + 0 * pm.Normal("a"), y)
+        scores.append(pms.prequential_score(model, weights="auto", start=0, **options, **QUIET))
+        terms = model.compile_logp(model.observed_RVs, sum=False)({"a": 0.0})[0]
+        deviances.append(-2 * terms.sum())
+    assert scores[1].score - scores[0].score == pytest.approx(deviances[1] - deviances[0], rel=0.1)
 
 
 def test_a_weight_does_not_depend_on_its_own_outcome():

@@ -130,7 +130,8 @@ class Information:
                         break
                     centre = np.where(fits, centre, q_centre)
                     width = np.where(fits, width, q_width)
-            out[rows[own]] = np.where(fits, self._information(grid, log_q, rows), np.nan)[own]
+            information = np.maximum(self._information(grid, log_q, rows), self._least_information(rows))
+            out[rows[own]] = np.where(fits, information, np.nan)[own]
 
     def _first_guess(self, order: Order) -> tuple[np.ndarray | float, float]:
         """A centre and a width for the first grid, from the rows of the start, which are never scored."""
@@ -237,6 +238,23 @@ class Information:
         squared_differences = (weights * np.diff(root_q, axis=0) ** 2 * inverse_gaps).sum(axis=0)
         total_mass = (root_q**2 * self._cells(grid)).sum(axis=0)
         return 4 * squared_differences / total_mass
+
+    def _least_information(self, rows: np.ndarray) -> np.ndarray | float:
+        """The floor under the information, for a space on which the predictive can be uniform.
+
+        A uniform density has no information, so its weight would be infinite. Yet between densities that are nearly
+        uniform, a gap in score is a fixed multiple of the gap in deviance. That multiple is the right divisor there.
+        For the smoothest departure from uniformity it is 1 on a circle. On the counts 0 … n it is 2/n under the root
+        rule, and 4 sin²(π/(2n + 2)) under the forward difference. Both are zero if the counts have no upper bound.
+        """
+        if isinstance(self.space, Circle):
+            return 1.0
+        if not self.space.discrete:
+            return 0.0
+        n = np.asarray(self.space.upper)[rows] - np.asarray(self.space.lower)[rows]
+        if self.root:
+            return 2 / np.maximum(n, 1)
+        return 4 * np.sin(np.pi / (2 * n + 2)) ** 2
 
 
 class PredictiveInformation(Observer):
