@@ -88,8 +88,8 @@ def few_decide(gap: Difference, best: Hashable, other: Hashable, scale: float) -
     running_total = largest[::-1].cumsum()
     count = 1 + int(np.argmax(running_total >= most_of_gap))
     return [
-        f"A few steps decide the gap between '{best}' and '{other}': {count} of the observations make most of it. Find "
-        "them with pms.plot_pointwise, and check them or add a model with heavier tails."
+        f"A few steps decide the gap between '{best}' and '{other}': most of it comes from {count} of the "
+        "observations. See where with pms.plot_pointwise, and check those data or add a model with heavier tails."
     ]
 
 
