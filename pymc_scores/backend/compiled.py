@@ -68,7 +68,7 @@ def compile_function(
         rewrites = () if stable else ("canonicalize", "stabilize")
         rewrite_graph(graph, include=rewrites, exclude=FRUITLESS + UNSAFE, custom_rewrite=MergeOptimizer())
         if not stable:
-            factor_sums(graph)
+            factor_sums(graph)  # This moves factors and terms out of the sums over the observations.
             MergeOptimizer().rewrite(graph)
     return NumPyFunction(graph.inputs, graph.outputs)
 
@@ -97,7 +97,8 @@ class LinkedFunction:
     """A graph that PyTensor itself compiles, with Numba, JAX or C."""
 
     def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable], backend: str) -> None:
-        # The data become inputs, so that code compiled for one data set is found in the cache for the next.
+        # The data become inputs, so that code compiled for one data set is found in the cache for the next. Boolean
+        # arrays stay constants: JAX cannot index by a mask that is an input, as the result's shape would be unknown.
         data = [
             v
             for v in graph_inputs(outputs)

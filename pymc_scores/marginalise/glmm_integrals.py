@@ -6,8 +6,12 @@ free of η, its log density is
     y·η − exp(η)                   for a Poisson count,
     y·η − trials·log(1 + exp(η))   for a binomial count, and for a negative binomial one with trials = y + α.
 
-Both are concave in z, so a group's integrand has one peak. Newton's method finds it, and the trapezoidal rule walks out
-from there until the integrand is negligible. For so smooth an integrand, that rule's relative error is about 10⁻⁵.
+So η is the log mean of a Poisson, the log odds of a binomial, and log(mean/α) for a negative binomial. Every "log p" in
+this file leaves out the term that is free of η, such as −log y! for a Poisson count. `glmm.py` adds it.
+
+Both forms are concave in z, so a group's integrand has one peak. Newton's method finds it, and the trapezoidal rule
+walks out from there until the integrand is negligible. For so smooth an integrand, that rule's relative error is about
+10⁻⁵.
 
 A row's *size* is the trials of a binomial, or the α of a negative binomial. The *width* of a peak is the standard
 deviation of the Normal density with the same curvature. A *particle* is one value of the model's other parameters, and
@@ -40,8 +44,8 @@ SPACING_IN_WIDTHS = 1.0  # The even nodes are at most this many widths apart, wh
 # They are also at most this far apart in η, which resolves the cliff that exp(−exp(η)) has beside a wide peak.
 SPACING_OF_PREDICTOR = 0.6
 DROP = 12.0  # The walk ends where the log integrand is this far below its peak.
-# A local rule takes second differences in the count y, which are of the order of 1/y². So past this count, the walk
-# goes further, and its error falls at that rate too.
+# A local scoring rule compares the probabilities of neighbouring counts y. It takes second differences in y, which
+# are of the order of 1/y². So past this count, the walk goes further, and the part that it omits falls as 1/y² too.
 MODERATE_COUNT = 50
 # Under a huge scale, even nodes would be countless. After this many on a side, each gap is a little wider than the
 # last.
@@ -180,9 +184,11 @@ def _trials(family: int, size: float, count: float) -> float:
 def _append(
     family: int, table: Array, length: int, offset: float, slope: float, count: float, size: float
 ) -> tuple[int, float]:
-    """Add a row to the table. Returns the table's new length, and the change in the log density that it leaves out.
+    """Add a row to the table. Returns the table's new length, and a term to add to the log integral over the table.
 
-    Poisson rows with one slope are pooled, since their sum says all that they say about the effect.
+    Successive Poisson rows with one slope are pooled into one row, since their sum says all that they say about the
+    effect. Pooling leaves out a term of their log density that is free of z. That is the term returned, and it is zero
+    if the row is not pooled.
     """
     last = length - 1
     if family == POISSON and length > 0 and table[last, SLOPE] == slope:
