@@ -127,3 +127,12 @@ def test_refusal(options, cause):
         pms.exact.bayes_factor(X, NONE, Y, **options)
     with pytest.raises(pms.ScoreError, match=cause):
         pms.bayes_factor(ref.regression(X, Y), ref.regression(X, Y, 1), **options, **QUIET)
+
+
+@pytest.mark.filterwarnings("ignore::pymc_scores.ScoreWarning")
+def test_the_error_of_an_exact_intrinsic_factor_is_its_scatter_over_seeds():
+    X, y = ref.regression_data(60, 3)
+    designs = {"full": X, "small": X[:, :2]}
+    tables = [pms.exact.select(designs, y, evidence="intrinsic", random_seed=seed).table for seed in range(40)]
+    scatter = np.std([table["log_bf"].min() for table in tables])
+    assert np.mean([table["mcse_log_bf"].max() for table in tables]) == pytest.approx(scatter, rel=0.3)

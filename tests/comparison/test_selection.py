@@ -1,5 +1,6 @@
 """select against closed forms and brute force, and what it says."""
 
+import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -184,13 +185,13 @@ SPIKE = np.c_[X[:, :1], np.where(np.arange(50) == 30, 30, NOISE[:, 0])]
             {0: X[:, :1], 1: SPIKE},
             NOISE[:, 1] + 9 * (np.arange(50) == 30),
             {"shuffles": 0, "sigma": 1},
-            "few steps decide",
+            "few steps decide.* from 1 of the observations",
         ),
     ],
 )
 def test_doubts_in_select_and_in_compare(designs, y, options, doubt):
     with pytest.warns(pms.ScoreWarning, match=doubt):
-        assert doubt in str(pms.exact.select(designs, y, random_seed=0, **options))
+        assert re.search(doubt, str(pms.exact.select(designs, y, random_seed=0, **options)))
     with pytest.warns(pms.ScoreWarning, match=doubt):
         pms.compare({k: pms.exact.linear_score(d, y, sigma=options.get("sigma")) for k, d in designs.items()})
 

@@ -164,3 +164,24 @@ def test_a_model_takes_the_weights_and_orders_of_a_result():
     table = pms.compare({"small": closed["small"], "full": ref.regression(X, Y)}, **QUIET)
     assert table.loc["full", "score"] == pytest.approx(closed["full"].score, abs=0.3)
     assert table.loc["small", "mcse_diff"] == pytest.approx(pms.score_factor(*closed.values()).mcse, rel=0.1)
+
+
+def test_the_error_of_a_loo_difference_is_that_of_arviz():
+    pairs = {p: (ref.regression(X[:, :p], Y), ref.regression_draws(X[:, :p], Y)) for p in (2, 3)}
+    table = pms.compare(pairs, kind="joint", loo=True, progressbar=False)
+    fits = {
+        str(p): pm.compute_log_likelihood(idata, model=model, progressbar=False) for p, (model, idata) in pairs.items()
+    }
+    assert table["loo_dse"].max() == pytest.approx(az.compare(fits, round_to="none")["dse"].max(), rel=0.02)
+
+
+def test_weights_must_agree_in_the_scored_rows_alone():
+    def scored(weights):
+        return pms.prequential_score(ref.regression(X, Y, 1.0), start=10, weights=weights, particles=64, **QUIET)
+
+    is_in_start = np.arange(len(Y)) < 10
+    plain = scored(np.ones(len(Y)))
+    with pytest.warns(pms.ScoreWarning, match="report a tie"):
+        assert pms.score_factor(plain, scored(np.where(is_in_start, 2.0, 1.0))).value == 0
+    with pytest.raises(pms.ScoreError, match="different weights"):
+        pms.score_factor(plain, scored(np.where(is_in_start, 1.0, 2.0)))

@@ -217,3 +217,24 @@ def test_the_forward_difference_points_to_the_root_rule():
         pm.Poisson("y", pm.HalfFlat("rate"), observed=COUNTS)
         result = pms.prequential_score(rule="hyvarinen", particles=64, **QUIET)
     assert "Note: " in repr(result) and "root" in result.notes[0].lower()
+
+
+def test_each_model_counts_in_a_weight_by_its_probability_given_the_earlier_rows():
+    X, y = ref.regression_data(20, 2)
+    y = y - X @ np.linalg.lstsq(X, y)[0] + 0.4 * X[:, 1]
+    designs, start = {0: X[:, :1], 1: X}, 4
+
+    def fit(design, t):
+        """The residuals of all rows, and their predictive variances, given the first t rows and a noise sd of 1."""
+        inverse = np.linalg.inv(design[:t].T @ design[:t])
+        return y - design @ inverse @ design[:t].T @ y[:t], 1 + np.diag(design @ inverse @ design.T)
+
+    log_odds = np.array([-((fit(d, start)[0][:start] ** 2).sum() + d.shape[1]) / 2 for d in designs.values()])
+    expected = np.zeros(2)
+    for t in range(start, len(y)):
+        residuals, variances = np.array([np.array(fit(d, t))[:, t] for d in designs.values()]).T
+        weight = np.exp(special.softmax(log_odds) @ np.log(variances))
+        expected += weight * (residuals**2 / variances**2 - 2 / variances)
+        log_odds += stats.norm.logpdf(residuals, 0, np.sqrt(variances))
+    selection = pms.exact.select(designs, y, sigma=1, start=start, shuffles=0)
+    np.testing.assert_allclose(selection.table.loc[[0, 1], "score"], expected)
