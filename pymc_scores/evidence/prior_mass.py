@@ -174,7 +174,8 @@ def _log_mass(prior: GroupPrior, group: Factors, rng: np.random.Generator) -> np
     if not len(start):
         # The group is a constant Potential. Its value is given twice, so that the estimates have a variance of zero.
         return prior.log_density(np.empty((2, 0)))
-    # This is a Normal approximation at the mode. The rows of its `root` are its axes, each one standard deviation long.
+    # This is a Normal approximation at the mode. A draw from it is centre + z·root for a standard Normal vector z. So
+    # each row of `root` is a move of one standard deviation. These are its *axes*, which need not be orthogonal.
     mode, _ = approximations(prior.log_density, prior.gradient, start[None], rng)[0]
     # The search for the mode may end against a bound, where the curvature says nothing of the prior's extent. So the
     # proposal gets a second component, around the initial point.
@@ -190,7 +191,8 @@ def _log_mass(prior: GroupPrior, group: Factors, rng: np.random.Generator) -> np
     def unused_statistic(theta: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return weights.sum()
 
-    # The sampler integrates a sequence of densities. Here that has one member, whose index is 0.
+    # `log_masses` integrates a sequence of `steps` densities. Here that has one member, whose index is 0, and `precise`
+    # asks for a small error in it. A statistic of the weighted draws must be passed too, though none is needed here.
     masses = log_masses(
         prior,  # type: ignore[arg-type]
         guesses=[proposal],
@@ -202,7 +204,7 @@ def _log_mass(prior: GroupPrior, group: Factors, rng: np.random.Generator) -> np
     )
     if masses is None:
         raise _unmeasured([p.name for p in group.parameters])
-    return masses.logs[:, 0]
+    return masses.logs[:, 0]  # `logs` has a row for each estimate, and a column for each density.
 
 
 def _unmeasured(names: list[str]) -> ScoreError:

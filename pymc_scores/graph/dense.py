@@ -7,7 +7,8 @@ value, and its scale follows the size of the earlier innovations.
 
 The observation is called dense because its covariance is kept as a full matrix. A `DenseNormal` holds its `mean`, that
 matrix as `scale`, and the degrees of freedom `nu`, which are None for a Normal. If it is `logged`, it is the
-distribution of log y, and the densities here include the Jacobian that makes them densities of y.
+distribution of log y, and the densities here include the Jacobian that makes them densities of y. Only a Normal is ever
+logged.
 """
 
 from dataclasses import replace
@@ -71,7 +72,8 @@ def dense_curvature(dense: DenseNormal, value: Variable, length: int) -> Variabl
     """The diagonal of the Hessian of the joint log density in `value`, whose shape is (..., length).
 
     Let P be the inverse of the scale matrix, r = value − mean, and s = ν + rᵀPr. The diagonal is −Pᵢᵢ for a Normal, and
-    (ν + length) / s · (−Pᵢᵢ + 2 (Pr)ᵢ² / s) for a Student t.
+    (ν + length) / s · (−Pᵢᵢ + 2 (Pr)ᵢ² / s) for a Student t. For a logged Normal, r = log(value) − mean, and it is
+    (−Pᵢᵢ + (Pr)ᵢ + 1) / valueᵢ². Any leading axes of `value` run over independent vectors.
     """
     inverse_factor = solve_triangular(cholesky(dense.scale, lower=True), np.eye(length), lower=True, b_ndim=2)
     residuals = (pt.log(value) if dense.logged else value) - dense.mean

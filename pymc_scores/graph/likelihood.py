@@ -11,7 +11,8 @@ consecutive steps, and each tile is computed for one batch of particles at a tim
 
 Integrating out latent variables can tie the rows of a variable together, in two ways. If it *needs its history*, the
 density of a row is conditional on the earlier rows, which must be computed along with it. If it reads the *arrivals*,
-it takes the step of every row of the data as an input, and finds the earlier rows from that.
+it takes the step of every row of the data as an input, and finds the earlier rows from that. A Poisson mixed model does
+so, since each row's density is an integral over its group's effect, given the group's earlier rows.
 """
 
 import copy
@@ -76,7 +77,10 @@ class Tile:
     arrivals: Sequence[np.ndarray] = ()  # the step of every row, for each variable whose density reads it
 
     def arguments(self, changed: int | None = None, value: np.ndarray | None = None) -> list[np.ndarray]:
-        """The rows and the values of each variable in turn. The variable at `changed` gets `value` for its data."""
+        """The rows and the values of each variable in turn, and then the `arrivals`.
+
+        The variable at the index `changed` gets `value` for its data.
+        """
         arguments = []
         for i, (rows, data) in enumerate(zip(self.rows, self.values)):
             arguments += [rows, value if i == changed else data]
@@ -140,15 +144,18 @@ class Likelihood:
         self.data = [term.observed.data for term in graph.terms]
         self.needs_history = [term.needs_history for term in graph.terms]  # whether a row needs all the earlier ones
         self._read_arrivals = [i for i, term in enumerate(graph.terms) if term.arrivals is not None]
-        self.has_costly_rows = bool(self._read_arrivals)  # Each of those rows takes an integral for each value.
+        # A density that reads the arrivals takes an integral for each row, and for each value at which it is evaluated.
+        self.has_costly_rows = bool(self._read_arrivals)
         self.whole = graph.whole  # whether the rows can only be computed all at once
         self.fixed_shapes = backend == "jax"  # JAX compiles anew for each shape, so only a few shapes are used.
         # If many rows are identical, this gives the first row that is like each. It is None otherwise.
         self._representatives = None if self.fixed_shapes else representatives(graph, graph.terms[0])
 
         exact = simplified_together([graph.prior, *(term.logp for term in graph.terms)])
+        # Differences of log Γ at huge arguments are mostly rounding error, so `without_cancellation` makes the density
+        # NaN there, which counts as zero. The model `is_cut_off` if that has changed any of its graphs.
         prior, *logps = (without_cancellation(g, graph.vector.theta) for g in exact)
-        self.is_cut_off = [prior, *logps] != exact  # whether huge parameters get no density, for fear of rounding
+        self.is_cut_off = [prior, *logps] != exact
         self._pointwise = _compile_batched(graph, [prior, *logps], backend)
         self._compile_totals(graph, prior, logps, backend, gradient)
         if (self.can_uncentre | self.can_centre).any():
@@ -159,7 +166,8 @@ class Likelihood:
             self._slopes[i] = _compile_batched(graph, _slopes(graph, exact, i, probe), backend, extra_inputs=[probe])
         self._profiles = {}
         for i in profiled:
-            # If a row's term is its share of a group's joint density, `alone` is its density without that group.
+            # Multivariate data with missing coordinates have a row for each value that is present, and its `logp` is
+            # only a share of its vector's joint log density. Then `alone` is the marginal log density of that value.
             alone = graph.terms[i].alone
             self._profiles[i] = _compile_profile(graph, i, logps[i] if alone is None else simplified(alone), backend)
 
@@ -182,7 +190,8 @@ class Likelihood:
         sums = []
         for term, logp in zip(graph.terms, logps):
             marginal = term.observed.marginal
-            if marginal is not None and term.total is not None:  # The term brings a cheaper graph of its own sum.
+            if marginal is not None and term.total is not None:
+                # `term.total` is a cheaper graph of the weighted sum. It reads the weights from `marginal.weights`.
                 weights.append(marginal.weights)
                 sums.append(without_cancellation(simplified(term.total), theta))
             else:
@@ -243,7 +252,7 @@ class Likelihood:
         return max(sizes)
 
     def arguments(self, rows: slice = slice(None)) -> list[np.ndarray]:
-        """The indices and the values of the same `rows` of each variable in turn, as `pointwise` takes them."""
+        """The `arguments` of `pointwise` for the same `rows` of each variable. The rows arrive in their own order."""
         arguments = []
         for y in self.data:
             arguments += [np.arange(*rows.indices(len(y))), y[rows]]
@@ -311,7 +320,8 @@ class Likelihood:
     def pointwise(self, theta: np.ndarray, arguments: list[np.ndarray]) -> list[np.ndarray]:
         """The log prior with the shape (particles,), and then each variable's log densities, (particles, rows, …).
 
-        `arguments` holds the rows and the values of each variable in turn.
+        `arguments` holds the indices of the rows and the values of each variable in turn, and then the arrivals of each
+        variable that reads them.
         """
         if self._representatives is None or arguments[1].ndim > 1:
             return self._call(self._pointwise, theta, self.as_written, *arguments)
@@ -503,8 +513,9 @@ def _compile_batched(
 ) -> ArrayFunction:
     """Compile graphs of one parameter vector for a batch of particles.
 
-    The function takes `theta`, `as_written`, the rows and values of each variable, and then the `extra_inputs`. Each
-    result has a leading axis for the particles, which has length 1 if the result does not depend on them.
+    The function takes `theta`, `as_written`, the rows and values of each variable, any arrivals, and then the
+    `extra_inputs`. Each result has a leading axis for the particles, which has length 1 if the result does not depend
+    on them.
     """
     batch = pt.tensor("theta", shape=(None, graph.vector.size), dtype="float64")
     batched = vectorised(outputs, {graph.vector.theta: batch})

@@ -129,8 +129,10 @@ def _scoring_from(models: Sequentials, protocol: Protocol, start: Start, compute
 def run_chains(scoring: Scoring, workers: Workers) -> Runs:
     """Run the sampler through every order, and return each model's chains."""
     orders = _orders(scoring.models, scoring.start)
+    # The check of fit finds P(Y ≤ y | the earlier rows) for each row. The user sees those values for the first order
+    # only, so the sampler spends more particles on them there.
     for own in orders.values():
-        own[0] = replace(own[0], is_first=True)  # The user sees this order's check of fit, so that gets more care.
+        own[0] = replace(own[0], is_first=True)
     orders = with_modes(scoring.samplers, orders, scoring.has_rival_modes, scoring.compute, workers)
     chains = sample(scoring.samplers, orders, scoring.chains, scoring.compute, workers)
     runs = {
