@@ -6,7 +6,8 @@ and are integrated out. The result is a `Family`, an object that fits any batch 
 the model is a normal linear one, and iteration otherwise.
 
 On the way, the model is held as `Factors`, which are the log densities of its variables as PyTensor graphs. A
-`candidate` is those factors together with what is known of the data, and with the warnings from reading the model.
+`candidate` is those factors together with what is known of the data, and with the warnings from reading the model. It
+holds them twice: as `written` by the user, and as the `factors` that were made ready for scoring.
 `frequencies` holds the whole-number weights of the rows, for each observed variable that has them.
 
 `terms.variables` names the variables that hold the searched terms, and `terms.kept` lists the coefficients of the terms
@@ -93,7 +94,8 @@ def family_of(model: Model, terms: SearchedTerms, potentials: Mapping[str, str] 
             linear = linear_model(with_effects, terms, frequencies)
             if linear is not None:
                 return PreparedFamily(linear, candidate.warnings, candidate.notes)
-            # The weights go back on, and every latent that can be is integrated out of the whole likelihood.
+            # The weights go back on, and every latent that can be is integrated out of the whole likelihood. That is
+            # done as for a fractional Bayes factor, but nothing is tempered here, and no first rows are split off.
             marginal = for_tempering(replace(candidate, factors=with_effects.without([], weighted)), is_split=False)
             if not marginal.latents_left:
                 return _prepared_smooth(marginal, terms, frequencies)
@@ -155,6 +157,8 @@ def _flat(p: Parameter, factors: Factors) -> Parameter:
         raise not_a_term(p.name)
     if p.size < p.initial.size:  # It sums to zero, and keeps the transform that makes it do so.
         return flat
+    # `forward` maps the variable to its unconstrained scale, as the log does for a positive one, and `backward` maps it
+    # back. If `forward` and the log prior are finite on both sides of zero, we replace both maps by the identity.
     point = {q.value: q.initial for q in factors.parameters} | {o.value: o.data for o in factors.observed}
     for value in (-NEAR_ZERO, NEAR_ZERO):
         parts = evaluate([p.logp, p.forward], point | {p.value: np.full_like(p.initial, value)})

@@ -132,6 +132,8 @@ class Sequential:
             space = self.candidate.supports[o.name]
             if o.is_censored:
                 return f"the rows of '{o.name}' have no values: use pm.Censored on all the rows"
+            # `layout` has the shape of the user's array, whereas `data` lacks the missing values and may be flat. A
+            # variable has a `marginal` if latents were integrated out of its likelihood.
             if o.data.ndim > 1 or (o.layout.ndim > 1 and o.marginal):
                 return f"'{o.name}' has several values in each row"
             if space.kind == "categories" or space.binary:
@@ -176,7 +178,7 @@ class Sequential:
         )
 
     def ticks(self, order: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-        """For this order of the steps: the tick of each row of each observed variable, and the step of each tick.
+        """For this order of the rows: the tick of each row of each observed variable, and the step of each tick.
 
         A *tick* is what the sampler takes in at once. Under a local rule it is a whole step. Under the others it is one
         row of one variable, so a step of three rows takes three ticks.
@@ -271,7 +273,11 @@ class Sequential:
         return Sampler(name, posterior, observers, population, rows, share_kept)
 
     def order(self, rows: np.ndarray, start: int, launch: Launch) -> Order:
-        """The order `rows` as the sampler takes it. `launch` says where the posterior lies after `start` steps."""
+        """The order `rows`, a permutation of the row numbers, as the sampler takes it: in ticks, not steps.
+
+        `launch` says where the posterior lies after `start` steps. Its `guesses` are Normal approximations to the
+        modes. If the posterior is a funnel, `straightened` has coordinates in which it is nearly Normal.
+        """
         ticks, step_of_tick = self.ticks(rows)
         first_tick = int(np.searchsorted(step_of_tick, start))
         return Order(Schedule(ticks, len(step_of_tick)), first_tick, launch.guesses, launch.straightened)
@@ -292,7 +298,8 @@ class Sequential:
         """
         o = outcome.observed
         is_plain_distribution = o.support.declared and not o.support.obstacle
-        # Among continuous data, the rules whose differences are free of units are those like the log rule.
+        # For continuous data, `is_unit_free` holds only under a rule like the log rule, which is not local and needs no
+        # integral of the density. It is false under a local rule, even if weights remove that score's units.
         if outcome.support.discrete or not outcome.is_unit_free or is_plain_distribution:
             return ""
         point = self.model.graph.vector.probes[:1]
