@@ -87,8 +87,9 @@ def plot_score_path(
         )
     data = _paths(comparison)
     n_orders = data.sizes["order"]
-    orders_option = (visuals or {}).get("orders", n_orders <= MAX_THIN_LINES) if n_orders > 1 else False
-    has_thin_lines = orders_option is not False  # Any style options ask for the lines, even an empty dict.
+    orders_option = (visuals or {}).get("orders", n_orders <= MAX_THIN_LINES)
+    # Any style options ask for the lines, even an empty dict.
+    has_thin_lines = n_orders > 1 and orders_option is not False
     legend = [f"Pale band: ±2 sd over {n_orders} orders" if n_orders > 1 else "One order"]
     if has_thin_lines:
         legend.append("Thin lines: each order")

@@ -22,8 +22,10 @@ from pymc_scores.errors import ScoreError
 from pymc_scores.plots.canvas import (
     DASHED,
     FAINT,
+    LEAST_GRID_WIDTH,
     LINE,
     MODEL_COLOUR,
+    PANEL_WIDTH,
     Canvas,
     Panel,
     Visuals,
@@ -52,8 +54,6 @@ CHARACTER_WIDTH = 0.7
 TICK_GAP = 0.8
 
 # These sizes, in hundredths of an inch, decide the size of the figure.
-LEAST_FIGURE_WIDTH = 720
-PANEL_WIDTH = 340
 PANEL_HEIGHT = 230
 ROW_GAP = 65  # Two rows of panels are this far apart, besides the room for the titles and the slanted tick labels.
 # Long tick labels are slanted, so each character of the longest adds to both the width and the height of a panel.
@@ -159,7 +159,7 @@ def _draw_panels(
     longest = max(axis.longest for axis in axes.values())
     n_rows, n_columns = wrapping(len(titles) * len(axes), options, wide=longest > MAX_LABEL / 2)
     text_height = HEIGHT_PER_CHARACTER * longest + LINE * most_lines(titles)
-    width = max(LEAST_FIGURE_WIDTH, n_columns * (PANEL_WIDTH + WIDTH_PER_CHARACTER * longest))
+    width = max(LEAST_GRID_WIDTH, n_columns * (PANEL_WIDTH + WIDTH_PER_CHARACTER * longest))
     height = n_rows * (PANEL_HEIGHT + text_height)
     layout = {"cols": ["__variable__", "model"], "col_wrap": n_columns}
     canvas.open(data, (width, height), layout, options, rows=n_rows, gap=text_height + ROW_GAP)

@@ -184,8 +184,8 @@ def _curvatures_of_others(target: Target, position: Position, mode: LocationScal
     # The axes of these arrays are: the direction, the move of −1, 0 or 1, the coordinate moved, and the point's entry.
     directions = np.random.default_rng(0).normal(size=(N_DIRECTIONS, 1, 1, d))
     inverse_sds = np.linalg.norm(mode.inverse, axis=1)  # These are 1 over the conditional standard deviations.
-    is_other = 1 - np.eye(d)  # A step leaves out the coordinate that was moved.
-    steps = PROBE * directions / inverse_sds * is_other
+    off_diagonal = 1 - np.eye(d)  # A step leaves out the coordinate that was moved.
+    steps = PROBE * directions / inverse_sds * off_diagonal
     points = mode.centre + np.array([-1, 0, 1])[:, None, None] * np.eye(d)
     _, slopes_ahead = target.gradient((points + steps).reshape(-1, d), position)
     _, slopes_behind = target.gradient((points - steps).reshape(-1, d), position)

@@ -153,7 +153,7 @@ class Information:
             # The lowest count may have far more mass than the next, as under a hurdle, and must then stand only for
             # itself. So where it has nodes to spare, the last of them moves up by one. Two stay, for `_bulk` to see.
             is_last_of_lowest = (grid[2:-1] == lower) & (grid[3:] > lower)
-            grid[2:-1] += is_last_of_lowest
+            grid[2:-1] = np.where(is_last_of_lowest, lower + 1, grid[2:-1])
             return grid
         if isinstance(self.space, Circle):
             offsets = offsets.clip(-np.pi, np.pi)
