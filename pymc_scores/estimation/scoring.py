@@ -120,6 +120,7 @@ def symbolic_score(
         require_known(option, argument, [name])
     asked = rules.get(name, "auto") if isinstance(rules, Mapping) else rules
     _require_density(name, dist)
+    # `rv` is the distribution as a plain tensor, without named dims or wrappers. It is None for a function.
     rv = unwrap(lowered(dist)) if isinstance(dist, Variable) else None
     if isinstance(dist, XTensorVariable) and isinstance(value, XTensorVariable):
         value = value.transpose(*dist.dims, missing_dims="ignore")
@@ -140,6 +141,7 @@ def symbolic_score(
     scoring = _settings(density, rv, asked, transform, states, hand_written=hand_written)
     notes = check_scoring(density, scoring, density.probe.points[:CHECKED_POINTS] if hand_written else [])
     warnings = edge_warnings(name, space, scoring.transform, scoring.rule)
+    # If the guess found no bounds, any transform is the user's own choice, and the guess then gets no warning.
     is_users_formula = rv is None or family(rv) == "CustomDist"
     if is_guessed and is_users_formula and (scoring.transform is None or space.bounded):
         warnings += guess_warnings(name, density.probe.data, space, scoring.rule)
@@ -294,7 +296,8 @@ def _checked_weighted(density: SymbolicDensity, rule: Weighted) -> Weighted:
 def _require_one_for_each(density: SymbolicDensity) -> None:
     """Refuse a log density that does not give exactly one value for each observation."""
     probe = density.probe
-    shape = np.shape(density.graph.whole(probe.points[0], probe.data))
+    log_densities = density.graph.whole(probe.points[0], probe.data)
+    shape = np.shape(log_densities)
     if shape != probe.data.shape[: density.batch_ndim]:
         raise wrong_shape(density.name, shape, probe.data.shape)
 
@@ -325,6 +328,7 @@ def _density(name: str, dist: Dist, value: TensorVariable, data: np.ndarray | No
         raise wrong_shape(name, log_density.type.shape, value.type.shape)
     log_density = without_sparse_products(log_density, value)
     if isinstance(space, Surface):
+        # This extends the density to rows off the surface, with one value for each observation.
         log_density = space.continued(log_density, value)
     return SymbolicDensity(name, value, pt.cast(log_density, "float64").copy(), space, data)
 
@@ -389,6 +393,7 @@ def _derivative_terms(density: SymbolicDensity, rule: DerivativeRule, scale: Tra
 
 def _conditional_terms(density: SymbolicDensity, rule: Log | Tsallis, states: np.ndarray | None) -> TensorVariable:
     """The score of each coordinate under its density given the others. It is infinite if that cannot be normalised."""
+    # `integral` is ∫q^(1 + power), which only a Tsallis rule needs. `penalty` is zero unless a quadrature has failed.
     log_q, integral, penalty = normalised_conditionals(density, states, power=getattr(rule, "power", 0.0))
     terms = rule.score(log_q, integral) if isinstance(rule, Tsallis) else rule.score(log_q)
     return penalty + terms
@@ -417,6 +422,7 @@ def _ratio_terms(density: SymbolicDensity, rule: RatioRule, states: np.ndarray |
             neighbour = y + k
             inside[k] = (y + k >= support.lower) & (y + k <= support.upper)
         ratio[k] = pt.exp(density.conditional(pt.where(inside[k], neighbour, y)) - at_data)
+    # `between` gives the rule for the counts between two bounds.
     if states is not None and isinstance(rule, Root):
         # The root rule's weights depend on the count itself, for which the place in the list stands.
         return rule.between(0, len(states) - 1).score(_place_among(states, y), ratio, inside)

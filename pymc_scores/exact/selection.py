@@ -121,6 +121,7 @@ def _scores(designs: Designs, protocol: Protocol) -> Scores:
     """Every model's score under the protocol, with a test of its fit and any warnings."""
     first = next(iter(designs.values()))
     rule = protocol.request.rule
+    # The start must make every model's posterior proper, so it may grow, or have rows moved into it.
     orders, start = proper_orders(list(designs.values()), protocol)
     # `orders[k, t]` is the row at step t of order k, and `steps[k, i]` is the step of row i.
     steps = np.argsort(orders)

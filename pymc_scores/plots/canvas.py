@@ -126,8 +126,8 @@ class Canvas:
     """One figure while it is drawn.
 
     `backend` and `visuals` are the user's arguments, and `known` lists the visuals that this plot has. `heading` holds
-    the figure's title, and then the lines of the legend that goes under it. Empty lines are dropped. `ranking` names
-    all the models, best first and whether shown or not, so that each has the same colour in every plot.
+    the figure's title, and then the lines of the legend, which goes under the panels. Empty lines are dropped.
+    `ranking` names all the models, best first and whether shown or not, so that each has the same colour in every plot.
     """
 
     def __init__(

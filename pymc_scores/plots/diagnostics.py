@@ -122,7 +122,7 @@ def _require_scores(results: Results) -> None:
         for name, result in results.items():
             paired({name: result})
     else:
-        paired(results)
+        paired(results)  # This raises the error for an argument that is empty, or is not a dict.
 
 
 def _pooled(result: ScoreResult) -> xr.Dataset:
@@ -185,6 +185,7 @@ def _draw_prequential(
                 texts["xlabel"] = "step"
             canvas.write(panel, **texts)
     for name, panels in panels_with_values.items():
+        # The axis includes 0 and the threshold, or 0 and 1 for a diagnostic that has no threshold.
         must_show = np.append(data[name], [0, _THRESHOLDS.get(name, 1)])
         canvas.share_y(panels, around(must_show, margin=0.08))
 
@@ -215,6 +216,7 @@ def _draw_joint(
     for name, meaning in _OF_DRAWS.items():
         whole_panel = (name, None)
         values = data[name].values
+        # The axis includes this origin and the threshold. The divergences have none, so their axis reaches 1 at least.
         origin = 1.0 if name == "r_hat" else 0.0
         low, high = around([origin, _THRESHOLDS.get(name, 1), *values], margin=0.1)
         for model, row, value in zip(models, rows, values):

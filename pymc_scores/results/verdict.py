@@ -79,8 +79,9 @@ def has_few_steps(start: int, steps: int) -> bool:
 def decide(plan: PlanSummary, scores: Scores, evidence: Evidence | None) -> Selection:
     """The selection: the models ranked by their Bayes factors, or by their scores if there are none.
 
-    `plan` lists the models and the settings of the comparison. The helpers below get it with the models sorted best
-    first.
+    `plan` lists the `models`, their numbers of parameters (`sizes`), and the settings of the comparison. Its `evidence`
+    names the kind of Bayes factor, or is None if there is none. The helpers below get the plan with the models sorted
+    best first. `evidence.values` holds each model's log evidence.
     """
     if scores.terms:
         # The start may have grown, and the orders may have stopped early, since the plan was made.
@@ -114,6 +115,7 @@ def decide(plan: PlanSummary, scores: Scores, evidence: Evidence | None) -> Sele
         sensitivity=[(times, _against_best(names, values)) for times, values in sensitivity.items()],
         warnings=[*general, *by_model(of_models)],
         notes=list(dict.fromkeys(notes)),
+        # These say about how far a model's log evidence would move if one of its priors were twice as wide.
         prior_effects=[dict(evidence.prior_effects.get(name, {})) for name in names] if evidence else [],
     )
     return Selection(verdict, scores.details)
@@ -122,6 +124,7 @@ def decide(plan: PlanSummary, scores: Scores, evidence: Evidence | None) -> Sele
 def _score_columns(names: list[Hashable], scores: Scores) -> dict[str, list]:
     """The table's columns on the scores, which are NaN if there are no scores."""
     if scores.terms:
+        # No model is marked as doubtful here, since `decide` fills in the "warning" column afterwards.
         return ranking_columns({name: scores.terms[name] for name in names}, doubtful=())
     return {"rank": list(range(len(names)))} | dict.fromkeys((*SCORE_COLUMNS, "warning"), [np.nan] * len(names))
 
@@ -148,6 +151,7 @@ def _scale(plan: PlanSummary, scores: Scores) -> float:
     if scores.deviance_scale is not None:
         return scores.deviance_scale
     lowest = min(scores.terms.values(), key=lambda terms: terms.total)
+    # The automatic weights have already removed the units of the data from the terms.
     return deviance_scale(lowest, plan.rule, unit_free=plan.weights == "auto")
 
 
@@ -198,7 +202,7 @@ def _messages(
 ) -> tuple[list[str], Messages, list[str]]:
     """The warnings that bear on all the models, each model's own warnings, and the notes."""
     names = plan.models
-    general = many_models(len(names))
+    general = many_models(len(names))  # This warns if there are so many that the winner may be chance.
     of_models = {name: list(evidence.warnings.get(name, ())) if evidence else [] for name in names}
     notes = [*scores.notes]
     if evidence:
@@ -212,6 +216,7 @@ def _messages(
         general += scores.cautions
         for name, own in scores.warnings.items():
             of_models[name] = [*own, *of_models[name]]
+        # `few_decide` warns if the runner-up's gap in score is large, but comes mostly from a few observations.
         gap = Difference(scores.terms[names[1]], scores.terms[names[0]])
         general += few_decide(gap, names[0], names[1], _scale(plan, scores))
     # The winner may have won by fitting noise only if some contender has fewer parameters than it has.
