@@ -6,6 +6,11 @@ given the other coordinates.
 
 The parameters are symbolic, so the placing of the nodes is part of the graph, and so are the tests that the result is
 accurate. If a test fails, the score is infinite. Nodes always run along a new first axis, in front of the data's axes.
+
+A `SymbolicDensity` has the data as a graph, `value`, and as an array, `data`, which is None if there are no numbers
+yet. Its `conditional(trial)` gives, for each coordinate, the unnormalised log density when that coordinate alone takes
+its value from `trial`. `conditionals` does the same for a stack of trials. `require_room` refuses a task whose copies
+of the data would take too much memory.
 """
 
 from collections.abc import Callable
@@ -106,7 +111,7 @@ def quadrature(log_density: DensityOfValue, support: Space, start: TensorVariabl
     near the density's centre and thin out exponentially. `start` is a first guess at that centre, inside the support.
     """
     if support.kind == "circular":
-        n_angles = count - 1
+        n_angles = count - 1  # `count` is odd, so every second angle still makes an evenly spaced grid on the circle.
         angles = (np.arange(n_angles) + 0.5) * 2 * np.pi / n_angles - np.pi
         nodes = pt.constant(_on_new_first_axis(angles, start.ndim))
         return Grid.of(log_density, nodes, log_weight=pt.constant(np.log(2 * np.pi / n_angles)))

@@ -151,6 +151,8 @@ class SmoothFunction:
 
     def __init__(self, theta: TensorVariable, arrays: Sequence[TensorVariable]) -> None:
         self.theta = theta
+        # Any pm.Data is frozen at its present value. The graphs are made numerically stable once, here, so that each
+        # compilation can skip PyTensor's slow rewrites by passing `stable`.
         self.arrays = stabilised(frozen(arrays), theta)
         self.values = compile_function([theta], self.arrays, stable=True)
         self._total = pt.add(*(array.sum() for array in self.arrays), 0.0)

@@ -5,6 +5,10 @@ usually has Bayes factors as well, which get a second panel, and it marks the *c
 not rule out. A score may be a mean over several random *orders* of the rows, and leaves the first rows, the *start*,
 unscored. A gap in score has a standard error due to the data (``dse``), and each gap has a Monte Carlo error
 (``mcse``).
+
+A `PairedComparison` holds the `gaps` in score from the best model. Each has its `total`, and its parts `by_step`, of
+shape (orders, steps scored). `Canvas.draw` takes the name of a *visual*, which is a part of the plot that the user can
+restyle, and then the name of the drawing function, the panel and the data.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -150,6 +154,8 @@ def _heading(results: Results | Selection, comparison: PairedComparison | None, 
     if isinstance(results, Selection):
         legend.append("Shaded: the contenders, which the data do not rule out")
     if comparison:
+        # With against=False the title says that lower is better. The legend gains `FLAG_KEY`, which explains the mark
+        # on a doubtful model's label, if there is such a model.
         title, *legend = comparison.heading(*legend, against=False)
     # Without Bayes factors there are always scores, and their title serves for the figure.
     if not (isinstance(results, Selection) and results.plan.evidence):

@@ -41,7 +41,7 @@ def ranking_columns(terms: Mapping[Hashable, Terms], doubtful: Collection[Hashab
         "mcse": [model.mcse for model in ranked],
         "warning": [name in doubtful for name in terms],
     }
-    n_orders = len(best.steps)
+    n_orders = len(best.steps)  # `steps` has a row for each order, with the step at which each value is predicted.
     if n_orders > 1:
         columns["shuffle_sd_diff"] = [gap.shuffle_sd for gap in gaps]
     return columns

@@ -47,7 +47,10 @@ class Simplex(Surface):
         return log_density - n_shares * pt.log(y.sum(axis=-1)).sum(axis=axes_of_rows)
 
     def contains(self, y: np.ndarray, ends: bool = False) -> np.ndarray:
-        """Whether each share is positive, whatever `ends` says. `require_members` checks the sums."""
+        """Whether each share is positive. `require_members` checks the sums.
+
+        `ends`, which says whether the bounds of a space count as inside it, has no effect, since 0 has no log ratio.
+        """
         return y > 0
 
     def information(self, squared_slopes: np.ndarray) -> np.ndarray:
