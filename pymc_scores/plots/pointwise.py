@@ -4,7 +4,9 @@ A score is a sum of losses, or *terms*, with one for each *element* (each scalar
 the first few rows, the *start*. The *score factor* of a model against a reference is its score minus the reference's.
 This plot splits that difference into one point for each observation, and names the largest.
 
-`_shares` computes the points, `_Axis` places them along x, and `_draw_panels` draws them.
+`_shares` computes the points, `_Axis` places them along x, and `_draw_panels` draws them. The scores come from a
+`PairedComparison`, which holds each model's `terms`. Its `shown` models, which get panels, are all but the `reference`,
+or the only model if that is `alone`.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -45,6 +47,8 @@ if TYPE_CHECKING:
 _VISUALS = ("points", "labels", "ref_line")
 MAX_LABEL = 24  # An observation's label is shortened to this many characters.
 LONGEST_UPRIGHT = 4  # Tick labels with more characters than this are slanted.
+Y_LABEL_WIDTH = 26  # The label of the y axis is wrapped at this many characters.
+TICK_FONT = 9  # `Canvas.write` gives the tick labels this size, in points.
 Y_MARGIN = 0.08  # This share of the points' range is left free above and below them.
 
 # These widths, in ems (multiples of the font's size), decide how many tick labels fit along x.
@@ -179,8 +183,8 @@ def _draw_panels(
                 on_this_scale = data.values() if sharey else [heights]
                 limits = around(np.concatenate([[0], *map(np.ravel, on_this_scale)]), Y_MARGIN)
             canvas.limits("y", panel, *limits)
-            axis.mark(canvas, panel, ems=canvas.width / n_columns / canvas.font(9))
-            canvas.write(panel, title=title, xlabel=wrapped(axis.title), ylabel=wrapped(ylabel, width=26))
+            axis.mark(canvas, panel, ems=canvas.width / n_columns / canvas.font(TICK_FONT))
+            canvas.write(panel, title=title, xlabel=wrapped(axis.title), ylabel=wrapped(ylabel, width=Y_LABEL_WIDTH))
             drawn.append(_Drawn(panel, axis, heights, limits))
     return drawn
 

@@ -122,6 +122,7 @@ class PlanSummary:
         if not self.steps:
             return {"Score": "none, since its start would take all the rows"}
         if self.score == "penalised":
+            # K is the Hessian of the total score, and J is the sum of the outer products of the units' gradients.
             return {
                 "Score": f"the least {self.rule} score{self.response}, plus ½ tr(K⁻¹J) log n for its parameters",
                 "Units": f"n = {self.steps:,}, {self.why_order}",

@@ -80,5 +80,6 @@ class Weighted(DerivativeRule):
         other = copy.copy(self)
         # Adding 0.0 turns −0.0 into 0.0, which has other bytes.
         checksum = zlib.crc32(np.float32(weights + 0.0).tobytes())
+        # In a subclass, `name` may be a read-only property that lists these attributes, so it is not assigned directly.
         vars(other)["name"] = f"weighted-{checksum:08x}"
         return other

@@ -86,6 +86,7 @@ class Quadratic(Family):
         # An exact fit is given the smallest model's sum of squares as a placeholder, since its factor is discarded.
         log_bf, _, _ = self._over_g(ranks, np.where(is_exact, total, rss))
         outcomes = np.where(is_exact, Ending.NO_MAXIMUM, Ending.MAXIMUM)
+        # `heights` holds the greatest log likelihoods up to a shared constant, here for noise of variance 1.
         return Fits(np.where(is_exact, -np.inf, log_bf), outcomes, heights=-rss / 2)
 
     def estimates(self, masks: np.ndarray) -> Estimates:
@@ -130,6 +131,8 @@ def wald(fit: Sandwich, terms: SearchedTerms) -> Quadratic:
     For a set A of coefficients, let W(A) = θ_A′(V_AA)⁻¹θ_A. A sub-model's gain over the smallest one is W(all terms) −
     W(dropped terms). That is the fall in the sum of squares in a linear model with X = V^(−½), y = Xθ and known noise.
     """
+    # `obstacle` says why no covariance can be found, and `degenerate` names the parameters along which the gradient
+    # does not vary between the independent units of the data.
     if fit.obstacle is not None or fit.degenerate:
         cause = fit.obstacle or f"a single unit determines some of {fit.degenerate}. Drop those terms."
         raise ScoreError(f"The estimate has no variance by which to judge the terms: {cause}")
@@ -152,6 +155,7 @@ def wald(fit: Sandwich, terms: SearchedTerms) -> Quadratic:
             continue
         unbounded += places
     # Each row says how the estimate moves when one independent unit of the data is left out, and V = errorsᵀ·errors.
+    # `fit.moves` holds these moves in coordinates in which the Hessian is the identity, and `fit.root` maps them to θ.
     errors = fit.moves @ fit.root[unbounded].T
     # The triangular factor R of `errors` has RᵀR = V. So X = R⁻ᵀ has XᵀX = V⁻¹, and serves as V^(−½).
     triangular = np.linalg.qr(errors, "r")

@@ -105,14 +105,17 @@ def search(
     if n_obs is not None:
         whole_number(n_obs, "n_obs", 1)
     rng = generator(random_seed)
+    # With Bambi's centring of the predictors switched off, the free intercept is the one that Bambi reports.
     uncentred_model = uncentred(model)
     searched = read_terms(uncentred_model, terms, keep, heredity)
     given_log_odds = read_prior(prior, searched)
 
+    # `COMPUTING` sets BLAS, PyTensor and the garbage collector up for speed, and restores them afterwards.
     with COMPUTING, np.errstate(all="ignore"), progress_bar(progressbar, "Searching", 1) as show:
         prepared = _prepare(uncentred_model, searched, potentials, groups, block_size)
         family = replace(prepared.family, n=n_obs or prepared.family.n)
         fitted = FittedSubModels(family)
+        # `needs` holds the heredity: needs[i, j] says whether term i may enter only beside term j.
         log_prior = Prior(given_log_odds, searched.needs, family.design)
         # To list the sub-models is to fit every one of them. The alternative is to sample them.
         is_listed = 2 ** len(searched.labels) <= family.most_listed
@@ -221,7 +224,7 @@ def _notes(terms: SearchedTerms, prior: Prior, fitted: FittedSubModels, means: d
         texts.append(
             f"What is in every sub-model already spans {listed(idle, MOST_NAMED)}, so the probability there is 0."
         )
-    if terms.constants:
+    if terms.constants:  # A formula without an intercept may span a constant all the same.
         texts.append("The terms span a constant, and every sub-model keeps it.")
     count = fitted.count(Ending.SEPARATED)
     if count:
