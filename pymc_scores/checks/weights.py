@@ -55,7 +55,7 @@ class Weight:
         self.space = space
         y = pt.tensor(dtype="float64", shape=data.shape)
         try:
-            w = rule._weight(y)
+            w = rule._weight(y)  # It has as many axes as y, with length 1 on those along which a weight is shared.
             inputs = [v for v in graph_inputs([w]) if v is not y and not isinstance(v, Constant)]
             if any(isinstance(v.type, RandomType) or not isinstance(v, SharedVariable) for v in inputs):
                 raise ValueError("it depends on a parameter")

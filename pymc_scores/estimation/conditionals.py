@@ -9,7 +9,8 @@ An observation may be a whole lattice, so we avoid one evaluation for each coord
   Hessian times the indicator vector of a colour then holds the diagonal entries of all its coordinates.
 
 The parameters are still symbolic here. Where numbers are needed, they come from a *probe*: the data, with a few trial
-values of the parameters at which the density is finite.
+values of the parameters at which the density is finite. Before a graph is differentiated, `stabilised` applies
+PyTensor's rewrites for a numerically stable gradient.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -220,7 +221,7 @@ class SymbolicDensity:
         zeros in other inputs.
         """
         sources = [(self.value.shape[self.batch_ndim :], self.probe.data.shape[self.batch_ndim :])]
-        for var in leaves([self.log_density], [self.value]):
+        for var in leaves([self.log_density], [self.value]):  # These are what the density reads besides its `value`.
             if isinstance(var, SharedVariable) and isinstance(var, TensorVariable):
                 now = var.get_value()
                 if now.ndim and not var.dtype.startswith("float"):

@@ -68,7 +68,7 @@ def without_automatic_priors(factors: Factors, widths: Widths, kept: Collection[
     if not widths:
         return factors
     free = [_with_width(p, widths[p.name]) if p.name in widths else p for p in factors.parameters]
-    # Whether a variable counts as a latent depends on its prior, so that is decided again.
+    # A variable's role (latent, hyperparameter or plain parameter) depends on the priors, so it is decided again.
     return with_roles(replace(factors, parameters=free))
 
 

@@ -10,8 +10,9 @@ PyMC gives such a distribution one log density for all its values, and the two s
 A conditional takes the series twice: as `value`, a symbolic input, and as `history`, a constant that holds the data.
 Term t reads `value` only at t, so it can be differentiated in y[t] with the past held fixed.
 
-`family` gives the name of a distribution, such as "GARCH11". A variable has `gaps` if it is multivariate, with missing
-values that are still parameters of the model.
+An `Observed` is one observed variable. Its `dist` is its PyMC distribution, or None if its `logp` is not that of one,
+and `family` gives the name of a distribution, such as "GARCH11". It has `gaps` if it is multivariate, with missing
+values that are still parameters of the model. `dense` is set if all its rows together are one multivariate Normal or t.
 """
 
 from collections.abc import Callable

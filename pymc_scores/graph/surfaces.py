@@ -2,8 +2,9 @@
 
 The Hyvärinen score differentiates a log density in one coordinate of the data at a time. But shares must add up to 1,
 and directions must have length 1, so moving one coordinate leaves the surface on which the density is defined. The
-density is therefore made to read y / radius(y) in place of y, where the radius is the sum or the length. That changes
-nothing on the surface, and makes the density constant along each ray from the origin.
+density is therefore made to read y / radius(y) in place of y, where the radius is the sum or the length. On a simplex
+of D shares, which is scored on the log scale, it is also divided by the radius to the power D. Neither step changes it
+on the surface. On the scale that is scored, the result is constant along each ray from the origin.
 """
 
 from collections.abc import Mapping
@@ -40,7 +41,8 @@ def continued_off_surfaces(factors: Factors, stated: Mapping[str, Space]) -> Fac
         factors = factors.substituted({y: placeholder}).substituted({placeholder: space.canonical(y)})
         # The substitution has also replaced the variable's own input, which must be y again.
         observed = list(factors.observed)
-        logp = space.continued(observed[index].logp, y)  # Any terms for single coordinates are summed over each row.
+        # `continued` sums any terms for single coordinates over each row, and on a simplex subtracts D·log radius(y).
+        logp = space.continued(observed[index].logp, y)
         observed[index] = replace(observed[index], value=y, logp=logp, data=space.canonical(original.data))
         factors = replace(factors, observed=observed)
     return factors

@@ -162,6 +162,7 @@ class ScoreResult(Stored):
         stored = self._datasets["terms"]
         if self._attrs["shuffled"]:
             # Each order has its own sequence of steps, so a row or a group gets the mean of its terms over the orders.
+            # Its step in the first order serves as its label.
             elpd_i = -np.bincount(terms.steps[0], np.nan_to_num(terms.by_element))
             steps = np.arange(len(elpd_i))
             is_in_row_order = False
@@ -293,9 +294,14 @@ def build_result(
 ) -> ScoreResult:
     """A ScoreResult from the terms of a score.
 
-    `terms` covers the elements of all the `variables`, one variable after another. `orders` has shape (orders, rows),
-    and holds the row indices in the sequence in which they were taken. `shuffled` says whether they were drawn at
-    random. `groups` labels the rows that were taken together, and `draws` counts the posterior draws or particles.
+    `terms` covers the elements of all the `variables`, one variable after another. A term that is estimated by sampling
+    has several *replicates*, such as one from each chain. `terms.errors` says whether the Monte Carlo error is read
+    from those or from the orders, and `terms.is_series` whether the steps are in the order of time.
+
+    `orders` has shape (orders, rows), and holds the row indices in the sequence in which they were taken. `shuffled`
+    says whether they were drawn at random. `groups` labels the rows that were taken together, and `draws` counts the
+    posterior draws or particles.
+
     `sorted_by_predictor` records that the rows were taken sorted by a predictor, so that a comparison can warn of it.
     """
     ends = np.cumsum([variable.data.size for variable in variables])

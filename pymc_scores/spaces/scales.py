@@ -20,7 +20,9 @@ from pymc_scores.backend.compiled import evaluate
 from pymc_scores.errors import ScoreError
 
 type Bound = float | np.ndarray
-type ScaleLike = str | Transform | Callable | None  # A plain function serves for response= only.
+# A user gives a scale as transform=, on which the data are scored, or as response=, which says that a model observes a
+# function of the response that other models observe. Only response= takes a plain function.
+type ScaleLike = str | Transform | Callable | None
 type Formula = Callable[[], TensorVariable]
 
 

@@ -45,6 +45,8 @@ class Smooth(Family):
     `columns`, the terms' columns as residuals from those. A sub-model's *basis* combines its own `columns` into
     orthonormal ones, and its *rank* is their number. Its *axes* are the change in the parameters for each coordinate
     of z. The first `n_kept` coordinates are the kept ones, and the rest belong to the terms.
+
+    `n` is the number of observations in the prior of g, and `over_g` integrates over that prior.
     """
 
     surface: LikelihoodSurface  # It gives the height and its gradient at a batch of points.
@@ -64,6 +66,7 @@ class Smooth(Family):
 
     @property
     def has_no_estimate(self) -> np.ndarray:
+        """For each parameter, whether it is aliased with other kept parameters, or lies on a plateau."""
         return self.design.is_unidentified | self.is_on_plateau
 
     def fit(self, masks: np.ndarray) -> Fits:
@@ -143,6 +146,7 @@ class Smooth(Family):
 
         outcomes = np.full(len(masks), Ending.MAXIMUM)
         if self.may_be_separated:
+            # `variances` is the diagonal of the inverse curvature that the optimiser, BFGS, holds at the end.
             variance_of_terms = best.variances[:, self.design.n_kept :].sum(axis=1)
             outcomes[variance_of_terms > FADED] = Ending.SEPARATED
         is_too_large = self.design.n_kept + self.design.ranks(masks) > self.most_directions
@@ -215,7 +219,8 @@ def smooth_model(
     first_start = smallest.inner if may_be_separated else full.inner
 
     plateaus = np.vstack([smallest.plateaus, full.plateaus[~separating]])
-    # A parameter has no estimate if going along a plateau changes it by more than its standard error.
+    # A parameter has no estimate if going along a plateau changes it by more than its standard error. Each row
+    # of `frame.axes` is a step of about one standard error, so the norms of its columns are the parameters' own.
     is_on_plateau = (np.abs(plateaus) > np.linalg.norm(frame.axes, axis=0)).any(axis=0)
     has_several_modes = bool(smallest.rivals or full.rivals)
     return Smooth(

@@ -63,8 +63,8 @@ def _without(model: BaseModel, dropped: Iterable[Element], constants: dict[str, 
     """A copy of the model with the `dropped` elements fixed at zero.
 
     A formula without an intercept, such as `y ~ 0 + group`, may still span a constant, and every sub-model keeps that.
-    `constants` maps the name of each such intercept to the coefficients that add up to a column of ones. A dropped
-    element among those is set to its coefficient times a new intercept, which has a flat prior.
+    `constants` maps the name of each such intercept to the weights, by element, with which the elements' columns add up
+    to a column of ones. A dropped element among those is set to its weight times a new intercept, with a flat prior.
     """
     shapes = shapes_of(model)
     dropped_places: dict[str, list[int]] = {}
