@@ -1,7 +1,8 @@
 """Find the parameters at which a model's total score is least, or explain to the user why there are none.
 
-The total score takes the place of −log likelihood. It is the sum of the *terms* of the `losses`, of which there is one
-for each scored variable. `theta` is the vector of all the parameters, on their unconstrained scale.
+The total score takes the place of −log likelihood. Each scored variable has one `Loss`, which holds an array of
+*terms*, and the total is the sum of all those terms. `theta` is the vector of all the parameters, on their
+unconstrained scale, and ``parameters.in_theta`` rewrites graphs of the model's variables as graphs of `theta`.
 
 We search from one starting point after another until a minimum is found, and then look for a lower one. The least score
 may instead lie at an *edge*: a limit in which the score levels off, as when a negative binomial becomes a Poisson.
@@ -217,7 +218,11 @@ def _unbounded_density(parameters: Parameters, loss: Loss, rule: Tsallis, theta:
 
 
 def _failure(search: SearchResult, parameters: Parameters, losses: list[Loss]) -> ScoreError:
-    """The error that tells the user why a search failed, and in which parameters."""
+    """The error that tells the user why a search failed, and in which parameters.
+
+    A failed search has the `status` "not finite", "singular" or "no minimum". Its mask `involved` marks the parameters
+    to blame.
+    """
     names = parameters.names(search.involved)
     scored = _listed(losses)
     if search.status == "not finite":

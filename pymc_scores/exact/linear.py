@@ -75,6 +75,7 @@ def linear_score(
         design.require_residual(data)
         values[rows] = joint_terms(data[None], design.sigma)[0, n_unscored:]
     else:
+        # With σ unknown, a term divides by the RSS up to and including its row, so the first scored row is checked too.
         design.require_residual(data[: n_unscored + 1])
         values[rows[start:]] = prequential_terms(data[None], n_unscored, design.sigma)[0]
     warnings = design.warnings(residual_degrees=len(data) - design.X.shape[1])

@@ -76,8 +76,10 @@ def few_decide(gap: Difference, best: Hashable, other: Hashable, scale: float) -
     `gap` holds the terms of the model named `other` minus those of `best`. `scale` turns a gap into a deviance.
     There is no warning with fewer than twice FEW_STEPS scored steps, or for a gap too small to rule `other` out.
     """
+    rival_terms = gap.one
+    best_terms = gap.other
     # `by_element` is each observed value's share of a model's score. It is NaN for a value that is never scored.
-    contributions = np.nan_to_num(gap.one.by_element - gap.other.by_element)
+    contributions = np.nan_to_num(rival_terms.by_element - best_terms.by_element)
     n_steps = gap.by_step.shape[1]
     if n_steps < 2 * FEW_STEPS or scale * gap.total < RULED_OUT:
         return []
@@ -104,6 +106,7 @@ def deviance_scale(terms: Terms, rule: str, unit_free: bool) -> float:
     if rule == "log":
         # A deviance is twice a gap in log score, whatever the units of the data. Only weights must be divided out.
         return 2.0 if terms.weights is None else 2 / float(terms.weights[is_scored].mean())
+    # The values have shape (orders, Monte Carlo replicates, observed values), and are averaged over the replicates.
     typical = np.abs(terms.values.mean(axis=1)[is_scored]).mean()
     if unit_free or typical == 0:
         return 1.0

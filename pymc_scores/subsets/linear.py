@@ -5,7 +5,8 @@ matrix, only a graph that computes the mean. So we treat that graph as a black b
 the offset, and its change when one coefficient is set to 1 is a column of X. The mean is linear if offset + Xβ then
 predicts it at random coefficients β.
 
-The model comes as `Factors`, which are the log densities of its variables as PyTensor graphs. `terms` says which
+The model comes as `Factors`, which are the log densities of its variables as PyTensor graphs. Each variable's `value`
+is the symbolic input that stands for it in those graphs, and a *point* maps such inputs to arrays. `terms` says which
 coefficients a sub-model may fix at zero.
 
 An *element* is one entry of a variable, as the user sees it. β holds the *free values* instead, which are fewer if the
@@ -104,6 +105,7 @@ def to_elements(p: Parameter) -> np.ndarray | None:
     """
     if p.size == p.initial.size:
         return np.eye(p.size)
+    # `backward` is the graph of the elements, in terms of the symbolic free values `unconstrained`.
     # The unit vectors give the rows of the matrix, and a vector of twos tests that the transform is linear.
     probes = np.vstack([np.eye(p.size), np.full(p.size, 2.0)]).reshape(-1, *p.unconstrained.type.shape)
     (values,) = evaluate(vectorised([p.backward], {p.unconstrained: pt.constant(probes.astype(p.unconstrained.dtype))}))
@@ -138,7 +140,8 @@ def _mean_and_noise(o: Observed, points: list[Assignment]) -> list[Variable] | N
     """
     if _kind(o) in ("Normal", "LogNormal"):
         found = [pt.atleast_1d(own) for own in parameters(o.dist)]
-        # With values missing from a matrix, the data no longer line up with the parameters.
+        # `layout` has the user's shape, missing values included, whereas `data` leaves them out. With values missing
+        # from a matrix, the data no longer line up with the parameters.
         is_whole = o.data.shape == o.layout.shape or o.layout.ndim < 2
         return [pt.broadcast_to(own, o.data.shape) for own in found] if is_whole else None
     # Only a hand-written density, whose support is not `declared`, with a term for each continuous value is tried.

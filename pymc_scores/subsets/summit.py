@@ -6,7 +6,8 @@ by BFGS, and build a new frame where we arrive. A height is a value of the log l
 of some given `directions`, which are the rows of a matrix with a column for each parameter.
 
 ``climb(surface, origin, axes, starts)`` runs a batch of climbs over the points origin + z @ axes, one from each row z
-of `starts`, and gives the final z of each. It and `curvatures` take a set of axes for each member of their batch.
+of `starts`, and gives the final z and height of each. `curvatures` gives minus the Hessian in z, by finite differences.
+Both take a set of axes for each member of their batch. ``surface.along`` gives the heights and the gradients in z.
 
 A likelihood may level off without a peak, as it does when a variance goes to zero on a log scale, or when a predictor
 separates binary responses. We call such a direction a plateau. A later fit that starts on a plateau sees no slope and
@@ -103,8 +104,8 @@ def information_frame(surface: LikelihoodSurface, point: np.ndarray, directions:
 def _frame(surface: LikelihoodSurface, point: np.ndarray, directions: np.ndarray) -> Frame:
     """A frame at the point: scale the axes, rotate them to the principal axes of the curvature, and repeat.
 
-    An axis along which the likelihood never bends is aliased, which means that the data say nothing about it. It is
-    dropped.
+    An axis along which the likelihood neither bends nor slopes is aliased, which means that the data say nothing about
+    it. It is dropped.
     """
     axes = directions
     images = np.eye(len(axes))
