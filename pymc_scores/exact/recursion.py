@@ -15,7 +15,9 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.special import betaln, digamma, gammaln, ndtr, stdtr
 
-BLOCK = 24  # The fit is updated with about this many rows at once, so that the Python loop is short.
+# The fit is updated with this many rows at once, so that the Python loop is short. A batch of several designs takes
+# half as many, and either number is raised to the number of predictors if that is larger.
+BLOCK = 24
 
 
 def joint_terms(data: np.ndarray, sigma: float | None) -> np.ndarray:
@@ -149,7 +151,8 @@ def predictives(data: np.ndarray, start: int, sigma: float | None) -> Predictive
         block = data[:, first : first + block_length]
         n_rows = block.shape[1]
         place = slice(first - start, first - start + n_rows)
-        # A row with predictors x has the loadings R′⁻¹x, and its prediction is their product with R's last column.
+        # The first p rows of R are [Rₓ, r], so the coefficients are Rₓ⁻¹r. A row with predictors x has the loadings
+        # Rₓ′⁻¹x, and its prediction is their product with r.
         loadings = _forward_solve(triangle[:, :p, :p].mT, block[..., :p].mT)
         errors = block[..., p:] - loadings.mT @ triangle[:, :p, p:]
         # The errors have the covariance σ²(I + loadings′·loadings), and `root` is the Cholesky factor of that bracket.

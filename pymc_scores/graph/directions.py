@@ -22,6 +22,8 @@ def directions_of(
 ) -> tuple[np.ndarray, list[np.ndarray]] | None:
     """The log densities of the rows at `point`, and a block of their derivatives for each of the `variables`.
 
+    `point` maps the symbolic `value` of each parameter and of each observed variable to an array.
+
     A block has the shape (count, elements of the variable). It holds the gradients of `count` random weighted sums of
     the rows, in place of those of the rows themselves. That costs only `count` gradients, and leaves the rank of any
     set of columns unchanged if it is at most `count`. The weights are the same in every call, so blocks from two models
@@ -35,6 +37,7 @@ def directions_of(
         gradients = pt.grad(weights @ log_densities, [p.value for p in variables], disconnected_inputs="ignore")
     except NO_DERIVATIVE:
         return None
+    # With `stable=True` the graphs are compiled as they stand, without PyTensor's slow rewrites.
     gradients_at = compile_function([weights, *point], gradients, stable=True)
     rng = np.random.default_rng(0)
     with np.errstate(all="ignore"):

@@ -13,6 +13,11 @@ There is a graph for each of the two scores:
 Rows are *entangled* if the log density of one reads the value of another. One observed variable is the *parent* of
 another, its *child*, if the child's distribution depends on it. A variable has a `marginal` if latent variables were
 integrated out of it, and that is a graph of any rows already.
+
+An observed variable's `data` leave out any missing rows. Its attribute `rows`, unlike the input of that name, is a
+fixed array: the row of the user's array that each row of `data` comes from. Its `support` is its sample space, and
+`space` is the same with bounds in the shape of `data`. The support is `declared` unless it was guessed for a
+hand-written density, and its `obstacle` is any feature of the density, such as a kink, that rules out a local score.
 """
 
 from collections.abc import Hashable

@@ -24,9 +24,10 @@ SAME_EVIDENCE = 1e-9  # A log Bayes factor that is smaller than this is only rou
 class BayesFactor:
     """The Bayes factor of the first model against the second: a positive `log_value` favours the first.
 
-    `mcse` is the Monte Carlo error of `log_value`, the choice of training samples included. `training` has the
-    indices of one training sample in each row, padded with −1 where groups differ in size. The other kinds
-    of factor have none.
+    `mcse` is the Monte Carlo error of `log_value`, the choice of training samples included. `method` names the kind
+    of factor, such as "fractional" or "partial", and `fraction` is None unless it is fractional. Each row of `training`
+    has the indices of one training sample, padded with −1 where groups differ in size. It is empty for the fractional,
+    ordinary and Zellner–Siow factors.
 
     Examples
     --------
@@ -110,6 +111,7 @@ def factor_of(evidence: Evidence, a: Hashable, b: Hashable) -> BayesFactor:
     """The Bayes factor of model `a` against model `b`, from the log marginal likelihoods that `evidence` holds."""
     # `fractions` holds the least and the largest that were used. Two models use only one, so either will do.
     # The `cautions` are warnings that bear on all the models, and the `warnings` are each model's own.
+    # `prior_notes(a)` has a sentence on each prior, in either model, that matters to the factor of `a`.
     return BayesFactor(
         log_value=evidence.values[a] - evidence.values[b],
         mcse=evidence.error(a, b),

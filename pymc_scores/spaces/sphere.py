@@ -30,7 +30,10 @@ class Sphere(Surface):
         return (y * y).sum(axis=-1, keepdims=True) ** 0.5
 
     def contains(self, y: np.ndarray, ends: bool = False) -> np.ndarray:
-        """Whether each coordinate is finite. The base class checks the lengths, in `require_members`."""
+        """Whether each coordinate is finite. The base class checks the lengths, in `require_members`.
+
+        `ends`, which says whether the bounds of a space count as inside it, has no effect, since a sphere has no edge.
+        """
         return np.isfinite(y)
 
     def information(self, squared_slopes: np.ndarray) -> np.ndarray:

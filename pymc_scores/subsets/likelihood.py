@@ -48,6 +48,7 @@ from pymc_scores.subsets.terms import SearchedTerms
 
 NEAR_ZERO = 1e-9  # A coefficient's prior density must be positive this far on both sides of zero.
 NUDGE = 0.01  # The most by which effects are moved from their initial values, before ranks are taken.
+FEWEST_EFFECTS = 3  # A variable with fewer free coordinates is not tested as a possible vector of group effects.
 SEVERAL_MODES = "The likelihood has several modes. Each sub-model was started from several, and kept its highest."
 
 
@@ -79,7 +80,8 @@ def family_of(model: Model, terms: SearchedTerms, potentials: Mapping[str, str] 
             written=candidate.written.without([], unweighted),
             factors=candidate.factors.without([], unweighted),
         )
-        # This settles the sample space of each observed variable, which says whether its density is smooth.
+        # This settles the sample space of each observed variable, which says whether its density is smooth. If it is
+        # not, the space's `obstacle` is a phrase that says why. MOVING is that for a bound that depends on a parameter.
         (candidate,) = agree({UNNAMED: candidate}, "log", reading).values()
         for name, space in candidate.supports.items():
             if space.obstacle and (KINK in space.obstacle or MOVING in space.obstacle):
@@ -112,6 +114,7 @@ def _prepared_smooth(model: Marginalised, terms: SearchedTerms, frequencies: dic
     notes = candidate.notes + [f"Integrated out: {text}." for text in model.factors.passes]
     if smooth.has_several_modes:
         notes.append(SEVERAL_MODES)
+    # Any approximate integral over a latent is checked at `origin`, which is the estimate of the smallest sub-model.
     return PreparedFamily(smooth, candidate.warnings + model.marginal_warnings(smooth.origin[None]), notes)
 
 
@@ -119,6 +122,7 @@ def _smooth(model: Marginalised, terms: SearchedTerms, frequencies: dict[str, np
     """Compile the log likelihood and its gradient as functions of one parameter vector, and build the family on it."""
     candidate = model.candidate
     vector = model.graph.vector
+    # Only the gradient in the parameters is needed, so no observed variable is `differentiated` in its own values.
     likelihood = Likelihood(model.graph, differentiated=[], backend=None, gradient="always")
     # The likelihood takes its rows in numbered steps. We put them all in one, and `start=0` leaves out the prior.
     all_at_once = Schedule([np.zeros(len(y), int) for y in likelihood.data], 1)
@@ -177,15 +181,14 @@ def _effects_of_known_scale(factors: Factors, terms: SearchedTerms) -> tuple[lis
 
     The second list has the other vectors of effects that are longer than SHORT: those that are aliased with a kept
     parameter such as the intercept, and Normal ones whose prior reads such a parameter. With more than MAX_PARAMETERS
-    free elements nothing is tested, and it has every vector that would have been.
+    free elements nothing is tested, and it has all the vectors of possible group effects.
     """
     free = [p for p in factors.parameters if p.role != "latent" and p.initial.dtype.kind == "f"]
     searched = [p for p in free if p.name in terms.variables]
     declared = {*terms.variables, *(name for name, _ in terms.kept)}
     proper = [p for p in free if p.name not in declared and family(p.dist) not in ("Flat", "HalfFlat")]
     needed = [p for p in proper if depends_on([p.logp], *(q.value for q in searched))]
-    # Only the vectors of three or more free coordinates are tested as possible group effects.
-    vectors = [p for p in proper if p.size > 2 and p not in needed and to_elements(p) is not None]
+    vectors = [p for p in proper if p.size >= FEWEST_EFFECTS and p not in needed and to_elements(p) is not None]
     n_free = sum(p.initial.size for p in free)
     if not vectors or n_free > MAX_PARAMETERS:
         return needed, vectors
@@ -205,7 +208,7 @@ def _effects_of_known_scale(factors: Factors, terms: SearchedTerms) -> tuple[lis
         derivatives[p] = block if matrix is None else block @ matrix.T
 
     def rank(variables: list[Parameter]) -> int:
-        return rank_of([derivatives[p] for p in variables], ALIASED_WITH_KEPT)
+        return rank_of([derivatives[p] for p in variables], tolerance=ALIASED_WITH_KEPT)
 
     def rank_added(added: list[Parameter], to: list[Parameter]) -> int:
         """The number of directions in which the likelihood can change with `added`, beyond those that `to` gives."""
