@@ -9,8 +9,10 @@ stay as observed. A grid has the shape (nodes, lines), and is on the scale that 
 line. The search is repeated at a few *points*, which are values of the parameters. It can miss a feature far from the
 data.
 
-On the scale of the grid, `lines.centres` holds each line's observed value, `lines.spread` is the standard deviation of
-all the data, and `lines.ends` is their minimum and maximum.
+`lines.elements` holds the position, in the flattened data, of the number that each line varies. On the scale of the
+grid, `lines.centres` holds each line's observed value, `lines.spread` is the standard deviation of all the data, and
+`lines.ends` is their minimum and maximum. `lines.with_slopes` takes a grid on that scale, and `lines.at_values` one on
+the data's own. Both return the log density first, and then any derivatives.
 """
 
 from collections.abc import Callable, Sequence
@@ -65,6 +67,8 @@ def find_obstacle(density: Density, points: Sequence[Point], space: Space, weigh
     # A `Surface` is the simplex or the sphere, whose score allows for the constraint.
     if not isinstance(space, Surface) and _has_tied_coordinates(density):
         return CONSTRAINED
+    # `may_be_rough` is false if the data pass through smooth operations only. The search is then skipped, except on a
+    # circle.
     if space.discrete or not (density.may_be_rough or isinstance(space, Circle)):
         return None
     lines = Lines(density, space)
@@ -131,6 +135,7 @@ def _grid(lines: Lines) -> np.ndarray:
     centres = lines.centres + OFF_CENTRE * lines.spread
     width = GRID_WIDTH * lines.spread
     grid, _ = sinh_nodes(centres, width, reach=GRID_REACH, count=NODES)
+    # `below` and `above` say which lines have a finite lower bound, and which a finite upper one.
     has_finite_bound = lines.space.scale.below.any() or lines.space.scale.above.any()
     if not has_finite_bound:
         return grid
@@ -153,14 +158,16 @@ def _vanishes_at(edges: np.ndarray, weight: Weight, lines: Lines, point: Point, 
     """Whether the weight is zero at the first and the last edge of each line. `edges` marks the cells that hold one."""
 
     def is_in_support(y: np.ndarray) -> np.ndarray:
-        return np.isfinite(lines.at_values(point, y[None])[0, 0])
+        (log_q,) = lines.at_values(point, y[None])  # The grid has a single node on each line.
+        return np.isfinite(log_q[0])
 
     columns = np.arange(grid.shape[1])
     has_edge = edges.any(axis=0)
     first_cell = edges.argmax(axis=0)
     last_cell = len(edges) - 1 - edges[::-1].argmax(axis=0)
     for cell in (first_cell, last_cell):
-        # The edge is located within its cell by bisection, on the data's own scale.
+        # The edge is located within its cell by bisection, on the data's own scale. `inverse` maps the cell's two
+        # nodes to that scale, and returns them before the derivatives of the map.
         low, high = lines.space.scale.inverse(grid[[cell, cell + 1], columns])[0]
         starts_inside = is_in_support(low)
         for _ in range(BISECTIONS):

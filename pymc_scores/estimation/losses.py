@@ -205,7 +205,8 @@ def _from_potential(model: BaseModel, potential: Variable) -> Loss:
         raise _rewritten(potential)
     data = as_numbers(concrete(parts["value"]), f"'{potential.name}'")
     # pm.set_data may have changed the data, so they are checked again. With `live_bounds` it may also have moved the
-    # bounds of the support, so the stored ones cannot serve for that check.
+    # bounds of the support, so the stored ones cannot serve for that check. `states` holds the values that a discrete
+    # coordinate can take, or is None if they are not listed.
     if not scoring.live_bounds:
         require_scorable(potential.name, data, scoring.support, scoring.states, scoring.rule)
     density = SymbolicDensity(potential.name, parts["value"], parts["log_density"], scoring.support, data)
@@ -231,6 +232,7 @@ def _from_observed(model: BaseModel, rv: Variable) -> Loss:
 
 def checked_weight(name: str, weight: ArrayLike | Variable) -> np.ndarray:
     """The present values of a score's weight. They must be fixed, not negative, and not all zero."""
+    # `concrete` evaluates a graph of constants and data, and gives None for one that depends on anything else.
     values = concrete(weight) if isinstance(weight, Variable) else weight
     if values is None:
         raise ScoreError(f"The weight of '{name}' depends on a parameter, which is not proper. Use fixed weights.")

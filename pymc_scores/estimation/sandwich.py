@@ -46,8 +46,8 @@ SMALLEST_CORRELATION = 0.1  # A weaker correlation is not reported, however sure
 NEIGHBOURS = 5  # The local variance is the mean square of this many rows on each side of a pair.
 VARIANCE_FLOOR = 0.01  # This share of the overall variance is added to the local one, which may be near zero.
 
-# Smoothness is tested over a whitened step of this length, in square roots of a typical term. Where the score is
-# quadratic, that raises it by 3²/2 typical terms.
+# Smoothness is tested over a whitened step of this length, in square roots of a typical term, which is the terms' mean
+# absolute value at the minimum. Where the score is quadratic, that raises it by 3²/2 typical terms.
 TESTED_STEP = 3
 
 
@@ -80,6 +80,7 @@ class Sandwich:
         count, size = self.whitened.shape
         # `clusters.index` has an array for each loss, in the shape of its terms.
         rows = max(len(np.atleast_1d(index)) for index in self.clusters.index)
+        # Groups or blocks that are as many as the rows are counted as rows.
         is_grouped = self.clusters.chosen and count != rows
         return count - 1 if is_grouped else count - size
 
@@ -176,7 +177,7 @@ def fit_sandwich(
         losses = read_losses(pymc_model)
         if not (pymc_model.free_RVs or may_end_at_edge):
             raise ScoreError("The model has no free variable to estimate. Use pms.score to evaluate its score.")
-        require_fixed_parameters(pymc_model, losses)
+        require_fixed_parameters(pymc_model, losses)  # This refuses discrete parameters and random effects.
         if groups is None and block_size is None:
             groups, block_size = own_units(losses)
         if isinstance(groups, Mapping):
@@ -206,9 +207,13 @@ def _fit(pymc_model: BaseModel, losses: list[Loss], clusters: Clusters, *, may_e
     """Minimise the total of the losses, and take the whitened gradient of each unit at the minimum."""
     parameters = Parameters(pymc_model)
     shapes = {rv: np.shape(value) for rv, value in parameters.values(parameters.start).items()}
+    # A plain Potential that may hold data is refused, since the fit would leave it out. The check needs the shapes of
+    # the parameters and of the data. A loss's `source` is its ScorePotential or its observed variable.
     require_priors_only(pymc_model, shapes | {loss.source: loss.data.shape for loss in losses})
 
     minimum = find_minimum(parameters, losses, may_end_at_edge=may_end_at_edge)
+    # If the least score lies in a limit, R lacks a column for each direction without a minimum. So `size` may be less
+    # than the length of `minimum.theta`, the vector of all the parameters.
     size = minimum.root.shape[1]
     obstacle = clusters.obstacle
     if obstacle is None and clusters.count <= size:

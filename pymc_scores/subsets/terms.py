@@ -98,8 +98,9 @@ def read_terms(model: Model, terms: TermsLike, keep: str | Iterable[str], heredi
     not_asked = {label for label in others if label not in asked}
     kept = not_asked.union(_among(keep, declared, argument="keep"))
     needed_by_kept = {label for other in kept for label in needed[other]}
+    # The user asked to search these terms, but they cannot be dropped, since a kept interaction needs them.
     held = [label for label in asked if label not in kept and label in needed_by_kept]
-    labels = [label for label in asked if label not in kept and label not in held]
+    labels = [label for label in asked if label not in kept and label not in held]  # These are searched.
 
     notes = []
     if held:
@@ -227,7 +228,7 @@ def _from_name(label: str, elements: list[Element]) -> Term:
 
 
 def _main_effects(term: Term, every: dict[str, Term], is_formula: bool) -> set[str]:
-    """The labels of the terms that heredity requires beside this one: those whose factors are a subset of its own.
+    """The labels of the terms that heredity requires beside this one: those with only some of its factors.
 
     They are sought in the same linear predictor. In a PyMC model, one that the term's own variable lacks may lie in
     another variable.
@@ -259,9 +260,11 @@ def _spanned_constants(model: "bambi.Model", variables: _Variables) -> dict[str,
         if np.abs(X / sizes @ weights - 1).max() > SPANNED:
             continue
         weights = np.where(np.abs(weights) > SPANNED, weights / sizes, 0)
-        # A categorical response has a set of coefficients for each category, and so a constant for each.
+        # A categorical response has a set of coefficients for each category, and so a constant for each. The category
+        # is the last axis of a term's variable, so it varies fastest among the elements.
         elements = [variables.elements_of(term.alias or term.name) for term in terms]
         n_categories = len(elements[0]) // blocks[0].shape[1]
+        # Bambi's `prefix` is empty in the main formula. In any other it is the parameter's name, such as "sigma".
         name = f"{terms[0].prefix}_Intercept" if terms[0].prefix else "Intercept"
         for k in range(n_categories):
             of_category = [element for of_term in elements for element in of_term[k::n_categories]]
