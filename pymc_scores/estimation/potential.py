@@ -141,6 +141,7 @@ def ScorePotential(
     model = as_pymc_model(model)
     _require_learning_rate(name, learning_rate)
     weights = checked_weight(name, weight)
+    # `concrete` evaluates a graph of constants and data, and gives None for any other.
     given = concrete(observed) if isinstance(observed, Variable) else observed
     if given is None:
         raise ScoreError(
@@ -149,8 +150,8 @@ def ScorePotential(
         )
     with model:
         built = symbolic_score(name, dist, observed, rule, transform, support)
-    # Parameters with more axes than the data would have broadcast them to a larger shape. If the density holds no
-    # numbers for its data, the shape is that of its probe, the data at which it is evaluated in numerical checks.
+    # The distribution's parameters may have broadcast the data to a larger shape, which is refused. If that broadcast
+    # reads a free variable, the density's `data` are None, and its `probe` has made-up data that show the shape.
     shape = built.density.probe.data.shape if built.density.data is None else built.density.data.shape
     if shape != np.shape(given):
         raise wrong_shape(name, shape, np.shape(given))
@@ -162,6 +163,7 @@ def ScorePotential(
         raise ScoreError("Pass groups= or block_size=, not both. To block within clusters, label the blocks.")
     # The labels are copied, so that a later change to the user's array does not reach the model.
     groups = groups.name if isinstance(groups, Variable) else copy(groups)
+    # `scoring` holds the score's settings, which stay with the Potential for the calibration and for `minimum_score`.
     built = replace(built, scoring=replace(built.scoring, groups=groups, block_size=block_size))
     warn(built.scoring.warnings)
     weight = pt.as_tensor(weight if isinstance(weight, Variable) else weights).astype("float64")

@@ -34,6 +34,9 @@ class LogPriors:
     Potential that is a prior. `names` lists them, and `unlabelled` lists the Potentials that were taken for priors
     without the user's saying so. `are_flat` says that none of the log priors depends on the parameters.
 
+    `factors` is the package's copy of the model. `vector` lays its free variables end to end in one symbolic vector,
+    `vector.theta`, and `vector.bind` rewrites graphs of the variables as graphs of that.
+
     In the methods, `theta` holds unconstrained parameter vectors in its rows. `as_written` marks the coordinates that
     are not switched between the centred and non-centred forms of a hierarchy.
     """

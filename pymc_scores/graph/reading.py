@@ -153,6 +153,7 @@ class _Reader:
         censored = [potential for potential, target in self.roles.items() if target is potential]
         prior_terms = _plain(priors, self.random)
         free_parameters = [self._parameter(rv) for rv in free]
+        # A response with lagged responses among its predictors is marked with the order that its rows must keep.
         observed = with_lags_marked([self._observed(response) for response in self.responses])
         factors = Factors(
             parameters=free_parameters,
@@ -175,7 +176,7 @@ class _Reader:
         rewritten = _as_own_multivariate(observed) if missing is None else None
         if rewritten is not None:
             observed = rewritten
-            factors = factors.without([], replaced=[observed])
+            factors = factors.without([], replaced=[observed])  # This drops nothing, and swaps in the new `Observed`.
         if name in self.totals:
             # PyMC's total may underflow to −inf where ours does not. As NaN, such a point is left out of the check.
             total = self.totals[name]
@@ -186,7 +187,7 @@ class _Reader:
     def _distribution(self, rv: Variable) -> Variable:
         """The distribution of `rv`, with the new inputs in place of the other random variables."""
         others = {other: value for other, value in self.random.items() if other.owner is not rv.owner}
-        return unwrap(_plain([rv], others)[0])
+        return unwrap(_plain([rv], others)[0])  # This strips wrappers that leave the distribution the same.
 
     def _complete_dist(self, rv: Variable) -> Variable:
         """The distribution of `rv`, without the wrapper that PyMC puts around one with gaps."""
@@ -291,6 +292,7 @@ class _Reader:
         dims = self.model.named_vars_to_dims.get(name) or ()
         # With a Potential in it, the log density is no longer that of a known distribution. Its support is then only a
         # guess, and so is not `declared`. The `layout` is an empty array with the user's shape, dims and coords.
+        # The rows must stay `in_time_order` if the distribution's parameters read single rows of the response's data.
         return Observed(
             name=name,
             value=value,

@@ -80,6 +80,7 @@ def plot_score_path(
     True
     """
     comparison = PairedComparison(results, reference)
+    # The `first` model's result stands for all of them, here and in labelling the x axis.
     if comparison.first.kind != "prequential":
         raise ScoreError(
             f"A {comparison.first.kind} score takes all the observations at once, so it has no path. Use "
@@ -115,7 +116,8 @@ def plot_score_path(
 
 def _paths(comparison: PairedComparison) -> xr.Dataset:
     """The numbers to draw, by model and by the number of steps seen. Each path begins with a 0 at the start's end."""
-    # What is `shown` is each rival's gap from the reference, or a single model's own score.
+    # What is `shown` is each rival's gap from the reference, or a single model's own score. Its `by_step` has the
+    # shape (orders, steps scored), and its `mcse_path` is the Monte Carlo error of the running total at each such step.
     shown = comparison.shown.values()
     running_totals = [own.by_step.cumsum(axis=1) for own in shown]
     by_order = np.insert(running_totals, 0, values=0, axis=2)  # (models, orders, steps scored + 1)
@@ -163,7 +165,7 @@ def _axis(result: ScoreResult, steps: np.ndarray) -> tuple[np.ndarray, str]:
     the steps' numbers.
     """
     n_steps = steps[-1] + 1
-    observed, *others = result.pointwise.values()
+    observed, *others = result.pointwise.values()  # Each observed variable has an array, with the user's coords.
     if others or observed.ndim == 0 or not np.array_equal(result.order, np.arange(n_steps)):
         return steps, "step"
     dim = observed.dims[0]

@@ -24,7 +24,9 @@ from pymc_scores.validation import whole_number
 
 ORDERS = 32  # A comparison draws this many random orders by default.
 FIRST_ORDERS = 8  # `select` runs the orders this many at a time, and stops once the gaps in score are clear.
-LONG_RUN = 2000  # Past this many steps there are half as many orders, since the sampler has few particles to share.
+# The orders share the sampler's particles, of which it keeps fewer as the steps go on. So past this many steps there
+# are half as many orders.
+LONG_RUN = 2000
 ONE_ORDER = (
     "One random order cannot show how much another would change the result, so mcse is NaN. Use shuffles=8 or more."
 )

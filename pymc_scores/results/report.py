@@ -41,7 +41,9 @@ class Verdict:
     Attributes
     ----------
     plan : PlanSummary
-        The models' names, and the choices that were made in comparing them.
+        The models' names, and the choices that were made in comparing them. Its `evidence` is the kind of Bayes factor,
+        such as "fractional", or None. Its `steps` counts the terms of the score, and `step` is the word for one. There
+        are none if the *start*, the first rows that a score only conditions on, would take all the rows.
     columns : dict of list
         The comparison table. "log_bf" and "score_diff" are each model's against the best, and "mcse_log_bf" and
         "mcse_diff" are their Monte Carlo errors. "dse" is the standard error of "score_diff" due to the data, and
@@ -132,7 +134,7 @@ def _bayes_factor(verdict: Verdict) -> Iterator[str]:
     rival = verdict.names[1]
     log_factor = -verdict.columns["log_bf"][1]
     error = verdict.columns["mcse_log_bf"][1]
-    if abs(log_factor) < SAME_EVIDENCE:
+    if abs(log_factor) < SAME_EVIDENCE:  # Anything smaller is only rounding error.
         log_factor = 0.0
     if abs(log_factor) < LONGEST_FACTOR:
         factor = rounded(np.exp(log_factor), digits=2)

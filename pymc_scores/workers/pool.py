@@ -152,7 +152,7 @@ class Workers:
         self._executor = pool
 
         def end_pool() -> None:
-            # After an error or Ctrl-C, the tasks that still run are not waited for.
+            # The flag makes a busy worker exit, so after an error or Ctrl-C the shutdown does not wait for its task.
             must_stop.value = True
             pool.shutdown(cancel_futures=True)
 
