@@ -12,6 +12,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pymc.pytensorf import constant_fold, rewrite_pregrad
+from pytensor.compile.ops import ViewOp
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.conditional.op import IfElse
 from pytensor.gradient import disconnected_grad
@@ -75,6 +76,7 @@ def simplified_together(graphs: list[Variable], are_stable: bool = False) -> lis
     Pass `are_stable` for graphs that are numerically stable already, to skip the slow rewrites that make them so.
     """
     clone = FunctionGraph(outputs=graphs, features=[ShapeFeature()], clone=True, copy_inputs=False)
+    in2out(_without_view).rewrite(clone)
     in2out(sparse_product_as_indexing, _ifelse_as_switch, _ONE_LOGISTIC_TERM).rewrite(clone)
     if not are_stable:
         clone = rewrite_pregrad(clone)
@@ -150,6 +152,15 @@ def _written_out_log_sum_exp(graph: FunctionGraph, node: Apply) -> list[Variable
     total = pt.exp(x - shift).sum(axis=axis)
     # PyTensor would recognise log(total), and turn it back. No precision is lost this way, since the largest term is 1.
     return [pt.log1p(total - 1) + shift.squeeze(axis)]
+
+
+@node_rewriter([ViewOp])
+def _without_view(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """Drop the identity by which PyMC names a `Deterministic`, since it hides a pair such as log(exp(x)).
+
+    Its subclasses, such as the one that stops a gradient, have a purpose and are kept.
+    """
+    return list(node.inputs) if type(node.op) is ViewOp else None
 
 
 @node_rewriter([IfElse])

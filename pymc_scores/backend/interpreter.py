@@ -32,7 +32,7 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, IncSubtensor
 from pymc_scores.backend.batch_kernels import batch_kernel
 from pymc_scores.backend.elementwise import Kernel, memory_order, on_distinct_columns
 from pymc_scores.backend.graphs import vectorised
-from pymc_scores.backend.kernels import increment, kernel
+from pymc_scores.backend.kernels import WithExtraOutputs, increment, kernel
 from pymc_scores.backend.loops import loop_body, run_loop, run_scan
 
 SHORTEST_DATA = 8  # A shorter constant may be a shape or an axis, whose value an Op needs to see in its node.
@@ -67,9 +67,13 @@ class NumPyFunction:
         needed = {self.results[0]}
         other.results = self.results[:1]
         for call in reversed(self.calls):
-            if needed.intersection(call.writes):
+            if needed.isdisjoint(call.writes):
+                continue
+            if isinstance(call.kernel, WithExtraOutputs) and needed.isdisjoint(call.writes[1:]):
+                other.calls.insert(0, call._replace(kernel=call.kernel.first_only, writes=call.writes[:1]))
+            else:
                 other.calls.insert(0, call)
-                needed.update(call.reads)
+            needed.update(call.reads)
         return other
 
     def given(self, *arguments: ArrayLike, but: int = 0) -> "NumPyFunction":

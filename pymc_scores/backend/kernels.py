@@ -10,6 +10,7 @@ settings bound by `partial`, so that they can be pickled and sent to other proce
 """
 
 import operator
+from dataclasses import dataclass
 from functools import lru_cache, partial, reduce, singledispatch
 from math import prod
 
@@ -36,6 +37,17 @@ from pymc_scores.backend.elementwise import Kernel, broadcast, elementwise_kerne
 
 SHORT_AXIS = 8  # Up to this length, a Python loop over the last axis beats NumPy's reduction along it.
 SMALL_MATRIX = 2**14  # Up to this many entries, a dense matrix of zeros and ones is quicker to build than a sparse one.
+
+
+@dataclass(frozen=True)
+class WithExtraOutputs:
+    """A kernel with several outputs, such as a value and its derivatives, and a faster one for the first alone."""
+
+    all_outputs: Kernel
+    first_only: Kernel
+
+    def __call__(self, *arguments: np.ndarray) -> list[np.ndarray]:
+        return self.all_outputs(*arguments)
 
 
 @singledispatch

@@ -149,7 +149,8 @@ def _marginal(observed: Observed, counts: Counts, offset: Variable, slope: Varia
     size = counts.size[rows]
     logp = LogPredictives(counts.family)(*inputs, rows, value) + counts.log_constant(value, size)
     all_weights = pt.zeros(len(groups), dtype="float64")[rows].set(weights)
-    total = WeightedTotal(counts.family)(*inputs, all_weights) + pt.dot(counts.log_constant(data[rows], size), weights)
+    total, *_ = WeightedTotal(counts.family)(*inputs, all_weights)
+    total += pt.dot(counts.log_constant(data[rows], size), weights)
     return Marginal(rows, value, logp, weights=weights, total=total, arrivals=arrivals)
 
 

@@ -18,6 +18,7 @@ caller, in `glmm.py`, adds it.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from math import prod
 from types import ModuleType
@@ -28,7 +29,9 @@ from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 
+from pymc_scores.backend.elementwise import Kernel
 from pymc_scores.backend.graphs import batch_shape, register_batching
+from pymc_scores.backend.kernels import WithExtraOutputs, kernel
 
 N_PARAMETERS = 3  # This many inputs depend on the particle: the offsets, slopes and sizes.
 
@@ -57,37 +60,44 @@ class GroupIntegrals(Op):
 
 
 class WeightedTotal(GroupIntegrals):
-    """Σ weight × log p(row | the earlier rows of its group). The last input has a weight for every row."""
+    """Σ weight × log p(row | the earlier rows of its group). The last input has a weight for every row.
+
+    Three more outputs are its derivatives in the offsets, slopes and sizes, which come from the same nodes.
+    """
 
     def core_shapes(self, inputs: list[Variable]) -> list[tuple[int | None, ...]]:
-        return [()]
+        return [(), *(v.type.shape[-1:] for v in inputs[:N_PARAMETERS])]
 
     def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: list) -> None:
-        parameters, batch = _stacked(inputs[:N_PARAMETERS])
-        no_gradients = np.empty((0, 0, 0))
-        totals = _weighted_total(self.family, parameters, inputs[N_PARAMETERS:], no_gradients)
-        storage[0][0] = totals.reshape(batch)
+        for cell, result in zip(storage, _total_and_gradients(self.family, *inputs)):
+            cell[0] = result
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[i < N_PARAMETERS] for i in range(len(node.inputs))]
+        """Only the total has a gradient, and only in the offsets, slopes and sizes."""
+        return [[i < N_PARAMETERS, *[False] * N_PARAMETERS] for i in range(len(node.inputs))]
 
     def pullback(self, inputs: Sequence[Variable], outputs: Sequence[Variable], cotangents: Sequence[Variable]) -> list:
-        gradients = [cotangents[0] * gradient for gradient in TotalGradients(self.family)(*inputs)]
+        gradients = [cotangents[0] * gradient for gradient in outputs[1:]]
         return gradients + [DisconnectedType()() for _ in inputs[N_PARAMETERS:]]
 
 
-class TotalGradients(GroupIntegrals):
-    """The derivatives of `WeightedTotal` in the offsets, slopes and sizes."""
+@kernel.register(WeightedTotal)
+def _kernel_of_total(op: WeightedTotal, node: Apply) -> Kernel:
+    """The function by which the NumPy backend runs the Op. It skips the derivatives where nothing reads them."""
+    return WithExtraOutputs(partial(_total_and_gradients, op.family), first_only=partial(_total, op.family))
 
-    def core_shapes(self, inputs: list[Variable]) -> list[tuple[int | None, ...]]:
-        return [v.type.shape[-1:] for v in inputs[:N_PARAMETERS]]
 
-    def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: list) -> None:
-        parameters, batch = _stacked(inputs[:N_PARAMETERS])
-        gradients = np.zeros(parameters.shape)
-        _weighted_total(self.family, parameters, inputs[N_PARAMETERS:], gradients)
-        for cell, gradient in zip(storage, gradients):
-            cell[0] = gradient.reshape(*batch, -1)
+def _total(family: str, *inputs: np.ndarray) -> np.ndarray:
+    parameters, batch = _stacked(inputs[:N_PARAMETERS])
+    no_gradients = np.empty((0, 0, 0))
+    return _weighted_total(family, parameters, inputs[N_PARAMETERS:], no_gradients).reshape(batch)
+
+
+def _total_and_gradients(family: str, *inputs: np.ndarray) -> list[np.ndarray]:
+    parameters, batch = _stacked(inputs[:N_PARAMETERS])
+    gradients = np.zeros(parameters.shape)
+    totals = _weighted_total(family, parameters, inputs[N_PARAMETERS:], gradients)
+    return [totals.reshape(batch), *gradients.reshape(N_PARAMETERS, *batch, -1)]
 
 
 class LogPredictives(GroupIntegrals):
