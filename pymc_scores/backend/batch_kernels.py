@@ -22,7 +22,7 @@ from pytensor.tensor.math import Dot
 from pytensor.tensor.subtensor import IncSubtensor, unflatten_index_variables
 from scipy.linalg import lapack
 
-from pymc_scores.backend.elementwise import Kernel, memory_order
+from pymc_scores.backend.elementwise import Kernel, broadcast, memory_order
 
 # A triangular system is solved by substitution, for the whole batch at once, if it has at most SMALL_SYSTEM equations,
 # or if the batch has over LARGE_BATCH members for each entry of the right-hand side. Otherwise LAPACK is faster, though
@@ -31,7 +31,7 @@ SMALL_SYSTEM = 12
 LARGE_BATCH = 4
 
 
-def batch_kernel(op: Blockwise | IncSubtensor, node: Apply) -> Kernel | None:
+def batch_kernel(op: Blockwise | IncSubtensor | Split, node: Apply) -> Kernel | None:
     """The kernel for this node of a graph, or None if there is none here."""
     core = op.core_op if isinstance(op, Blockwise) else op
     batch_ndim = op.batch_ndim(node) if isinstance(op, Blockwise) else 0
@@ -60,7 +60,7 @@ def batch_kernel(op: Blockwise | IncSubtensor, node: Apply) -> Kernel | None:
 def _join(order: Literal["C", "F"], batch_ndim: int, axis: int, *parts: np.ndarray) -> np.ndarray:
     """Concatenate the parts along a core `axis`, after broadcasting their batch axes."""
     batch = np.broadcast_shapes(*(part.shape[:batch_ndim] for part in parts))
-    whole = [np.asarray(np.broadcast_to(p, batch + p.shape[batch_ndim:]), order=order) for p in parts]
+    whole = [np.asarray(broadcast(p, batch + p.shape[batch_ndim:]), order=order) for p in parts]
     return np.concatenate(whole, batch_ndim + axis)
 
 

@@ -142,6 +142,17 @@ def batch_shape(shapes: Iterable[tuple[int | None, ...]]) -> tuple[int | None, .
     return tuple(1 if n == 1 else None for n in lengths)
 
 
+class _SharedGradient(ViewOp):
+    """The identity, whose gradient is computed once however many parameters need it.
+
+    In a mixture, that gradient is each component's share of each row's density. PyTensor's rewrites would otherwise
+    merge its factors into the product for each parameter in turn, and so compute it several times over.
+    """
+
+    def pullback(self, inputs: Sequence[Variable], outputs: Sequence[Variable], cotangents: Sequence[Variable]) -> list:
+        return [self(cotangents[0])]
+
+
 @node_rewriter([LogSumExp])
 def _written_out_log_sum_exp(graph: FunctionGraph, node: Apply) -> list[Variable]:
     """Replace log Σ exp(x) by m + log Σ exp(x − m) for m = max x. That holds for any m, so m needs no gradient."""
@@ -149,7 +160,7 @@ def _written_out_log_sum_exp(graph: FunctionGraph, node: Apply) -> list[Variable
     axis = node.op.axis
     largest = disconnected_grad(x.max(axis=axis, keepdims=True, initial=-np.inf))
     shift = pt.where(pt.isinf(largest), 0, largest)
-    total = pt.exp(x - shift).sum(axis=axis)
+    total = pt.exp(_SharedGradient()(x) - shift).sum(axis=axis)
     # PyTensor would recognise log(total), and turn it back. No precision is lost this way, since the largest term is 1.
     return [pt.log1p(total - 1) + shift.squeeze(axis)]
 

@@ -23,7 +23,7 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import toposort
 from pytensor.scalar.loop import ScalarLoop
 from pytensor.scan.op import Scan
-from pytensor.tensor.basic import Alloc
+from pytensor.tensor.basic import Alloc, Split
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.rewriting.subtensor import local_blockwise_inc_subtensor
@@ -61,11 +61,11 @@ class NumPyFunction:
         self.results = [slots[v] for v in outputs]
         self._halves: dict[int, tuple[NumPyFunction, NumPyFunction]] = {}  # A cache of the results of `_split`.
 
-    def pruned(self) -> "NumPyFunction":
-        """A function that computes only the first output, without the calls that only the others need."""
+    def pruned(self, output: int = 0) -> "NumPyFunction":
+        """A function that computes only this `output`, without the calls that only the others need."""
         other = self._without_calls()
-        needed = {self.results[0]}
-        other.results = self.results[:1]
+        other.results = [self.results[output]]
+        needed = set(other.results)
         for call in reversed(self.calls):
             if needed.isdisjoint(call.writes):
                 continue
@@ -248,7 +248,7 @@ def _kernel_for(node: Apply) -> Kernel:
     elif isinstance(op, Scan) and not (op.info.as_while or op.info.n_mit_mot or op.info.n_untraced_sit_sot):
         # This is a plain Scan. One that can stop early, or has mit-mot or untraced states, is not run by `run_scan`.
         fast = partial(run_scan, NumPyFunction(op.inner_inputs, op.inner_outputs), op.info)  # type: ignore[assignment]
-    elif is_batch or (isinstance(op, IncSubtensor) and memory_order(node.outputs[0]) == "F"):
+    elif is_batch or isinstance(op, Split) or (isinstance(op, IncSubtensor) and memory_order(node.outputs[0]) == "F"):
         # These kernels can also write their result in column-major order ("F"), which suits a short last axis.
         fast = batch_kernel(op, node)
     else:

@@ -225,10 +225,17 @@ def _subtensor(op: Subtensor, node: Apply) -> Kernel | None:
 
 @kernel.register(IncSubtensor)
 def _inc_subtensor(op: IncSubtensor, node: Apply) -> Kernel | None:
-    if op.set_instead_of_inc or node.outputs[0].dtype != "float64":
-        return None
     index = _fixed_index(op, node.inputs[2:])
-    return partial(increment, index) if index else None
+    if not index or node.outputs[0].dtype != "float64":
+        return None
+    return partial(_overwrite if op.set_instead_of_inc else increment, index)
+
+
+def _overwrite(index: tuple, x: np.ndarray, y: np.ndarray, *_: np.ndarray) -> np.ndarray:
+    """`x[index] = y`, on a copy of x. The node's other inputs are already in `index`."""
+    x = np.array(x, order="C")
+    x[index] = y
+    return x
 
 
 def increment(index: tuple, x: np.ndarray, y: np.ndarray, *_: np.ndarray, in_place: bool = False) -> np.ndarray:

@@ -23,7 +23,7 @@ from pymc_scores.predictive.chains.run import Runs, checked_fits, log_results, r
 from pymc_scores.predictive.prequential import Scoring, plan_scoring, run_chains, with_more_orders
 from pymc_scores.predictive.read.settle import settle
 from pymc_scores.protocol.protocol import FIRST_ORDERS, Request
-from pymc_scores.results.cautions import deviance_scale
+from pymc_scores.results.cautions import RULED_OUT, deviance_scale
 from pymc_scores.results.evidence import Evidence
 from pymc_scores.results.fit import uniformity_p
 from pymc_scores.results.pairing import Difference, paired
@@ -40,6 +40,7 @@ LEAD_TO_ADVISE = 2
 # For a second opinion, a gap is also settled once its Monte Carlo error is under this share of its standard error due
 # to the data. It then adds only 5% to the whole error, so more orders would tell little more.
 MINOR_ERROR = 1 / 3
+TIE = 2  # The data do not tell two scores apart if their gap is under this many standard errors.
 # Where the scores rank, a gap of up to FAR_BEHIND also needs a Monte Carlo error under PRECISE. Both are on the scale
 # of a deviance, which is twice a difference of log likelihoods.
 PRECISE = 1.0
@@ -110,14 +111,21 @@ def _count_orders(runs: Runs) -> int:
 def _multiple_to_advise(terms: Mapping[Hashable, Terms], evidence: Evidence) -> float:
     """How many times as many orders would settle whether the most probable model also has the lowest score."""
     most_probable = max(evidence.values, key=evidence.values.__getitem__)
-    gaps = [Difference(own, terms[most_probable]) for name, own in terms.items() if name != most_probable]
+    gaps = {name: Difference(own, terms[most_probable]) for name, own in terms.items() if name != most_probable}
 
-    def multiple(gap: Difference) -> float:
-        allowed_error = max(abs(gap.total) / LEAD_TO_ADVISE, MINOR_ERROR * np.nan_to_num(gap.se))
+    def multiple(name: Hashable) -> float:
+        gap = gaps[name]
+        se = np.nan_to_num(gap.se)
+        allowed_error = max(abs(gap.total) / LEAD_TO_ADVISE, MINOR_ERROR * se)
+        # The model with the lowest score is never ruled out, so the sign of a gap may decide a rival's fate. If the
+        # Bayes factor keeps the rival in any case, it is enough to know that the data do not tell the two scores apart.
+        stays_anyway = 2 * (evidence.values[most_probable] - evidence.values[name]) <= RULED_OUT
+        if stays_anyway:
+            allowed_error = max(allowed_error, (TIE * se - abs(gap.total)) / LEAD_TO_ADVISE)
         return (gap.mcse / allowed_error) ** 2 if allowed_error > 0 else 0.0
 
     # One rival with a clearly lower score proves a disagreement, while agreement needs every gap to be settled.
-    for_lower_scores = [multiple(gap) for gap in gaps if gap.total < 0]
+    for_lower_scores = [multiple(name) for name, gap in gaps.items() if gap.total < 0]
     return min(for_lower_scores) if for_lower_scores else max(map(multiple, gaps))
 
 

@@ -23,7 +23,6 @@ O'Hagan (1995). Fractional Bayes factors for model comparison. JRSS B 57, 99–1
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import combinations
 from math import ceil
 
 import numpy as np
@@ -42,7 +41,7 @@ from pymc_scores.smc.masses import Masses
 from pymc_scores.smc.proposal import Proposal
 from pymc_scores.workers.pool import Workers
 
-WANTED_ERROR = 0.085  # If a log factor has a larger Monte Carlo error, the noisy models get more chains.
+WANTED_ERROR = 0.085  # If a log factor against the best model has a larger Monte Carlo error, more chains are run.
 MARGIN = 1.2  # The error is multiplied by this when chains are added, since it is itself estimated from a few chains.
 COSTLY_EFFORT = 0.4  # A model gets this share of the usual draws if each draw needs its latents integrated out.
 SHORT_BURN_IN = 13  # The least number of MCMC moves, if the particles start from a proposal that is known to fit.
@@ -127,7 +126,9 @@ def fractional_evidence(plan: FractionalPlan, workers: Workers) -> Evidence:
     estimates = _Estimates(plan, masses, chains={name: chains for name, (chains,) in by_order.items()})
     evidence = estimates.evidence()
 
-    error = max(evidence.error(a, b) for a, b in combinations(plan.models, 2))
+    # The probabilities, and the factors in the table, depend only on each model's factor against the most probable.
+    most_probable = max(evidence.values, key=evidence.values.__getitem__)
+    error = max(evidence.error(name, most_probable) for name in plan.models if name != most_probable)
     is_effort_given = compute.chains or compute.particles
     if error > WANTED_ERROR and samplers and not is_effort_given:
         noisy = {name: samplers[name] for name in estimates.noisiest()}

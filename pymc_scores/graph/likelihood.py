@@ -34,7 +34,7 @@ from pymc_scores.graph.repeats import representatives
 from pymc_scores.graph.rounding import without_cancellation
 from pymc_scores.graph.rows import RowGraph
 
-# From `theta` to the log density of each particle, and its gradient. The gradient is empty unless it was asked for.
+# From `theta` to the log density of each particle, and its gradient. Each is empty unless it was asked for.
 type BatchDensity = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 TILE_ELEMENTS = 2**17  # 1 MB an array: smaller ones waste time in Python, and larger ones miss the cache
@@ -92,13 +92,16 @@ class Tile:
 
 
 class _Versions(NamedTuple):
-    """A compiled log density, without and with its gradient as a second output."""
+    """A compiled log density and its gradient. The value is a function's first output, and the gradient its last."""
 
-    without_gradient: ArrayFunction
-    with_gradient: ArrayFunction
+    value: ArrayFunction
+    gradient: ArrayFunction
+    both: ArrayFunction
 
-    def choose(self, *, gradient: bool) -> ArrayFunction:
-        return self.with_gradient if gradient else self.without_gradient
+    def choose(self, *, value: bool, gradient: bool) -> ArrayFunction:
+        if not gradient:
+            return self.value
+        return self.both if value else self.gradient
 
 
 class Likelihood:
@@ -172,7 +175,7 @@ class Likelihood:
             self._profiles[i] = _compile_profile(graph, i, logps[i] if alone is None else simplified(alone), backend)
 
         self._fixed_size, self._row_size = self._footprint()
-        function = self._total.with_gradient
+        function = self._total.both
         is_short = isinstance(function, NumPyFunction) and len(function.calls) <= SHORT_GRAPH
         self._tile_elements = 2 * TILE_ELEMENTS if is_short else TILE_ELEMENTS
 
@@ -353,12 +356,20 @@ class Likelihood:
         return self._call(self._slopes[index], theta, self.as_written, *arguments, probe)
 
     def density(
-        self, schedule: Schedule, stop: int, fraction: float = 0.0, *, gradient: bool = False, start: int | None = None
+        self,
+        schedule: Schedule,
+        stop: int,
+        fraction: float = 0.0,
+        *,
+        value: bool = True,
+        gradient: bool = False,
+        start: int | None = None,
     ) -> BatchDensity:
         """The unnormalised log posterior given the steps before `stop`, as a function of `theta`.
 
         The likelihood of step `stop` itself enters with the power `fraction`. If `start` is given, the prior and the
-        steps before `start` are left out. A value that is not finite becomes −inf.
+        steps before `start` are left out. The flags `value` and `gradient` say which of the two are wanted. A value
+        that is not finite becomes −inf.
         """
         first = start or 0
         end = stop + 1 if fraction > 0 else stop
@@ -370,9 +381,10 @@ class Likelihood:
                 # No step has arrived. The prior's function still takes rows as arguments, so they get the weight 0.
                 tile = self.tile(schedule, start=0, stop=1 if self.whole else 0)
                 no_weights = [np.zeros(len(rows)) for rows in tile.rows]
-                yield self._on_tile(self._prior.choose(gradient=gradient), tile, no_weights, with_prior=True), tile
+                prior = self._prior.choose(value=value, gradient=gradient)
+                yield self._on_tile(prior, tile, no_weights, with_prior=True), tile
             if first < end:
-                total = self._total.choose(gradient=gradient)
+                total = self._total.choose(value=value, gradient=gradient)
                 for k, (tile, weights) in enumerate(self._weighted_tiles(schedule, first, stop, fraction)):
                     yield self._on_tile(total, tile, weights, with_prior=with_prior and k == 0), tile
 
@@ -381,15 +393,16 @@ class Likelihood:
         prepared = list(parts()) if n_rows <= MAX_PREPARED_ROWS else None
 
         def density(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            values = np.zeros(len(theta))
+            values = np.zeros(len(theta) if value else 0)
             gradients = np.zeros(theta.shape if gradient else 0)
             with np.errstate(all="ignore"):
                 for function, tile in prepared or parts():
                     for batch in tile.batches(len(theta)):
                         results = self._call(function, theta[batch])
-                        values[batch] += results[0]
+                        if value:
+                            values[batch] += results[0]
                         if gradient:
-                            gradients[batch] += results[1]
+                            gradients[batch] += results[-1]
             values[~np.isfinite(values)] = -np.inf
             return values, gradients
 
@@ -525,9 +538,10 @@ def _compile_batched(
 
 
 def _versions(function: ArrayFunction) -> _Versions:
-    """A function with and without its second output. Only the NumPy backend can skip the work for that output."""
-    value_only = function.pruned() if isinstance(function, NumPyFunction) else function
-    return _Versions(without_gradient=value_only, with_gradient=function)
+    """The function for each choice of its outputs. Only the NumPy backend can skip the work for one of them."""
+    if not isinstance(function, NumPyFunction):
+        return _Versions(value=function, gradient=function, both=function)
+    return _Versions(value=function.pruned(0), gradient=function.pruned(-1), both=function)
 
 
 def _compile_profile(graph: RowGraph, index: int, logp: Variable, backend: str | None) -> ArrayFunction:

@@ -57,6 +57,9 @@ FIRST_REACH = 2.0
 SPACING_IN_WIDTHS = 1.0  # The even nodes are at most this many widths apart, which resolves the peak.
 # They are also at most this far apart in η, which resolves the cliff that exp(−exp(η)) has beside a wide peak.
 SPACING_OF_PREDICTOR = 0.6
+# A binomial group of few trials has a gentler slope in place of that cliff, so its nodes can be further apart.
+FEW_TRIALS = 10
+SPACING_FOR_FEW_TRIALS = 0.9
 DROP = 12.0  # The walk ends where the log integrand is this far below its peak.
 # A local scoring rule compares the probabilities of neighbouring counts y. It takes second differences in y, which
 # are of the order of 1/y². So past this count, the walk goes further, and the part that it omits falls as 1/y² too.
@@ -164,9 +167,11 @@ def _log_integral(family: int, table: Array, length: int, start: float, nodes: A
         return 0.0, 0
     steepest = 0.0
     largest_count = 0.0
+    all_trials = 0.0
     for i in range(length):
         table[i, EXP_OFFSET] = np.exp(table[i, OFFSET])
         steepest = max(steepest, abs(table[i, SLOPE]))
+        all_trials += table[i, TRIALS]
         largest_count = max(largest_count, table[i, COUNT])
     drop = DROP + 2 * np.log(max(largest_count / MODERATE_COUNT, 1.0))
     mode, width = _peak(family, table, length, start, FIRST_REACH / max(steepest, 1.0))
@@ -175,7 +180,9 @@ def _log_integral(family: int, table: Array, length: int, start: float, nodes: A
     top = _log_integrand(family, table, length, mode, growth_at_mode)
     if not np.isfinite(top):
         return -np.inf, 0
-    spacing = min(SPACING_IN_WIDTHS * width, SPACING_OF_PREDICTOR / steepest)
+    has_few_trials = family == BINOMIAL and all_trials <= FEW_TRIALS
+    spacing_of_predictor = SPACING_FOR_FEW_TRIALS if has_few_trials else SPACING_OF_PREDICTOR
+    spacing = min(SPACING_IN_WIDTHS * width, spacing_of_predictor / steepest)
     nodes[0, NODE] = mode
     nodes[0, WEIGHT] = spacing
     nodes[0, GROWTH] = growth_at_mode

@@ -96,10 +96,18 @@ class Straightened:
         return self.target.log_density(theta, position) + log_jacobian
 
     def gradient(self, z: np.ndarray, position: Position) -> tuple[np.ndarray, np.ndarray]:
-        """The log density and its gradient in z, by the chain rule backwards through `Funnel.plain`."""
-        funnel = self.funnel
-        theta, log_jacobian, stages = funnel.plain(z)
+        """The log density and its gradient in z."""
+        theta, log_jacobian, stages = self.funnel.plain(z)
         level, slope_in_theta = self.target.gradient(theta, position)
+        return level + log_jacobian, self._slope_in_z(z, stages, slope_in_theta)
+
+    def gradient_alone(self, z: np.ndarray, position: Position) -> np.ndarray:
+        theta, _, stages = self.funnel.plain(z)
+        return self._slope_in_z(z, stages, self.target.gradient_alone(theta, position))
+
+    def _slope_in_z(self, z: np.ndarray, stages: list[np.ndarray], slope_in_theta: np.ndarray) -> np.ndarray:
+        """The chain rule, backwards through the `stages` of `Funnel.plain`. It adds the log Jacobian's gradient too."""
+        funnel = self.funnel
         slope_in_rest = slope_in_theta[:, funnel.rest]
         slope = slope_in_theta.copy()
         slope[:, funnel.scales] += slope_in_rest @ funnel.shifts.T + funnel.rates.sum(axis=1)
@@ -110,7 +118,7 @@ class Straightened:
             stretch = np.exp(z[:, funnel.scales[[j]]] * funnel.rates[j])
             slope_in_v = slope_in_stage * stretch @ funnel.axes[j].T
         slope[:, funnel.rest] = slope_in_v
-        return level + log_jacobian, slope
+        return slope
 
     def increments(self, z: np.ndarray, start: int, stop: int) -> np.ndarray:
         """The log likelihood of each step of the data from `start` to `stop`, which needs no Jacobian."""

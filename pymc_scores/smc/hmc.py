@@ -47,9 +47,17 @@ class Walkers(NamedTuple):
 
 
 def transition(
-    state: Walkers, gradient: Gradient, metric: LocationScale, step_size: float, rng: np.random.Generator
+    state: Walkers,
+    gradient: Gradient,
+    metric: LocationScale,
+    step_size: float,
+    rng: np.random.Generator,
+    gradient_alone: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> tuple[Walkers, np.ndarray]:
-    """The walkers after one HMC move each, and a mask of those whose move was accepted."""
+    """The walkers after one HMC move each, and a mask of those whose move was accepted.
+
+    The log density is needed only at the end of a trajectory. If `gradient_alone` is given, it serves until then.
+    """
     count = len(state.theta)
     jitter = rng.uniform(*STEP_JITTER, size=(count, 1))
     is_short = rng.uniform(size=(count, 1)) < SHORT_SHARE
@@ -67,7 +75,10 @@ def transition(
             kick = squared_steps / 2 if i == 0 else squared_steps
             stride += kick * (slope @ metric.root.T)
             theta = theta + stride @ metric.root
-            log_density, slope = gradient(theta)
+            if gradient_alone is not None and i < n_leapfrogs - 1:
+                slope = gradient_alone(theta)
+            else:
+                log_density, slope = gradient(theta)
         momentum = stride / steps + steps / 2 * (slope @ metric.root.T)
         last_energy = 0.5 * (momentum**2).sum(axis=1) - log_density
         log_acceptance = first_energy - last_energy

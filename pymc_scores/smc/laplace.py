@@ -58,6 +58,9 @@ SETTLED_SHAPE = 0.5  # and no log curvature has changed by this much.
 FEWEST_STEPS = 8
 RUNAWAY = 18
 RUNAWAY_STEPS = 6
+# On a plateau, as under separation, the curvature is only rounding error, and the shape neither settles nor runs away.
+# So a climb stops too after this many successive steps at the top, which is twice what a runaway needs to show itself.
+MAX_STEPS_AT_THE_TOP = 2 * RUNAWAY_STEPS
 
 OUTSIDE_SUPPORT = 1e100  # SciPy's minimiser is given this in place of a value that is not finite.
 
@@ -197,6 +200,7 @@ def _newton_path(log_density: LogDensity, gradient: Gradient, shape: LocationSca
     """
     max_steps = MAX_NEWTON_STEPS if len(shape.centre) <= MANY_PARAMETERS else MAX_COSTLY_NEWTON_STEPS
     path = [shape]
+    steps_at_the_top = 0
     for _ in range(max_steps):
         local = curvature(gradient, shape)
         if local is None:
@@ -209,7 +213,9 @@ def _newton_path(log_density: LogDensity, gradient: Gradient, shape: LocationSca
         shape = shape.reshaped(STEP_MULTIPLES[heights.argmax()] * step, covariance)
         path.append(shape)
         is_at_the_top = heights.max() - heights[0] < AT_THE_TOP
-        if is_at_the_top and (np.abs(np.log(curvatures)).max() < SETTLED_SHAPE or _runs_away(path)):
+        steps_at_the_top = steps_at_the_top + 1 if is_at_the_top else 0
+        has_settled = np.abs(np.log(curvatures)).max() < SETTLED_SHAPE
+        if is_at_the_top and (has_settled or _runs_away(path) or steps_at_the_top == MAX_STEPS_AT_THE_TOP):
             break
     return path
 

@@ -53,7 +53,7 @@ class Masses:
 
     logs: np.ndarray  # (replicates, posteriors)
     statistics: np.ndarray  # (posteriors, …)
-    first_proposal: Proposal | None  # It fits the first posterior. There is none if that one needed annealing.
+    first_proposal: Proposal | None  # It was fitted to draws of the first posterior, which needs few dimensions.
 
 
 @dataclass(frozen=True)
@@ -171,6 +171,7 @@ class ImportanceSampler:
                 if is_precise:
                     sample = self.draw(position, int(max(self.effort, 1) * FEWEST_PRECISE), stages)
                 if sample.is_trusted(forecast):
+                    self.learn(sample, grows=False)
                     return sample
             self.learn(sample, grows=True)
         return None
@@ -209,10 +210,10 @@ def log_masses(
             is_smallest_power = step == 0 and steps > 1
             may_anneal = is_smallest_power or sampler.dimension > MANY_DIMENSIONS
             sample = sampler.with_annealing(position, forecast, is_precise=is_precise) if may_anneal else None
-        elif step == 0:
-            first_proposal = sampler.proposal
         if sample is None:
             break
+        if step == 0 and sampler.dimension <= MANY_DIMENSIONS:
+            first_proposal = sampler.proposal
         logs.append(sample.replicates)
         statistics.append(statistic(sample.theta, normalised(sample.log_weights)))
         if step + 1 < steps:

@@ -51,6 +51,9 @@ class Target(Protocol):
     def gradient(self, theta: np.ndarray, position: Position) -> tuple[np.ndarray, np.ndarray]:
         """The log density, and its gradient with the shape of `theta`."""
 
+    def gradient_alone(self, theta: np.ndarray, position: Position) -> np.ndarray:
+        """The same gradient, without the work for the log density."""
+
     def increments(self, theta: np.ndarray, start: int, stop: int) -> np.ndarray:
         """The log likelihood of each step in ``range(start, stop)`` given those before it, as (particles, steps)."""
 

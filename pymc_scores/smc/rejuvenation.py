@@ -171,7 +171,8 @@ def move(
 ) -> tuple[RejuvenationKernel, hmc.Walkers, np.ndarray]:
     """Make one HMC move. Returns the kernel with its step size tuned, the walkers, and a mask of those that moved."""
     gradient = partial(kernel.target.gradient, position=position)
-    walkers, moved = hmc.transition(walkers, gradient, kernel.metric, kernel.step_size, rng)
+    gradient_alone = partial(kernel.target.gradient_alone, position=position)
+    walkers, moved = hmc.transition(walkers, gradient, kernel.metric, kernel.step_size, rng, gradient_alone)
     return replace(kernel, step_size=hmc.tuned(kernel.step_size, moved.mean())), walkers, moved
 
 

@@ -19,6 +19,9 @@ class Toy:
         terms = self.terms(theta)[:, : int(np.ceil(sum(position)))]
         return self.prior(theta) + terms @ np.clip(sum(position) - np.arange(terms.shape[1]), 0, 1)
 
+    def gradient_alone(self, theta, position):
+        return self.gradient(theta, position)[1]
+
     def gradient(self, theta, position):
         steps = 1e-6 * np.eye(theta.shape[1])
         slopes = [self.log_density(theta + h, position) - self.log_density(theta - h, position) for h in steps]

@@ -23,7 +23,7 @@ from pymc_scores.smc.mixture import Multimodality
 from pymc_scores.smc.particles import Position
 from pymc_scores.smc.rejuvenation import State
 
-DENSITIES_KEPT = 4  # This many prepared densities are cached: with and without the gradient, at two positions.
+DENSITIES_KEPT = 6  # This many prepared densities are cached: the value, the gradient and both, at two positions.
 NORMAL_IQR = 1.349  # This is the distance between the quartiles of a standard Normal.
 # An effect is centred if its posterior precision exceeds its prior's by these factors. The bar is lower for one that is
 # centred already, so that noise does not switch it to and fro.
@@ -57,16 +57,16 @@ class Posterior:
     likelihood: Likelihood
     schedule: Schedule
     # A search or an HMC trajectory asks many times at one position, so the latest prepared densities are kept.
-    _latest: dict[tuple[Position, bool], BatchDensity] = field(default_factory=dict, init=False)
+    _latest: dict[tuple[Position, bool, bool], BatchDensity] = field(default_factory=dict, init=False)
 
-    def _density(self, position: Position, gradient: bool) -> BatchDensity:
-        """A function from `theta` to the log density at this position and, if it is asked for, the gradient."""
-        key = (position, gradient)
+    def _density(self, position: Position, *, value: bool, gradient: bool) -> BatchDensity:
+        """A function from `theta` to the log density at this position and its gradient, as far as they are wanted."""
+        key = (position, value, gradient)
         if key not in self._latest:
             if len(self._latest) == DENSITIES_KEPT:
                 oldest = next(iter(self._latest))
                 del self._latest[oldest]
-            self._latest[key] = self.likelihood.density(self.schedule, *position, gradient=gradient)
+            self._latest[key] = self.likelihood.density(self.schedule, *position, value=value, gradient=gradient)
         return self._latest[key]
 
     def __getstate__(self) -> dict:
@@ -75,11 +75,15 @@ class Posterior:
 
     def log_density(self, theta: np.ndarray, position: Position) -> np.ndarray:
         """The unnormalised log posterior of each particle."""
-        return self._density(position, gradient=False)(theta)[0]
+        return self._density(position, value=True, gradient=False)(theta)[0]
 
     def gradient(self, theta: np.ndarray, position: Position) -> tuple[np.ndarray, np.ndarray]:
         """The log density, and its gradient with the shape of `theta`."""
-        return self._density(position, gradient=True)(theta)
+        return self._density(position, value=True, gradient=True)(theta)
+
+    def gradient_alone(self, theta: np.ndarray, position: Position) -> np.ndarray:
+        """The gradient, without the work for the log density."""
+        return self._density(position, value=False, gradient=True)(theta)[1]
 
     def increments(self, theta: np.ndarray, start: int, stop: int) -> np.ndarray:
         """The log likelihood of each step in ``range(start, stop)`` given those before it, as (particles, steps)."""
@@ -194,6 +198,9 @@ class TemperedPosterior(Posterior):
 
     def gradient(self, theta: np.ndarray, position: Position) -> tuple[np.ndarray, np.ndarray]:
         return super().gradient(theta, self._in_schedule(position))
+
+    def gradient_alone(self, theta: np.ndarray, position: Position) -> np.ndarray:
+        return super().gradient_alone(theta, self._in_schedule(position))
 
     def log_likelihood(self, theta: np.ndarray, steps: int) -> np.ndarray:
         """The log likelihood of all the tempered rows at the power 1. `steps` is ignored."""
