@@ -71,6 +71,8 @@ WIDENING = 1.05
 MAX_NODES = 500  # on each side
 
 compiled = njit(cache=True, error_model="numpy")
+# A function that makes no new array can do without Numba's counting of references, which takes a quarter of its time.
+allocation_free = njit(cache=True, error_model="numpy", _nrt=False)
 inlined = njit(error_model="numpy", inline="always")  # a call that passes an array costs more than a node does
 
 
@@ -156,7 +158,7 @@ def _peak(family: int, table: Array, length: int, z: float, reach: float) -> tup
     return z, 1 / np.sqrt(curvature)
 
 
-@compiled
+@allocation_free
 def _log_integral(family: int, table: Array, length: int, start: float, nodes: Array) -> tuple[float, int]:
     """The log integral against the standard Normal density, and the number of nodes.
 
@@ -295,7 +297,7 @@ def weighted_total(
     return totals
 
 
-@compiled
+@allocation_free
 def _add_gradients(
     family: int, parameters: Array, counts: Array, rows: Array, nodes: Array, factor: float, gradients: Array
 ) -> None:
