@@ -190,14 +190,15 @@ def _posterior_variables(datasets: Datasets, var_names: str | Sequence[str] | No
 
 
 def _pick_draws(
-    groups: dict[Hashable, list[xr.Dataset]], weights: dict[Hashable, float], rng: np.random.Generator
+    by_model: dict[Hashable, list[xr.Dataset]], weights: dict[Hashable, float], rng: np.random.Generator
 ) -> dict[Hashable, dict[str, xr.Variable]]:
     """Choose at random which draws to take from each model, as the labels of their ``chain`` and ``draw``.
 
-    The total is as large as it can be without taking any draw twice, but no larger than the largest fit.
+    `by_model` holds each model's groups that are to be mixed. The total is as large as it can be without taking any
+    draw twice, but no larger than the largest fit.
     """
     # A predictive group may hold only some of the draws, so a model's pool is the draws that all its groups have.
-    pools = {name: xr.align(*(own[["chain", "draw"]] for own in datasets))[0] for name, datasets in groups.items()}
+    pools = {name: xr.align(*(own[["chain", "draw"]] for own in datasets))[0] for name, datasets in by_model.items()}
     sizes = np.array([pool.sizes["chain"] * pool.sizes["draw"] for pool in pools.values()])
     shares = np.array([weights[name] for name in pools])
     # Each model can supply its share of a total of size/share. The floor on a share only prevents division by zero.

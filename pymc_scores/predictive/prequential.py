@@ -76,6 +76,7 @@ def plan_scoring(candidates: Candidates, protocol: Protocol, compute: Compute, w
     Latent variables, such as random effects, are first integrated out where the protocol's steps and orders allow it.
     """
     marginalised = for_each(candidates, lambda _, candidate: for_particles(candidate, protocol, compute.backend))
+    # `require_steps_allowed` returns the model, or refuses groups of rows in which a time series cannot be predicted.
     models = for_each(marginalised, lambda _, own: Sequential(own, protocol, compute.backend).require_steps_allowed())
     # A likelihood may be compiled in another process, so it is stored on this process's model afterwards.
     tasks = [(partial(for_one, name, function=_compile), model) for name, model in models.items()]
@@ -164,6 +165,7 @@ def _is_noisy(run: Run) -> bool:
     # The estimators find a local rule's terms from the particles. The log rule needs none, since the sampler itself
     # gives the log predictive densities.
     rule = "local" if run.inspection.estimators else "log"
+    # `unit_free=False` has the factor for a local rule estimated from the size of its terms, whatever their weights.
     return deviance_scale(run.terms, rule, unit_free=False) * run.terms.mcse > NOISY
 
 
@@ -171,6 +173,7 @@ def with_more_orders(runs: Runs, scoring: Scoring, protocol: Protocol, total: in
     """The runs, extended so that they cover the first `total` of the protocol's orders."""
     done = next(iter(runs.values()))  # All the models have the same orders and start, so any one will do.
     new_orders = protocol.part(len(done.orders), total)
+    # The new start is no shorter than the `earlier` one.
     start = proper_start(scoring.models, new_orders, workers, earlier=done.start)
     # The new chains must repeat the random numbers of neither the earlier ones nor those of the Bayes factor.
     compute = scoring.compute.reseeded(stream=total)

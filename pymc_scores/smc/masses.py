@@ -1,7 +1,7 @@
 """The total mass of each of a few unnormalised posteriors, by one importance sample for each.
 
 The posteriors are those of one model under rising powers of its likelihood, and their masses are the m(b) of a
-fractional Bayes factor. For each posterior in turn:
+fractional Bayes factor. There may also be only one, as for an ordinary marginal likelihood. For each in turn:
 
 1. A proposal is fitted to it, starting from the proposal of the posterior before.
 2. A fresh sample is drawn. The mean of its weights, posterior / proposal, is an unbiased estimate of the mass.
@@ -27,10 +27,10 @@ from pymc_scores.smc.proposal import Proposal
 
 REPLICATES = 16  # equal parts of a sample, whose spread gives the error
 PRECISE_ERROR = 0.015  # the aim for a log mass that enters a Bayes factor
-ROUGH_ERROR = 0.045  # and for one that only serves the table of sensitivity
+ROUGH_ERROR = 0.045  # and for one that only shows how sensitive a Bayes factor is to its fraction b
 FEWEST_DRAWS = 256  # in a rough sample, and for each component in a sample that a proposal is fitted to
 DRAWS_PER_DIMENSION = 64  # for each component of a proposal that is still being fitted
-FEWEST_PRECISE = 2048  # a mass may need fewer draws, but the means that are taken from them do not
+FEWEST_PRECISE = 2048  # A precise sample has at least this many draws, since it also gives the posterior means.
 MAX_DRAWS = 16384
 MANY_DIMENSIONS = 48  # beyond that, weighted draws say too little to fit a proposal, and gradients are used instead
 # The efficiency at which the proposal is left alone, after each number of refits.
@@ -39,7 +39,9 @@ USABLE = 0.04  # under this efficiency the sample's own error cannot be trusted
 MISSED_A_PART = 0.1  # the efficiency of a final sample under which it is drawn again
 REFITS_BEFORE_GROWING = 2  # Each refit after these first doubles the components, up to MOST_COMPONENTS.
 MOST_COMPONENTS = 8
-LOST_MASS = 0.1  # a log mass that falls this far below its forecast, beyond three errors, has lost a mode or a tail
+# A log mass has lost a mode or a tail if it is below its forecast by more than LOST_MASS, beyond the noise.
+LOST_MASS = 0.1
+NOISE_ERRORS = 3  # This many standard errors are allowed for that noise.
 STAGES = (3, 6, 12, 24)  # of annealing, tried in turn until a trial sample reaches the efficiency ANNEALED_ENOUGH
 ANNEALED_ENOUGH = 0.2
 ANNEALED_DRAWS = 512  # in a trial or a rough sample. A precise one has FEWEST_PRECISE, since each draw is costly.
@@ -53,7 +55,7 @@ class Masses:
 
     logs: np.ndarray  # (replicates, posteriors)
     statistics: np.ndarray  # (posteriors, …)
-    first_proposal: Proposal | None  # It was fitted to draws of the first posterior, which needs few dimensions.
+    first_proposal: Proposal | None  # This is the first posterior's proposal, or None beyond MANY_DIMENSIONS.
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Sample:
             return False
         if forecast is None:
             return True
-        return not forecast.log_mass - self.log_mass > LOST_MASS + 3 * np.hypot(self.error, forecast.error)
+        return not forecast.log_mass - self.log_mass > LOST_MASS + NOISE_ERRORS * np.hypot(self.error, forecast.error)
 
 
 class ImportanceSampler:
@@ -218,7 +220,7 @@ def log_masses(
         statistics.append(statistic(sample.theta, normalised(sample.log_weights)))
         if step + 1 < steps:
             # Reweighted to the next power, this sample foretells the next mass, and shows where the next posterior
-            # lies.
+            # lies. `increments` gives the log likelihood that the next step adds at each draw.
             gains = target.increments(sample.theta, step + 1, step + 2)[:, 0]
             forecast = Sample(sample.theta, sample.log_weights + gains)
             if is_easy:

@@ -122,6 +122,7 @@ def plateaus(posterior: Posterior, mode: LocationScale) -> list[tuple[int, np.nd
     prior_sd = np.diag(prior.root)
     peak_sd = np.linalg.norm(mode.root, axis=0)
     found = []
+    # `roles` gives each parameter's role in the model. Latent variables, such as random effects, are not probed.
     for j in np.flatnonzero((prior_sd > WIDE_PRIOR * peak_sd) & (posterior.likelihood.roles != "latent")):
         for sign in (-1, 1):
             points = np.tile(mode.centre, (len(PLATEAU_PROBES), 1))

@@ -29,7 +29,7 @@ MAX_R_HAT = 1.05  # a larger r_hat gets a warning
 MIN_ESS = 100  # a smaller bulk effective sample size gets a warning
 
 TESTED_DRAWS = 500  # the identities are tested on this many draws, since each costs a gradient over all the data
-MANY_STEPS = 2000  # with more rows than this, the test costs more
+MANY_STEPS = 2000  # with more steps (rows, or groups of rows) than this, the test costs more
 TESTED_DRAWS_OF_LONG_DATA = 200  # and so it takes only this many draws
 DOUBTFUL = 6  # draws that miss an identity by this many standard errors get a warning
 FOREIGN = 10  # draws that miss it by more than this many are refused, unless something else could explain it
@@ -205,6 +205,8 @@ def _has_walls(parameter: Parameter) -> bool:
         support = support_of(parameter.dist, parameter.name)
     except ScoreError:
         return True
+    # A support that is not `declared` is only a guess, as for a hand-written density. An `obstacle` is a reason why a
+    # local rule would not apply, such as a bound that depends on a parameter. Either may hide a wall.
     return not support.declared or bool(support.obstacle) or support.bounded
 
 
@@ -214,6 +216,7 @@ def _draws_of(parameter: Parameter, posterior: xr.Dataset) -> np.ndarray:
     shape = parameter.initial.shape
     if name not in posterior:
         raise ScoreError(f"The draws lack the model's parameter '{name}'. {_OWN_DRAWS}")
+    # The `layout` carries the model's dims and coords, and `aligned` puts the draws' axes and labels in their order.
     values = aligned(posterior[name], parameter.layout)
     if values.shape[2:] != shape:
         raise ScoreError(f"'{name}' has shape {shape} in the model and {values.shape[2:]} in the draws. {_OWN_DRAWS}")
