@@ -30,7 +30,7 @@ PRECISE_ERROR = 0.015  # the aim for a log mass that enters a Bayes factor
 ROUGH_ERROR = 0.045  # and for one that only shows how sensitive a Bayes factor is to its fraction b
 FEWEST_DRAWS = 256  # in a rough sample, and for each component in a sample that a proposal is fitted to
 DRAWS_PER_DIMENSION = 64  # for each component of a proposal that is still being fitted
-FEWEST_PRECISE = 2048  # A precise sample has at least this many draws, since it also gives the posterior means.
+FEWEST_PRECISE = 2048  # in a precise sample at an `effort` of 1, since its draws also give the posterior means
 MAX_DRAWS = 16384
 MANY_DIMENSIONS = 48  # beyond that, weighted draws say too little to fit a proposal, and gradients are used instead
 # The efficiency at which the proposal is left alone, after each number of refits.
