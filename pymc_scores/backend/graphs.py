@@ -2,8 +2,9 @@
 
 PyMC writes a log density for one value of the parameters, and we need it at thousands. `simplified` makes it
 numerically stable, and `vectorised` gives its inputs leading batch axes. Both work on a copy, so the user's model is
-never changed. The private functions are rewrites: each replaces one kind of node by an equivalent that is faster, or
-that can be batched, and returns None where it does not apply.
+never changed. The functions marked `@node_rewriter` are rewrites: each replaces one kind of node by an equivalent that
+is faster, or that can be batched, and returns None where it does not apply. A `PatternNodeRewriter` is a rewrite given
+as a pattern and its replacement. In both, a tuple is an operation with its arguments, and a string names an input.
 """
 
 from collections.abc import Iterable, Sequence

@@ -322,8 +322,8 @@ def _integral(name: Hashable, own: PreparedModel, compute: Compute, workers: Wor
         note = "The posterior has several modes, as under the labellings of a mixture, so no draws were used."
         return replace(_from_the_prior(name, own, compute, workers), notes=[note] if own.draws else [])
 
-    # This list is empty unless the posterior has a plateau, which the user's draws may have missed too.
-    # Otherwise it has, for the one power, the location and scale of the peak and of each plateau.
+    # The user's draws may have missed a plateau too, so we look for one unless there are very many parameters. If one
+    # is found, `parts` has, for the one power, the location and scale of the peak and of each plateau. Else it is [].
     parts = own.powers.peak_and_plateaus(own.main_guess, [1.0]) if own.dimension <= MANY_DIMENSIONS else []
     if own.draws is not None and not parts:
         found: Integral | None = _by_bridge(own, own.draws, np.random.default_rng(seed))

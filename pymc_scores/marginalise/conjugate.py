@@ -33,6 +33,7 @@ def without_row_effects(factors: Factors, scored: list[str]) -> Factors:
 
     `scored` names the observed variables that are to be predicted. They are conditioned on the others.
     """
+    # Children come after their parents, and integrating out a child first can leave its parent free to go too.
     for latent in reversed(factors.parameters):
         is_normal_latent = latent.role == "latent" and family(latent.dist) == "Normal" and not latent.transformed
         # A vector of no more than SHORT values is taken for a few coefficients, and is kept.

@@ -197,7 +197,8 @@ def _state_space(
 
     def derivatives(graph: Variable) -> Variable:
         # Unlike a difference of two values, a derivative does not carry the fixed effects along in its graph.
-        return pt.stack([pushforward(graph, values, direction, "ignore") for direction in directions], axis=1)
+        columns = [pushforward(graph, values, direction, disconnected_outputs="ignore") for direction in directions]
+        return pt.stack(columns, axis=1)
 
     loadings = derivatives(mean)  # (rows, width)
     hessian = derivatives(prior_gradient)  # (effects, width)

@@ -11,7 +11,8 @@ variables that are to be predicted.
 
 An `Observed` variable's `data` leave out its missing values, while its `layout` has the user's full shape. It has
 `gaps` if it is multivariate and its missing values are still parameters. The `readers` of some latents are the observed
-variables whose likelihood depends on them.
+variables whose likelihood depends on them, with the `scored` ones last. None are listed if another variable's prior
+depends on those latents.
 """
 
 from collections.abc import Iterator
@@ -139,8 +140,10 @@ def filtered(o: Observed, system: StateSpace, latent: str, places: np.ndarray, l
     """The variable `o` with the states of `system` integrated out, so that each row has its density given earlier ones.
 
     `system` describes `length` rows, some of which may be missing, and `places` says which of them the data are.
-    `latent` is the name of what was integrated out. The new density is a graph of any chosen `rows`, of a trial `value`
-    in each, and of `weights` for their log densities. The predictions always use the actual data of the earlier rows.
+    `latent` names what was integrated out, for messages, and may be empty.
+
+    The new density is a graph of any chosen `rows`, of a trial `value` in each, and of `weights` for their log
+    densities. Each row is predicted from the actual data of the earlier ones among `rows`, so it `needs_history`.
     `logp` has a term for each row, and `total` is a cheaper graph of their weighted sum at the actual data.
     """
     rows, value = o.new_rows()
@@ -163,6 +166,7 @@ def filtered(o: Observed, system: StateSpace, latent: str, places: np.ndarray, l
     offset = for_sorted_rows(system.offset)
     y = pt.constant(np.log(data) if is_lognormal else data)[sorted_rows]
     transition = [simplified(v.astype("float64")) for v in (system.T, system.c, system.W)]
+    # The filter takes the real-valued arrays y − offset, Z, H, T, c and W as one list, and the times separately.
     floats = [y - offset, for_sorted_rows(system.Z, system.size), for_sorted_rows(system.H), *transition]
 
     mean, variance = Filter("kalman").predict(floats, times[sorted_rows])

@@ -54,7 +54,7 @@ class Health(Observer):
             chain[name] = np.full(order.schedule.n_steps, np.nan)
         chain["held"] = {}
         # Particles that are drawn from a mixture over the modes cover them all, and need no such record.
-        # Otherwise each entry holds the modes of the posterior given its own number of ticks, `steps`.
+        # Otherwise each of the `searches` holds the modes of the posterior given its own number of ticks, `steps`.
         searches = order.multimodality.modes if order.multimodality.mixture is None else []
         non_centred = posterior_of(first).with_centring(centred=False)  # The modes are in these coordinates.
 

@@ -14,8 +14,11 @@ A `ProprietyCheck` holds the tests of one model under one order and start. Each 
 - `by_profile` and `by_funnel`: the density falls along a scale, but the other parameters widen just as fast.
 
 The masks `flat` and `wide` mark the coordinates whose prior is flat, or is proper but so wide that the start should
-treat it as flat. A test returns a `Finding`, which names the `improper` coordinates, lists the steps that are `needed`
-in the start (counted from 0), and is `hopeless` if even all the data would not make the posterior proper.
+treat it as flat. Given a mask, `by_rank` tests only those coordinates, and `by_search` takes their priors as flat.
+
+A test returns a `Finding`, which names the `improper` coordinates and any that move with them (`involved`). It lists
+the steps that are `needed` in the start (counted from 0), and is `hopeless` if even all the data would not make the
+posterior proper.
 """
 
 from collections.abc import Hashable
@@ -122,7 +125,10 @@ class Examiner:
         return needed
 
     def fault(self, k: int, order: np.ndarray, start: int) -> tuple[int, ScoreError] | None:
-        """None if every posterior is proper. Otherwise a length of start to try next, or 0, and the error to raise."""
+        """None if every posterior is proper. Otherwise a length of start, and the error to raise if it cannot grow.
+
+        The length is the number of steps that would do, or 0 if no longer start is to be tried. `k` is not used.
+        """
         for name, check in self._checks(order, start).items():
             finding, is_too_short = first_fault(check)
             if finding.improper:

@@ -109,7 +109,11 @@ def proper_start(models: Sequentials, protocol: Protocol, workers: Workers, earl
 
 
 def _default_length(models: Sequentials, protocol: Protocol) -> int:
-    """The number of steps in the start before any test of propriety, which depends on what the score is for."""
+    """The number of steps in the start before any test of propriety, which depends on what the score is for.
+
+    `default_start` normally gives one step for each parameter, and some spare steps that skip the first, heavy-tailed
+    terms of the score. `SPARE_STEPS` has their number for each purpose, and the default is that of a "formula".
+    """
     steps = protocol.timeline.n_steps
     purpose = protocol.request.purpose
     candidates = [model.candidate for model in models.values()]
