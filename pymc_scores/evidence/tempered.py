@@ -164,7 +164,7 @@ class Tempered(Powers):
     """A model that is ready for the fractional factor. It is refused if even all the data leave it improper.
 
     `size` is its number of identified parameters without the latents, and `observations` the number of observations.
-    The default fraction is their ratio. `fit` is the log likelihood at the `mode` of the posterior.
+    The default fraction is their ratio. `fit` is the log likelihood of the tempered rows at the posterior's `mode`.
     """
 
     def __init__(self, name: Hashable, model: Sequential, head: int) -> None:
@@ -177,13 +177,14 @@ class Tempered(Powers):
         self.mode = whole.mode
         # The tests look for more flat priors than data, for a direction among the parameters with flat priors on which
         # no row bears, and for a ray along which the density does not fall. A fault is hopeless if even all the data
-        # do not remove it.
+        # do not remove it. `flat` marks the coordinates whose log prior is linear, as a flat one is.
         for fault in (whole.by_count(), whole.by_rank(whole.flat, near=self.mode), whole.search):
             if fault.improper and fault.hopeless:
                 raise Improper(explained(fault), fault.improper + fault.involved)
         self.size = whole.by_rank(model.likelihood.roles != "latent", near=self.mode).identified
         self.observations = count_observations(model.candidate, head)
-        self.fit = float(whole.posterior.log_likelihood(self.mode.centre[None], 1)[0] + self.log_jacobian)
+        # A tempered posterior ignores `steps`, and gives the log likelihood of all its tempered rows at the power 1.
+        self.fit = float(whole.posterior.log_likelihood(self.mode.centre[None], steps=1)[0] + self.log_jacobian)
 
         inspection = self.inspect(name, model, self.mode)
         self.warnings = inspection.warnings

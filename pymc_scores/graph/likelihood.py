@@ -169,8 +169,8 @@ class Likelihood:
             self._slopes[i] = _compile_batched(graph, _slopes(graph, exact, i, probe), backend, extra_inputs=[probe])
         self._profiles = {}
         for i in profiled:
-            # Multivariate data with missing coordinates have a row for each value that is present, and its `logp` is
-            # only a share of its vector's joint log density. Then `alone` is the marginal log density of that value.
+            # A row's `logp` may be only its share of a joint log density: that of a group whose latent was integrated
+            # out, or of a vector with missing coordinates. Then `alone` is the marginal log density of that row.
             alone = graph.terms[i].alone
             self._profiles[i] = _compile_profile(graph, i, logps[i] if alone is None else simplified(alone), backend)
 

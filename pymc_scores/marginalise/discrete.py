@@ -175,9 +175,12 @@ def _without_imputed(factors: Factors, imputed: Parameter, predictor: Observed) 
     if response.logp.ndim != 1 or predictor.layout.shape != (response.n_rows,):
         return factors
     (states,), is_cut = _states(factors, [imputed], predictor.n_rows, per_element=False)
+    # The sum needs a range that was not cut off, a response from which nothing has been summed out yet, and a log prior
+    # for each missing value. `unsummed` strips the final sum from a log prior, to give its terms.
     if is_cut or response.marginal or unsummed(imputed.logp).ndim != 1:
         return factors
 
+    # A variable's `rows` are those that are not missing, among the `n_rows` of the user's array.
     missing_rows = np.setdiff1d(np.arange(predictor.n_rows), predictor.rows)
     lacks_predictor = np.isin(response.rows, missing_rows)
     places = np.searchsorted(missing_rows, response.rows).clip(max=imputed.size - 1)  # Each row's element of `imputed`.
@@ -269,6 +272,7 @@ def without_shared(factors: Factors) -> Factors:
     names = [p.name for p in latents]
     observed = [o for o in factors.observed if depends_on([o.logp], *values)]
     rest = factors.without(latents)
+    # A scalar `logp` has no term for each row, and a marginal has a `total` only if its rows depend on each other.
     has_independent_rows = all(o.logp.ndim and not (o.marginal and o.marginal.total is not None) for o in observed)
     # `backward` is a parameter's map from its unconstrained scale, and so contains its bounds.
     sets_a_bound = depends_on([p.backward for p in rest.parameters], *values)
@@ -301,7 +305,7 @@ def without_shared(factors: Factors) -> Factors:
         checked_logp += checked_likelihoods[0]
     pieces = Pieces(checked_logp, {value: x[checked] for value, x in zip(values, states)})
     summed = rewritten(factors, latents, replaced, f"by a sum over {n_states:,} states", pieces)
-    if summed is factors:
+    if summed is factors:  # `rewritten` returns the model unchanged if the check fails.
         raise misread(names[0])
 
     # The priors that depended on the state become one mixture, which enters as a Potential beside flat priors.
@@ -419,7 +423,7 @@ def _functions_of_latents(logp: Variable, latents: list[Variable], *rows: Variab
 def _in_each_state(graph: Variable, latents: list[Variable], states: list[np.ndarray]) -> Variable:
     """The graph with the latents set to each of the states, stacked on a new leading axis."""
     n_states = len(states[0])
-    if n_states <= UNROLLED:  # With a copy of the graph for each state, a term such as 0·λ is simplified away.
+    if n_states <= UNROLLED:  # A few states get a copy of the graph each, in which a term such as 0·λ simplifies away.
         copies = []
         for state in zip(*states):
             constants = {v: pt.constant(x, dtype=v.dtype) for v, x in zip(latents, state)}

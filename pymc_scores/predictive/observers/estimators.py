@@ -159,6 +159,7 @@ def _from_ratios(rule: RatioRule, outcome: Outcome, model: Marginalised, *_: obj
     def formula(means: Variable, y: Variable, inside: Variable, ends: Variable) -> Variable:
         ratio_by_offset = {k: means[i] for i, k in enumerate(rule.offsets)}
         inside_by_offset = {k: inside[i] for i, k in enumerate(rule.offsets)}
+        # `between` gives the bounds of the support to a rule that needs them.
         return rule.between(ends[0], ends[1]).score(y, ratio_by_offset, inside_by_offset)
 
     z = outcome.z
@@ -181,7 +182,7 @@ def _from_all_outcomes(rule: Tsallis, outcome: Outcome, model: Marginalised, *_:
 
     term = model.graph.terms[outcome.index]
     is_sequential = model.candidate.kind == "prequential"
-    # A term has `alone` only if integrating out a latent has tied the rows of a group together.
+    # A term has `alone` if its rows only share a joint density, as those of a group or of a vector with gaps do.
     if term.alone is not None or (is_sequential and term.logp.ndim < outcome.z.ndim):
         raise ScoreError(
             f"The {type(rule).__name__} score takes one number at a time, and '{term.observed.name}' is multivariate. "
@@ -307,6 +308,7 @@ def _nodes(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
     """
     _require_room(outcome, QUADRATURE_NODES)
     support = outcome.support
+    # `canonical` wraps angles into the range from −π to π, and leaves the values on an interval as they are.
     centre = np.nan_to_num(on_scale(support.canonical(outcome.z), support.scale), posinf=AT_BOUND, neginf=-AT_BOUND)
     z, spacing = sinh_nodes(centre, FINEST_WIDTH * (centre.std() or 1.0), NODE_REACH, QUADRATURE_NODES)
     nodes, slope, _ = support.scale.inverse(z)

@@ -135,11 +135,13 @@ def _with_inverses(model: Candidate, untransformed: list[np.ndarray]) -> Candida
 
 def _checked(model: Candidate, outcomes: list[Outcome], transform: ByName[ScaleLike]) -> Candidate:
     """The model with these outcomes and their warnings, once its densities and data are found to suit them."""
+    # `check` refuses a density on which its rule is not proper, and otherwise returns notes for the user.
     notes = model.check({o.observed.name: o.rule for o in outcomes})
     warnings = []
     for outcome in outcomes:
         o = outcome.observed
         _require_inside(outcome, model.responses[o.name])
+        # A support is `declared` if it is known, from a PyMC distribution or from support=.
         hand_written = not o.support.declared and (o.dist is None or family(o.dist) == "CustomDist")
         if hand_written and o.name not in model.stated:  # Without a support= from the user, its support is a guess.
             warnings += guess_warnings(o.name, o.data, model.supports[o.name], outcome.rule)
@@ -201,6 +203,7 @@ def _outcome(model: Candidate, variable: _Response, peers: list[Space], rule: Ru
     if isinstance(chosen, Weighted):
         if response is not None:
             raise ScoreError(f"The weighted score of '{o.name}' is on the data's own scale. Drop response=.")
+        # `Weight` checks the user's weight function, and gives a copy of the rule whose name identifies that function.
         chosen = Weight(o.name, chosen, y, support).rule
     z = y if transform is None else on_scale(y, transform)
     slopes, log_jacobian = _slopes(z, transform, response)
