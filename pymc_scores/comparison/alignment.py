@@ -136,7 +136,8 @@ def _in_dimensions_of(
         are_both_labelled = _is_labelled(array, own_dim) and _is_labelled(reference, dim)
         is_as_long = array.sizes[own_dim] == reference.sizes[dim]
         if labels_differ and is_as_long and not are_both_labelled and (is_renamed or not overlaps):
-            # One side has no labels, so the elements are matched by position.
+            # One side has no labels, so the elements are matched by position. The exception is a dimension of one name
+            # whose values overlap, such as 0, 1, 2 and 1, 2, 3. There the numbers may be real labels.
             array = array.assign_coords({own_dim: reference.get_index(dim).values})
         elif labels_differ and (dim in rows or own_dim in rows):
             raise ScoreError(f"{subject} is for different rows. Predict the same rows.")

@@ -8,6 +8,10 @@ A few orders are run first. The Monte Carlo variance of a gap between two scores
 twice what can be allowed, four times as many orders are run, up to the number in the plan. How much error is allowed
 depends on whether the scores rank the models or only give a second opinion on Bayes factors (the *evidence*). The same
 runs also give each model's log score, and a test of its fit from its probability integral transforms (PIT).
+
+The `Plan` says what the comparison will compute. Its `scoring` holds the models compiled for the sampler, its
+`protocol` holds all the orders that may be run, and its `evidence` is None unless Bayes factors are to be computed.
+The log scores and the test of fit need `are_normalised`, which says that every density has its normalising constant.
 """
 
 from collections.abc import Hashable, Mapping
@@ -109,7 +113,12 @@ def _count_orders(runs: Runs) -> int:
 
 
 def _multiple_to_advise(terms: Mapping[Hashable, Terms], evidence: Evidence) -> float:
-    """How many times as many orders would settle whether the most probable model also has the lowest score."""
+    """How many times as many orders would settle whether the most probable model also has the lowest score.
+
+    `evidence.values` holds each model's log evidence. A rival can be ruled out only if twice the log Bayes factor
+    against it exceeds `RULED_OUT`. A gap's `se` is its standard error due to the data, and `mcse` its Monte Carlo
+    error.
+    """
     most_probable = max(evidence.values, key=evidence.values.__getitem__)
     gaps = {name: Difference(own, terms[most_probable]) for name, own in terms.items() if name != most_probable}
 
@@ -132,7 +141,7 @@ def _multiple_to_advise(terms: Mapping[Hashable, Terms], evidence: Evidence) -> 
 def _multiple_to_rank(terms: Mapping[Hashable, Terms], plan: Plan) -> float:
     """How many times as many orders would settle every model's gap from the lowest score."""
     lowest, *others = sorted(terms.values(), key=lambda own: own.total)
-    summary = plan.summary
+    summary = plan.summary  # It names the rule and the weights in use. Automatic weights remove the units of the data.
     to_deviance = deviance_scale(lowest, summary.rule, unit_free=summary.weights == "auto")
 
     def multiple(other: Terms) -> float:

@@ -7,6 +7,11 @@ each unit. This file recognises that form in a model's PyTensor graphs, and buil
 Each integral is a weighted sum over *nodes*, which a *rule* supplies: all the states of a discrete latent, or the
 quadrature points of a continuous one. Several latents with the same units are summed over together. The result is a
 `Marginal`: the integrated log likelihood, as a graph of any choice of rows and of the values in those rows.
+
+Each latent is a `Parameter`, and each observed variable an `Observed`. Both have a symbolic input `value` and a log
+density `logp`. A latent's `initial` is an array of its initial values. An observed variable's `data` leave out missing
+values, and `rows` gives the user's row number for each of their rows. Its `marginal` is None unless some latent has
+already been integrated out of its likelihood.
 """
 
 from collections.abc import Callable
@@ -88,6 +93,7 @@ def row_view(observed: Observed, latents: list[Parameter]) -> RowView | None:
     # `dependents` ignores a latent that only gives a shape, or appears in PyMC's checks of the parameters. Such uses
     # may remain, and the latent's initial value will do for them.
     logp = clone_replace(logp, {p.value: pt.constant(p.initial) for p in latents})
+    # Each entry of a matrix has its own integral, so its terms stay apart. Otherwise `by_row` adds up those of a row.
     view = RowView(rows, value, z, logp if is_matrix else by_row(logp), units.astype(np.int64))
     return None if is_matrix and view.is_grouped else view
 
@@ -117,6 +123,7 @@ def _is_elementwise(graph: Variable, latents: list[Variable]) -> bool:
 
 def prior_view(latents: list[Parameter]) -> RowView | None:
     """The latents' log prior as a `RowView` whose rows are the units, or None if the units are not independent."""
+    # A latent's log prior and log Jacobian are sums over its elements, and `unsummed` recovers the terms of such a sum.
     terms = []
     for p in latents:
         terms += [unsummed(term) for term in (p.logp, p.log_jacobian) if depends_on([term], p.value)]

@@ -4,6 +4,7 @@ At stage β the draws follow proposal^(1 − β) × posterior^β. Each stage mul
 the ratio of the two densities, and then moves the draw by Hamiltonian Monte Carlo. The mean weight is an unbiased
 estimate of the posterior's mass however badly the moves mix, and the draws stay independent, so their spread gives its
 error. This is the method of Neal (2001), Annealed importance sampling, Statistics and Computing 11, 125–139.
+Here both properties hold only nearly, since the draws share a tuned step size and those of tiny weight are dropped.
 """
 
 from functools import partial

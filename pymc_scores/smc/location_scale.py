@@ -157,7 +157,9 @@ class StudentMixture:
             levels.append(np.log(weight) + shape.log_density_at(distances, nu))
             slopes.append((z @ shape.inverse.T) * (-(nu + z.shape[1]) / (nu + distances))[:, None])
         by_point = np.transpose(levels)
-        return log_total(by_point), np.einsum("ik,kij->ij", normalised(by_point), slopes)
+        log_density = log_total(by_point)
+        shares = normalised(by_point)  # (points, components)
+        return log_density, np.einsum("ik,kij->ij", shares, slopes)
 
     def _each_nu(self) -> np.ndarray:
         return np.broadcast_to(self.nu, len(self.shapes))

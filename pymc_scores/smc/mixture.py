@@ -7,7 +7,8 @@ only ever reweighted. It is built by adding Student t components where the weigh
 mixture importance sampling (Raftery and Bao 2010). ESS stands for effective sample size.
 
 The `Target` evaluates the posterior at a `Position`, which here is just a time. A `Modes` holds the modes at one time
-(its `steps`) as `guesses`, each a location and scale with its log mass.
+(its `steps`) as `guesses`, each a location and scale with its log mass. `normalised` turns log weights into weights
+that add up to 1 along the last axis.
 """
 
 from dataclasses import dataclass, field

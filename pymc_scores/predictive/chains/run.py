@@ -8,7 +8,8 @@ it is one row of one variable, so a step may take several.
 
 An *outcome* describes one scored variable. Its data can appear on three scales: v is what the model observes, y is the
 response that all the models share, and z is y on the scale that is scored. Along an axis of elements, the outcomes'
-data are flattened and laid end to end.
+data are flattened and laid end to end. An outcome's `index` is its place among all the observed variables, scored or
+not. Its data leave out missing values, so `observed.rows` gives the user's row number for each of their rows.
 """
 
 from collections.abc import Hashable
@@ -116,6 +117,7 @@ class Run:
             elements_in_tick = np.bincount(ticks)[ticks]
             by_order.append([-chain["log_predictive"][ticks] / elements_in_tick for chain in chains])
         values = np.where(self._is_scored[:, None], np.array(by_order) - self.log_slopes, 0)
+        # `errors` says where the Monte Carlo error is read from, and `is_series` whether the steps are in time order.
         return Terms(values, self.steps, self.start.length, self.protocol.errors, is_series=self.protocol.is_one_series)
 
     @cached_property
@@ -332,6 +334,7 @@ def checked_fits(
     if not are_normalised:
         return {}, ["The fit is not checked, since a density lacks a constant."]
     # All the models get the same seed, so that the random part of a count's transform does not set them apart.
+    # It is the next seed after those of the models' samplers.
     seed = compute.seeds(len(runs) + 1)[-1]
     found = {}
     names_by_reason: dict[str, list[Hashable]] = {}
