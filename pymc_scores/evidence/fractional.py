@@ -9,9 +9,12 @@ fails, or the model has several modes, it runs *chains*: independent runs of a p
 from the smallest fraction to 1. To the sampler such a route is an `Order`, with a step for each power. Either method
 gives several independent estimates, the *replicates*, whose spread is the Monte Carlo error.
 
-A `Tempered` is one model, compiled so that its likelihood can be raised to any power. `Compute` holds the user's
-options for the sampler, in which `chains` and `particles` are None unless the user set them. An `Order` also holds what
-is known of the posteriors beforehand:
+A `Tempered` is one model, compiled so that its likelihood can be raised to any power. Its `size` is the number of its
+identified parameters, without latents, and its `fit` is the log likelihood at the posterior mode. `Compute` holds the
+user's options for the sampler, in which `chains` and `particles` are None unless the user set them. Its `reseeded`
+gives the same options with an independent seed for each number `stream`.
+
+An `Order` also holds what is known of the posteriors beforehand:
 
 - `guesses`, a Normal approximation to each mode of the first posterior, with its log mass;
 - `straightened`, if that posterior is a funnel: coordinates in which it is nearly Normal, and the guesses in those;
@@ -147,6 +150,7 @@ def fractional_evidence(plan: FractionalPlan, workers: Workers) -> Evidence:
                 "particles may not have followed it. The Bayes factor may be off by more than its mcse. Use priors of "
                 "a width that you believe."
             )
+    # An `unlabelled` Potential was taken for a prior without the user saying so, which matters if its effect is large.
     for name, model in plan.models.items():
         warnings[name] += doubts_about_potentials(evidence.prior_effects[name], model.log_priors.unlabelled)
     notes = by_model({name: model.notes for name, model in plan.models.items()})

@@ -27,7 +27,9 @@ from pymc_scores.smc.rejuvenation import State, rejuvenate, sweep
 from pymc_scores.smc.start import settle
 
 SHARE_KEPT = 0.6  # The particles are rejuvenated once their efficiency falls to this share of what it was when fresh.
-SHARE_KEPT_MOVED = 0.45  # Particles made by HMC may fall further, since only a quarter as many will be resampled.
+# HMC keeps four states of each Markov chain, so it resamples only a quarter as many starting points as it makes
+# particles. The efficiency of particles that it made may therefore fall further.
+SHARE_KEPT_MOVED = 0.45
 LEAST_FRESH_EFFICIENCY = 0.55  # Fresh particles count as at least this efficient, so that poor ones are not kept long.
 
 # The likelihood is evaluated for a batch of steps at once, from `SHORT_BATCH` up to `LONG_BATCH` of them, or up to a
@@ -122,7 +124,7 @@ def ibis(
 
 def _share_to_keep(state: State, most: float) -> float:
     """The share of their efficiency that these particles must keep, which is at most `most`."""
-    were_made_by_hmc = state.since is not None
+    were_made_by_hmc = state.since is not None  # Only HMC's particles record when their weights were last evened out.
     return min(most, SHARE_KEPT_MOVED) if were_made_by_hmc else most
 
 

@@ -9,6 +9,10 @@ A step is a row, or a group of rows, that is predicted at once. A latent is a fr
 hidden state. A density is hand-written if no known distribution declares its sample space, as with a `pm.CustomDist` or
 a `pm.Potential`. A local rule, such as Hyvärinen's, reads the density only at and near the observed value. An obstacle
 is a feature of a density that makes such a rule improper, such as a jump, or a support that moves with a parameter.
+
+An `Observed`, called `o` below, is one observed variable. Its `data` leave out the missing values, its `layout` has the
+shape of the user's whole array, and its `value` is the input that stands for the data in the graphs. Its `support` is
+its sample space, and `space` is the same with bounds in the shape of the data, which `shaped` gives to any space.
 """
 
 import copy
@@ -172,12 +176,14 @@ class Candidate:
     def _observed_series(self) -> Series | None:
         """A reason to keep the order because an observed row is predicted from other rows."""
         for o in self.factors.observed:
+            # A variable with `gaps` is multivariate and has missing coordinates. In a single vector, those are rows.
             if o.in_time_order or (o.gaps and o.layout.ndim == 1):
                 return Series(f"'{o.name}' is a time series", is_binding=True)
         for o in self.factors.observed:
             if o.precedence is None:  # No predictor holds the responses of other rows.
                 continue
             # The precedence numbers this variable's rows, so it serves only if they are all the rows of the timeline.
+            # The timeline has one offset for each leading dimension of the scored variables.
             has_other_rows = len(self.timeline.offsets) > 1 or len(self.timeline.present) != o.n_rows
             if has_other_rows:
                 return Series(f"'{o.name}' is a time series", is_binding=True)
@@ -304,6 +310,7 @@ class Candidate:
             if child.support.obstacle and not child.support.discrete:
                 return f"is a parent of '{child.name}', which {child.support.obstacle}"
             inputs = child.dist.owner.inputs if child.dist is not None and child.support.declared else [child.logp]
+            # A distribution's inputs include some that are not tensors, such as its random generator.
             tensors = [simplified(v) for v in inputs if hasattr(v.type, "broadcastable")]
             if not parent.support.discrete and has_break(tensors, parent.value):
                 return f"enters the density of '{child.name}' through a kink or a jump"
@@ -321,6 +328,7 @@ def read_candidate(name: Hashable, model: Model, reading: Reading) -> Candidate:
     with inside_graph([rv.name for rv in as_pymc_model(model).observed_RVs]):
         # A hand-written likelihood that is in fact a tail probability is read as censored rows.
         written = with_tails_as_censored(read_model(model, potentials, MAX_DENSE[reading.kind]))
+        # A comparison may replace the priors that Bambi chose automatically, except those named in `kept_priors`.
         if reading.kept_priors is not None:
             written = without_automatic_priors(written, automatic_priors(model), reading.kept_priors)
         names = _scored_names([o.name for o in written.observed], reading.var_names)
