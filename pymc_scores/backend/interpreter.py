@@ -69,6 +69,7 @@ class NumPyFunction:
         for call in reversed(self.calls):
             if needed.isdisjoint(call.writes):
                 continue
+            # Such a kernel gives, say, a value and its derivatives, and has a faster form for the first output alone.
             if isinstance(call.kernel, WithExtraOutputs) and needed.isdisjoint(call.writes[1:]):
                 other.calls.insert(0, call._replace(kernel=call.kernel.first_only, writes=call.writes[:1]))
             else:
@@ -103,6 +104,7 @@ class NumPyFunction:
                 each_time.calls.append(call)
                 varying.update(call.writes)
             else:
+                # These calls free no slots, since the second function may still need them.
                 once.calls.append(call._replace(frees=[]))
         needed = {i for call in each_time.calls for i in call.reads}.union(self.results)
         once.results = sorted(needed - varying)
@@ -206,6 +208,7 @@ def _calls_for(
             reads=[slots[v] for v in node.inputs],
             writes=[slots[v] for v in node.outputs],
             frees=[slots[v] for v in node.inputs if last_use.get(v) is node],
+            # An Op's own `perform` already refuses to broadcast these axes.
             unstretchable=[] if isinstance(function, _Performed) else _unstretchable_axes(node),
             is_scratch=is_scratch,
         )

@@ -46,6 +46,7 @@ def criterion_terms(estimates: Mapping[str, ScoreEstimate]) -> dict[str, np.ndar
     if not estimates:
         raise ScoreError("There are no fits to compare. Pass a dict of pms.minimum_score results by name.")
     for name, estimate in estimates.items():
+        # The penalty is NaN if the fit has no estimate of variance, and a warning then says why.
         if np.isnan(estimate.penalty):
             raise ScoreError(
                 f"'{name}' cannot be ranked, since the raw score favours the larger model. {estimate.warnings[-1]}"

@@ -233,6 +233,8 @@ def _announce_known_warnings(plan: Plan) -> None:
         # A score of so few steps has little say beside the Bayes factors, so its doubts are not raised as warnings.
         return
     announce(plan.cautions)
+    # These doubts, such as too few scored steps, concern a ranking. Where only scores are wanted, there may be no
+    # ranking, so the caller decides whether to raise them.
     if plan.options.evidence:
         announce(scoring.start.cautions(len(plan.candidates)))
     for name, warnings in scoring.warnings.items():

@@ -58,7 +58,8 @@ def summarise(
     if isinstance(method, FractionalPlan):
         return replace(
             summary,
-            # The fraction is d/n. Aliased columns count once in d, so it can be less than a model's own size.
+            # The default fraction is d/n, for d identified parameters and n observations. Aliased columns count once
+            # in d, which can therefore be less than the candidate's size.
             sizes=[model.size for model in method.models.values()],
             observations=[request.n_obs or model.observations for model in method.models.values()],
             is_n_given=request.n_obs is not None,

@@ -110,7 +110,9 @@ def _on_real_line(observed: list[Observed], latent: Parameter) -> tuple[list[Obs
         z = latent.value.type()
         natural = (location + scale * z).astype(z.dtype)
         standard = replace(latent, value=z, logp=pm.logp(standard_dist, z, warn_rvs=False).sum())
-    elif latent.transformed:  # PyMC's own transform serves, and `log_jacobian` is already a graph of its result.
+    elif latent.transformed:
+        # PyMC's own transform serves, so z is the `unconstrained` value, such as the log of a positive latent.
+        # The natural value `backward` and the `log_jacobian` are already graphs of it.
         natural = latent.backward
         standard = replace(latent, value=latent.unconstrained, logp=clone_replace(latent.logp, {latent.value: natural}))
     else:
@@ -171,7 +173,10 @@ def _nodes(
 
     We substitute z = mode + scale·sinh(t), and apply the trapezoidal rule in t over the range where the integrand is
     not negligible. Unlike Gauss–Hermite quadrature, this copes with a skewed peak. `grid` is evenly spaced from 0 to 1.
-    The search for the peak starts at the median of `initial`. `z` and the nodes are lists with one entry, the latent's.
+    The search for the peak starts at the median of `initial`.
+
+    `units` holds the indices of the units to integrate, and `log_integrand` is a graph of their latent elements `z`.
+    Both `z` and the nodes are lists with one entry, the latent's.
     """
     start = pt.alloc(float(np.median(initial)), units.shape[0], *initial.shape[1:]).astype("float64")
     # The width comes from the curvature at the mode. A reach is the distance at which the integrand is negligible.
@@ -195,6 +200,7 @@ def _has_one_peak(observed: Observed, latent: Parameter) -> bool:
     while dist is not None and family(dist) == "Censored":
         dist = dist.owner.inputs[0]
     # A kink in the density, or a bound of its support that moves with the parameters, makes the integrand rough.
+    # A `logp` with no axes is one term for all the data, which cannot be split into units.
     if dist is None or observed.support.obstacle in (KINK, MOVING) or observed.logp.ndim == 0:
         return False
     # The support is not `declared` if neither the distribution nor the user states it, as with a hand-written density.

@@ -98,6 +98,7 @@ def _score(model: Marginalised, draws: Draws, compute: Compute, workers: Workers
         draws=len(draws.theta),
         warnings=warnings,
         notes=candidate.notes,
+        # `convergence` has r_hat, the bulk ESS and the divergences, and `passes` says what was integrated out.
         diagnostics=xr.Dataset(draws.convergence | {"pareto_k": np.fmax.reduce(pareto_ks)} | model.passes),
     )
 
@@ -111,7 +112,8 @@ def _compiled(model: Marginalised, backend: str | None) -> tuple[Likelihood, Sch
     )
     # A likelihood that cannot be split by rows is one step. Otherwise each variable's rows are spread evenly.
     n_steps = 1 if model.graph.whole else max(o.n_rows for o in model.observed)
-    return likelihood, Schedule([o.rows * n_steps // o.n_rows for o in model.observed], n_steps)
+    step_of_each_row = [o.rows * n_steps // o.n_rows for o in model.observed]
+    return likelihood, Schedule(step_of_each_row, n_steps)
 
 
 def _average(

@@ -73,7 +73,8 @@ class Integrands(ABC):
         for tile in likelihood.tiles(schedule, steps.start, steps.stop):
             own = tile.own[self.index]  # This leaves out the rows that the tile holds only as history.
             rows = tile.rows[self.index][own]
-            columns = tile.steps[self.index] - steps.start  # Each row uses the column of `weights` for its step.
+            # `tile.steps` covers just those rows, each of which uses the column of `weights` for its step.
+            columns = tile.steps[self.index] - steps.start
             if len(rows) == 0:
                 continue
             sums = np.zeros((self.count, len(rows), means.shape[2]))

@@ -65,6 +65,7 @@ class PastInformation:
         tile = likelihood.tile(schedule, start, stop)  # A tile holds the data of a range of steps.
         own = tile.own[self.index]  # This leaves out the rows that the tile holds only as history.
         # The coordinates of a row interact, so each gets a colour of its own, and is differentiated separately.
+        # `stretch` serves only a diagnostic of heavy tails, which is not computed here.
         slopes = Slopes(self.index, colours=np.arange(self.z.shape[-1]), stretch=None)
         by_batch = [list(slopes.evaluate(likelihood, theta[batch], tile)) for batch in tile.batches(len(theta))]
         # These are g and h + g², for the derivatives g and h of the log likelihood in the data y.

@@ -34,6 +34,7 @@ def read_models(models: Models, reading: Reading) -> Candidates:
             )
         require_known(option, argument, entries)
     candidates = for_each(entries, lambda name, entry: read_candidate(name, entry[0], reading))
+    # `written` is a model's log density as the user wrote it, before it is made ready for scoring.
     all_observed = [o for model in candidates.values() for o in model.written.observed]
     on_surfaces = [o for o in all_observed if isinstance(o.support, Surface)]
 
@@ -121,6 +122,7 @@ def in_own_units(candidates: Candidates, protocol: Protocol) -> tuple[Candidates
         ]
     standardised = {}
     for name, model in candidates.items():
+        # A request has one rule, and log cosh refuses data that it cannot score, so every outcome has a unit.
         rescaled = [replace(o, rule=LogCosh()._in_units_of(units[k])) for k, o in enumerate(model.outcomes)]
         standardised[name] = model.updated(outcomes=rescaled)
     return standardised, []
