@@ -416,7 +416,13 @@ class ProprietyCheck:
         n_steps = self.posterior.schedule.n_steps
         if not self.is_discrete:
             return []
-        points = mode.centre + np.vstack([mode.root, -mode.root])
+        axes = mode.root
+        if not self.free.all():
+            # A latent that its prior holds cannot be separated, though it may be wide enough to rule out a row of its
+            # own group. So only the other coordinates move. The R of a QR decomposition is a root of their covariance.
+            axes = np.zeros((self.free.sum(), len(self.point)))
+            axes[:, self.free] = np.linalg.qr(mode.root[:, self.free], mode="r")
+        points = mode.centre + np.vstack([axes, -axes])
         with np.errstate(all="ignore"):
             log_likelihoods = self.posterior.increments(points, self.start, min(n_steps, self.start + LOOK_AHEAD))
         values_per_step = sum(y.size for y in data) / n_steps
@@ -479,8 +485,13 @@ class ProprietyCheck:
         is_affordable = dimension <= MOST_SECTIONED and self.flat.sum() <= MOST_FLAT_SCALES
         if dimension <= max(self.start, 1) or not is_affordable:
             return Finding()
+        may_be_scale = self.flat
+        if self.is_discrete:
+            # Discrete data have no scale of the noise, which leaves the scales of the priors.
+            likelihood = self.posterior.likelihood
+            may_be_scale = self.flat & (likelihood.transformed | (likelihood.roles == "hyperparameter"))
         with np.errstate(all="ignore"):
-            level = [j for j in np.flatnonzero(self.flat).tolist() if self._has_level_marginal(j, guess)]
+            level = [j for j in np.flatnonzero(may_be_scale).tolist() if self._has_level_marginal(j, guess)]
         if not level:
             return Finding()
         return Finding(needed={dimension}, improper=[self.labels[j] for j in level])
