@@ -131,7 +131,8 @@ class Sandwich:
             table = loss.data.reshape(len(np.atleast_1d(loss.data)), -1)
             differences = np.diff(table, axis=0)
             is_sorted_column = (differences >= 0).all(axis=0) | (differences <= 0).all(axis=0)
-            if differences.size and is_sorted_column.any():
+            is_constant_column = (differences == 0).all(axis=0)
+            if (is_sorted_column & ~is_constant_column).any():
                 return False
         return serially_correlated(self.whitened)
 

@@ -77,7 +77,7 @@ def rivalries(candidates: Candidates) -> list[Rivalry]:
         if not _latents(model):
             continue
         needed = np.clip(min(p.size for p in _latents(model)) // 2, FEWEST_EFFECTS, ENOUGH_EFFECTS)
-        if _size(_parameters(rival)) <= needed:
+        if _size(_parameters(rival)) < needed:
             continue
         shared = _shared_directions(directions(name), directions(rival_name))
         if shared is None:

@@ -88,7 +88,7 @@ def without_count_effects(factors: Factors, scored: list[str], *, for_single_row
     if for_single_rows and not _suits_single_rows(factors, latent, observed[0]):
         return factors
     try:
-        return _integrated(factors, latent, observed[0], _as_counts(observed[0], latent))
+        return _integrated(factors, latent, observed[0], as_counts(observed[0], [latent]))
     except NotCanonical:
         return factors
 
@@ -154,8 +154,8 @@ def _marginal(observed: Observed, counts: Counts, offset: Variable, slope: Varia
     return Marginal(rows, value, logp, weights=weights, total=total, arrivals=arrivals)
 
 
-def _as_counts(observed: Observed, latent: Parameter) -> Counts:
-    """Read the family, predictor and size from the parameters of PyMC's distribution."""
+def as_counts(observed: Observed, latents: list[Parameter]) -> Counts:
+    """Read the family, predictor and size from the parameters of PyMC's distribution, or raise `NotCanonical`."""
     name = family(observed.dist)
     if name not in ("Poisson", "Bernoulli", "Binomial", "NegBinomial"):
         raise NotCanonical
@@ -165,7 +165,7 @@ def _as_counts(observed: Observed, latent: Parameter) -> Counts:
     size = sizes[0] if sizes else pt.constant(1.0)
     if name == "Poisson":
         kind = "POISSON"
-        predictor = _logarithm(last, latent.value)
+        predictor = _logarithm(last, [p.value for p in latents])
     elif name == "NegBinomial":
         kind = "NEGATIVE_BINOMIAL"
         # PyMC's p is α/(μ + α), so its log odds are minus those of the count's own probability.
@@ -180,15 +180,15 @@ def _as_counts(observed: Observed, latent: Parameter) -> Counts:
     return Counts(kind, simplified(predictor.astype("float64")), pt.broadcast_to(size, shape).astype("float64"))
 
 
-def _logarithm(mean: Variable, latent: Variable) -> Variable:
-    """The log of a product in which the latent enters only through exp, as in exposure × exp(η)."""
-    if not depends_on([mean], latent):
+def _logarithm(mean: Variable, latents: list[Variable]) -> Variable:
+    """The log of a product in which the latents enter only through exp, as in exposure × exp(η)."""
+    if not depends_on([mean], *latents):
         return pt.log(mean.astype("float64"))
     node = _unwrapped(mean).owner
     if node and isinstance(operation(node), ps.Mul):
-        return pt.add(*(_logarithm(factor, latent) for factor in node.inputs))
+        return pt.add(*(_logarithm(factor, latents) for factor in node.inputs))
     if node and isinstance(operation(node), ps.TrueDiv):
-        return _logarithm(node.inputs[0], latent) - _logarithm(node.inputs[1], latent)
+        return _logarithm(node.inputs[0], latents) - _logarithm(node.inputs[1], latents)
     (exponent,) = _inputs_of(mean, ps.Exp)
     return exponent
 

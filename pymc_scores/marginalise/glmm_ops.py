@@ -1,9 +1,9 @@
-"""PyTensor Ops for the likelihood of a mixed model of counts, with each group's Normal effect integrated out.
+"""PyTensor Ops for the likelihood of a mixed model of counts, with each group's Normal effects integrated out.
 
-The integrals are computed by Numba in `glmm_integrals.py`. The Ops let a graph call them for a whole batch of
-*particles*, each of which is one value of the model's other parameters.
+The integrals are computed by Numba, in `glmm_integrals.py` for one effect and in `pair_integrals.py` for two. The Ops
+let a graph call them for a whole batch of *particles*, each of which is one value of the model's other parameters.
 
-Every Op begins with the same six inputs, which have an entry for each row of the data:
+The Ops for one effect begin with the same six inputs, which have an entry for each row of the data:
 
 - `offsets` and `slopes` give the row's linear predictor η = offset + slope·z, for its group's standard Normal effect z.
 - `sizes` are the trials of a binomial, or the α of a negative binomial. A Poisson count makes no use of them.
@@ -14,11 +14,10 @@ Every Op begins with the same six inputs, which have an entry for each row of th
 The first three depend on the particle, and may have batch axes in front.
 
 Here "log p" leaves out the term of a row's log density that is free of η, such as −log y! for a Poisson count y. The
-caller, in `glmm.py`, adds it.
+caller adds it.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from importlib import import_module
 from math import prod
 from types import ModuleType
@@ -33,13 +32,12 @@ from pymc_scores.backend.elementwise import Kernel
 from pymc_scores.backend.graphs import batch_shape, register_batching
 from pymc_scores.backend.kernels import WithExtraOutputs, kernel
 
-N_PARAMETERS = 3  # This many inputs depend on the particle: the offsets, slopes and sizes.
-
 
 class GroupIntegrals(Op):
     """The base class of the Ops. `family` is "POISSON", "BINOMIAL" or "NEGATIVE_BINOMIAL"."""
 
     __props__ = ("family",)
+    n_parameters = 3  # This many of the first inputs depend on the particle.
 
     def __init__(self, family: str) -> None:
         self.family = family
@@ -59,45 +57,77 @@ class GroupIntegrals(Op):
         return [[False] * len(node.outputs) for _ in node.inputs]
 
 
-class WeightedTotal(GroupIntegrals):
-    """Σ weight × log p(row | the earlier rows of its group). The last input has a weight for every row.
+class Total(GroupIntegrals):
+    """The base class of the Ops that give one number for each particle.
 
-    Three more outputs are its derivatives in the offsets, slopes and sizes, which come from the same nodes.
+    Their other outputs are its derivatives in each input that depends on the particle, which come from the same nodes.
     """
 
+    def totals(self, parameters: np.ndarray, others: Sequence[np.ndarray], gradients: np.ndarray) -> np.ndarray:
+        """The total for each particle. Unless `gradients` is empty, the derivatives are added to it in place.
+
+        `parameters` stacks the inputs that depend on the particle, as `_stacked` does, and `others` are the rest.
+        """
+        raise NotImplementedError
+
+    def value(self, *inputs: np.ndarray) -> np.ndarray:
+        parameters, batch = _stacked(inputs[: self.n_parameters])
+        no_gradients = np.empty((0, 0, 0))
+        return self.totals(parameters, inputs[self.n_parameters :], no_gradients).reshape(batch)
+
+    def value_and_gradients(self, *inputs: np.ndarray) -> list[np.ndarray]:
+        parameters, batch = _stacked(inputs[: self.n_parameters])
+        gradients = np.zeros(parameters.shape)
+        totals = self.totals(parameters, inputs[self.n_parameters :], gradients)
+        return [totals.reshape(batch), *gradients.reshape(self.n_parameters, *batch, -1)]
+
     def core_shapes(self, inputs: list[Variable]) -> list[tuple[int | None, ...]]:
-        return [(), *(v.type.shape[-1:] for v in inputs[:N_PARAMETERS])]
+        return [(), *(v.type.shape[-1:] for v in inputs[: self.n_parameters])]
 
     def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: list) -> None:
-        for cell, result in zip(storage, _total_and_gradients(self.family, *inputs)):
+        for cell, result in zip(storage, self.value_and_gradients(*inputs)):
             cell[0] = result
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        """Only the total has a gradient, and only in the offsets, slopes and sizes."""
-        return [[i < N_PARAMETERS, *[False] * N_PARAMETERS] for i in range(len(node.inputs))]
+        """Only the first output has a gradient, and only in the inputs that depend on the particle."""
+        return [[i < self.n_parameters, *[False] * self.n_parameters] for i in range(len(node.inputs))]
 
     def pullback(self, inputs: Sequence[Variable], outputs: Sequence[Variable], cotangents: Sequence[Variable]) -> list:
         gradients = [cotangents[0] * gradient for gradient in outputs[1:]]
-        return gradients + [DisconnectedType()() for _ in inputs[N_PARAMETERS:]]
+        return gradients + [DisconnectedType()() for _ in inputs[self.n_parameters :]]
 
 
-@kernel.register(WeightedTotal)
-def _kernel_of_total(op: WeightedTotal, node: Apply) -> Kernel:
+@kernel.register(Total)
+def _kernel_of_total(op: Total, node: Apply) -> Kernel:
     """The function by which the NumPy backend runs the Op. It skips the derivatives where nothing reads them."""
-    return WithExtraOutputs(partial(_total_and_gradients, op.family), first_only=partial(_total, op.family))
+    return WithExtraOutputs(op.value_and_gradients, first_only=op.value)
 
 
-def _total(family: str, *inputs: np.ndarray) -> np.ndarray:
-    parameters, batch = _stacked(inputs[:N_PARAMETERS])
-    no_gradients = np.empty((0, 0, 0))
-    return _weighted_total(family, parameters, inputs[N_PARAMETERS:], no_gradients).reshape(batch)
+class WeightedTotal(Total):
+    """Σ weight × log p(row | the earlier rows of its group). The last input has a weight for every row."""
+
+    def totals(self, parameters: np.ndarray, others: Sequence[np.ndarray], gradients: np.ndarray) -> np.ndarray:
+        counts, groups, arrivals, weights = others
+        code = getattr(_kernels(), self.family)
+        ranked, bounds = _ranked(groups, arrivals)
+        return _kernels().weighted_total(code, parameters, _floats(counts), _floats(weights), ranked, bounds, gradients)
 
 
-def _total_and_gradients(family: str, *inputs: np.ndarray) -> list[np.ndarray]:
-    parameters, batch = _stacked(inputs[:N_PARAMETERS])
-    gradients = np.zeros(parameters.shape)
-    totals = _weighted_total(family, parameters, inputs[N_PARAMETERS:], gradients)
-    return [totals.reshape(batch), *gradients.reshape(N_PARAMETERS, *batch, -1)]
+class PairsTotal(Total):
+    """log p(all the rows), where each group has two effects, so that η = offset + slope₁·z₁ + slope₂·z₂.
+
+    The inputs are the offsets, the two slopes, the sizes, the counts, the groups, and a rule of quadrature. The rule is
+    flattened from a table that has two values and a weight for each node.
+    """
+
+    n_parameters = 4
+
+    def totals(self, parameters: np.ndarray, others: Sequence[np.ndarray], gradients: np.ndarray) -> np.ndarray:
+        counts, groups, rule = others
+        code = getattr(_kernels(), self.family)
+        ranked, bounds = _ranked(groups, arrivals=np.zeros(len(groups)))
+        pairs_total = import_module("pymc_scores.marginalise.pair_integrals").pairs_total
+        return pairs_total(code, parameters, _floats(counts), ranked, bounds, _floats(rule).reshape(-1, 3), gradients)
 
 
 class LogPredictives(GroupIntegrals):
@@ -110,8 +140,8 @@ class LogPredictives(GroupIntegrals):
         return [inputs[-1].type.shape[-1:]]
 
     def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: list) -> None:
-        parameters, particle_shape = _stacked(inputs[:N_PARAMETERS])
-        counts, groups, arrivals, rows, values = inputs[N_PARAMETERS:]
+        parameters, particle_shape = _stacked(inputs[: self.n_parameters])
+        counts, groups, arrivals, rows, values = inputs[self.n_parameters :]
         ranked, bounds = _ranked(groups, arrivals)
         # A row is conditioned on ranked[first:own], from the first row of its group up to its own place.
         first = bounds[groups[rows]]
@@ -141,23 +171,13 @@ def _kernels() -> ModuleType:
     return import_module("pymc_scores.marginalise.glmm_integrals")
 
 
-def _weighted_total(
-    family: str, parameters: np.ndarray, others: Sequence[np.ndarray], gradients: np.ndarray
-) -> np.ndarray:
-    """The weighted total for each particle. Unless `gradients` is empty, the derivatives are added to it in place."""
-    counts, groups, arrivals, weights = others
-    code = getattr(_kernels(), family)
-    ranked, bounds = _ranked(groups, arrivals)
-    return _kernels().weighted_total(code, parameters, _floats(counts), _floats(weights), ranked, bounds, gradients)
-
-
 def _stacked(parameters: Sequence[np.ndarray]) -> tuple[np.ndarray, tuple[int, ...]]:
-    """The parameters as one array of shape (3, particles, rows), and the batch shape that the particles had."""
+    """The parameters as one array of shape (inputs, particles, rows), and the batch shape that the particles had."""
     *batch, n_rows = np.broadcast_shapes(*(part.shape for part in parameters))
-    stacked = np.empty((N_PARAMETERS, *batch, n_rows))
+    stacked = np.empty((len(parameters), *batch, n_rows))
     for place, part in zip(stacked, parameters):
         place[...] = part
-    return stacked.reshape(N_PARAMETERS, -1, n_rows), tuple(batch)
+    return stacked.reshape(len(parameters), -1, n_rows), tuple(batch)
 
 
 def _ranked(groups: np.ndarray, arrivals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

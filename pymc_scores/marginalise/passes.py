@@ -10,6 +10,7 @@ closed forms before the numerical integrals. Each pass removes one kind of laten
 - `without_group_effects`: the random effects of a linear mixed model.
 - `without_count_effects`: the Normal group effects of a Poisson, binomial or negative binomial mixed model. With
   `for_single_rows`, it keeps them where the particle sampler does better.
+- `without_pairs_of_count_effects`: two effects for each group of such a model, leaving no density for a single row.
 - `without_gaussian_latents`: a Gaussian latent with about one value for each row, leaving one multivariate Normal.
 - `without_few_gaussians`: all the Gaussian latents of a Normal likelihood, leaving no density for a single row.
 - `without_missing_labels`: the missing values of discrete predictors.
@@ -35,6 +36,7 @@ from pymc_scores.marginalise.discrete import discrete, without_labels, without_m
 from pymc_scores.marginalise.effects import without_group_effects
 from pymc_scores.marginalise.gaussian import without_few_gaussians, without_gaussian_latents
 from pymc_scores.marginalise.glmm import without_count_effects
+from pymc_scores.marginalise.glmm_pairs import without_pairs_of_count_effects
 from pymc_scores.marginalise.kalman import without_states
 from pymc_scores.marginalise.quadrature import by_quadrature
 
@@ -82,9 +84,13 @@ def for_whole_likelihood(factors: Factors, scored: list[str], is_split: bool) ->
     own. Otherwise only the total matters, and further methods apply.
     """
     n_rows = factors.observed[0].n_rows
-    factors = _with_checks_of(factors, without_count_effects(factors, scored, for_single_rows=False))
+    integrated = without_count_effects(factors, scored, for_single_rows=False)
+    if not is_split and _has_latents(integrated):
+        without_pairs = without_pairs_of_count_effects(factors)
+        integrated = integrated if without_pairs is factors else without_pairs
+    factors = _with_checks_of(factors, integrated)
     row_by_row = for_prequential_score(factors, scored, steps=None, in_order=True, compiled=False)
-    if is_split or all(p.role != "latent" for p in row_by_row.parameters):
+    if is_split or not _has_latents(row_by_row):
         return row_by_row
     # Some latents are left, so we begin again and treat all the rows as one group.
     factors = _with_checks_of(factors, without_few_gaussians(factors))
@@ -101,6 +107,10 @@ def with_latents_kept(factors: Factors, scored: list[str]) -> Factors:
 def with_latents_from(factors: Factors, size: int) -> Factors:
     """The model with every free variable of at least `size` elements marked as a latent, for the passes to try."""
     return replace(factors, parameters=[replace(p, role="latent") if p.size >= size else p for p in factors.parameters])
+
+
+def _has_latents(factors: Factors) -> bool:
+    return any(p.role == "latent" for p in factors.parameters)
 
 
 def _with_checks_of(written: Factors, factors: Factors) -> Factors:

@@ -204,7 +204,7 @@ def decode(label: Any) -> Hashable:
         case {"tuple": parts}:
             return tuple(decode(part) for part in parts)
         case {"timestamp": text, "zone": zone}:
-            return pd.Timestamp(text).tz_convert(zone) if zone else pd.Timestamp(text)
+            return _in_zone(pd.Timestamp(text), zone) if zone else pd.Timestamp(text)
         case {"datetime": "NaT"} | {"date": "NaT"}:  # pandas' missing time is a datetime that Python cannot parse.
             return pd.NaT
         case {"datetime": text, "zone": zone}:
@@ -228,3 +228,13 @@ def decode(label: Any) -> Hashable:
         case {"interval": [left, right, closed]}:
             return pd.Interval(decode(left), decode(right), closed)
     return label
+
+
+def _in_zone(moment: pd.Timestamp, zone: str) -> pd.Timestamp:
+    """The same moment in the time zone that prints as `zone`. If that names no zone, it keeps its offset from UTC."""
+    # A zone of dateutil prints as the file that it was read from, such as tzfile('…/zoneinfo/Europe/London').
+    name = zone.removeprefix("tzfile('").removesuffix("')").rpartition("zoneinfo/")[2]
+    try:
+        return moment.tz_convert(name)
+    except (KeyError, ValueError):
+        return moment

@@ -21,9 +21,13 @@ class Integers(Space):
     def nudged(self, y: np.ndarray) -> np.ndarray:
         """A neighbour of each value, for testing what a density depends on.
 
-        It is the integer below, except that the smallest value in y, which may lie on the lower bound, moves up.
+        It is the integer below, unless that is out of bounds. The smallest value in y moves up if it can, since a
+        hand-written density may end there without saying so. A value with no neighbour stays.
         """
-        return np.where(y > y.min(), y - 1, y + 1)
+        can_fall = y > self.lower
+        can_rise = y < self.upper
+        falls = can_fall & ((y > y.min()) | ~can_rise)
+        return np.select([falls, can_rise], [y - 1, y + 1], default=y)
 
     def __str__(self) -> str:
         return f"the integers in [{np.min(self.lower):g}, {np.max(self.upper):g}]"

@@ -1,6 +1,7 @@
 """`select` on hierarchies and counts as users write them, and the effort that it spends."""
 
 import warnings
+from types import SimpleNamespace
 
 import bambi as bmb
 import numpy as np
@@ -11,17 +12,25 @@ import reference as ref
 from scipy import special, stats
 
 import pymc_scores as pms
+from pymc_scores.comparison import prequential
+from pymc_scores.comparison.options import read_options
+from pymc_scores.comparison.plan import make_plan
 from pymc_scores.marginalise.passes import for_whole_likelihood
 from pymc_scores.predictive.options import Reading
 from pymc_scores.predictive.read.candidate import read_candidate
 from pymc_scores.smc import masses
 
 
-def test_orders_are_added_only_while_the_ranking_is_open():
+def test_orders_are_added_only_while_the_ranking_is_open(monkeypatch):
     X, y = ref.regression_data(40, 2)
     clear = pms.select({k: ref.regression(X[:, :k], y + 3 * X[:, 1], 1.0) for k in (1, 2)}, **ref.QUIET)
-    tied = pms.select({k: ref.regression(X[:, ::k], y, 1.0) for k in (1, -1)}, **ref.QUIET)
-    assert (clear.plan.orders, tied.plan.orders) == (8, 32)
+    twins = {k: ref.regression(X[:, ::k], y, 1.0) for k in (1, -1)}
+    assert clear.plan.orders == pms.select(twins, **ref.QUIET).plan.orders == 8
+
+    # If a tie does not count as an answer, no number of orders can settle which of the twins has the lower score.
+    monkeypatch.setattr(prequential, "TIE", 0)
+    tied = pms.select(twins, **ref.QUIET)
+    assert tied.plan.orders == 32
     orders = tied.results[1].order
     assert len(np.unique(orders, axis=0)) == 32 and np.array_equal(orders, tied.results[-1].order)
 
@@ -126,4 +135,36 @@ def test_the_orders_stop_once_they_settle_whether_the_score_agrees():
     assert selected(0.6).plan.orders == 8
     close = selected(0.17)
     gap = close.table.iloc[1]
-    assert close.plan.orders == 32 or gap.mcse_diff < max(abs(gap.score_diff) / 2, gap.dse / 3)
+    is_clear = gap.mcse_diff < max(abs(gap.score_diff) / 2, gap.dse / 3)
+    is_tie = abs(gap.score_diff) + 2 * gap.mcse_diff < 2 * gap.dse
+    assert close.plan.orders == 32 or is_clear or is_tie
+
+
+@pytest.mark.parametrize(
+    "gap, log_bf, multiple",
+    [
+        (0.0, -1.0, 0.64),  # The rival stays anyway, and the gap is surely within two standard errors of zero.
+        (0.0, -4.0, 5.76),  # Only the lowest score could keep this rival, so the sign of the gap matters.
+        (1.0, -1.0, 2.56),
+        (4.0, -4.0, 0.16),
+    ],
+)
+def test_a_tie_in_score_takes_more_orders_only_if_it_decides_a_contender(monkeypatch, gap, log_bf, multiple):
+    monkeypatch.setattr(prequential, "Difference", lambda *_: SimpleNamespace(total=gap, se=1.0, mcse=0.8))
+    evidence = SimpleNamespace(values={"best": 0.0, "rival": log_bf})
+    assert prequential._multiple_to_advise({"best": None, "rival": None}, evidence) == pytest.approx(multiple)
+
+
+def test_random_slopes_of_counts_keep_a_short_start():
+    """An effect that its prior holds is not separated, however wide it is, and a flat slope is not a scale."""
+    rng = np.random.default_rng(2)
+    subject, period = np.repeat(np.arange(30), 4), np.tile(np.arange(1.0, 5), 30)
+    y = rng.poisson(np.exp(2 + rng.normal(0, 0.7, 30)[subject] + rng.normal(0, 0.15, 30)[subject] * period))
+    with pm.Model() as model:
+        effects = pm.HalfNormal("sd", 2.5, shape=2) * pm.Normal("z", shape=(30, 2))
+        slope = pm.Flat("b") + effects[subject, 1]
+        pm.Poisson("y", pm.math.exp(pm.Flat("a") + effects[subject, 0] + slope * period), observed=y)
+    options = read_options({"shuffles": 2, **ref.QUIET}, purpose="comparison")
+    with options.compute.workers() as workers, warnings.catch_warnings(action="ignore"):
+        start = make_plan({"slopes": model}, options, workers).scoring.start
+    assert start.length == 30  # This is the default for so many parameters: a quarter of the rows.

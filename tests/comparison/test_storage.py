@@ -8,6 +8,7 @@ import pymc as pm
 import pytest
 import reference as ref
 import xarray as xr
+from dateutil import tz
 
 import pymc_scores as pms
 
@@ -58,6 +59,14 @@ def test_a_row_without_a_date_keeps_its_label(tmp_path):
     result.to_datatree().to_netcdf(tmp_path / "result.nc")
     loaded = pms.ScoreResult.from_datatree(xr.load_datatree(tmp_path / "result.nc"))
     assert loaded.pointwise.indexes["day"].equals(days)
+
+
+@pytest.mark.parametrize("zone", ["dateutil/Europe/London", tz.tzutc(), tz.tzoffset("ship", 5400), "+01:30"], ids=str)
+def test_dates_in_any_time_zone_come_back_as_the_same_moments_and_clock_times(zone, tmp_path):
+    days = pd.date_range("2024-03-20", periods=20, tz=zone, name="day")  # London's clocks change on the 31st.
+    pms.exact.linear_score(X, pd.Series(Y, days), sigma=1).to_datatree().to_netcdf(tmp_path / "result.nc")
+    loaded = pms.ScoreResult.from_datatree(xr.load_datatree(tmp_path / "result.nc"))
+    assert [day.isoformat() for day in loaded.pointwise.indexes["day"]] == [day.isoformat() for day in days]
 
 
 def test_the_version_1_file_opens_whole():

@@ -64,6 +64,14 @@ def test_clusters_get_the_jackknife_and_their_neglect_is_noticed():
         pms.minimum_score(model)
 
 
+def test_a_constant_column_does_not_pass_for_sorted_data():
+    walk = np.random.default_rng(0).normal(size=200).cumsum()
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("mu"), 1, observed=np.column_stack([walk, np.zeros(200)]))
+    with pytest.warns(pms.ScoreWarning, match="correlated between neighbouring rows"):
+        pms.minimum_score(model)
+
+
 def test_independent_rows_are_seldom_taken_for_correlated():
     skewed = np.random.default_rng(1).normal(size=(300, 200, 3)) ** 2
     assert sum(serially_correlated(g - g.mean(axis=0)) for g in skewed) <= 1

@@ -71,6 +71,12 @@ def test_fixed_effects_are_told_from_other_parameters(hierarchy, rival, expected
     assert meets_fixed_effects(normal(hierarchy), normal(rival)) == expected
 
 
+@pytest.mark.parametrize("count, expected", [(5, False), (6, True)])
+def test_a_rival_of_nothing_but_fixed_effects_counts_from_half_of_the_latents_on(count, expected):
+    rival = normal(lambda: pm.Flat("effect", shape=count)[GROUP % count])
+    assert meets_fixed_effects(normal(centred), rival) == expected
+
+
 def test_in_raw_units_in_bambi_and_across_families():
     assert meets_fixed_effects(normal(centred, 1e6 + 1e4 * Y), normal(dummies, 1e6 + 1e4 * Y))
     assert meets_fixed_effects(student(centred), normal(dummies))

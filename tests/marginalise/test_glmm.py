@@ -98,6 +98,25 @@ def test_the_likelihood_its_gradient_and_each_prediction_in_a_random_order(famil
     np.testing.assert_allclose(found, np.subtract(wanted, expected(thetas[1], N - 1)), atol=1e-4)
 
 
+def test_a_negative_binomial_whose_mean_is_a_deterministic_and_the_same_within_each_group():
+    with pm.Model() as model:
+        a = pm.Flat("a")
+        eta = a + (pt.exp(pm.Flat("log_scale")) * pm.Normal("z", shape=GROUPS))[GROUP]
+        pm.NegativeBinomial("y", mu=pm.Deterministic("mu", pt.exp(eta)), alpha=2.0, observed=COUNTS)
+    likelihood = Likelihood(prepare(model).graph, [], None, "always")
+    terms = stats.nbinom.logpmf(COUNTS, 2, 2 / (2 + np.exp(0.5 + Z[:, None])))
+
+    def expected(stop):
+        levels = [terms[:, :stop][:, GROUP[:stop] == g].sum(axis=1) + stats.norm.logpdf(Z) for g in range(GROUPS)]
+        return special.logsumexp(levels, axis=1, b=DZ).sum()
+
+    schedule, theta = Schedule([np.arange(N)], N), np.array([[0.5, 0.0]])
+    assert likelihood.density(schedule, N)(theta)[0] == pytest.approx(expected(N), abs=1e-3)
+    np.testing.assert_allclose(
+        likelihood.increments(schedule, theta, 50, N)[0], np.diff([*map(expected, range(50, 61))]), atol=1e-4
+    )
+
+
 NEAR_MISSES = {
     "two effects in a row": lambda u: pm.Poisson("y", pt.exp(u[GROUP] + u[GROUP[::-1]]), observed=COUNTS),
     "a square": lambda u: pm.Poisson("y", pt.exp(u[GROUP] ** 2), observed=COUNTS),
