@@ -72,7 +72,7 @@ MAX_NODES = 500  # on each side
 
 compiled = njit(cache=True, error_model="numpy")
 # A function that makes no new array can do without Numba's counting of references, which takes a quarter of its time.
-allocation_free = njit(cache=True, error_model="numpy", _nrt=False)
+allocation_free = njit(cache=True, error_model="numpy", _nrt=False)  # type: ignore[call-overload]
 inlined = njit(error_model="numpy", inline="always")  # a call that passes an array costs more than a node does
 
 
@@ -110,7 +110,7 @@ def _log_integrand(family: int, table: Array, length: int, z: float, growth: flo
 
 
 @inlined
-def _residual_and_variance(family: int, count: float, trials: float, exp_eta: float) -> tuple[float, float]:
+def residual_and_variance(family: int, count: float, trials: float, exp_eta: float) -> tuple[float, float]:
     """The first derivative of a row's log density in η, and minus the second."""
     if family == POISSON:
         return count - exp_eta, exp_eta
@@ -137,7 +137,7 @@ def _peak(family: int, table: Array, length: int, z: float, reach: float) -> tup
         for i in range(length):
             slope = table[i, SLOPE]
             exp_eta = _exp_predictor(table[i, OFFSET], slope, z, table[i, EXP_OFFSET], table[0, SLOPE], growth)
-            residual, variance = _residual_and_variance(family, table[i, COUNT], table[i, TRIALS], exp_eta)
+            residual, variance = residual_and_variance(family, table[i, COUNT], table[i, TRIALS], exp_eta)
             gradient += slope * residual
             curvature += slope * slope * variance
         step = gradient / curvature
@@ -321,7 +321,7 @@ def _add_gradients(
         for k in range(len(nodes)):
             z = nodes[k, NODE]
             exp_eta = _exp_predictor(offset, slope, z, exp_offset, first_slope, nodes[k, GROWTH])
-            residual, _ = _residual_and_variance(family, counts[row], trials, exp_eta)
+            residual, _ = residual_and_variance(family, counts[row], trials, exp_eta)
             in_offset += nodes[k, WEIGHT] * residual
             in_slope += nodes[k, WEIGHT] * residual * z
             if family == NEGATIVE_BINOMIAL:  # The trials of a binomial are whole numbers, and have no derivative.

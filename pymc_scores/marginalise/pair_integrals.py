@@ -11,15 +11,20 @@ integrand has one peak. Newton's method finds it, and its curvature there gives 
 integral is the mean, under that Normal, of the ratio of the integrand to it. That ratio is nearly constant, so a
 Gauss–Hermite rule finds its mean from few nodes. This is adaptive Gauss–Hermite quadrature.
 
-A *particle* is one value of the model's other parameters. Numba takes a while to import, so this module is loaded on
-first use.
+A *particle* is one value of the model's other parameters. The decorators `compiled` and `allocation_free` hand a
+function to Numba. That takes a while to import, so this module is loaded on first use.
 """
 
 import numpy as np
-from numba import njit
 from numpy import ndarray as Array
 
-from pymc_scores.marginalise.glmm_integrals import NEGATIVE_BINOMIAL, POISSON
+from pymc_scores.marginalise.glmm_integrals import (
+    NEGATIVE_BINOMIAL,
+    POISSON,
+    allocation_free,
+    compiled,
+    residual_and_variance,
+)
 
 # The first axis of `parameters` and of `gradients` has these entries, and a group's `table` has them as its columns.
 OFFSET = 0
@@ -32,10 +37,6 @@ MAX_STEPS = 100  # of Newton's method
 MAX_RESCALINGS = 60  # A step is halved, or doubled, at most this many times.
 AT_THE_TOP = 1e-8  # The search stops at this squared distance from the peak, in units of the peak's width.
 FAR_FROM_THE_TOP = 1.0  # Beyond this one, a step that gains is tried again at twice its length.
-
-compiled = njit(cache=True, error_model="numpy")
-# A function that makes no new array can do without Numba's counting of references, which takes much of its time.
-allocation_free = njit(cache=True, error_model="numpy", _nrt=False)
 
 
 @allocation_free
@@ -66,17 +67,9 @@ def _log_integrand(family: int, table: Array, z1: float, z2: float) -> float:
 
 
 @allocation_free
-def _residual_and_variance(family: int, table: Array, i: int, eta: float) -> tuple[float, float]:
-    """The first derivative of row i's log density in η, and minus the second."""
-    count = table[i, COUNT]
-    if family == POISSON:
-        mean = np.exp(eta)
-        return count - mean, mean
-    trials = _trials(family, table, i)
-    odds = np.exp(-abs(eta))
-    rarer = odds / (1 + odds)  # the smaller of p and 1 − p
-    residual = count - trials + trials * rarer if eta > 0 else count - trials * rarer
-    return residual, trials * rarer * (1 - rarer)
+def _derivatives(family: int, table: Array, i: int, eta: float) -> tuple[float, float]:
+    """The first derivative of row i's log density in η, and minus the second: its residual and its variance."""
+    return residual_and_variance(family, table[i, COUNT], _trials(family, table, i), np.exp(eta))
 
 
 @allocation_free
@@ -93,7 +86,7 @@ def _gradient_and_curvature(
     h12 = 0.0
     h22 = 1.0
     for i in range(len(table)):
-        residual, variance = _residual_and_variance(family, table, i, _predictor(table, i, z1, z2))
+        residual, variance = _derivatives(family, table, i, _predictor(table, i, z1, z2))
         first = table[i, FIRST_SLOPE]
         second = table[i, SECOND_SLOPE]
         g1 += residual * first
@@ -185,7 +178,7 @@ def _add_gradients(family: int, table: Array, rows: Array, nodes: Array, gradien
             continue
         for i in range(len(table)):
             eta = _predictor(table, i, z1, z2)
-            residual, _ = _residual_and_variance(family, table, i, eta)
+            residual, _ = _derivatives(family, table, i, eta)
             gradients[OFFSET, rows[i]] += share * residual
             gradients[FIRST_SLOPE, rows[i]] += share * residual * z1
             gradients[SECOND_SLOPE, rows[i]] += share * residual * z2
