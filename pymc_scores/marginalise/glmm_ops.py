@@ -116,18 +116,19 @@ class WeightedTotal(Total):
 class PairsTotal(Total):
     """log p(all the rows), where each group has two effects, so that η = offset + slope₁·z₁ + slope₂·z₂.
 
-    The inputs are the offsets, the two slopes, the sizes, the counts, the groups, and a rule of quadrature. The rule is
-    flattened from a table that has two values and a weight for each node.
+    The inputs are the offsets, the two slopes, the sizes, the counts, the groups, and two rules of quadrature: the
+    usual one, and one for groups with a narrow posterior. A rule lists two values and a weight for each node in turn.
     """
 
     n_parameters = 4
 
     def totals(self, parameters: np.ndarray, others: Sequence[np.ndarray], gradients: np.ndarray) -> np.ndarray:
-        counts, groups, rule = others
+        counts, groups, *flat_rules = others
+        rules = [_floats(rule).reshape(-1, 3) for rule in flat_rules]
         code = getattr(_kernels(), self.family)
         ranked, bounds = _ranked(groups, arrivals=np.zeros(len(groups)))
         pairs_total = import_module("pymc_scores.marginalise.pair_integrals").pairs_total
-        return pairs_total(code, parameters, _floats(counts), ranked, bounds, _floats(rule).reshape(-1, 3), gradients)
+        return pairs_total(code, parameters, _floats(counts), ranked, bounds, *rules, gradients)
 
 
 class LogPredictives(GroupIntegrals):

@@ -27,10 +27,11 @@ from pymc_scores.marginalise.grouping import GroupEffects, by_latent, find_group
 
 PAIR = 2  # the number of effects in a group
 # The rule has this many nodes on each axis. With 60 groups of a few rows, and effects of sd up to 2, the whole log
-# likelihood is then right to about 0.001. Its error is estimated by the difference from a rule with more nodes.
+# likelihood is then right to about 0.01. Its error is estimated by the difference from a rule with more nodes.
 NODES = 11
+NODES_IF_NARROW = 7  # These are enough for a group whose effects are known well.
 MORE_NODES = 31
-NEGLIGIBLE_WEIGHT = 1e-9  # The nodes with a smaller weight, which lie in the corners of the grid, are left out.
+NEGLIGIBLE_WEIGHT = 1e-7  # The nodes with a smaller weight, which lie in the corners of the grid, are left out.
 
 
 def without_pairs_of_count_effects(factors: Factors) -> Factors:
@@ -57,17 +58,18 @@ def without_pairs_of_count_effects(factors: Factors) -> Factors:
     slopes = (effects.loadings[:, :, None] * root[effects.groups]).sum(axis=1)
     data = pt.constant(observed.data)
 
-    def log_likelihood(n_nodes: int) -> Variable:
-        inputs = [offset, slopes[:, 0], slopes[:, 1], counts.size, data, effects.groups, _rule(n_nodes).ravel()]
+    def log_likelihood(n_nodes: int, n_nodes_if_narrow: int) -> Variable:
+        rules = [_rule(n_nodes).ravel(), _rule(n_nodes_if_narrow).ravel()]
+        inputs = [offset, slopes[:, 0], slopes[:, 1], counts.size, data, effects.groups, *rules]
         total, *_ = PairsTotal(counts.family)(*inputs)  # The other outputs are derivatives.
         return total + counts.log_constant(data, counts.size).sum()
 
     # A `Marginal` is a graph of any chosen rows. This one gives each of them the same share of the whole, and
     # `needs_history` keeps the rows from being computed in several parts.
-    logp = log_likelihood(NODES)
+    logp = log_likelihood(NODES, NODES_IF_NARROW)
     rows, value = observed.new_rows()
     shares = pt.alloc(logp / len(observed.data), rows.shape[0])
-    error = logp - log_likelihood(MORE_NODES)
+    error = logp - log_likelihood(MORE_NODES, MORE_NODES)
     marginal = Marginal(rows, value, shares, needs_history=True, error=error, latent=effects.latents[0].name)
     replaced = replace(observed, logp=logp, dist=None, marginal=marginal)
     pieces = _trial_term(observed, counts, effects, root, offset, slopes)

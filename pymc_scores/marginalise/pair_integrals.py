@@ -19,6 +19,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from pymc_scores.marginalise.glmm_integrals import (
+    LARGEST_PRODUCT,
     NEGATIVE_BINOMIAL,
     POISSON,
     allocation_free,
@@ -37,6 +38,9 @@ MAX_STEPS = 100  # of Newton's method
 MAX_RESCALINGS = 60  # A step is halved, or doubled, at most this many times.
 AT_THE_TOP = 1e-8  # The search stops at this squared distance from the peak, in units of the peak's width.
 FAR_FROM_THE_TOP = 1.0  # Beyond this one, a step that gains is tried again at twice its length.
+# A group is *narrow* if no row's η has a larger posterior standard deviation than this. Its log density is then nearly
+# quadratic across the posterior, and a rule of fewer nodes is right to about 10⁻⁴.
+NARROW = 0.6
 
 
 @allocation_free
@@ -53,6 +57,7 @@ def _trials(family: int, table: Array, i: int) -> float:
 def _log_integrand(family: int, table: Array, z1: float, z2: float) -> float:
     """The log likelihood of the table's rows, less |z|²/2."""
     level = -(z1 * z1 + z2 * z2) / 2
+    product = 1.0  # The rows of one trial multiply their terms into this, so that they need only one log in all.
     for i in range(len(table)):
         eta = _predictor(table, i, z1, z2)
         count = table[i, COUNT]
@@ -62,8 +67,12 @@ def _log_integrand(family: int, table: Array, z1: float, z2: float) -> float:
         # Written by the sign of η, the two terms do not cancel when it is far from zero.
         trials = _trials(family, table, i)
         level += (count - trials) * eta if eta > 0 else count * eta
-        level -= trials * np.log1p(np.exp(-abs(eta)))
-    return level
+        odds = np.exp(-abs(eta))
+        if trials == 1 and product < LARGEST_PRODUCT:
+            product *= 1 + odds
+        else:
+            level -= trials * np.log1p(odds)
+    return level - np.log(product)
 
 
 @allocation_free
@@ -137,14 +146,27 @@ def _peak(family: int, table: Array) -> tuple[float, float]:
 
 
 @allocation_free
-def _log_integral(family: int, table: Array, rule: Array, nodes: Array) -> float:
-    """The log integral of the table's likelihood against the standard Normal density of the pair.
+def _is_narrow(table: Array, r11: float, r12: float, r22: float) -> bool:
+    """Whether the group is narrow, if its pair z has the posterior precision RᵀR."""
+    for i in range(len(table)):
+        # The standard deviation of slopes·z is the length of the v that solves Rᵀv = slopes.
+        v1 = table[i, FIRST_SLOPE] / r11
+        v2 = (table[i, SECOND_SLOPE] - r12 * v1) / r22
+        if v1 * v1 + v2 * v2 > NARROW**2:
+            return False
+    return True
 
-    Each row of `rule` has the two values and the weight of a node for standard Normals. The same row of `nodes` is
+
+@allocation_free
+def _log_integral(family: int, table: Array, usual_rule: Array, narrow_rule: Array, nodes: Array) -> tuple[float, int]:
+    """The log integral of the table's likelihood against the standard Normal density, and the number of nodes.
+
+    Each row of a rule has the two values and the weight of a node for standard Normals. The same row of `nodes` is
     filled with that node's z, and its share of the integral.
     """
     mode1, mode2 = _peak(family, table)
     _, _, r11, r12, r22 = _gradient_and_curvature(family, table, mode1, mode2)
+    rule = narrow_rule if _is_narrow(table, r11, r12, r22) else usual_rule
     top = _log_integrand(family, table, mode1, mode2)
     total = 0.0
     for k in range(len(rule)):
@@ -160,7 +182,7 @@ def _log_integral(family: int, table: Array, rule: Array, nodes: Array) -> float
         total += nodes[k, 2]
     for k in range(len(rule)):
         nodes[k, 2] /= total
-    return top + np.log(total / (r11 * r22))
+    return top + np.log(total / (r11 * r22)), len(rule)
 
 
 @allocation_free
@@ -188,15 +210,23 @@ def _add_gradients(family: int, table: Array, rows: Array, nodes: Array, gradien
 
 @compiled
 def pairs_total(
-    family: int, parameters: Array, counts: Array, ranked: Array, bounds: Array, rule: Array, gradients: Array
+    family: int,
+    parameters: Array,
+    counts: Array,
+    ranked: Array,
+    bounds: Array,
+    usual_rule: Array,
+    narrow_rule: Array,
+    gradients: Array,
 ) -> Array:
     """For each particle, the sum of the groups' log integrals.
 
     `parameters` has the shape (4, particles, rows), and group g has the rows ``ranked[bounds[g]:bounds[g + 1]]``.
+    `narrow_rule` is for the narrow groups, and has no more nodes than `usual_rule`.
     Unless `gradients` is empty, it has the shape of `parameters`, and the derivatives are added to it.
     """
     totals = np.zeros(parameters.shape[1])
-    nodes = np.empty(rule.shape)
+    nodes = np.empty(usual_rule.shape)
     for group in range(len(bounds) - 1):
         rows = ranked[bounds[group] : bounds[group + 1]]
         table = np.empty((len(rows), COUNT + 1))
@@ -205,7 +235,8 @@ def pairs_total(
             for i in range(len(rows)):
                 for column in range(COUNT):
                     table[i, column] = parameters[column, p, rows[i]]
-            totals[p] += _log_integral(family, table, rule, nodes)
+            log_integral, n_nodes = _log_integral(family, table, usual_rule, narrow_rule, nodes)
+            totals[p] += log_integral
             if gradients.size:
-                _add_gradients(family, table, rows, nodes, gradients[:, p])
+                _add_gradients(family, table, rows, nodes[:n_nodes], gradients[:, p])
     return totals
