@@ -18,7 +18,7 @@ a group usually share their slope. So one factor is computed for each row, and t
 
 A row's *size* is the trials of a binomial, or the α of a negative binomial. The *width* of a peak is the standard
 deviation of the Normal density with the same curvature. A *particle* is one value of the model's other parameters, and
-the two public functions loop over many of them.
+`weighted_total` and `log_predictives` loop over many of them.
 
 Numba takes a while to import, so this module is loaded on first use.
 """

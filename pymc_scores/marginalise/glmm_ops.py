@@ -60,7 +60,8 @@ class GroupIntegrals(Op):
 class Total(GroupIntegrals):
     """The base class of the Ops that give one number for each particle.
 
-    Their other outputs are its derivatives in each input that depends on the particle, which come from the same nodes.
+    Their other outputs are its derivatives in each input that depends on the particle. One Op gives them all, since
+    they come from the same nodes of quadrature.
     """
 
     def totals(self, parameters: np.ndarray, others: Sequence[np.ndarray], gradients: np.ndarray) -> np.ndarray:

@@ -26,12 +26,12 @@ from pymc_scores.marginalise.glmm_ops import PairsTotal
 from pymc_scores.marginalise.grouping import GroupEffects, by_latent, find_group_effects, indexed_gaussian_latents
 
 PAIR = 2  # the number of effects in a group
-# The rule has this many nodes on each axis. With 60 groups of a few rows, and effects of sd up to 2, the whole log
-# likelihood is then right to about 0.01. Its error is estimated by the difference from a rule with more nodes.
+# The Gauss–Hermite rule has this many nodes on each axis. With 60 groups of a few rows, and effects of sd up to 2, the
+# whole log likelihood is then right to about 0.01.
 NODES = 11
-NODES_IF_NARROW = 7  # These are enough for a group whose effects are known well.
-MORE_NODES = 31
-NEGLIGIBLE_WEIGHT = 1e-7  # The nodes with a smaller weight, which lie in the corners of the grid, are left out.
+NODES_IF_NARROW = 7  # These are enough for a *narrow* group, which is one whose effects are known well.
+MORE_NODES = 31  # The error of the log likelihood is estimated by its difference from a rule with this many.
+NEGLIGIBLE_WEIGHT = 1e-7  # The nodes with a smaller weight, which lie far from the centre of the grid, are left out.
 
 
 def without_pairs_of_count_effects(factors: Factors) -> Factors:
@@ -39,7 +39,7 @@ def without_pairs_of_count_effects(factors: Factors) -> Factors:
     if len(factors.observed) != 1 or discrete(factors):  # A model with a discrete free variable is left as it is.
         return factors
     (observed,) = factors.observed
-    candidates = indexed_gaussian_latents(factors, observed)
+    candidates = indexed_gaussian_latents(factors, observed)  # These are the Gaussian latents that are read as u[g].
     if not candidates or observed.dist is None or observed.data.ndim != 1:
         return factors
     try:
@@ -49,10 +49,12 @@ def without_pairs_of_count_effects(factors: Factors) -> Factors:
     if depends_on([counts.predictor, counts.size, *(p.logp for p in candidates)], observed.value):
         return factors  # The data are predictors too.
     effects = find_group_effects(factors, observed, counts.predictor, other=counts.size)
+    # The `table` has a row for each group, which holds the numbers of its effects, and −1 for any that it lacks.
     if effects is None or effects.table.shape[1] != PAIR:
         return factors
 
     # A group's effects are mean + root·z for a pair z of standard Normals. So a row's η is offset + slopes·z.
+    # `effects.offset` is η when the effects are zero, and `effects.groups` gives the group of each row.
     root = _cholesky(effects.prior_covariance)
     offset = effects.offset + (effects.loadings * effects.prior_mean[effects.groups]).sum(axis=1)
     slopes = (effects.loadings[:, :, None] * root[effects.groups]).sum(axis=1)
@@ -62,7 +64,7 @@ def without_pairs_of_count_effects(factors: Factors) -> Factors:
         rules = [_rule(n_nodes).ravel(), _rule(n_nodes_if_narrow).ravel()]
         inputs = [offset, slopes[:, 0], slopes[:, 1], counts.size, data, effects.groups, *rules]
         total, *_ = PairsTotal(counts.family)(*inputs)  # The other outputs are derivatives.
-        return total + counts.log_constant(data, counts.size).sum()
+        return total + counts.log_constant(data, counts.size).sum()  # The integrals omit this term, which is free of η.
 
     # A `Marginal` is a graph of any chosen rows. This one gives each of them the same share of the whole, and
     # `needs_history` keeps the rows from being computed in several parts.
@@ -98,9 +100,10 @@ def _trial_term(
 ) -> Pieces:
     """Our log p(y, effects) at one random z, which `rewritten` compares with the model's own.
 
-    The prior's constant is not needed for an integral over z, so it is taken from the model's own prior at z = 0.
+    `rewritten` leaves the model unchanged if the two differ. In z the log prior is a constant less |z|²/2. The
+    integrals never compute that constant, so it is taken from the model's own log prior at z = 0.
     """
-    is_used = effects.table >= 0  # The table holds the numbers of each group's effects, and −1 where it has only one.
+    is_used = effects.table >= 0  # This is False in the second place of a group that has only one effect.
     z = np.where(is_used, np.random.default_rng(0).normal(size=is_used.shape), 0)
 
     def state_at(z: np.ndarray) -> dict[Variable, Variable]:

@@ -165,6 +165,7 @@ def _groups(links: list[Links]) -> tuple[np.ndarray, np.ndarray] | None:
     _, components = connected_components(network, directed=False)
     of_effects = components[:n_effects]
     of_rows = components[n_effects:]
+    # A group needs both an effect and a row. The effects of a component without rows integrate to 1, and are left out.
     groups = np.intersect1d(of_effects, of_rows)
     if len(groups) < MIN_GROUPS:
         return None

@@ -68,7 +68,7 @@ def _log_integrand(family: int, table: Array, z1: float, z2: float) -> float:
         trials = _trials(family, table, i)
         level += (count - trials) * eta if eta > 0 else count * eta
         odds = np.exp(-abs(eta))
-        if trials == 1 and product < LARGEST_PRODUCT:
+        if trials == 1 and product < LARGEST_PRODUCT:  # A larger product could overflow.
             product *= 1 + odds
         else:
             level -= trials * np.log1p(odds)
@@ -127,6 +127,7 @@ def _peak(family: int, table: Array) -> tuple[float, float]:
         step1 = (u1 - r12 * step2) / r11
 
         # The step overshoots where the likelihood is nearly linear, and falls short on the steep side of an exp.
+        # So a step that gains is doubled, and any other is halved, until it gains and the next length is no better.
         length = 1.0
         reached = _log_integrand(family, table, z1 + step1, z2 + step2)
         factor = 2.0 if reached > level else 0.5
@@ -222,8 +223,8 @@ def pairs_total(
     """For each particle, the sum of the groups' log integrals.
 
     `parameters` has the shape (4, particles, rows), and group g has the rows ``ranked[bounds[g]:bounds[g + 1]]``.
-    `narrow_rule` is for the narrow groups, and has no more nodes than `usual_rule`.
-    Unless `gradients` is empty, it has the shape of `parameters`, and the derivatives are added to it.
+    The two rules are as in `_log_integral`. `narrow_rule` is for the narrow groups, and has no more nodes than
+    `usual_rule`. Unless `gradients` is empty, it has the shape of `parameters`, and the derivatives are added to it.
     """
     totals = np.zeros(parameters.shape[1])
     nodes = np.empty(usual_rule.shape)
@@ -233,7 +234,7 @@ def pairs_total(
         table[:, COUNT] = counts[rows]
         for p in range(len(totals)):
             for i in range(len(rows)):
-                for column in range(COUNT):
+                for column in range(COUNT):  # The columns before COUNT are those that come from `parameters`.
                     table[i, column] = parameters[column, p, rows[i]]
             log_integral, n_nodes = _log_integral(family, table, usual_rule, narrow_rule, nodes)
             totals[p] += log_integral

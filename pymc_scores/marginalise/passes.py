@@ -84,15 +84,18 @@ def for_whole_likelihood(factors: Factors, scored: list[str], is_split: bool) ->
     own. Otherwise only the total matters, and further methods apply.
     """
     n_rows = factors.observed[0].n_rows
+    # The effects of a count model go first, since `for_prequential_score` keeps them where the sampler does better.
     integrated = without_count_effects(factors, scored, for_single_rows=False)
     if not is_split and _has_latents(integrated):
+        # What is left may be the second effect of each group. A pair must be integrated out together, so this pass
+        # starts from the model that still has both. If it does not apply, the result above stands.
         without_pairs = without_pairs_of_count_effects(factors)
         integrated = integrated if without_pairs is factors else without_pairs
     factors = _with_checks_of(factors, integrated)
     row_by_row = for_prequential_score(factors, scored, steps=None, in_order=True, compiled=False)
     if is_split or not _has_latents(row_by_row):
         return row_by_row
-    # Some latents are left, so we begin again and treat all the rows as one group.
+    # Some latents are left, so we discard `row_by_row`, and try again with all the rows as one group.
     factors = _with_checks_of(factors, without_few_gaussians(factors))
     return for_prequential_score(factors, scored, steps=np.zeros(n_rows, int), in_order=True, compiled=False)
 
