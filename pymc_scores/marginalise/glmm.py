@@ -28,7 +28,7 @@ from pymc_scores.graph.certificate import Pieces, random_points, rewritten
 from pymc_scores.graph.factors import Factors, Marginal, Observed, Parameter
 from pymc_scores.graph.families import family, parameters
 from pymc_scores.graph.links import with_exact_tails
-from pymc_scores.graph.operations import depends_on, operation
+from pymc_scores.graph.operations import depends_on, has_break, operation
 from pymc_scores.marginalise.discrete import discrete
 from pymc_scores.marginalise.glmm_ops import LogPredictives, WeightedTotal
 from pymc_scores.marginalise.quadrature import MIN_UNITS
@@ -61,7 +61,7 @@ class Counts:
         if self.family == "BINOMIAL":
             term += pt.gammaln(size + 1) - pt.gammaln(size - value + 1)
         if self.family == "NEGATIVE_BINOMIAL":
-            term += pt.gammaln(size + value) - pt.gammaln(size)
+            term += pt.where(size > 0, pt.gammaln(size + value) - pt.gammaln(size), -np.inf)
         return term
 
     def log_density(self, value: Variable, predictor: Variable) -> Variable:
@@ -130,11 +130,14 @@ def _groups(factors: Factors, latent: Parameter, predictor: Variable) -> np.ndar
     """The effect that each row reads, if it reads only one.
 
     When effect g moves by g, its rows move g times as far as when every effect moves by 1. A row that does not move can
-    go with any group.
+    go with any group, provided that it would not move at other parameters either. That is in doubt if η has a kink in
+    them, as in effect × max(t − c, 0), and `NotCanonical` is then raised.
     """
     numbers = np.arange(latent.size, dtype=latent.value.dtype).reshape(latent.initial.shape)
     moves = [pushforward(predictor, latent.value, pt.constant(by), "ignore") for by in (numbers, np.ones_like(numbers))]
     by_number, by_one = evaluate(moves, random_points(factors, count=1)[0])
+    if (by_one == 0).any() and any(has_break([predictor], p.value) for p in factors.parameters):
+        raise NotCanonical
     with np.errstate(all="ignore"):
         return np.nan_to_num(by_number / by_one).round().clip(0, latent.size - 1).astype(np.int64)
 

@@ -60,18 +60,19 @@ def without_pairs_of_count_effects(factors: Factors) -> Factors:
     slopes = (effects.loadings[:, :, None] * root[effects.groups]).sum(axis=1)
     data = pt.constant(observed.data)
 
-    def log_likelihood(n_nodes: int, n_nodes_if_narrow: int) -> Variable:
-        rules = [_rule(n_nodes).ravel(), _rule(n_nodes_if_narrow).ravel()]
+    def log_likelihood(usual_rule: np.ndarray, narrow_rule: np.ndarray) -> Variable:
+        rules = [usual_rule.ravel(), narrow_rule.ravel()]
         inputs = [offset, slopes[:, 0], slopes[:, 1], counts.size, data, effects.groups, *rules]
         total, *_ = PairsTotal(counts.family)(*inputs)  # The other outputs are derivatives.
         return total + counts.log_constant(data, counts.size).sum()  # The integrals omit this term, which is free of η.
 
     # A `Marginal` is a graph of any chosen rows. This one gives each of them the same share of the whole, and
     # `needs_history` keeps the rows from being computed in several parts.
-    logp = log_likelihood(NODES, NODES_IF_NARROW)
+    logp = log_likelihood(_rule(NODES, NEGLIGIBLE_WEIGHT), _rule(NODES_IF_NARROW, NEGLIGIBLE_WEIGHT))
     rows, value = observed.new_rows()
     shares = pt.alloc(logp / len(observed.data), rows.shape[0])
-    error = logp - log_likelihood(MORE_NODES, MORE_NODES)
+    fine_rule = _rule(MORE_NODES, least_weight=0)
+    error = logp - log_likelihood(fine_rule, fine_rule)
     marginal = Marginal(rows, value, shares, needs_history=True, error=error, latent=effects.latents[0].name)
     replaced = replace(observed, logp=logp, dist=None, marginal=marginal)
     pieces = _trial_term(observed, counts, effects, root, offset, slopes)
@@ -86,12 +87,12 @@ def _cholesky(covariance: Variable) -> Variable:
     return pt.stack([pt.stack([first, pt.zeros_like(first)], axis=1), pt.stack([below, second], axis=1)], axis=1)
 
 
-def _rule(n_nodes: int) -> np.ndarray:
+def _rule(n_nodes: int, least_weight: float) -> np.ndarray:
     """The Gauss–Hermite rule for a mean over two standard Normals. Each row has a node's two values and its weight."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(n_nodes)
     first, second = np.meshgrid(nodes, nodes)
     products = np.outer(weights, weights) / (2 * np.pi)
-    is_kept = products > NEGLIGIBLE_WEIGHT
+    is_kept = products > least_weight
     return np.column_stack([first[is_kept], second[is_kept], products[is_kept]])
 
 

@@ -121,7 +121,8 @@ def _is_linear(mean: Variable, latent: Parameter, factors: Factors) -> bool:
     for node in (v.owner for v in dependents(mean, latent.value) if v.owner):
         op = operation(node)
         # The selectors are the indices, shapes and conditions: any input that is not a float64, and a switch's first.
-        selectors = [v for i, v in enumerate(node.inputs) if v.dtype != "float64" or (i == 0 and op == ps.switch)]
+        dtypes = [getattr(v, "dtype", None) for v in node.inputs]  # An unknown length in a shape has no dtype.
+        selectors = [v for i, v in enumerate(node.inputs) if dtypes[i] != "float64" or (i == 0 and op == ps.switch)]
         if not isinstance(op, _LINEAR) or node.outputs[0].dtype != "float64" or depends_on(selectors, *values):
             return False
     return True

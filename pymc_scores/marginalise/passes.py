@@ -73,7 +73,7 @@ def for_prequential_score(
     factors = without_missing_labels(factors)
     factors = without_labels(factors, scored, steps)
     if not compiled:
-        factors = by_quadrature(factors, scored, steps)
+        factors = _with_checks_of(factors, by_quadrature(factors, scored, steps))
     return without_shared(factors)
 
 

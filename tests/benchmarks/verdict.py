@@ -28,6 +28,9 @@ SETS = {
     "hurdles": ("pscl/bioChemists", "", ["art ~ fem + ment"], HURDLES),
     "herds": ("lme4/cbpp", "period", [f"p(incidence, size) ~ period{z}" for z in ("", " + (1 | herd)")], "binomial"),
     "seizures": ("MASS/epil", "", [f"y ~ lbase + trt{x} + (1 | subject)" for x in ("", " + V4")], "poisson"),
+    "dispersion": ("MASS/epil", "", ["y ~ lbase + trt + (1 | subject)"], "poisson negativebinomial"),
+    "infections": ("MASS/bacteria", "", [f"y['y'] ~ week{x} + (1 | ID)" for x in ("", " + trt")], "bernoulli"),
+    "trends": ("MASS/epil", "", [f"y ~ lbase + period + ({z} | subject)" for z in (1, "period")], "poisson"),
     "mixtures": (),
 }  # fmt: skip
 

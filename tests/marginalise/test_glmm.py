@@ -121,6 +121,9 @@ NEAR_MISSES = {
     "two effects in a row": lambda u: pm.Poisson("y", pt.exp(u[GROUP] + u[GROUP[::-1]]), observed=COUNTS),
     "a square": lambda u: pm.Poisson("y", pt.exp(u[GROUP] ** 2), observed=COUNTS),
     "an additive background": lambda u: pm.Poisson("y", 0.5 + pt.exp(u[GROUP]), observed=COUNTS),
+    "a slope that some rows gain at other parameters": lambda u: pm.Poisson(
+        "y", pt.exp(u[GROUP] * pt.maximum(np.arange(N) % 9 - pm.Normal("knot", 4.5, 2), 0)), observed=COUNTS
+    ),
     "a probit link": lambda u: pm.Binomial("y", TRIALS, pm.math.invprobit(u[GROUP]), observed=COUNTS),
     "a floor under the probability": lambda u: pm.Binomial(
         "y", TRIALS, 0.1 + 0.9 * pm.math.sigmoid(u[GROUP]), observed=COUNTS
@@ -132,7 +135,17 @@ NEAR_MISSES = {
 def test_other_likelihoods_keep_their_effects(name):
     with pm.Model() as model:
         NEAR_MISSES[name](pm.Normal("u", 0, pm.HalfNormal("scale"), shape=GROUPS))
-    assert prepare(model).graph.vector.size == GROUPS + 1
+    assert [p.size for p in prepare(model).factors.parameters if p.name == "u"] == [GROUPS]
+
+
+def test_a_negative_size_has_no_density():
+    with pm.Model() as model:
+        size = pm.Flat("size")
+        effects = pm.Normal("u", 0, pt.exp(pm.Flat("log_scale")), shape=GROUPS)
+        pm.NegativeBinomial("y", n=size + 5, p=pm.math.sigmoid(effects[GROUP]), observed=COUNTS)
+    density = Likelihood(prepare(model).graph, [], None, "always").density(Schedule([np.arange(N)], N), N)
+    allowed, negative = density(np.array([[0.0, 0.0], [-5.5, 0.0]]))[0]
+    assert np.isfinite(allowed) and negative == -np.inf
 
 
 def test_second_differences_in_a_large_count_survive_the_quadrature():

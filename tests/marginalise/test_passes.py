@@ -432,6 +432,16 @@ def test_a_negative_scale_has_no_density_after_a_pass(how):
     assert np.isfinite(density(np.array([[1.0, 1], [-1, 1], [1, -1]]))[0]).tolist() == [True, False, False]
 
 
+def test_a_negative_scale_has_no_density_after_a_quadrature():
+    with pm.Model() as model:
+        effects = pm.Normal("u", 0, pm.Normal("tau", 1, 1), shape=N)
+        pm.Gamma("y", 2, pm.math.exp(effects), observed=np.exp(Y))
+    prepared = prepare(model)
+    assert prepared.factors.passes == ["u by quadrature"]
+    density = Likelihood(prepared.graph, [], None, "always").density(Schedule([np.arange(N)], N), N)
+    assert np.isfinite(density(np.array([[1.0], [-1.0]]))[0]).tolist() == [True, False]
+
+
 def test_a_prior_that_a_flag_selects_becomes_a_mixture():
     with pm.Model() as model:
         flag = pm.Bernoulli("flag", 0.3)
