@@ -6,7 +6,8 @@ scale.
 
 A `Loss` is the score of one variable, an array of *terms*. A *unit* is a part of the data that is independent of the
 rest: by default, one row. A parameter is *at an edge* if the score is least in a limit of it, so that it has no
-estimate.
+estimate. `minimum_score` refuses a model with such a parameter, or with no parameters at all. `pms.select` accepts
+both, and passes its own fits to `estimate_of`, which must therefore handle them.
 """
 
 import numpy as np

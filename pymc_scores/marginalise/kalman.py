@@ -64,6 +64,7 @@ def _without_gaps(factors: Factors, series: Observed) -> Factors:
     missing = [p for p in factors.parameters if p.name == f"{series.name}_unobserved"]
     if [o.name for o in readers(factors, missing, scored=[])] not in ([], [series.name]):
         return factors
+    # An empty list of readers may also mean that a prior reads the missing values, so that is tested separately.
     if depends_on(factors.without(missing).prior_terms, *(p.value for p in missing)):
         return factors
     # The complete series is treated as a latent one that is seen without noise.

@@ -70,8 +70,8 @@ def search(
         Over the sub-models. The default makes each size equally likely, and so corrects for multiplicity. A number, or
         a dict by term, is a prior probability of inclusion.
     heredity : bool, default True
-        Whether a term ``a:b`` may enter only beside ``a`` and ``b``. One that is not searched holds them in every
-        sub-model.
+        Whether a term ``a:b`` may enter only beside ``a`` and ``b``. If ``a:b`` is itself in every sub-model, then so
+        are ``a`` and ``b``.
     n_obs : int, optional
         The n in the prior of g, such as the number of subjects. By default it is counted as in `select`.
     potentials : dict, optional

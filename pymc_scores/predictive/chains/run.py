@@ -137,7 +137,8 @@ class Run:
         is_scored = self._by_outcome(self._is_scored)
         by_outcome = []
         for k, estimator in enumerate(self.inspection.estimators):
-            # Densities are averaged over the posterior before the step, so the step's weights do not apply to them.
+            # The chains' `log_weights` are for means over the posterior after a tick. Densities are averaged over the
+            # posterior before it, so their chains count equally.
             is_unweighted = isinstance(estimator.integrands, Densities)
             by_order = []
             for means, scored, weights in zip(self._means(k), is_scored[k], log_weights):

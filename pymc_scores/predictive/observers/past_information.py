@@ -5,8 +5,9 @@ score by it frees the score of units. For single values that mean is taken by qu
 of many dimensions. So here it is taken over the rows just before the one that is predicted. The weight thus follows
 the recent past and not the row's covariates, and it never depends on the row's own value.
 
-The predictive density is a mixture over particles. So its u, and its u′ + u², are the means of each particle's own,
-taken with the particles' weights. Those two are the *moments*.
+The predictive density is a mixture over particles. So its u and its u′ + u² at a row, the two *moments*, are the means
+of each particle's own under a posterior that has seen that row. For the earlier rows, the particles' weights give such
+a posterior.
 """
 
 from dataclasses import dataclass
@@ -64,14 +65,15 @@ class PastInformation:
         """Each particle's own u and u′ + u² on the scale scored, with shape (particles, 2, rows of these steps, …)."""
         tile = likelihood.tile(schedule, start, stop)  # A tile holds the data of a range of steps.
         own = tile.own[self.index]  # This leaves out the rows that the tile holds only as history.
-        # The coordinates of a row interact, so each gets a colour of its own, and is differentiated separately.
+        # The coordinates of a row interact, so each is differentiated separately. A distinct `colours` label for each
+        # coordinate asks for that.
         # `stretch` serves only a diagnostic of heavy tails, which is not computed here.
         slopes = Slopes(self.index, colours=np.arange(self.z.shape[-1]), stretch=None)
         by_batch = [list(slopes.evaluate(likelihood, theta[batch], tile)) for batch in tile.batches(len(theta))]
         # These are g and h + g², for the derivatives g and h of the log likelihood in the data y.
         g, second = np.concatenate(by_batch, axis=1)[:, :, own]
         # The chain rule takes them to z. That is log y or y itself, so the log Jacobian has no second derivative.
-        # `dy` and `d2y` are the first two derivatives of y in z.
+        # `dy` and `d2y` are the first two derivatives of y in z, and d2y/dy is the slope of the log Jacobian.
         _, dy, d2y = self.space.scale.inverse(self.z[tile.rows[self.index][own]])
         u = g * dy + d2y / dy
         du = (second - g**2) * dy**2 + g * d2y
