@@ -63,9 +63,9 @@ def find_minimum(parameters: Parameters, losses: list[Loss], *, may_end_at_edge:
     """
     objective = SmoothFunction(parameters.theta, parameters.in_theta([loss.terms for loss in losses]))
 
-    def ending_at(theta: np.ndarray, hessian: np.ndarray, root: np.ndarray, size: int, at_edge: np.ndarray) -> Minimum:
+    def ending_at(theta: np.ndarray, hessian: np.ndarray, root: np.ndarray, count: int, at_edge: np.ndarray) -> Minimum:
         warnings = _check_densities(parameters, losses, theta)
-        return Minimum(theta, hessian, root, objective, tuple(warnings), parameters=size, at_edge=at_edge)
+        return Minimum(theta, hessian, root, objective, tuple(warnings), parameters=count, at_edge=at_edge)
 
     size = parameters.start.size
     none_at_edge = np.zeros(size, bool)
@@ -204,7 +204,8 @@ def _check_numerically(parameters: Parameters, loss: Loss, theta: np.ndarray) ->
 def _unbounded_density(parameters: Parameters, loss: Loss, rule: Tsallis, theta: np.ndarray) -> Iterator[str]:
     """A warning if the terms q(y)^α of a Tsallis score seem to have no variance, as when q is infinite at a bound.
 
-    Hill's estimate of the shape of their upper tail is the mean excess of the logs of the largest terms over a cut-off.
+    Here q is the fitted density, and α is the rule's `power`. Hill's estimate of the shape of the terms' upper tail is
+    the mean excess of the logs of the largest terms over a cut-off.
     """
     (log_q,) = compile_function([parameters.theta], parameters.in_theta([loss.density.log_density]))(theta)
     n_in_tail = int(min(3 * np.sqrt(log_q.size), log_q.size / 3))

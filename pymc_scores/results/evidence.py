@@ -126,10 +126,12 @@ def from_fractions(
     The models are sorted by `sizes`, their numbers of parameters, and the first gets a log evidence of 0. Each later
     one is compared with the best of the strictly smaller ones, or with the first if none is smaller. Its log evidence
     is that model's, plus their log Bayes factor. For example, with sizes 2, 3 and 6, the second is compared with the
-    first, and the third with the better of those two. So adding a larger model, or a hopeless small one, changes no
-    factor between the others.
+    first, and the third with the better of those two. So adding a model that is larger than all the others changes no
+    factor between them. Nor does adding a hopeless small one, unless models that tied for the smallest are then each
+    compared with it, at other fractions.
 
-    `fits` is passed on to the result. `effects` gives the effect of each of a model's priors on its gain at a fraction.
+    `fits` is passed on to the result. `effects` takes a model's name and a fraction. It returns, by variable, about how
+    far the gain would move if that variable's prior were twice as wide.
     """
     first, *others = sorted(sizes, key=sizes.__getitem__)
 

@@ -50,7 +50,8 @@ class Search(Stored):
     def inclusion(self) -> pd.DataFrame:
         """A table with each term's ``prior`` and posterior ``probability`` of being in the model.
 
-        ``log_bf`` is the log of the posterior odds over the prior odds, and ``mcse`` is the Monte Carlo error.
+        ``log_bf`` is the log of the posterior odds over the prior odds, and ``mcse`` is the Monte Carlo error of
+        ``probability``.
         """
         return self._datasets["inclusion"].to_dataframe()
 

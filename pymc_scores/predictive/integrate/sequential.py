@@ -88,7 +88,8 @@ class Sequential:
         self.by_rows = not any(o.rule.is_local for o in self.outcomes)
         # These outcomes get automatic weights, for which the Fisher information of each prediction is needed.
         self.informed = [o for o in self.outcomes if is_auto(protocol.weights) and o.rule.has_information]
-        # Only `select` checks the fit, and there the score is a second opinion. The text is empty if there is a PIT.
+        # Only `select` checks the fit, and there the score is a second opinion beside the Bayes factors. The text is
+        # empty if there is a PIT.
         self.why_no_pit = self._obstacle_to_pit() if protocol.request.is_second_opinion else NOT_ASKED
 
     @cached_property
@@ -248,8 +249,8 @@ class Sequential:
         """The particle sampler for this model, with the observers that record what the result needs.
 
         Unless `particles` is given, the usual number is divided by `shared_by`, so that more orders of the rows do not
-        cost more in all, and it is *tapered*, which lets it fall as the steps go on. `chains` is the number of runs in
-        each order.
+        cost more in all. That number is also *tapered*: raised for the first steps, and lowered late in a long run.
+        `chains` is the number of runs in each order.
         """
         usual = MARGINAL_PARTICLES if any(o.marginal for o in self.model.observed) else PARTICLES
         population = Population(

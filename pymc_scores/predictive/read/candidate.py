@@ -75,8 +75,8 @@ class Candidate:
     kind: str  # of the score: "prequential" or "joint"
     names: list[str]  # of the observed variables that are scored
     written: Factors  # the log density as the user wrote it
-    # The same density made ready for scoring. It takes angles and shares as the user holds them and, for a prequential
-    # score, a series is a product of one-step conditionals.
+    # The same density made ready for scoring. It wraps angles into its own range, and extends off a simplex or a
+    # sphere. For a prequential score, a series is a product of one-step conditionals.
     factors: Factors
     responses: dict[str, Transform | None]  # from response=: the function of the common response that each variable is
     stated: dict[str, Space]  # from support=, for the variables that are not such a function
@@ -285,8 +285,8 @@ class Candidate:
             notes += check_density(name, support, rule, self.densities.get(name), points, is_likelihood=True)
             if isinstance(support, Surface):
                 notes += self._rounding_notes(name, support)
-            # These scores vary the value inside the densities of the variables that depend on it. The other scores
-            # predict it before those variables are seen.
+            # A local rule or a joint score varies the value inside the densities of the variables that depend on it.
+            # The other scores predict it before those variables are seen.
             if rule and (rule.is_local or self.kind == "joint"):
                 require_proper(name, self._obstacle_in_children(o), rule)
         return notes
