@@ -46,7 +46,7 @@ from pymc_scores.rules import Log
 from pymc_scores.smc.laplace import laplace_mass
 from pymc_scores.smc.location_scale import LocationScale
 from pymc_scores.smc.particles import Position
-from pymc_scores.smc.population import Population
+from pymc_scores.smc.population import MAX_MOVES, MAX_MOVES_OF_MIXTURE, Population
 from pymc_scores.smc.start import WINDOWS
 from pymc_scores.workers.pool import Task, Workers
 
@@ -81,6 +81,7 @@ class Powers:
         # which are values that have a probability where the others have a density, such as a hurdle model's zeros.
         self.spaces = [(o.observed.name, o.space + model.atoms(o)) for o in model.outcomes]
         self.is_costly = any(o.marginal for o in model.model.observed)  # It is if latents were integrated out.
+        self._max_moves = MAX_MOVES_OF_MIXTURE if model.is_mixture else MAX_MOVES  # for each renewal of the particles
         self._is_discrete = any(o.support.discrete for o in model.outcomes)
         # A `Schedule` usually gives the step at which each row arrives. Here it only tells the head from the rest: the
         # head is its step 0 and the other rows are its step 1. Without a head, all the rows are its step 0.
@@ -129,7 +130,7 @@ class Powers:
         return replace(
             self._sampler,
             posterior=self.posterior(powers).with_centring(centred=False),
-            population=Population(particles or default, dimension, may_be_transported=False),
+            population=Population(particles or default, dimension, may_be_transported=False, max_moves=self._max_moves),
             burn_in=BURN_IN,
         )
 

@@ -34,6 +34,7 @@ from pymc_scores.predictive.start.training import Start, proper_start
 from pymc_scores.protocol.protocol import Protocol
 from pymc_scores.protocol.timeline import sorted_warnings
 from pymc_scores.results.cautions import deviance_scale
+from pymc_scores.smc.population import MAX_MOVES_OF_MIXTURE
 from pymc_scores.workers.pool import Workers
 
 CHAINS = 8  # A model gets this many chains by default. Their spread gives the Monte Carlo error (mcse).
@@ -117,12 +118,16 @@ def _scoring_from(models: Sequentials, protocol: Protocol, start: Start, compute
         name: model.sampler(name, inspections[name], compute.particles, shared_by, chains)
         for name, model in models.items()
     }
-    # A mixture is not searched for modes if its score is only a second opinion beside a Bayes factor, and is averaged
-    # over several orders. Its components swap labels freely while the rows are few, and the particles follow them from
-    # there. How well they do shows in the spread of the orders. The Bayes factor, which ranks the models, makes a
-    # search of its own.
-    skips_mixtures = protocol.request.is_second_opinion and protocol.pools_orders
-    searched = {name: own for name, own in samplers.items() if not (skips_mixtures and models[name].is_mixture)}
+    # A mixture gets less effort if its score is only a second opinion beside a Bayes factor, and is averaged over
+    # several orders. It is not searched for modes, and its particles make fewer moves. Its components swap labels
+    # freely while the rows are few, and the particles follow them from there. How well they do shows in the spread of
+    # the orders. The Bayes factor, which ranks the models, makes a search of its own.
+    spares_mixtures = protocol.request.is_second_opinion and protocol.pools_orders
+    spared = [name for name, model in models.items() if spares_mixtures and model.is_mixture]
+    for name in spared:
+        population = replace(samplers[name].population, max_moves=MAX_MOVES_OF_MIXTURE)
+        samplers[name] = replace(samplers[name], population=population)
+    searched = {name: own for name, own in samplers.items() if name not in spared}
     has_rival_modes = search_for_rival_modes(searched, _orders(models, start), compute, workers)
     return Scoring(models, protocol, start, inspections, samplers, has_rival_modes, chains, compute)
 

@@ -14,6 +14,12 @@ COSTLY = 500  # Once steps × parameters reaches this, Hamiltonian Monte Carlo m
 FEWEST_PARTICLES = 128  # A tapered number is never below this,
 FEWEST_PER_PARAMETER = 4  # nor below this many for each parameter.
 
+MAX_MOVES = 16  # A Markov chain makes at most this many moves each time that the particles are renewed.
+# A mixture with a spare component forgets only very slowly where that component lies, so its chains would always take
+# the most moves. But that place has little bearing on the density of the data, and more moves than these add much time
+# and little precision.
+MAX_MOVES_OF_MIXTURE = 8
+
 
 @dataclass(frozen=True)
 class Population:
@@ -25,6 +31,7 @@ class Population:
     # Whether the sampler may shift and scale the particles in place of moving them by a Markov chain. That saves time,
     # but biases the log marginal likelihood by a few hundredths.
     may_be_transported: bool = True
+    max_moves: int = MAX_MOVES
 
     def drawn(self, steps: int) -> int:
         """The number of particles to draw from an importance proposal, after this many steps."""

@@ -28,7 +28,6 @@ from pymc_scores.smc.population import Population
 from pymc_scores.smc.transport import transported
 
 STATES_KEPT = 4  # This many states of each walker become particles.
-MAX_MOVES = 16  # A walker makes at most this many moves in one rejuvenation.
 TARGET_MEMORY = 0.18  # The number of moves is tuned to leave this correlation between a walker's first and last states.
 MOVES_PER_MEMORY = 12  # It changes by this multiple of the excess over that correlation, but falls by 1 at most.
 
@@ -52,7 +51,7 @@ class RejuvenationKernel:
 
     target: Target
     metric: LocationScale
-    population: Population  # It says how many particles to make.
+    population: Population  # It says how many particles to make, and the most moves that a walker may make.
     step_size: float = 0.7  # This is only the first step size of HMC, which each move then tunes.
     # The moves of each walker in one rejuvenation. We begin with twice the fewest, since the first posteriors are the
     # hardest to sample, and add the largest terms to a score.
@@ -192,7 +191,7 @@ def sweep(kernel: RejuvenationKernel, walkers: hmc.Walkers, position: Position, 
     persistence = hmc.persistence(first, walkers)  # Its last entry is for the log density, and not for a parameter.
     mixing = Mixing(kernel.moves, memory=max(0.0, float(persistence.max())), stickiest=int(persistence[:-1].argmax()))
     further_moves = max(-1, round(MOVES_PER_MEMORY * (mixing.memory - TARGET_MEMORY)))
-    next_moves = int(np.clip(kernel.moves + further_moves, STATES_KEPT, MAX_MOVES))
+    next_moves = int(np.clip(kernel.moves + further_moves, STATES_KEPT, kernel.population.max_moves))
 
     theta = np.concatenate([state.theta for state in kept])
     log_density = np.concatenate([state.log_density for state in kept])
