@@ -30,8 +30,8 @@ type LogDensity = Callable[[np.ndarray, int], Sequence[np.ndarray]]
 def over_simplex(log_density: LogDensity, rows: np.ndarray, searches: int) -> tuple[float, float]:
     """The log integral over the simplex, and its standard error.
 
-    The logs of the ratios of each share to the last one range over all of Rᵈ⁻¹, so the integral is taken in them. The
-    Jacobian is the product of the shares.
+    A point's d coordinates are *shares*, which add up to 1. The logs of the ratios of each share to the last one range
+    over all of Rᵈ⁻¹, so the integral is taken in them. The Jacobian is the product of the shares.
     """
 
     def in_log_ratios(z: np.ndarray) -> list[np.ndarray]:

@@ -216,7 +216,8 @@ def _settings(
             "coordinate given the rest. If it is normalised, wrap it in pm.CustomDist.dist(logp=...)."
         )
     if needs_constant and family(rv) == "Uniform":
-        # The integral of a Uniform has a closed form, so bounds that depend on a parameter do no harm.
+        # The ∫q^(1 + power) that a Tsallis rule needs has a closed form for a Uniform, so bounds that depend on a
+        # parameter do no harm.
         space = replace(space, obstacle=None)
     return ScoreSettings(
         name=name,

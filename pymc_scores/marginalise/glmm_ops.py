@@ -94,6 +94,7 @@ class Total(GroupIntegrals):
         return [[i < self.n_parameters, *[False] * self.n_parameters] for i in range(len(node.inputs))]
 
     def pullback(self, inputs: Sequence[Variable], outputs: Sequence[Variable], cotangents: Sequence[Variable]) -> list:
+        """The gradients for one particle. A graph must be differentiated before it is given batch axes."""
         gradients = [cotangents[0] * gradient for gradient in outputs[1:]]
         return gradients + [DisconnectedType()() for _ in inputs[self.n_parameters :]]
 
@@ -118,7 +119,8 @@ class PairsTotal(Total):
     """log p(all the rows), where each group has two effects, so that η = offset + slope₁·z₁ + slope₂·z₂.
 
     The inputs are the offsets, the two slopes, the sizes, the counts, the groups, and two rules of quadrature: the
-    usual one, and one for groups with a narrow posterior. A rule lists two values and a weight for each node in turn.
+    usual one, and one for groups with a narrow posterior. A rule is a flat array that lists, for each node in turn,
+    its two coordinates and its weight.
     """
 
     n_parameters = 4

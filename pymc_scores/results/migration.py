@@ -5,8 +5,9 @@ is needed to print the report. Each function here takes the verdict of one forma
 next. The old numbers and ranking are kept, and a column that an old version lacked is derived or filled with NaN.
 
 The keys of the present format, version 3, are the fields of `report.Verdict`, and those of its "plan" are the fields of
-`plan.PlanSummary`. The score predicts each "step" (a row, or a group of rows) from the steps before it, in each of
-several "orders" of the rows. The first "start" steps are not scored.
+`plan.PlanSummary`, except for the models' names, which the caller adds. The score predicts each "step" (a row, or a
+group of rows) from the steps before it, in each of several "orders" of the rows. The first "start" steps are not
+scored.
 
 "evidence" is the kind of Bayes factor. A "partial" or "intrinsic" factor is conditional on a training sample, which is
 the start of one order or of each of several. A "fractional" one uses a fraction of the likelihood instead: "fractions"

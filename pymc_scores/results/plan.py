@@ -7,6 +7,8 @@ A selection gives each model a Bayes factor and a score, and the record has the 
 - The prequential score predicts the data one *step* (a row, or a group of rows) at a time from the steps before it,
   and adds up the losses under a scoring *rule*. The first steps, the *start*, are not scored. The sum is averaged over
   several *orders* of the steps.
+- If some model has a `ScorePotential` in place of a likelihood, there are no Bayes factors, and the score is the
+  *penalised* one: the model's least total loss over its parameters, plus a penalty for them like that of BIC.
 
 This file makes none of those choices. It only holds and prints them.
 """
@@ -33,7 +35,7 @@ class PlanSummary:
     models : list
         The names. `sizes`, `variables` and `observations` have an entry for each.
     sizes : list of numbers
-        Each model's number of parameters, without its latents.
+        Each model's number of parameters, without its latent variables, such as group effects.
     variables : list of dict
         For each role, such as "latents", the names of the model's variables that have it.
     rule : str

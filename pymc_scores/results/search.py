@@ -62,7 +62,10 @@ class Search(Stored):
 
     @property
     def table(self) -> pd.DataFrame:
-        """The sub-models that were listed or visited, by probability, with their ``log_bf`` against the smallest."""
+        """The sub-models that were listed or visited, the most probable first.
+
+        ``log_bf`` is the log Bayes factor against the sub-model that drops every term.
+        """
         return self._table(slice(None))
 
     @property

@@ -185,6 +185,8 @@ def _is_ruled_out(name: Hashable, best: Hashable, evidence: Evidence, log_terms:
     A large factor is not enough, because between two models that are equally wrong its log wanders as far as its
     standard error. Let s be that error, as a deviance. The gap in fit is about s²/4 if the best model is true, and
     about 0 if the two are equally wrong. So the gap must be past the midpoint s²/8, or else past two standard errors.
+    That gap is twice the log factor, or twice the difference in log likelihood at the posterior modes if that is known
+    and larger.
     """
     twice_log_factor = 2 * (evidence.values[best] - evidence.values[name])
     if twice_log_factor <= RULED_OUT:

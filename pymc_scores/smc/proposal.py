@@ -68,7 +68,7 @@ class Proposal:
         """The proposal with twice as many components, all of equal share.
 
         The new ones are centred at draws that are picked in proportion to their squared weights, since that is where
-        the proposal is too thin. Each copies the scale of the old component that is densest there.
+        the proposal is too thin. Each copies the scale of the old component that adds most to the density there.
         """
         chances = normalised(2 * _flattened(log_weights))
         centres = theta[rng.choice(len(theta), len(self.shapes), p=chances)]

@@ -35,8 +35,8 @@ class Workers:
 
     There are two kinds of work. The long runs of the sampler go to `run`, which uses any kind of worker. The short
     tasks that prepare them go to `prepare`, which shares them only among forked processes: any other worker would
-    take longer to start than these tasks do. Set `shares_preparation` to False to keep them in this process, as when
-    they use a compiler whose output would have to be built again in each of the others.
+    take longer to start than these tasks do. Set `shares_preparation` to False to keep them in this process, as for
+    a backend such as Numba, under which each worker would have to compile the models afresh.
 
     If an `executor` is given, it is used in place of a pool of `cores` processes. `mp_ctx` is as in ``pm.sample``.
     """
