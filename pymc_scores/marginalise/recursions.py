@@ -19,6 +19,7 @@ from functools import cache
 import numpy as np
 from numba import guvectorize, njit
 from numpy import ndarray as Array
+from pytensor.compile.compilelock import lock_ctx
 
 # The largest difference of log densities that is exponentiated. While the odds between states have moved by less than
 # this, a state whose probability underflowed to zero is still negligible.
@@ -35,7 +36,13 @@ def _gufunc(signature: str, integers: tuple[int, ...]) -> Callable:
         dtype = "i8" if position in integers else "f8"
         ndim = 1 + axes.count(",")  # Numba passes a scalar output as an array of length 1.
         types.append(f"{dtype}[{','.join([':'] * ndim)}]")
-    compile_once = cache(guvectorize([f"void({','.join(types)})"], signature, cache=True))
+
+    @cache
+    def compile_once(function: Callable) -> Callable:
+        # Numba stores a generalised ufunc in two files. If two processes compile it together, each may leave one of
+        # them, and that pair crashes every later process that loads it. So they take turns, by PyTensor's file lock.
+        with lock_ctx():
+            return guvectorize([f"void({','.join(types)})"], signature, cache=True)(function)
 
     def decorate(function: Callable) -> Callable:
         return lambda *arguments: compile_once(function)(*arguments)

@@ -3,7 +3,9 @@
 from itertools import product
 
 import numpy as np
+import pytensor
 import pytest
+from filelock import FileLock, Timeout
 from scipy import special, stats
 
 from pymc_scores.marginalise import recursions
@@ -18,6 +20,16 @@ def assert_gradients(function, floats, rest, symmetric=()):
         step = step + step.mT if i in symmetric else step
         up, down = (function(*floats[:i], x + s, *floats[i + 1 :], *rest)[0] for s in (step, -step))
         assert (results[1 + i] * step).sum() == pytest.approx((up - down) / 2, rel=1e-5, abs=1e-13)
+
+
+def test_no_other_process_can_compile_a_filter_at_the_same_time(monkeypatch):
+    def compile_and_try_the_lock(function):
+        with pytest.raises(Timeout):
+            FileLock(pytensor.config.compiledir / ".lock").acquire(timeout=0)
+        return function
+
+    monkeypatch.setattr(recursions, "guvectorize", lambda *_, **__: compile_and_try_the_lock)
+    assert recursions._gufunc("(t)->()", integers=())(sum)([1, 2]) == 3
 
 
 def test_kalman():
